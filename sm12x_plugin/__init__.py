@@ -1,0 +1,22 @@
+"""Triton FP8 kernels for sm_120 and sm_121, and the plugin that puts them in vLLM.
+
+The names in `__all__` are the public API. Every submodule is internal.
+"""
+
+from typing import TYPE_CHECKING, Any
+
+if TYPE_CHECKING:
+    from sm12x_plugin.moe.op import fused_moe
+
+__version__ = "0.1.0"
+__all__ = ["__version__", "fused_moe"]
+
+
+def __getattr__(name: str) -> Any:
+    # Engines import this package in every process, enabled or not, and Triton reads
+    # TRITON_INTERPRET as it is imported. So the kernels load on first use.
+    if name == "fused_moe":
+        from sm12x_plugin.moe.op import fused_moe
+
+        return fused_moe
+    raise AttributeError(f"module {__name__!r} has no attribute {name!r}")

@@ -1,0 +1,64 @@
+"""What the planners may know about a GPU. Never its name: one card has several."""
+
+import functools
+import warnings
+from dataclasses import dataclass
+
+import torch
+import triton
+
+from sm12x_plugin.common.capability import Capability, emulates_fp8, has_fp8, is_sm12x
+
+
+@dataclass(frozen=True)
+class Device:
+    capability: Capability
+    sm_count: int
+    # The MMA that takes UE8M0 scales. With unit scales it gives the plain FP8 MMA's
+    # result, and GeForce cards run it at twice the rate.
+    block_scaled_mma: bool = False
+    # Programmatic dependent launch: a kernel may start before the last has ended.
+    dependent_launch: bool = False
+
+
+# The interpreter follows the same plans as a card, less the instructions that it lacks.
+INTERPRETER = Device((12, 0), sm_count=1)
+
+
+def describe(capability: Capability, sm_count: int, triton_version: str) -> Device:
+    return Device(
+        capability,
+        sm_count,
+        block_scaled_mma=is_sm12x(capability) and not emulates_fp8(capability, triton_version),
+        dependent_launch=capability >= (9, 0),
+    )
+
+
+def interpreting() -> bool:
+    return bool(triton.knobs.runtime.interpret)
+
+
+@functools.cache
+def device_of(device: torch.device) -> Device:
+    """Describe the GPU that holds a tensor, or raise if the kernels cannot run there."""
+    if interpreting():
+        return INTERPRETER
+    if device.type != "cuda" or torch.version.hip:
+        raise ValueError(
+            f"x is on {device}; expected an NVIDIA GPU, or TRITON_INTERPRET=1 set before "
+            "Triton is imported"
+        )
+    properties = torch.cuda.get_device_properties(device)
+    capability = (properties.major, properties.minor)
+    if not has_fp8(capability):
+        raise ValueError(
+            f"x is on {device}, of capability {capability[0]}.{capability[1]}; expected "
+            "8.9 or later, for FP8"
+        )
+    if emulates_fp8(capability, triton.__version__):
+        warnings.warn(
+            f"Triton {triton.__version__} runs FP8 products in 16 bits on sm_121. Results are "
+            "right but slower; Triton 3.8 uses the FP8 tensor cores.",
+            stacklevel=2,
+        )
+    return describe(capability, properties.multi_processor_count, triton.__version__)

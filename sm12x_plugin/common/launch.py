@@ -1,0 +1,49 @@
+"""A kernel launch as data, so that one description is run, warmed up or cross-compiled."""
+
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from sm12x_plugin.common.device import Device, interpreting
+
+if interpreting():
+    from sm12x_plugin.common.interpreter import mend
+
+    mend()
+
+
+class Launch(NamedTuple):
+    kernel: Any
+    programs: int
+    arguments: dict[str, Any]
+
+    def run(self) -> None:
+        # The interpreter computes in numpy, which would warn of NaN in lanes that are masked.
+        with np.errstate(all="ignore"):
+            self.kernel[(self.programs,)](**self.arguments)
+
+    def compile(self) -> Any:
+        return self.kernel.warmup(grid=(self.programs,), **self.arguments)
+
+
+def chain(launches: Sequence[Launch], device: Device) -> list[Launch]:
+    """Let each launch but the first start while the one before it is still running.
+
+    Every kernel calls `await_previous` before it touches scratch memory. It may read the
+    caller's tensors earlier, because the first launch starts only once they are complete.
+    """
+    overlap = device.dependent_launch
+    return [
+        Launch(kernel, programs, {**arguments, "PDL": overlap, "launch_pdl": overlap and index > 0})
+        for index, (kernel, programs, arguments) in enumerate(launches)
+    ]
+
+
+# Triton's own two cost microseconds a call on the host.
+def ceil_div(numerator: int, denominator: int) -> int:
+    return -(-numerator // denominator)
+
+
+def next_power_of_2(value: int) -> int:
+    return 1 << (value - 1).bit_length()

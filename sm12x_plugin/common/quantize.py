@@ -1,0 +1,105 @@
+"""Quantize rows of activations to e4m3, with a float32 scale for each group or each row."""
+
+import torch
+import triton
+import triton.language as tl
+
+from sm12x_plugin.common import scales
+from sm12x_plugin.common.launch import Launch, ceil_div, next_power_of_2
+from sm12x_plugin.common.overlap import await_previous, release_next
+
+_FP8_MAX = tl.constexpr(scales.FP8_MAX)
+_SMALLEST_AMAX = tl.constexpr(scales.SMALLEST_AMAX)
+_VALUES_PER_PROGRAM = 2048
+
+# The most partial maxima that a tensor-wide scale is taken from.
+MAX_MAXIMA = 512
+
+
+@triton.jit
+def _scale_for(amax: tl.tensor) -> tl.tensor:
+    return tl.div_rn(tl.maximum(amax, _SMALLEST_AMAX), _FP8_MAX)
+
+
+@triton.jit
+def _divide(x: tl.tensor, scale: tl.tensor) -> tl.tensor:
+    """x / scale, rounded as IEEE rounds it. `div_rn` takes a slow path for every zero."""
+    reciprocal = tl.div_rn(1.0, scale)
+    estimate = x * reciprocal
+    return tl.fma(tl.fma(-estimate, scale, x), reciprocal, estimate)
+
+
+@triton.jit(do_not_specialize=["rows", "num_maxima"], do_not_specialize_on_alignment=["static"])
+def quantize_kernel(
+    source: tl.tensor,
+    source_stride: tl.tensor,
+    values: tl.tensor,
+    value_scales: tl.tensor,
+    static: tl.tensor,
+    maxima: tl.tensor,
+    num_maxima: tl.tensor,
+    rows: tl.tensor,
+    WIDTH: tl.constexpr,
+    GROUP: tl.constexpr,
+    GROUPS_PER_PROGRAM: tl.constexpr,
+    MAX_MAXIMA: tl.constexpr,
+    PDL: tl.constexpr,
+) -> None:
+    release_next(PDL)
+    GROUPS_PER_ROW: tl.constexpr = (WIDTH + GROUP - 1) // GROUP
+    group = tl.program_id(0).to(tl.int64) * GROUPS_PER_PROGRAM + tl.arange(0, GROUPS_PER_PROGRAM)
+    row = (group // GROUPS_PER_ROW)[:, None]
+    column = (group % GROUPS_PER_ROW).to(tl.int32)[:, None] * GROUP + tl.arange(0, GROUP)[None, :]
+    inside = (row < rows) & (column < WIDTH)
+
+    await_previous(PDL)
+    x = tl.load(source + row * source_stride + column, mask=inside, other=0.0).to(tl.float32)
+    if static is not None:
+        scale = tl.load(static) + tl.zeros((GROUPS_PER_PROGRAM, 1), tl.float32)
+    elif maxima is not None:
+        part = tl.arange(0, MAX_MAXIMA)
+        amax = tl.max(tl.load(maxima + part, mask=part < num_maxima, other=0.0))
+        scale = _scale_for(amax) + tl.zeros((GROUPS_PER_PROGRAM, 1), tl.float32)
+    else:
+        scale = _scale_for(tl.max(tl.abs(x), axis=1, keep_dims=True))
+    # The conversion saturates, which a static scale relies on.
+    tl.store(values + row * WIDTH + column, _divide(x, scale).to(tl.float8e4nv), mask=inside)
+    tl.store(value_scales + group[:, None], scale, mask=row < rows)
+
+
+def quantize(
+    source: torch.Tensor,
+    values: torch.Tensor,
+    value_scales: torch.Tensor,
+    *,
+    group: int | None,
+    static: torch.Tensor | None = None,
+    maxima: torch.Tensor | None = None,
+) -> Launch:
+    """Fill `values` and `value_scales`, which has one entry a group, or a row without `group`.
+
+    The scale is `static` if given, else comes from the largest of `maxima` if given, else
+    from the values that share it.
+    """
+    rows, width = source.shape
+    group = group or next_power_of_2(width)
+    groups_per_program = max(1, _VALUES_PER_PROGRAM // group)
+    return Launch(
+        quantize_kernel,
+        ceil_div(rows * ceil_div(width, group), groups_per_program),
+        dict(
+            source=source,
+            source_stride=source.stride(0),
+            values=values,
+            value_scales=value_scales,
+            static=static,
+            maxima=maxima,
+            num_maxima=0 if maxima is None else maxima.numel(),
+            rows=rows,
+            WIDTH=width,
+            GROUP=group,
+            GROUPS_PER_PROGRAM=groups_per_program,
+            MAX_MAXIMA=MAX_MAXIMA,
+            num_warps=min(16, max(4, group // 512)),
+        ),
+    )

@@ -1,0 +1,35 @@
+"""Number formats, and the ways in which weights and activations are scaled."""
+
+import enum
+
+import torch
+
+FP8 = torch.float8_e4m3fn
+FP8_MAX = 448.0
+# A dynamic scale comes from at least this maximum, so that zeros are not divided by zero.
+SMALLEST_AMAX = 1e-10
+
+BLOCK_SIZES = (128, 64, 32)
+UE8M0_DTYPES = (torch.float8_e8m0fnu, torch.uint8)
+SCALE_DTYPES = (torch.float32, *UE8M0_DTYPES)
+
+
+class Quantization(enum.Enum):
+    """Which activations share one scale."""
+
+    GROUP = "group"
+    TOKEN = "token"
+    TENSOR = "tensor"
+    STATIC = "static"
+
+
+def scale_values(scale: torch.Tensor) -> torch.Tensor:
+    """A scale tensor as float32. A UE8M0 byte b stands for 2 ** (b - 127)."""
+    if scale.dtype in UE8M0_DTYPES:
+        return scale.view(torch.float8_e8m0fnu).float()
+    return scale
+
+
+def as_kernel_argument(scale: torch.Tensor) -> torch.Tensor:
+    """Triton has no UE8M0 pointer type, so the kernels take those scales as bytes."""
+    return scale.view(torch.uint8) if scale.dtype in UE8M0_DTYPES else scale

@@ -1,0 +1,1 @@
+"""The FP8 mixture-of-experts op."""

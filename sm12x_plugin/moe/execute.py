@@ -1,0 +1,73 @@
+"""Run a validated call under a plan, and compile ahead for the batch sizes still to come."""
+
+import contextlib
+from collections.abc import Hashable
+
+import torch
+
+from sm12x_plugin.common.device import device_of
+from sm12x_plugin.moe.layer import Batch, Layer
+from sm12x_plugin.moe.pipeline import Pipeline
+from sm12x_plugin.moe.plan import Plan, reachable_plans
+from sm12x_plugin.moe.scratch import scratch_bytes
+
+_warm: set[Hashable] = set()
+
+
+def execute(
+    layer: Layer, batch: Batch, out: torch.Tensor, plan: Plan, memory: torch.Tensor | None = None
+) -> torch.Tensor:
+    """Any plan gives the right result for any batch that is not empty.
+
+    `memory` is uint8 scratch of at least `scratch_bytes`, apart from every other tensor.
+    """
+    with _current(out.device):
+        for launch in _pipeline(layer, batch, out, memory).launches(plan, device_of(out.device)):
+            launch.run()
+    return out
+
+
+def warm_up(layer: Layer, batch: Batch, out: torch.Tensor) -> None:
+    """Compile every plan for calls like this one, unless that has been done. Launches nothing."""
+    key = (signature(layer, batch), _alignment(out))
+    if key in _warm:
+        return
+    device = device_of(out.device)
+    pipeline = _pipeline(layer, batch, out, None)
+    with _current(out.device):
+        for plan in reachable_plans(pipeline.shape, device):
+            for launch in pipeline.launches(plan, device):
+                launch.compile()
+    _warm.add(key)
+
+
+def signature(layer: Layer, batch: Batch) -> Hashable:
+    """Equal for calls that run the same compiled kernels, whatever their batch size."""
+    x, weights, ids = batch
+    scales = (layer.w13_scale, layer.w2_scale, layer.a1_scale, layer.a2_scale)
+    tensors = (layer.w13, layer.w2, *scales, layer.expert_map)
+    return (
+        tuple(None if t is None else (t.dtype, t.shape, t.stride()) for t in tensors),
+        (layer.block, layer.per_token, layer.activation),
+        (x.device, x.dtype, ids.dtype, ids.shape[1], None if weights is None else weights.dtype),
+        tuple(_alignment(t) for t in (x, layer.w13, layer.w2)),
+    )
+
+
+def _alignment(tensor: torch.Tensor) -> tuple[bool, bool]:
+    return tensor.data_ptr() % 16 == 0, tensor.stride(0) % 16 == 0
+
+
+def _pipeline(
+    layer: Layer, batch: Batch, out: torch.Tensor, memory: torch.Tensor | None
+) -> Pipeline:
+    if memory is None:
+        tokens, top_k = batch.topk_ids.shape
+        size = scratch_bytes(layer.shape(top_k), tokens, out.dtype)
+        memory = torch.empty(size, dtype=torch.uint8, device=out.device)
+    return Pipeline(layer, batch, out, memory)
+
+
+def _current(device: torch.device) -> contextlib.AbstractContextManager[object]:
+    """Triton compiles for, and launches on, the current device rather than the tensors'."""
+    return torch.cuda.device(device) if device.type == "cuda" else contextlib.nullcontext()

@@ -1,0 +1,35 @@
+"""The gated activation, rounded where the engines round it."""
+
+import triton
+import triton.language as tl
+
+
+@triton.jit
+def _rounded(value: tl.tensor, DTYPE: tl.constexpr) -> tl.tensor:
+    return value.to(DTYPE).to(tl.float32)
+
+
+@triton.jit
+def gated_activation(
+    gate: tl.tensor,
+    up: tl.tensor,
+    limit: tl.tensor,
+    alpha: tl.tensor,
+    beta: tl.tensor,
+    ACTIVATION: tl.constexpr,
+    DTYPE: tl.constexpr,
+) -> tl.tensor:
+    gate, up = _rounded(gate, DTYPE), _rounded(up, DTYPE)
+    if limit is not None:
+        # Comparisons keep a NaN, where min and max would hide it.
+        gate = tl.where(gate > limit, limit, gate)
+        up = tl.where(up > limit, limit, tl.where(up < -limit, -limit, up))
+    if ACTIVATION == "silu":
+        passed = tl.sigmoid(alpha * gate)
+    elif ACTIVATION == "gelu":
+        passed = 0.5 * (1.0 + tl.erf(gate * 0.7071067811865476))
+    else:
+        tl.static_assert(ACTIVATION == "gelu_tanh")
+        # (1 + tanh(z)) / 2 is sigmoid(2 z); the constant is 2 sqrt(2 / pi).
+        passed = tl.sigmoid(1.5957691216057308 * (gate + 0.044715 * gate * gate * gate))
+    return (_rounded(gate * passed, DTYPE) * (up + beta)).to(DTYPE)

@@ -1,0 +1,187 @@
+"""GEMMs over routes sorted by expert: a tile of up to BLOCK_M routes shares its weight reads."""
+
+import triton
+import triton.language as tl
+
+from sm12x_plugin.common.overlap import await_previous, release_next
+from sm12x_plugin.common.product import tile_product
+from sm12x_plugin.moe.kernels.activation import gated_activation
+
+_jit = triton.jit(
+    do_not_specialize=["num_experts"], do_not_specialize_on_alignment=["router_weights", "w_scales"]
+)
+
+
+@triton.jit
+def _locate_tile(
+    tile: tl.tensor,
+    bounds: tl.tensor,
+    num_experts: tl.tensor,
+    BLOCK_M: tl.constexpr,
+    BLOCK_E: tl.constexpr,
+) -> tuple[tl.tensor, tl.tensor, tl.tensor]:
+    """A tile's expert, first sorted route and count of routes, which is 0 past the last tile."""
+    expert = tl.arange(0, BLOCK_E)
+    start = tl.load(bounds + expert, mask=expert < num_experts, other=0)
+    end = tl.load(bounds + expert + 1, mask=expert < num_experts, other=0)
+    tiles = (end - start + BLOCK_M - 1) // BLOCK_M
+    within = tile - (tl.cumsum(tiles) - tiles)
+    start += within * BLOCK_M
+    # At most one expert matches, so one reduction finds all three as fields of a word.
+    packed = (start.to(tl.int64) << 32) | (expert << 16) | tl.minimum(end - start, BLOCK_M)
+    found = tl.sum(tl.where((within >= 0) & (within < tiles), packed, 0))
+    return (found >> 16) & 0xFFFF, (found >> 32).to(tl.int32), (found & 0xFFFF).to(tl.int32)
+
+
+@_jit
+def prefill_gate_up_kernel(
+    a: tl.tensor,
+    a_scales: tl.tensor,
+    w: tl.tensor,
+    w_stride_e: tl.tensor,
+    w_scales: tl.tensor,
+    w_scale_stride_e: tl.tensor,
+    w_scale_stride_n: tl.tensor,
+    w_scale_stride_k: tl.tensor,
+    out: tl.tensor,
+    order: tl.tensor,
+    bounds: tl.tensor,
+    num_experts: tl.tensor,
+    limit: tl.tensor,
+    alpha: tl.tensor,
+    beta: tl.tensor,
+    ACTIVATION: tl.constexpr,
+    TOP_K: tl.constexpr,
+    BLOCK_E: tl.constexpr,
+    WEIGHTS_FIRST: tl.constexpr,
+    W_STRIDE_N: tl.constexpr,
+    HIDDEN: tl.constexpr,
+    INNER: tl.constexpr,
+    SCALE_ROWS: tl.constexpr,
+    GROUP: tl.constexpr,
+    BLOCK_M: tl.constexpr,
+    BLOCK_N: tl.constexpr,
+    BLOCK_K: tl.constexpr,
+    UNROLL: tl.constexpr,
+    STAGES: tl.constexpr,
+    SCALED_MMA: tl.constexpr,
+    PDL: tl.constexpr,
+) -> None:
+    """BLOCK_N / 2 columns of h for one tile of routes."""
+    WIDTH: tl.constexpr = BLOCK_N // 2
+    STRIPS: tl.constexpr = (INNER + WIDTH - 1) // WIDTH
+    GROUPS: tl.constexpr = 1 if GROUP is None else (HIDDEN + GROUP - 1) // GROUP
+    release_next(PDL)
+    await_previous(PDL)
+    tile, first = tl.program_id(0) // STRIPS, tl.program_id(0) % STRIPS * WIDTH
+    expert, start, count = _locate_tile(tile, bounds, num_experts, BLOCK_M, BLOCK_E)
+    if count == 0:
+        return
+    live = tl.arange(0, BLOCK_M) < count
+    route = tl.load(order + start + tl.arange(0, BLOCK_M), mask=live, other=0)
+    token = (route // TOP_K).to(tl.int64)
+
+    # Gate and up rows alternate, so one accumulator leaves each pair in one thread.
+    pair = tl.arange(0, BLOCK_N) // 2
+    row = pair + tl.arange(0, BLOCK_N) % 2 * INNER
+    w += expert * w_stride_e + first.to(tl.int64) * W_STRIDE_N
+    w_scales += expert * w_scale_stride_e
+    if SCALE_ROWS >= 2 * INNER or (SCALE_ROWS % WIDTH == 0 and INNER % WIDTH == 0):
+        scales = w_scales + first // SCALE_ROWS * w_scale_stride_n
+        up_scales = w_scales + (first + INNER) // SCALE_ROWS * w_scale_stride_n
+    else:
+        scales = w_scales + (first + row) // SCALE_ROWS * w_scale_stride_n
+        up_scales = None
+    product = tile_product(
+        a + token * HIDDEN,
+        live,
+        a_scales + token * GROUPS,
+        w + row * W_STRIDE_N,
+        (first + pair < INNER) | (INNER % WIDTH == 0),
+        scales,
+        up_scales,
+        w_scale_stride_k,
+        HIDDEN, GROUP, BLOCK_K, UNROLL, STAGES, SCALED_MMA, WEIGHTS_FIRST,
+    )  # fmt: skip
+    gate, up = tl.split(tl.reshape(product, (BLOCK_M, WIDTH, 2)))
+    h = gated_activation(gate, up, limit, alpha, beta, ACTIVATION, out.dtype.element_ty)
+    column = first + tl.arange(0, WIDTH)[None, :]
+    pointers = out + route.to(tl.int64)[:, None] * INNER + column
+    tl.store(pointers, h, mask=live[:, None] & (column < INNER))
+
+
+@_jit
+def prefill_down_kernel(
+    a: tl.tensor,
+    a_scales: tl.tensor,
+    w: tl.tensor,
+    w_stride_e: tl.tensor,
+    w_scales: tl.tensor,
+    w_scale_stride_e: tl.tensor,
+    w_scale_stride_n: tl.tensor,
+    w_scale_stride_k: tl.tensor,
+    out: tl.tensor,
+    router_weights: tl.tensor,
+    order: tl.tensor,
+    bounds: tl.tensor,
+    num_experts: tl.tensor,
+    SWEEP: tl.constexpr,
+    BLOCK_E: tl.constexpr,
+    WEIGHTS_FIRST: tl.constexpr,
+    W_STRIDE_N: tl.constexpr,
+    HIDDEN: tl.constexpr,
+    INNER: tl.constexpr,
+    SCALE_ROWS: tl.constexpr,
+    GROUP: tl.constexpr,
+    BLOCK_M: tl.constexpr,
+    BLOCK_N: tl.constexpr,
+    BLOCK_K: tl.constexpr,
+    UNROLL: tl.constexpr,
+    STAGES: tl.constexpr,
+    SCALED_MMA: tl.constexpr,
+    PDL: tl.constexpr,
+) -> None:
+    """SWEEP * BLOCK_N weighted output columns for one tile of routes.
+
+    SWEEP divides the number of column blocks. A sharded K is only a few steps long, so the loop
+    over those blocks is flattened with it, and the pipeline stays full from one to the next.
+    """
+    STRIPS: tl.constexpr = (HIDDEN + BLOCK_N - 1) // BLOCK_N // SWEEP
+    GROUPS: tl.constexpr = 1 if GROUP is None else (INNER + GROUP - 1) // GROUP
+    release_next(PDL)
+    await_previous(PDL)
+    tile, strip = tl.program_id(0) // STRIPS, tl.program_id(0) % STRIPS
+    expert, start, count = _locate_tile(tile, bounds, num_experts, BLOCK_M, BLOCK_E)
+    if count == 0:
+        return
+    live = tl.arange(0, BLOCK_M) < count
+    route = tl.load(order + start + tl.arange(0, BLOCK_M), mask=live, other=0).to(tl.int64)
+    weight = tl.full((BLOCK_M,), 1.0, tl.float32)
+    if router_weights is not None:
+        weight = tl.load(router_weights + route, mask=live, other=0.0).to(tl.float32)
+
+    w_scales += expert * w_scale_stride_e
+    for step in tl.range(SWEEP, flatten=True, num_stages=STAGES):
+        first = (strip * SWEEP + step) * BLOCK_N
+        row = first + tl.arange(0, BLOCK_N)
+        inside = (row < HIDDEN) | (HIDDEN % BLOCK_N == 0)
+        if SCALE_ROWS % BLOCK_N == 0:
+            scales = w_scales + first // SCALE_ROWS * w_scale_stride_n
+            odd_scales = scales
+        else:
+            scales = w_scales + row // SCALE_ROWS * w_scale_stride_n
+            odd_scales = None
+        w_block = w + (expert * w_stride_e + first.to(tl.int64) * W_STRIDE_N)
+        product = tile_product(
+            a + route * INNER,
+            live,
+            a_scales + route * GROUPS,
+            w_block + tl.arange(0, BLOCK_N) * W_STRIDE_N,
+            inside,
+            scales,
+            odd_scales,
+            w_scale_stride_k,
+            INNER, GROUP, BLOCK_K, UNROLL, STAGES, SCALED_MMA, WEIGHTS_FIRST,
+        )  # fmt: skip
+        pointers = out + route[:, None] * HIDDEN + row[None, :]
+        tl.store(pointers, product * weight[:, None], mask=live[:, None] & inside[None, :])

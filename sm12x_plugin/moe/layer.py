@@ -1,0 +1,69 @@
+"""A MoE layer and a batch for it, as the op's internals see them once they are validated."""
+
+from dataclasses import dataclass, field
+from typing import NamedTuple
+
+import torch
+
+from sm12x_plugin.common.scales import Quantization
+
+ACTIVATIONS = ("silu", "gelu", "gelu_tanh")
+
+# Limits of the kernels, which hold a row, or one count an expert, in a single program.
+MAX_WIDTH = 65536
+MAX_EXPERTS = 16384
+MAX_TOP_K = 256
+MAX_ROUTES = 2**24
+
+
+class Shape(NamedTuple):
+    """All that a plan depends on, besides the batch size and the device."""
+
+    experts: int
+    top_k: int
+    hidden: int
+    inner: int
+    block: tuple[int, int] | None = None
+    # Experts on all ranks together, where an expert map spreads the routes over more.
+    global_experts: int | None = None
+
+
+class Activation(NamedTuple):
+    name: str = "silu"
+    limit: float | None = None
+    alpha: float = 1.0
+    beta: float = 0.0
+
+
+@dataclass(frozen=True)
+class Layer:
+    w13: torch.Tensor
+    w2: torch.Tensor
+    w13_scale: torch.Tensor
+    w2_scale: torch.Tensor
+    block: tuple[int, int] | None = None
+    per_token: bool = True
+    a1_scale: torch.Tensor | None = None
+    a2_scale: torch.Tensor | None = None
+    activation: Activation = field(default_factory=Activation)
+    expert_map: torch.Tensor | None = None
+
+    def shape(self, top_k: int) -> Shape:
+        experts, hidden, inner = self.w2.shape
+        global_experts = None if self.expert_map is None else self.expert_map.numel()
+        return Shape(experts, top_k, hidden, inner, self.block, global_experts)
+
+    def quantization(self, static_scale: torch.Tensor | None) -> Quantization:
+        """How the input that has this static scale, or none, is quantized."""
+        if self.block is not None:
+            return Quantization.GROUP
+        if static_scale is not None:
+            return Quantization.STATIC
+        return Quantization.TOKEN if self.per_token else Quantization.TENSOR
+
+
+class Batch(NamedTuple):
+    x: torch.Tensor
+    # None when the engine has already applied them to x.
+    topk_weights: torch.Tensor | None
+    topk_ids: torch.Tensor

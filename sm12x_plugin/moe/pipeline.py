@@ -1,0 +1,205 @@
+"""The launches that compute a layer under a plan."""
+
+from typing import Any
+
+import torch
+
+from sm12x_plugin.common.device import Device
+from sm12x_plugin.common.launch import Launch, ceil_div, chain, next_power_of_2
+from sm12x_plugin.common.quantize import quantize
+from sm12x_plugin.common.scales import Quantization, as_kernel_argument
+from sm12x_plugin.moe.kernels import decode, prefill, routing
+from sm12x_plugin.moe.layer import Batch, Layer
+from sm12x_plugin.moe.plan import Plan, Tile
+from sm12x_plugin.moe.scratch import cut_scratch
+
+Arguments = dict[str, Any]
+
+
+class Pipeline:
+    """x is read only by the first launches and `out` written only by the last: they may alias."""
+
+    def __init__(self, layer: Layer, batch: Batch, out: torch.Tensor, memory: torch.Tensor) -> None:
+        self.layer, self.batch, self.out = layer, batch, out
+        self.tokens, top_k = batch.topk_ids.shape
+        self.routes = self.tokens * top_k
+        self.shape = layer.shape(top_k)
+        self.scratch = cut_scratch(memory, self.shape, self.tokens, batch.x.dtype)
+        self.routing = dict(
+            ids=batch.topk_ids,
+            expert_map=layer.expert_map,
+            num_ids=self.shape.global_experts or self.shape.experts,
+            num_experts=self.shape.experts,
+        )
+
+    def launches(self, plan: Plan, device: Device) -> list[Launch]:
+        layer, scratch = self.layer, self.scratch
+        # A token counts toward a tensor-wide scale even if all its experts are on other ranks,
+        # so that every rank quantizes x alike.
+        anywhere = {**self.routing, "expert_map": None, "num_experts": self.routing["num_ids"]}
+        x = self._quantize(
+            self.batch.x, scratch.x_values, scratch.x_scales, layer.a1_scale, anywhere
+        )
+        h = self._quantize(
+            scratch.h, scratch.h_values, scratch.h_scales, layer.a2_scale, self.routing
+        )
+        if plan.decode:
+            steps = [*x, self._decode_gate_up(plan), *h, self._decode_down(plan)]
+        else:
+            steps = [*x, self._sort(), self._prefill_gate_up(plan)]
+            steps += [*h, self._prefill_down(plan), self._combine()]
+        return chain(steps, device)
+
+    def _quantize(
+        self,
+        source: torch.Tensor,
+        values: torch.Tensor,
+        scales: torch.Tensor,
+        static: torch.Tensor | None,
+        routes: Arguments,
+    ) -> list[Launch]:
+        if self.layer.quantization(static) is not Quantization.TENSOR:
+            group = self.layer.block[1] if self.layer.block else None
+            return [quantize(source, values, scales, group=group, static=static)]
+        rows, width = source.shape
+        block_width = next_power_of_2(width)
+        block_rows = min(32, max(1, 4096 // block_width))
+        maxima = self.scratch.maxima[: ceil_div(rows, block_rows)]
+        arguments = dict(
+            routes,
+            source=source,
+            source_stride=source.stride(0),
+            maxima=maxima,
+            rows=rows,
+            WIDTH=width,
+            ROUTES_PER_ROW=self.routes // rows,
+            BLOCK_ROWS=block_rows,
+            BLOCK_WIDTH=block_width,
+            BLOCK_ROUTES=next_power_of_2(self.routes // rows),
+            num_warps=8 if block_width <= 8192 else 16,
+        )
+        return [
+            Launch(routing.live_maxima_kernel, maxima.numel(), arguments),
+            quantize(source, values, scales, group=None, maxima=maxima),
+        ]
+
+    def _decode_gate_up(self, plan: Plan) -> Launch:
+        programs = self.routes * ceil_div(2 * self.shape.inner, plan.gate_up.n)
+        arguments = dict(self._gate_up(plan), **self.routing, tokens=self.tokens)
+        return Launch(decode.decode_gate_up_kernel, programs, arguments)
+
+    def _decode_down(self, plan: Plan) -> Launch:
+        arguments = dict(
+            self._down(plan),
+            **self.routing,
+            out=self.out,
+            out_stride=self.out.stride(0),
+            tokens=self.tokens,
+            TOP_K=self.shape.top_k,
+            SLOTS=next_power_of_2(self.shape.top_k),
+        )
+        programs = self.tokens * ceil_div(self.shape.hidden, plan.down.n)
+        return Launch(decode.decode_down_kernel, programs, arguments)
+
+    def _sort(self) -> Launch:
+        arguments = dict(
+            self.routing,
+            order=self.scratch.order,
+            bounds=self.scratch.bounds,
+            routes=self.routes,
+            BLOCK=2048,
+            num_warps=8,
+        )
+        return Launch(routing.sort_kernel, self.shape.experts, arguments)
+
+    def _prefill_gate_up(self, plan: Plan) -> Launch:
+        tile = plan.gate_up
+        programs = self._most_tiles(tile) * ceil_div(2 * self.shape.inner, tile.n)
+        arguments = dict(self._gate_up(plan), **self._sorted(tile))
+        return Launch(prefill.prefill_gate_up_kernel, programs, arguments)
+
+    def _prefill_down(self, plan: Plan) -> Launch:
+        tile = plan.down
+        programs = self._most_tiles(tile) * ceil_div(self.shape.hidden, tile.n * tile.sweep)
+        arguments = dict(
+            self._down(plan), **self._sorted(tile), out=self.scratch.route_outputs, SWEEP=tile.sweep
+        )
+        return Launch(prefill.prefill_down_kernel, programs, arguments)
+
+    def _combine(self) -> Launch:
+        block = 1024
+        arguments = dict(
+            self.routing,
+            route_outputs=self.scratch.route_outputs,
+            out=self.out,
+            out_stride=self.out.stride(0),
+            HIDDEN=self.shape.hidden,
+            TOP_K=self.shape.top_k,
+            BLOCK=block,
+        )
+        programs = self.tokens * ceil_div(self.shape.hidden, block)
+        return Launch(routing.combine_kernel, programs, arguments)
+
+    def _most_tiles(self, tile: Tile) -> int:
+        """The row tiles that the worst routing needs. The host never sees the real one."""
+        busy_experts = min(self.shape.experts, self.routes)
+        return busy_experts + (self.routes - busy_experts) // tile.m
+
+    def _sorted(self, tile: Tile) -> Arguments:
+        return dict(
+            order=self.scratch.order,
+            bounds=self.scratch.bounds,
+            num_experts=self.shape.experts,
+            BLOCK_E=next_power_of_2(self.shape.experts),
+            WEIGHTS_FIRST=tile.weights_first,
+        )
+
+    def _gate_up(self, plan: Plan) -> Arguments:
+        name, limit, alpha, beta = self.layer.activation
+        return dict(
+            self._product(self.layer.w13, self.layer.w13_scale, plan.gate_up, plan),
+            a=self.scratch.x_values,
+            a_scales=self.scratch.x_scales,
+            out=self.scratch.h,
+            limit=limit,
+            alpha=alpha,
+            beta=beta,
+            ACTIVATION=name,
+            TOP_K=self.shape.top_k,
+        )
+
+    def _down(self, plan: Plan) -> Arguments:
+        return dict(
+            self._product(self.layer.w2, self.layer.w2_scale, plan.down, plan),
+            a=self.scratch.h_values,
+            a_scales=self.scratch.h_scales,
+            router_weights=self.batch.topk_weights,
+        )
+
+    def _product(self, w: torch.Tensor, scale: torch.Tensor, tile: Tile, plan: Plan) -> Arguments:
+        rows_per_scale = 1 if scale.dim() > 1 else next_power_of_2(max(w.shape[1], tile.n))
+        rows_per_scale, group = self.layer.block or (rows_per_scale, None)
+        # A stride of zero repeats a tensor's or a channel's scale along the axes that it lacks.
+        stride_e, stride_n, stride_k = (*scale.stride(), 0, 0)[:3]
+        block_k = min(tile.k, group or tile.k)
+        return dict(
+            w=w,
+            w_stride_e=w.stride(0),
+            w_scales=as_kernel_argument(scale),
+            w_scale_stride_e=stride_e,
+            w_scale_stride_n=stride_n,
+            w_scale_stride_k=stride_k,
+            W_STRIDE_N=w.stride(1),
+            HIDDEN=self.shape.hidden,
+            INNER=self.shape.inner,
+            SCALE_ROWS=rows_per_scale,
+            GROUP=group,
+            BLOCK_M=tile.m,
+            BLOCK_N=tile.n,
+            BLOCK_K=block_k,
+            UNROLL=tile.k // block_k,
+            SCALED_MMA=plan.block_scaled_mma,
+            STAGES=tile.stages,
+            num_warps=tile.warps,
+            num_stages=tile.stages,
+        )

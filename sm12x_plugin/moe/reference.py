@@ -1,0 +1,74 @@
+"""The op in plain torch: the definition that the kernels are checked against."""
+
+import torch
+import torch.nn.functional as F
+
+from sm12x_plugin.common.scales import FP8, FP8_MAX, SMALLEST_AMAX, Quantization, scale_values
+from sm12x_plugin.moe.layer import Activation, Batch, Layer
+
+
+def reference_moe(layer: Layer, batch: Batch) -> torch.Tensor:
+    x, topk_weights, topk_ids = batch
+    (tokens, top_k), (experts, hidden, inner) = topk_ids.shape, layer.w2.shape
+    if tokens == 0:
+        return torch.empty_like(x)
+
+    num_ids = experts if layer.expert_map is None else layer.expert_map.numel()
+    routed = (topk_ids >= 0) & (topk_ids < num_ids)
+    local = topk_ids if layer.expert_map is None else layer.expert_map[topk_ids * routed]
+    local = torch.where(routed & (local < experts), local, -1).flatten()
+    routes_of = {e: (local == e).nonzero()[:, 0] for e in local.unique().tolist() if e >= 0}
+
+    a = _through_fp8(x.masked_fill(~routed.any(1, keepdim=True), 0), layer, layer.a1_scale)
+    h = x.new_zeros(tokens * top_k, inner)
+    for expert, routes in routes_of.items():
+        w13 = _dequantize(layer.w13[expert], layer.w13_scale[expert], layer.block)
+        h[routes] = _activate((a[routes // top_k] @ w13.T).to(x.dtype), layer.activation)
+
+    a = _through_fp8(h, layer, layer.a2_scale)
+    outputs = x.new_zeros(tokens * top_k, hidden)
+    for expert, routes in routes_of.items():
+        y = a[routes] @ _dequantize(layer.w2[expert], layer.w2_scale[expert], layer.block).T
+        if topk_weights is not None:
+            y *= topk_weights.flatten()[routes, None]
+        outputs[routes] = y.to(x.dtype)
+    return outputs.view(tokens, top_k, hidden).sum(1, dtype=torch.float32).to(x.dtype)
+
+
+def _through_fp8(x: torch.Tensor, layer: Layer, static: torch.Tensor | None) -> torch.Tensor:
+    """The float32 values that x stands for once it is quantized."""
+    width = x.shape[1]
+    group = layer.block[1] if layer.block else width
+    groups = F.pad(x.float(), (0, -width % group)).unflatten(1, (-1, group))
+    if static is not None:
+        scale = static.reshape(())
+    else:
+        amax = groups.abs().amax(2, keepdim=True)
+        if layer.quantization(static) is Quantization.TENSOR:
+            amax = amax.max()
+        # CUDA divides by a Python number through its reciprocal, which rounds differently.
+        scale = amax.clamp(min=SMALLEST_AMAX) / amax.new_tensor(FP8_MAX)
+    values = (groups / scale).clamp(-FP8_MAX, FP8_MAX).to(FP8)
+    return (values.float() * scale).flatten(1)[:, :width]
+
+
+def _dequantize(
+    weight: torch.Tensor, scale: torch.Tensor, block: tuple[int, int] | None
+) -> torch.Tensor:
+    scale = scale_values(scale)
+    if block is None:
+        return weight.float().mul_(scale.reshape(-1, 1))
+    rows, columns = weight.shape
+    scale = scale.repeat_interleave(block[0], 0)[:rows].repeat_interleave(block[1], 1)
+    return weight.float().mul_(scale[:, :columns])
+
+
+def _activate(gate_up: torch.Tensor, activation: Activation) -> torch.Tensor:
+    gate, up = gate_up.float().chunk(2, dim=1)
+    if activation.limit is not None:
+        gate, up = gate.clamp(max=activation.limit), up.clamp(-activation.limit, activation.limit)
+    if activation.name == "silu":
+        gate = gate * torch.sigmoid(activation.alpha * gate)
+    else:
+        gate = F.gelu(gate, approximate="tanh" if activation.name == "gelu_tanh" else "none")
+    return (gate.to(gate_up.dtype).float() * (up + activation.beta)).to(gate_up.dtype)

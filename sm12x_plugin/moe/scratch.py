@@ -1,0 +1,72 @@
+"""The op's intermediate tensors, cut from one allocation."""
+
+import math
+from typing import NamedTuple
+
+import torch
+
+from sm12x_plugin.common.launch import ceil_div
+from sm12x_plugin.common.quantize import MAX_MAXIMA
+from sm12x_plugin.common.scales import FP8
+from sm12x_plugin.moe.layer import Shape
+
+_ALIGNMENT = 128
+
+
+class Scratch(NamedTuple):
+    x_values: torch.Tensor
+    x_scales: torch.Tensor
+    h: torch.Tensor
+    route_outputs: torch.Tensor
+    h_values: torch.Tensor
+    h_scales: torch.Tensor
+    maxima: torch.Tensor
+    order: torch.Tensor
+    bounds: torch.Tensor
+
+
+class _Region(NamedTuple):
+    start: int
+    size: tuple[int, ...]
+    dtype: torch.dtype
+
+    @property
+    def end(self) -> int:
+        return self.start + math.prod(self.size) * self.dtype.itemsize
+
+
+def _layout(shape: Shape, tokens: int, dtype: torch.dtype) -> list[_Region]:
+    """Where each field of Scratch lies."""
+    routes = tokens * shape.top_k
+
+    def after(size: tuple[int, ...], dtype: torch.dtype, *earlier: _Region) -> _Region:
+        end = max((region.end for region in earlier), default=0)
+        return _Region(ceil_div(end, _ALIGNMENT) * _ALIGNMENT, size, dtype)
+
+    def groups(width: int) -> int:
+        return ceil_div(width, shape.block[1]) if shape.block else 1
+
+    x_values = after((tokens, shape.hidden), FP8)
+    x_scales = after((tokens, groups(shape.hidden)), torch.float32, x_values)
+    h = after((routes, shape.inner), dtype, x_scales)
+    # The three above are dead by the time that the down product is written.
+    route_outputs = after((routes, shape.hidden), dtype)
+    h_values = after((routes, shape.inner), FP8, h, route_outputs)
+    h_scales = after((routes, groups(shape.inner)), torch.float32, h_values)
+    maxima = after((min(routes, MAX_MAXIMA),), torch.float32, h_scales)
+    order = after((routes,), torch.int32, maxima)
+    bounds = after((shape.experts + 1,), torch.int32, order)
+    return [x_values, x_scales, h, route_outputs, h_values, h_scales, maxima, order, bounds]
+
+
+def scratch_bytes(shape: Shape, tokens: int, dtype: torch.dtype) -> int:
+    """Grows with the batch and ignores the plan: engines size it once, at their largest batch."""
+    return _layout(shape, tokens, dtype)[-1].end
+
+
+def cut_scratch(memory: torch.Tensor, shape: Shape, tokens: int, dtype: torch.dtype) -> Scratch:
+    """Views of `memory`, which is `scratch_bytes` of uint8 and may hold anything."""
+    return Scratch._make(
+        memory[region.start : region.end].view(region.dtype).view(region.size)
+        for region in _layout(shape, tokens, dtype)
+    )

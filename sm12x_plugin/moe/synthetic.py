@@ -1,0 +1,141 @@
+"""Made-up layers and batches, for checks and benchmarks.
+
+An outline is a layer whose tensors have only shapes and dtypes. It, or a real layer, is the
+pattern that `normal_layer` and `exact_layer` fill with values.
+"""
+
+import dataclasses
+import math
+from collections.abc import Callable
+
+import torch
+
+from sm12x_plugin.common.launch import ceil_div
+from sm12x_plugin.common.scales import FP8, FP8_MAX
+from sm12x_plugin.moe.layer import Batch, Layer, Shape
+
+SCHEMES = ("block", "channel", "tensor", "static")
+
+_Weights = Callable[[torch.Tensor, torch.Tensor], tuple[torch.Tensor, torch.Tensor]]
+
+
+def outline(shape: Shape, scheme: str, scale_dtype: torch.dtype = torch.float32) -> Layer:
+    """The block scheme takes its blocks from the shape, and 128 x 128 if that has none."""
+    block = (shape.block or (128, 128)) if scheme == "block" else None
+
+    def empty(*size: int, dtype: torch.dtype = torch.float32) -> torch.Tensor:
+        return torch.empty(size, dtype=dtype, device="meta")
+
+    def scale(rows: int, columns: int) -> torch.Tensor:
+        size: tuple[int, ...] = (rows, 1) if scheme == "channel" else ()
+        if block:
+            size = (ceil_div(rows, block[0]), ceil_div(columns, block[1]))
+        return empty(shape.experts, *size, dtype=scale_dtype)
+
+    w13, w2 = (2 * shape.inner, shape.hidden), (shape.hidden, shape.inner)
+    return Layer(
+        empty(shape.experts, *w13, dtype=FP8),
+        empty(shape.experts, *w2, dtype=FP8),
+        scale(*w13),
+        scale(*w2),
+        block=block,
+        per_token=scheme in ("block", "channel"),
+        a1_scale=empty() if scheme == "static" else None,
+        a2_scale=empty() if scheme == "static" else None,
+        expert_map=empty(shape.global_experts, dtype=torch.int32) if shape.global_experts else None,
+    )
+
+
+def normal_layer(pattern: Layer, generator: torch.Generator) -> Layer:
+    """Normal weights that keep unit variance, and scales that use their whole mantissa."""
+    device, spread = generator.device, FP8_MAX / 4
+
+    def weights(like: torch.Tensor, like_scale: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:
+        values = torch.empty(like.shape, dtype=FP8, device=device)
+        for expert in values:
+            normal = torch.randn(expert.shape, generator=generator, device=device)
+            expert.copy_(normal.mul_(spread).clamp_(-FP8_MAX, FP8_MAX))
+        scale = torch.rand(like_scale.shape, generator=generator, device=device) + 0.5
+        return values, scale / (spread * math.sqrt(like.shape[2]))
+
+    return _fill(pattern, weights, (0.0101, 0.0203), device)
+
+
+def normal_batch(
+    shape: Shape, tokens: int, dtype: torch.dtype, generator: torch.Generator
+) -> Batch:
+    """Normal activations, routed uniformly."""
+    device, experts = generator.device, shape.global_experts or shape.experts
+    x = torch.randn(tokens, shape.hidden, generator=generator, device=device, dtype=dtype)
+    logits, ids = torch.randn(tokens, experts, generator=generator, device=device).topk(shape.top_k)
+    return Batch(x, logits.softmax(1), ids.int())
+
+
+def exact_layer(pattern: Layer, generator: torch.Generator) -> Layer:
+    """Small integer weights and short scales, in about the memory of one expert.
+
+    With `exact_activations`, every gate and up sum is exact in any order and on any tensor core.
+    No rounding then tips an FP8 value of h, so a tight comparison raises no false alarm.
+    """
+
+    def weights(like: torch.Tensor, like_scale: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:
+        experts, rows, columns = like.shape
+        # Experts are overlapping windows on one pool, aligned as the pattern's are.
+        shift, row_stride = 16 + like.stride(0) % 16, like.stride(1)
+        pool = _integers(-2, 2, (experts * shift + rows * row_stride + columns,), generator)
+        values = pool.to(FP8).as_strided(like.shape, (shift, row_stride, 1))
+        # Large enough that gate and up reach the limits that models set.
+        typical = 2.0 ** -round(math.log2(columns) / 2)
+        return values, _integers(4, 10, like_scale.shape, generator).float() * (typical / 8)
+
+    return _fill(pattern, weights, (7 / FP8_MAX, 0.25), generator.device)
+
+
+def exact_activations(tokens: int, hidden: int, generator: torch.Generator) -> torch.Tensor:
+    """Integers up to 7, as 448 is 7 * 64, times powers of two that differ by token and group."""
+    x = _integers(-7, 7, (tokens, hidden), generator)
+    x[:, ::32] = 7
+    by_group = _integers(-1, 0, (tokens, ceil_div(hidden, 128)), generator)
+    exponent = _integers(-2, 0, (tokens, 1), generator) + by_group.repeat_interleave(128, 1)
+    return x * torch.exp2(exponent[:, :hidden])
+
+
+def _integers(
+    low: int, high: int, size: tuple[int, ...], generator: torch.Generator
+) -> torch.Tensor:
+    return torch.randint(
+        low, high + 1, size, generator=generator, device=generator.device, dtype=torch.float16
+    )
+
+
+def _fill(
+    pattern: Layer, weights: _Weights, statics: tuple[float, float], device: torch.device
+) -> Layer:
+    def stored_like(like: torch.Tensor, scale: torch.Tensor) -> torch.Tensor:
+        if like.dtype != torch.float32:
+            scale = (scale.log2().round() + 127).to(torch.uint8).view(like.dtype)
+        # Kernels are compiled for the strides too. A broadcast scale cannot be written to.
+        strides = scale.stride() if 0 in like.stride() else like.stride()
+        return scale.new_empty_strided(like.shape, strides).copy_(scale)
+
+    def static(like: torch.Tensor | None, value: float) -> torch.Tensor | None:
+        return None if like is None else torch.full_like(like, value, device=device)
+
+    expert_map = None
+    if pattern.expert_map is not None:
+        # This rank holds the last experts.
+        experts, ids = pattern.w2.shape[0], pattern.expert_map.numel()
+        local = torch.arange(experts - ids, experts, device=device, dtype=pattern.expert_map.dtype)
+        expert_map = local.clamp(min=-1)
+    w13, w13_scale = weights(pattern.w13, pattern.w13_scale)
+    w2, w2_scale = weights(pattern.w2, pattern.w2_scale)
+    return dataclasses.replace(
+        pattern,
+        w13=w13,
+        w2=w2,
+        w13_scale=stored_like(pattern.w13_scale, w13_scale),
+        w2_scale=stored_like(pattern.w2_scale, w2_scale),
+        a1_scale=static(pattern.a1_scale, statics[0]),
+        a2_scale=static(pattern.a2_scale, statics[1]),
+        expert_map=expert_map,
+    )
