@@ -19,6 +19,9 @@ class Device:
     block_scaled_mma: bool = False
     # Programmatic dependent launch: a kernel may start before the last has ended.
     dependent_launch: bool = False
+    # Left alone, ptxas spills a few registers so that one more program fits on an SM. That is
+    # no gain where shared memory runs out first, and naming the hardware's limit stops it.
+    gemm_registers: int | None = None
 
 
 # The interpreter follows the same plans as a card, less the instructions that it lacks.
@@ -31,6 +34,7 @@ def describe(capability: Capability, sm_count: int, triton_version: str) -> Devi
         sm_count,
         block_scaled_mma=is_sm12x(capability) and not emulates_fp8(capability, triton_version),
         dependent_launch=capability >= (9, 0),
+        gemm_registers=255 if is_sm12x(capability) or capability == (8, 9) else None,
     )
 
 

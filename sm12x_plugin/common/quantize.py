@@ -56,13 +56,14 @@ def quantize_kernel(
     x = tl.load(source + row * source_stride + column, mask=inside, other=0.0).to(tl.float32)
     if static is not None:
         scale = tl.load(static) + tl.zeros((GROUPS_PER_PROGRAM, 1), tl.float32)
+        bound = scale * _FP8_MAX
+        x = tl.clamp(x, -bound, bound, propagate_nan=tl.PropagateNan.ALL)
     elif maxima is not None:
         part = tl.arange(0, MAX_MAXIMA)
         amax = tl.max(tl.load(maxima + part, mask=part < num_maxima, other=0.0))
         scale = _scale_for(amax) + tl.zeros((GROUPS_PER_PROGRAM, 1), tl.float32)
     else:
         scale = _scale_for(tl.max(tl.abs(x), axis=1, keep_dims=True))
-    # The conversion saturates, which a static scale relies on.
     tl.store(values + row * WIDTH + column, _divide(x, scale).to(tl.float8e4nv), mask=inside)
     tl.store(value_scales + group[:, None], scale, mask=row < rows)
 

@@ -202,4 +202,5 @@ class Pipeline:
             STAGES=tile.stages,
             num_warps=tile.warps,
             num_stages=tile.stages,
+            maxnreg=plan.registers,
         )

@@ -33,6 +33,7 @@ class Plan(NamedTuple):
     gate_up: Tile
     down: Tile
     block_scaled_mma: bool
+    registers: int | None
 
     def __str__(self) -> str:
         path = "decode" if self.decode else f"prefill-{self.gate_up.m}"
@@ -69,7 +70,8 @@ def schedule(shape: Shape, device: Device) -> tuple[tuple[int, Plan], ...]:
     plans: list[tuple[int, Plan]] = []
     for most, decode, gate_up, down in steps:
         if most > (plans[-1][0] if plans else 0):
-            plans.append((most, Plan(decode, gate_up, down, device.block_scaled_mma)))
+            plan = Plan(decode, gate_up, down, device.block_scaled_mma, device.gemm_registers)
+            plans.append((most, plan))
     return tuple(plans)
 
 

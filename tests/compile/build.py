@@ -1,0 +1,100 @@
+"""Compile a layer's launches for a card that is not here. Runs outside the interpreter."""
+
+import dataclasses
+import re
+import subprocess
+import tempfile
+from typing import NamedTuple
+
+import torch
+import triton
+from triton.backends.compiler import GPUTarget
+
+from sm12x_plugin.common.device import describe
+from sm12x_plugin.moe.layer import Batch
+from sm12x_plugin.moe.pipeline import Pipeline
+from sm12x_plugin.moe.plan import reachable_plans
+from sm12x_plugin.moe.scratch import scratch_bytes
+from sm12x_plugin.moe.synthetic import outline
+
+SM_COUNTS = {(8, 9): 142, (12, 0): 188, (12, 1): 48}
+
+
+class Kernel(NamedTuple):
+    name: str
+    is_gemm: bool
+    shared_bytes: int
+    stack_bytes: int
+    mma_instructions: set
+
+
+class AbsentCard:
+    """As much of a driver as Triton needs to specialize and compile a call."""
+
+    def __init__(self, capability):
+        self.arch = capability[0] * 10 + capability[1]
+
+    def get_current_target(self):
+        return GPUTarget("cuda", self.arch, 32)
+
+    def get_current_device(self):
+        return self.arch
+
+    def get_current_stream(self, device):
+        return 0
+
+
+def build(model, capability, plain_mma=False):
+    """Every kernel of every reachable plan."""
+    pipeline, device = _pipeline(model, 4), _card(capability)
+    if plain_mma:
+        device = dataclasses.replace(device, block_scaled_mma=False)
+    return [
+        _inspect(launch, plan)
+        for plan in reachable_plans(pipeline.shape, device)
+        for launch in pipeline.launches(plan, device)
+    ]
+
+
+def builds_by_batch_size(model, capability, sizes):
+    """For each size, the hashes of the kernels that all plans together would run."""
+    device, hashes = _card(capability), {}
+    for tokens in sizes:
+        pipeline = _pipeline(model, tokens)
+        plans = reachable_plans(pipeline.shape, device)
+        hashes[tokens] = {k.compile().hash for p in plans for k in pipeline.launches(p, device)}
+    return hashes
+
+
+def _card(capability):
+    triton.runtime.driver.set_active(AbsentCard(capability))
+    return describe(capability, SM_COUNTS[capability], triton.__version__)
+
+
+def _pipeline(model, tokens):
+    layer = outline(model.shape, model.scheme, model.scale_dtype)
+    layer = dataclasses.replace(layer, activation=model.activation)
+    top_k = model.shape.top_k
+    with torch.device("meta"):
+        x = torch.empty(tokens, model.shape.hidden, dtype=model.dtype)
+        # The routing starts at a different alignment for each batch size.
+        weights = torch.empty(2 * tokens, top_k)[tokens:]
+        ids = torch.empty(2 * tokens, top_k, dtype=torch.int32)[tokens:]
+        size = scratch_bytes(layer.shape(top_k), tokens, model.dtype)
+        return Pipeline(layer, Batch(x, weights, ids), x, torch.empty(size, dtype=torch.uint8))
+
+
+def _inspect(launch, plan):
+    compiled = launch.compile()
+    with tempfile.NamedTemporaryFile(suffix=".cubin") as cubin:
+        cubin.write(compiled.asm["cubin"])
+        cubin.flush()
+        command = [triton.knobs.nvidia.cuobjdump.path, "--dump-resource-usage", cubin.name]
+        usage = subprocess.run(command, capture_output=True, text=True, check=True).stdout
+    return Kernel(
+        f"{plan} {compiled.name}",
+        "w" in launch.arguments,
+        compiled.metadata.shared,
+        int(re.search(r"STACK:(\d+)", usage)[1]),
+        set(re.findall(r"mma\.sync\S+", compiled.asm["ptx"])),
+    )

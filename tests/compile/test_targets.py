@@ -1,0 +1,55 @@
+"""Every reachable kernel, compiled for the target cards. Nothing here runs on one."""
+
+import multiprocessing
+from concurrent.futures import ProcessPoolExecutor
+
+import pytest
+import triton
+
+from sm12x_plugin.common.capability import emulates_fp8
+from tests.compile.build import build, builds_by_batch_size
+from tests.models import MODELS
+
+SHARED_MEMORY = 101_376
+
+
+@pytest.fixture(scope="module")
+def compiler():
+    """A process of its own, since Triton either interprets or compiles from import on."""
+    with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as process:
+        with pytest.MonkeyPatch.context() as patch:
+            patch.setenv("TRITON_INTERPRET", "0")
+            process.submit(int).result()
+        yield lambda function, *args: process.submit(function, *args).result()
+
+
+def assert_fit_and_use(kernels, instruction):
+    assert [k for k in kernels if k.shared_bytes > SHARED_MEMORY] == []
+    assert [k for k in kernels if k.stack_bytes] == []
+    gemms = [k for k in kernels if k.is_gemm]
+    assert len(gemms) >= 6
+    for kernel in gemms:
+        assert kernel.mma_instructions, kernel
+        assert all(part in mma for mma in kernel.mma_instructions for part in instruction), kernel
+
+
+@pytest.mark.parametrize("capability", [(12, 0), (12, 1)], ids=["sm_120", "sm_121"])
+@pytest.mark.parametrize("model", MODELS)
+def test_kernels_fit_and_use_the_block_scaled_fp8_mma(compiler, model, capability):
+    emulated = emulates_fp8(capability, triton.__version__)
+    instruction = ["f16.f16"] if emulated else ["block_scale", "e4m3.e4m3"]
+    assert_fit_and_use(compiler(build, MODELS[model], capability), instruction)
+
+
+@pytest.mark.parametrize("capability", [(12, 0), (8, 9)], ids=["sm_120", "sm_89"])
+@pytest.mark.parametrize("model", ["deepseek-v3-tp8", "gemma-4-26b", "blocks-of-32"])
+def test_the_plain_mma_variants_fit_too(compiler, model, capability):
+    kernels = compiler(build, MODELS[model], capability, True)
+    assert_fit_and_use(kernels, ["row.col.f32.e4m3.e4m3.f32"])
+
+
+@pytest.mark.parametrize("model", ["deepseek-v3-shared-expert", "deepseek-v3-tp8-tensor"])
+def test_no_batch_size_needs_a_new_build(compiler, model):
+    sizes = [1, 2, 15, 16, 17, 33, 255, 257, 4097, 80_000]
+    hashes = compiler(builds_by_batch_size, MODELS[model], (12, 0), sizes)
+    assert hashes[1] and all(hashes[tokens] == hashes[1] for tokens in sizes)

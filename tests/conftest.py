@@ -1,0 +1,38 @@
+"""The same tests run on an FP8 GPU where there is one, and in Triton's interpreter elsewhere."""
+
+import importlib.util
+import os
+
+import torch
+
+from sm12x_plugin.common.capability import has_fp8
+
+ON_GPU = (
+    os.environ.get("TRITON_INTERPRET") != "1"
+    and torch.cuda.is_available()
+    and has_fp8(torch.cuda.get_device_capability())
+)
+HAS_VLLM = importlib.util.find_spec("vllm") is not None
+
+if not ON_GPU:
+    os.environ["TRITON_INTERPRET"] = "1"
+for variable in ("SM12X_PLUGIN", "SM12X_FORCE"):
+    os.environ.pop(variable, None)
+torch.set_num_threads(1)
+
+# A path named on the command line is collected regardless, and fails if it cannot run.
+LEFT_OUT = {}
+if not ON_GPU:
+    LEFT_OUT["gpu"] = "no FP8 GPU"
+elif not HAS_VLLM:
+    LEFT_OUT["gpu/vllm"] = "vLLM is not installed"
+if ON_GPU or not HAS_VLLM:
+    LEFT_OUT["engines/vllm"] = "its fake card would hide the GPU" if ON_GPU else "no vLLM"
+collect_ignore = list(LEFT_OUT)
+
+
+def pytest_report_header():
+    where = torch.cuda.get_device_name() if ON_GPU else "Triton's interpreter"
+    return [f"kernels run on: {where}"] + [
+        f"left out: tests/{path} ({why})" for path, why in LEFT_OUT.items()
+    ]

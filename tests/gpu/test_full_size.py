@@ -1,0 +1,53 @@
+"""Real models' shapes, and batches too large for the interpreter."""
+
+import pytest
+
+from sm12x_plugin.moe.layer import Activation, Shape
+from sm12x_plugin.moe.reference import reference_moe
+from tests.layers import (
+    assert_every_plan_matches,
+    assert_rows_match,
+    call,
+    exact_case,
+    mean_relative_error,
+    normal_case,
+    run_every_plan,
+)
+from tests.models import MODELS
+
+
+@pytest.mark.parametrize("name", MODELS)
+def test_every_plan_at_a_models_shape(name):
+    model = MODELS[name]
+    case = exact_case(model.shape, model.scheme, 129, model.dtype, activation=model.activation)
+    assert_every_plan_matches(*case)
+
+
+@pytest.mark.parametrize("tokens", [1, 129, 4096])
+def test_gemma(tokens):
+    shape, activation = Shape(128, 8, 2816, 704), Activation("gelu_tanh")
+    layer, batch = exact_case(shape, "channel", tokens, activation=activation)
+    assert_rows_match(call(layer, batch), reference_moe(layer, batch))
+
+
+@pytest.mark.parametrize("scheme", ["block", "tensor"])
+def test_a_large_batch_routed_mostly_to_a_few_experts(scheme):
+    layer, batch = exact_case(Shape(256, 8, 2048, 512), scheme, 8192)
+    batch.topk_ids[:, :6] %= 3
+    batch.topk_ids[::5] = -1
+    assert_rows_match(call(layer, batch), reference_moe(layer, batch))
+
+
+def test_route_outputs_past_32_bit_offsets():
+    layer, batch = exact_case(Shape(256, 8, 7168, 256), "block", 37_500)
+    tail = batch._make(tensor[-64:] for tensor in batch)
+    assert_rows_match(call(layer, batch)[-64:], reference_moe(layer, tail))
+
+
+def test_unsharded_weights_past_32_bit_offsets():
+    layer, batch = normal_case(Shape(150, 8, 7168, 2048), "block", 4)
+    batch.topk_ids.copy_(74 + batch.topk_ids // 2)
+    batch.topk_ids[-1, -1] = 149
+    expected = reference_moe(layer, batch)
+    for name, actual in run_every_plan(layer, batch).items():
+        assert max(map(mean_relative_error, actual, expected)) < 0.02, name

@@ -1,0 +1,62 @@
+"""CUDA graphs, and no compilation after the first call."""
+
+import pytest
+import torch
+
+from sm12x_plugin.moe.layer import Shape
+from sm12x_plugin.moe.reference import reference_moe
+from sm12x_plugin.moe.synthetic import SCHEMES
+from tests.layers import assert_rows_match, call, exact_case, normal_case
+
+SHAPE = Shape(32, 3, 1024, 256, global_experts=64)
+
+
+@pytest.mark.parametrize("tokens", [1, 8, 64, 700, 4097])
+@pytest.mark.parametrize("scheme", SCHEMES)
+def test_a_graph_replays_with_other_inputs_and_routing(scheme, tokens):
+    layer, batch = exact_case(SHAPE, scheme, tokens)
+    call(layer, batch)
+    graph = torch.cuda.CUDAGraph()
+    with torch.cuda.graph(graph):  # A wait for the GPU would raise here.
+        out = call(layer, batch)
+    for seed in (1, 2, 3):
+        for captured, fresh in zip(
+            batch, exact_case(SHAPE, scheme, tokens, seed=seed)[1], strict=True
+        ):
+            captured.copy_(fresh)
+        graph.replay()
+        assert_rows_match(out, reference_moe(layer, batch))
+
+
+@pytest.mark.parametrize("tokens", [1, 16, 64, 1024])
+@pytest.mark.parametrize("scheme", ["block", "tensor"])
+def test_layers_back_to_back_do_not_race(scheme, tokens):
+    """In a graph the launches overlap most, and each layer reuses the last one's scratch."""
+    layer, batch = normal_case(Shape(256, 8, 2048, 512), scheme, tokens)
+
+    def stack(between):
+        x = batch.x
+        for _ in range(4):
+            x = call(layer, batch, x=x)
+            between()
+        return x
+
+    expected = stack(torch.cuda.synchronize)
+    assert expected.any()
+    graph = torch.cuda.CUDAGraph()
+    with torch.cuda.graph(graph):
+        out = stack(lambda: None)
+    for _ in range(50):
+        graph.replay()
+        assert torch.equal(out, expected)
+
+
+@pytest.mark.parametrize("scheme", SCHEMES)
+def test_nothing_compiles_after_the_first_call(scheme, compiled):
+    layer, batch = exact_case(SHAPE._replace(inner=384), scheme, 4098)
+    call(layer, batch._make(tensor[:3] for tensor in batch))
+    assert compiled
+    compiled.clear()
+    for tokens in (1, 2, 15, 16, 17, 33, 255, 257, 4097):
+        call(layer, batch._make(tensor[-tokens:] for tensor in batch))
+    assert compiled == []

@@ -1,0 +1,88 @@
+"""Layers and batches for tests, and ways to run them."""
+
+import dataclasses
+
+import torch
+
+import sm12x_plugin
+from sm12x_plugin.common.device import device_of
+from sm12x_plugin.moe import synthetic
+from sm12x_plugin.moe.execute import execute
+from sm12x_plugin.moe.layer import Batch
+from sm12x_plugin.moe.plan import reachable_plans
+from sm12x_plugin.moe.reference import reference_moe
+from sm12x_plugin.moe.scratch import scratch_bytes
+from sm12x_plugin.moe.selfcheck import TOLERANCE, worst_row_error
+from tests.conftest import ON_GPU
+
+DEVICE = torch.device("cuda:0" if ON_GPU else "cpu")
+
+
+def seeded(seed=0):
+    return torch.Generator(DEVICE).manual_seed(seed)
+
+
+def exact_case(shape, scheme, tokens, dtype=torch.bfloat16, seed=0, **changes):
+    """Inputs on which the kernels must match the reference closely on any tensor core."""
+    generator = seeded(seed)
+    layer = synthetic.exact_layer(synthetic.outline(shape, scheme), generator)
+    _, weights, ids = synthetic.normal_batch(shape, tokens, dtype, generator)
+    x = synthetic.exact_activations(tokens, shape.hidden, generator).to(dtype)
+    return dataclasses.replace(layer, **changes), Batch(x, weights, ids)
+
+
+def normal_case(shape, scheme, tokens, dtype=torch.bfloat16, seed=0):
+    generator = seeded(seed)
+    layer = synthetic.normal_layer(synthetic.outline(shape, scheme), generator)
+    return layer, synthetic.normal_batch(shape, tokens, dtype, generator)
+
+
+def arguments(layer, batch):
+    """The public call's keywords for a layer and a batch."""
+    name, limit, alpha, beta = layer.activation
+    tensors = {k: v for k, v in vars(layer).items() if k not in ("block", "activation")}
+    return dict(
+        **tensors,
+        **batch._asdict(),
+        block_shape=layer.block,
+        activation=name,
+        swiglu_limit=limit,
+        swiglu_alpha=alpha,
+        swiglu_beta=beta,
+    )
+
+
+def call(layer, batch, **changes):
+    return sm12x_plugin.fused_moe(**arguments(layer, batch) | changes)
+
+
+def plans_of(layer, batch):
+    return reachable_plans(layer.shape(batch.topk_ids.shape[1]), device_of(DEVICE))
+
+
+def run_poisoned(layer, batch, plan):
+    """With NaN in the output and all through scratch, so that a stale read shows."""
+    tokens, top_k = batch.topk_ids.shape
+    size = scratch_bytes(layer.shape(top_k), tokens, batch.x.dtype)
+    memory = torch.full((size,), 0xFF, dtype=torch.uint8, device=DEVICE)
+    return execute(layer, batch, batch.x.new_full(batch.x.shape, torch.nan), plan, memory)
+
+
+def run_every_plan(layer, batch):
+    return {str(plan): run_poisoned(layer, batch, plan) for plan in plans_of(layer, batch)}
+
+
+def assert_rows_match(actual, expected, label=""):
+    assert actual.shape == expected.shape and actual.dtype == expected.dtype
+    assert worst_row_error(actual, expected) <= TOLERANCE, label
+
+
+def assert_every_plan_matches(layer, batch):
+    expected = reference_moe(layer, batch)
+    for name, actual in run_every_plan(layer, batch).items():
+        assert_rows_match(actual, expected, name)
+    return expected
+
+
+def mean_relative_error(actual, expected):
+    return ((actual.float() - expected.float()).abs().mean() / expected.float().abs().mean()).item()

@@ -1,0 +1,38 @@
+"""One rank's MoE layer of real models, and of shapes that stress the kernels."""
+
+from typing import NamedTuple
+
+import torch
+
+from sm12x_plugin.moe.layer import Activation, Shape
+
+
+class Model(NamedTuple):
+    shape: Shape
+    scheme: str
+    activation: Activation = Activation()
+    dtype: torch.dtype = torch.bfloat16
+    scale_dtype: torch.dtype = torch.float32
+
+
+V3_TP8 = Shape(256, 8, 7168, 256)
+MODELS = {
+    "deepseek-v3-tp8": Model(V3_TP8, "block"),
+    "deepseek-v3-tp8-channel": Model(V3_TP8, "channel"),
+    "deepseek-v3-tp8-tensor": Model(V3_TP8, "tensor"),
+    "deepseek-v3-ep8": Model(Shape(32, 8, 7168, 2048, global_experts=256), "block"),
+    "deepseek-v3-shared-expert": Model(Shape(257, 9, 7168, 256), "block"),
+    "deepseek-v4-flash-tp4": Model(
+        Shape(256, 6, 4096, 512), "block", Activation(limit=10.0), scale_dtype=torch.uint8
+    ),
+    "minimax-m2.5-tp4": Model(Shape(256, 8, 3072, 384), "block"),
+    "minimax-m3-tp4": Model(
+        Shape(128, 4, 6144, 768), "channel", Activation("silu", 7.0, 1.702, 1.0)
+    ),
+    "qwen3.5-35b": Model(Shape(256, 8, 2048, 512), "block"),
+    "gemma-4-26b": Model(Shape(128, 8, 2816, 704), "channel", Activation("gelu_tanh")),
+    "few-wide-experts": Model(Shape(8, 2, 4096, 14336), "static", dtype=torch.float16),
+    "blocks-of-64": Model(Shape(160, 8, 5120, 192, (64, 64)), "block"),
+    "blocks-of-32": Model(Shape(512, 10, 2048, 160, (32, 32)), "block"),
+    "ragged-blocks": Model(Shape(32, 1, 2880, 80), "block", Activation("gelu")),
+}

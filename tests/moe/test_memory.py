@@ -1,0 +1,100 @@
+"""What the call reads, writes and needs as scratch."""
+
+import dataclasses
+import itertools
+
+import pytest
+import torch
+
+from sm12x_plugin.moe.execute import execute
+from sm12x_plugin.moe.layer import Batch, Shape
+from sm12x_plugin.moe.reference import reference_moe
+from sm12x_plugin.moe.scratch import scratch_bytes
+from tests.conftest import ON_GPU
+from tests.layers import (
+    DEVICE,
+    arguments,
+    assert_rows_match,
+    call,
+    exact_case,
+    normal_case,
+    plans_of,
+)
+
+SHAPE = Shape(4, 2, 128, 32)
+
+
+@pytest.mark.parametrize("scheme", ["block", "tensor"])
+@pytest.mark.parametrize("tokens", [1, 9])
+def test_out_may_be_x(scheme, tokens):
+    layer, batch = exact_case(SHAPE, scheme, tokens)
+    expected = reference_moe(layer, batch)
+    assert call(layer, batch, out=batch.x) is batch.x
+    assert_rows_match(batch.x, expected)
+
+
+@pytest.mark.parametrize("tokens", [1, 9])
+def test_x_and_out_may_be_unaligned_windows(tokens):
+    layer, batch = exact_case(SHAPE._replace(hidden=100), "channel", tokens)
+    x, out = (batch.x.new_full((tokens + 2, 111), torch.nan) for _ in range(2))
+    x[1:-1, 3:103] = batch.x
+    call(layer, batch, x=x[1:-1, 3:103], out=out[1:-1, 5:105])
+    assert_rows_match(out[1:-1, 5:105], reference_moe(layer, batch))
+    assert out.isnan().sum() == out.numel() - batch.x.numel()
+
+
+@pytest.mark.parametrize("tokens", [1, 9])
+def test_inputs_are_left_as_they_were(tokens):
+    layer, batch = normal_case(SHAPE._replace(global_experts=8), "static", tokens)
+
+    def contents():
+        tensors = [t for t in arguments(layer, batch).values() if torch.is_tensor(t)]
+        return [t.flatten().view(torch.uint8).tolist() for t in tensors]
+
+    before = contents()
+    call(layer, batch)
+    assert contents() == before
+
+
+def test_an_empty_batch():
+    layer, batch = exact_case(SHAPE, "block", 1)
+    out = call(layer, Batch(*(tensor[:0] for tensor in batch)))
+    assert (out.shape, out.dtype) == ((0, 128), torch.bfloat16)
+
+
+def test_repeated_calls_are_bit_identical():
+    shape = Shape(256, 10, 2048, 256) if ON_GPU else Shape(12, 10, 64, 16)
+    layer, batch = normal_case(shape, "block", 16)
+    first = call(layer, batch)
+    for _ in range(50 if ON_GPU else 2):
+        assert torch.equal(call(layer, batch), first)
+
+
+def test_offsets_past_32_bits():
+    def spread(tensor):
+        """The last of three slices starts past 2 ** 31. Untouched pages cost nothing."""
+        strides = (2**30 + 2**20, *tensor.contiguous().stride()[1:])
+        return tensor.new_empty_strided(tensor.shape, strides).copy_(tensor)
+
+    layer, batch = exact_case(Shape(3, 3, 64, 16), "tensor", 3)
+    expected = reference_moe(layer, batch)
+    layer = dataclasses.replace(layer, w13=spread(layer.w13), w2=spread(layer.w2))
+    x = spread(batch.x)
+    for plan in plans_of(layer, batch)[:2]:
+        x.copy_(batch.x)
+        assert_rows_match(execute(layer, batch._replace(x=x), x, plan), expected, plan)
+
+
+def test_nothing_is_written_past_the_scratch_size():
+    layer, batch = exact_case(SHAPE, "tensor", 3)
+    size = scratch_bytes(layer.shape(2), 3, batch.x.dtype)
+    memory = torch.full((size + 4096,), 0xAB, dtype=torch.uint8, device=DEVICE)
+    for plan in plans_of(layer, batch):
+        execute(layer, batch, torch.empty_like(batch.x), plan, memory)
+    assert (memory[size:] == 0xAB).all()
+
+
+def test_scratch_never_shrinks_as_the_batch_grows():
+    shape = Shape(256, 8, 7168, 256, (128, 128))
+    sizes = [scratch_bytes(shape, tokens, torch.bfloat16) for tokens in range(1, 4200)]
+    assert all(a <= b for a, b in itertools.pairwise(sizes))

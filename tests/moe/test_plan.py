@@ -1,0 +1,41 @@
+import pytest
+
+from sm12x_plugin.common.device import describe
+from sm12x_plugin.moe.layer import MAX_ROUTES, Shape
+from sm12x_plugin.moe.plan import plan_for, reachable_plans
+
+RTX_PRO_6000 = describe((12, 0), 188, "3.8.0")
+DEEPSEEK = Shape(256, 8, 7168, 256, (128, 128))
+
+
+@pytest.mark.parametrize(
+    ("tokens", "name"), [(1, "decode"), (16, "decode"), (17, "prefill-16"), (8192, "prefill-64")]
+)
+def test_paths_for_deepseek(tokens, name):
+    assert str(plan_for(DEEPSEEK, tokens, RTX_PRO_6000)) == f"{name}/scaled-mma"
+
+
+@pytest.mark.parametrize(
+    "shape",
+    [DEEPSEEK, Shape(1, 1, 1, 1), Shape(2, 64, 640, 80), Shape(32, 8, 2816, 704, None, 256)],
+)
+def test_reachable_plans_are_exactly_those_that_some_batch_gets(shape):
+    sizes = [*range(1, 4000), MAX_ROUTES // shape.top_k]
+    chosen = dict.fromkeys(plan_for(shape, tokens, RTX_PRO_6000) for tokens in sizes)
+    assert list(chosen) == reachable_plans(shape, RTX_PRO_6000)
+
+
+def test_expert_parallel_ranks_count_routes_against_all_experts():
+    rank = DEEPSEEK._replace(experts=32, global_experts=256)
+    assert plan_for(rank, 16, RTX_PRO_6000).decode
+
+
+@pytest.mark.parametrize("hidden", [1, 128, 2816, 2880, 3072, 7168, 11 * 128])
+def test_sweeps_cover_the_output_exactly(hidden):
+    for plan in reachable_plans(DEEPSEEK._replace(hidden=hidden), RTX_PRO_6000):
+        assert -(-hidden // plan.down.n) % plan.down.sweep == 0
+
+
+def test_few_experts_get_short_sweeps_to_fill_the_card():
+    assert plan_for(DEEPSEEK, 8192, RTX_PRO_6000).down.sweep == 8
+    assert plan_for(Shape(8, 2, 4096, 1024), 8192, RTX_PRO_6000).down.sweep == 1

@@ -1,0 +1,87 @@
+"""The start-up check must catch the faults that a card or a compiler could introduce."""
+
+import dataclasses
+
+import pytest
+import torch
+
+from sm12x_plugin.common.device import device_of
+from sm12x_plugin.moe import selfcheck
+from sm12x_plugin.moe.execute import execute
+from sm12x_plugin.moe.layer import Activation, Shape
+from sm12x_plugin.moe.synthetic import normal_batch, outline
+from tests.layers import DEVICE, plans_of, seeded
+
+SHAPE = Shape(4, 2, 256, 32, (32, 128))
+LAYER = dataclasses.replace(outline(SHAPE, "block"), activation=Activation(limit=10.0))
+BATCH = normal_batch(SHAPE, 1, torch.bfloat16, seeded())
+
+
+def with_layer(**changes):
+    def faulty(layer, batch, out, plan):
+        changed = {name: change(getattr(layer, name)) for name, change in changes.items()}
+        return execute(dataclasses.replace(layer, **changed), batch, out, plan)
+
+    return faulty
+
+
+def last_row_unwritten(layer, batch, out, plan):
+    out[:-1] = execute(layer, batch, out.clone(), plan)[:-1]
+    return out
+
+
+def does_not_compile(*_):
+    raise RuntimeError("long listing\nptxas fatal")
+
+
+def test_sound_kernels_pass():
+    verdicts, trusted = selfcheck.audit(LAYER, BATCH)
+    assert trusted == {plan: plan for plan in plans_of(LAYER, BATCH)}
+    assert len(verdicts) == len(trusted)
+
+
+@pytest.mark.parametrize(
+    "faulty",
+    [
+        with_layer(w13_scale=lambda scale: scale.flip(2)),
+        with_layer(w2_scale=lambda scale: scale * 1.03),
+        with_layer(activation=lambda _: Activation()),
+        last_row_unwritten,
+        does_not_compile,
+    ],
+    ids=["scale order", "3% off", "clamp dropped", "row unwritten", "no build"],
+)
+def test_only_the_faulty_variant_is_distrusted(monkeypatch, faulty):
+    decode, bad, good = plans_of(LAYER, BATCH)
+
+    def card(layer, batch, out, plan):
+        return (faulty if plan.gate_up == bad.gate_up else execute)(layer, batch, out, plan)
+
+    monkeypatch.setattr(selfcheck, "execute", card)
+    assert list(selfcheck.audit(LAYER, BATCH).trusted) == [decode, good]
+
+
+def test_the_plain_mma_stands_in_for_a_faulty_block_scaled_one(monkeypatch):
+    device = dataclasses.replace(device_of(DEVICE), block_scaled_mma=True)
+    monkeypatch.setattr(selfcheck, "device_of", lambda _: device)
+    monkeypatch.setattr(
+        selfcheck,
+        "execute",
+        lambda *a: (does_not_compile if a[-1].block_scaled_mma else execute)(*a),
+    )
+    verdicts, trusted = selfcheck.audit(LAYER, BATCH)
+    assert {str(plan): str(variant) for plan, variant in trusted.items()} == {
+        f"{name}/scaled-mma": name for name in ("decode", "prefill-16", "prefill-64")
+    }
+    assert str(verdicts[0]) == "decode/scaled-mma: RuntimeError: ptxas fatal"
+
+
+def test_one_bad_row_is_not_averaged_away():
+    expected = torch.ones(1000, 8)
+    expected[0] = 0
+    actual = expected.clone()
+    assert selfcheck.worst_row_error(actual, expected) == 0
+    actual[7] *= 1.5
+    assert selfcheck.worst_row_error(actual, expected) == pytest.approx(0.5)
+    actual[0, 0] = 1e-20
+    assert selfcheck.worst_row_error(actual, expected) == torch.inf
