@@ -1,0 +1,197 @@
+"""The experts class through which vLLM runs a layer on our kernels."""
+
+import logging
+from collections.abc import Hashable
+from typing import Any
+
+import torch
+import vllm.model_executor.layers.fused_moe.modular_kernel as mk
+from vllm.model_executor.layers.fused_moe.topk_weight_and_reduce import TopKWeightAndReduceNoOP
+
+from sm12x_plugin.common.device import device_of
+from sm12x_plugin.common.launch import ceil_div
+from sm12x_plugin.engines.vllm import support
+from sm12x_plugin.engines.vllm.fallback import apply_stock
+from sm12x_plugin.engines.vllm.log import log_once
+from sm12x_plugin.moe.execute import execute, signature
+from sm12x_plugin.moe.layer import Batch, Layer, Shape
+from sm12x_plugin.moe.plan import Plan, plan_for
+from sm12x_plugin.moe.scratch import scratch_bytes
+from sm12x_plugin.moe.selfcheck import audit
+from sm12x_plugin.moe.validate import parse_block_shape, validate
+
+# By call signature, so that a model's identical layers are checked once.
+_trusted_plans: dict[Hashable, dict[Plan, Plan]] = {}
+
+
+class Sm12xExperts(mk.FusedMoEExpertsModular):
+    """Reads the layer's own weights and scales at each call, so that vLLM may move or reload them.
+
+    The first call, in vLLM's profiling run, compiles and checks every kernel variant.
+    """
+
+    @staticmethod
+    def is_supported_config(
+        cls: Any, moe_config: Any, weight_key: Any, activation_key: Any, activation_format: Any
+    ) -> tuple[bool, str | None]:
+        if problem := support.layer_problem(moe_config):
+            return False, problem
+        return mk.FusedMoEExperts.is_supported_config(
+            cls, moe_config, weight_key, activation_key, activation_format
+        )
+
+    @staticmethod
+    def activation_format() -> Any:
+        return mk.FusedMoEActivationFormat.Standard
+
+    @staticmethod
+    def _supports_current_device() -> bool:
+        # `is_supported_config` decides, as it knows the layer's device and can give a reason.
+        return True
+
+    @staticmethod
+    def _supports_no_act_and_mul() -> bool:
+        return False
+
+    @staticmethod
+    def _supports_quant_scheme(weight_key: Any, activation_key: Any) -> bool:
+        return support.supports_scheme(weight_key, activation_key)
+
+    @staticmethod
+    def _supports_activation(activation: Any) -> bool:
+        return activation.value in support.ACTIVATIONS
+
+    @staticmethod
+    def _supports_parallel_config(moe_parallel_config: Any) -> bool:
+        # Of the other all-to-all backends, some cannot carry the unquantized inputs that we need.
+        return not getattr(moe_parallel_config, "use_passthrough_all2all", False) and (
+            not moe_parallel_config.use_all2all_kernels
+            or moe_parallel_config.use_ag_rs_all2all_kernels
+        )
+
+    @property
+    def expects_unquantized_inputs(self) -> bool:
+        return True
+
+    def finalize_weight_and_reduce_impl(self) -> Any:
+        return TopKWeightAndReduceNoOP()
+
+    def workspace_shapes(
+        self,
+        M: int,
+        N: int,
+        K: int,
+        topk: int,
+        global_num_experts: int,
+        local_num_experts: int,
+        expert_tokens_meta: Any,
+        activation: Any,
+    ) -> tuple[tuple[int, ...], tuple[int, ...], tuple[int, ...]]:
+        """vLLM may put the output in the first workspace, so all scratch goes in the second."""
+        block = tuple(self.block_shape) if self.block_shape else None
+        dtype = self.moe_config.in_dtype
+        size = scratch_bytes(Shape(local_num_experts, topk, K, N // 2, block), M, dtype)
+        return (0,), (ceil_div(size, dtype.itemsize),), (M, K)
+
+    def apply(
+        self,
+        output: torch.Tensor,
+        hidden_states: torch.Tensor,
+        w1: torch.Tensor,
+        w2: torch.Tensor,
+        topk_weights: torch.Tensor,
+        topk_ids: torch.Tensor,
+        activation: Any,
+        global_num_experts: int,
+        expert_map: torch.Tensor | None,
+        a1q_scale: torch.Tensor | None,
+        a2_scale: torch.Tensor | None,
+        workspace13: torch.Tensor,
+        workspace2: torch.Tensor,
+        expert_tokens_meta: Any,
+        apply_router_weight_on_input: bool,
+    ) -> None:
+        router_weights = None if apply_router_weight_on_input else topk_weights.contiguous()
+        batch = Batch(hidden_states.contiguous(), router_weights, topk_ids.contiguous())
+        try:
+            layer = self._layer(w1, w2, activation, expert_map, a2_scale)
+            validate(layer, batch, output)
+        except (TypeError, ValueError) as error:
+            log_once(logging.WARNING, f"vLLM's TritonExperts runs this FP8 MoE layer: {error}")
+        else:
+            if plan := _trusted_plan(layer, batch):
+                execute(layer, batch, output, plan, workspace2.view(torch.uint8))
+                return
+        apply_stock(
+            self,
+            output=output,
+            hidden_states=batch.x,
+            w1=w1,
+            w2=w2,
+            topk_weights=topk_weights,
+            topk_ids=topk_ids,
+            activation=activation,
+            global_num_experts=global_num_experts,
+            expert_map=expert_map,
+            a2_scale=a2_scale,
+            expert_tokens_meta=expert_tokens_meta,
+            apply_router_weight_on_input=apply_router_weight_on_input,
+        )
+
+    def _layer(
+        self,
+        w13: torch.Tensor,
+        w2: torch.Tensor,
+        activation: Any,
+        expert_map: torch.Tensor | None,
+        a2_scale: torch.Tensor | None,
+    ) -> Layer:
+        """Raises ValueError for what vLLM attached to the layer after it had chosen this class."""
+        for name in ("w1_bias", "w2_bias", "w1_zp", "w2_zp", "post_gemm2_hook"):
+            if getattr(self, name, None) is not None:
+                raise ValueError(f"kernel does not support {name}")
+        return Layer(
+            w13,
+            w2,
+            self.w1_scale,
+            self.w2_scale,
+            block=parse_block_shape(self.block_shape),
+            per_token=self.per_act_token_quant,
+            a1_scale=self.a1_scale,
+            a2_scale=a2_scale,
+            activation=support.activation_of(activation, self.activation_config),
+            expert_map=expert_map,
+        )
+
+
+def _trusted_plan(layer: Layer, batch: Batch) -> Plan | None:
+    """The planner's choice, or its stand-in, if that has matched the reference on this card."""
+    key = signature(layer, batch)
+    if key not in _trusted_plans:
+        if batch.x.is_cuda and torch.cuda.is_current_stream_capturing():
+            message = "vLLM's TritonExperts runs a layer that was captured before it was checked"
+            log_once(logging.WARNING, message)
+            return None
+        _trusted_plans[key] = _check(layer, batch)
+    tokens, top_k = batch.topk_ids.shape
+    return _trusted_plans[key].get(plan_for(layer.shape(top_k), tokens, device_of(batch.x.device)))
+
+
+def _check(layer: Layer, batch: Batch) -> dict[Plan, Plan]:
+    verdicts, trusted = audit(layer, batch)
+    experts, hidden, inner = layer.w2.shape
+    scheme = layer.quantization(layer.a1_scale).value
+    which = f"FP8 MoE (E={experts}, H={hidden}, I={inner}, {scheme} scales)"
+    for verdict in verdicts:
+        if not verdict.passed:
+            plain = verdict.plan._replace(block_scaled_mma=False)
+            instead = plain if plain in trusted.values() else "vLLM's TritonExperts"
+            log_once(
+                logging.ERROR,
+                f"SELF-CHECK FAILED on this GPU for {which}. {verdict}. That variant will never "
+                f"run; {instead} takes its batches. Please report this.",
+            )
+    if trusted:
+        variants = ", ".join(map(str, trusted.values()))
+        log_once(logging.INFO, f"{which} runs on Sm12xExperts; self-check passed for {variants}")
+    return trusted

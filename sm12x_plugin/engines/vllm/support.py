@@ -1,0 +1,111 @@
+"""Which of vLLM's FP8 MoE layers the op computes exactly, and if not, why."""
+
+import dataclasses
+from typing import Any
+
+import torch
+from vllm.model_executor.layers.fused_moe.activation import ApplyMoEActivationConfig
+from vllm.model_executor.layers.fused_moe.config import FUSED_MOE_UNQUANTIZED_CONFIG
+from vllm.model_executor.layers.quantization.utils.quant_utils import GroupShape
+from vllm.platforms import current_platform
+
+from sm12x_plugin.common import settings
+from sm12x_plugin.common.capability import Capability, has_fp8, is_sm12x
+from sm12x_plugin.common.scales import BLOCK_SIZES, FP8, SCALE_DTYPES
+from sm12x_plugin.engines.vllm.switch import NAME, current_options
+from sm12x_plugin.moe.layer import MAX_EXPERTS, MAX_TOP_K, MAX_WIDTH, Activation
+from sm12x_plugin.moe.validate import ACTIVATION_DTYPES, parse_activation
+
+# vLLM's name for each activation that we have. Its plain "swigluoai" interleaves gate and up.
+ACTIVATIONS = {
+    "silu": "silu",
+    "swigluoai_uninterleave": "silu",
+    "gelu": "gelu",
+    "gelu_tanh": "gelu_tanh",
+}
+
+
+def layer_problem(moe_config: Any) -> str | None:
+    """Why we leave a layer to vLLM, beyond the reasons that its own check finds."""
+    if moe_config.moe_backend not in ("auto", NAME):
+        return f"--moe-backend {moe_config.moe_backend} was asked for"
+    if problem := _device_problem(torch.device(moe_config.device).index):
+        return problem
+    if moe_config.has_bias:
+        return "kernel does not support expert biases"
+    if moe_config.in_dtype not in ACTIVATION_DTYPES:
+        return f"kernel does not support {moe_config.in_dtype} activations"
+    for what, size, most in (
+        ("hidden size", moe_config.hidden_dim, MAX_WIDTH),
+        ("intermediate size", moe_config.intermediate_size_per_partition, MAX_WIDTH),
+        ("expert count", moe_config.num_local_experts, MAX_EXPERTS),
+        ("top-k", moe_config.experts_per_token, MAX_TOP_K),
+    ):
+        if size > most:
+            return f"the {what} of {size} is over the kernel's limit of {most}"
+    try:
+        options = ApplyMoEActivationConfig.from_configs(moe_config, FUSED_MOE_UNQUANTIZED_CONFIG)
+        activation_of(moe_config.activation, options)
+    except (TypeError, ValueError) as error:
+        return str(error)
+    return None
+
+
+def activation_of(kind: Any, options: Any) -> Activation:
+    """Raises ValueError rather than drop a parameter, such as one that a later vLLM adds."""
+    if kind.value not in ACTIVATIONS:
+        raise ValueError(f"kernel does not support the {kind.value} activation")
+    for field in dataclasses.fields(options):
+        value = getattr(options, field.name)
+        if field.name not in ("clamp_limit", "alpha", "beta") and value != field.default:
+            raise ValueError(f"kernel does not support the activation parameter {field.name}")
+    name = ACTIVATIONS[kind.value]
+    return parse_activation(name, options.clamp_limit, options.alpha, options.beta)
+
+
+def supports_scheme(weight_key: Any, activation_key: Any) -> bool:
+    if not all(_is_plain_fp8(key) for key in (weight_key, activation_key)):
+        return False
+    weights, inputs = weight_key.scale.group_shape, activation_key.scale.group_shape
+    # vLLM's key says groups of 128 for refined blocks too, and for compressed-tensors' dynamic
+    # per-tensor scale. The layer's quant config has the truth.
+    grouped = not activation_key.scale.static and inputs.row == 1 and inputs.col in BLOCK_SIZES
+    if weights.row in BLOCK_SIZES and weights.col in BLOCK_SIZES:
+        return grouped
+    if weights == GroupShape.PER_TENSOR and grouped:
+        return True
+    per_token = inputs == GroupShape.PER_TOKEN and not activation_key.scale.static
+    return weights in (GroupShape.PER_TENSOR, GroupShape.PER_CHANNEL) and (
+        per_token or inputs == GroupShape.PER_TENSOR
+    )
+
+
+def _is_plain_fp8(key: Any) -> bool:
+    return (
+        key is not None
+        and key.dtype == FP8
+        and key.symmetric
+        and key.scale.dtype in SCALE_DTYPES
+        and key.scale2 is None
+    )
+
+
+def _device_problem(index: int | None) -> str | None:
+    options = current_options()
+    if options is None:
+        return "the plugin is not enabled"
+    capability = _capability(index)
+    card = f"this GPU has capability {capability[0]}.{capability[1]}"
+    if not has_fp8(capability):
+        return f"{card}, and FP8 needs 8.9"
+    if not (is_sm12x(capability) or options.force):
+        return f"{card}, not 12.x ({settings.FORCE}=1 overrides this)"
+    return None
+
+
+def _capability(index: int | None) -> Capability:
+    """Of this worker's own GPU. NVML may number mixed cards differently from CUDA."""
+    if torch.cuda.is_initialized():
+        return torch.cuda.get_device_capability(index)
+    major, minor = current_platform.get_device_capability(index or 0)
+    return major, minor

@@ -1,0 +1,67 @@
+"""Real vLLM on fake cards, in this process and in those that it starts."""
+
+import atexit
+import logging
+import os
+import runpy
+import shutil
+import subprocess
+import tempfile
+from pathlib import Path
+
+import pytest
+
+# vLLM's own kernels judge every layer by the first card.
+CARDS = ["12.0", "12.1", "8.6", "8.9", "9.0", "10.0"]
+
+_FAKE_CARD = Path(__file__).parent / "fake_card"
+_scratch = Path(tempfile.mkdtemp())
+atexit.register(shutil.rmtree, _scratch)
+_libcuda = _scratch / "libcuda.so.1"
+subprocess.run(
+    ["cc", "-shared", "-Wl,-soname,libcuda.so.1", "-o", _libcuda, _FAKE_CARD / "libcuda.c"],
+    check=True,
+)
+os.environ.update(
+    FAKE_CARDS=",".join(CARDS),
+    FAKE_LIBCUDA=str(_libcuda),
+    HF_HUB_OFFLINE="1",
+    VLLM_CACHE_ROOT=str(_scratch),
+    VLLM_HOST_IP="127.0.0.1",
+    VLLM_NO_USAGE_STATS="1",
+)
+runpy.run_path(str(_FAKE_CARD / "sitecustomize.py"))
+
+
+@pytest.fixture
+def child_environment():
+    root = Path(__file__).parents[3]
+    return os.environ | {"PYTHONPATH": os.pathsep.join(map(str, [_FAKE_CARD, root]))}
+
+
+@pytest.fixture(autouse=True)
+def _fresh_plugin(monkeypatch):
+    """The plugin as its entry point leaves it: installed, and not enabled."""
+    from vllm.plugins import load_general_plugins
+
+    from sm12x_plugin.engines.vllm.log import log_once
+
+    monkeypatch.setenv("SM12X_PLUGIN", "0")
+    load_general_plugins()
+    log_once.cache_clear()
+
+
+@pytest.fixture
+def enabled(monkeypatch):
+    monkeypatch.setenv("SM12X_PLUGIN", "1")
+
+
+@pytest.fixture
+def log(caplog, monkeypatch):
+    """A function that returns the lines logged so far that mention the plugin."""
+    from vllm import logger
+
+    monkeypatch.setattr(logging.getLogger("vllm"), "propagate", True)
+    caplog.set_level(logging.INFO, "vllm")
+    logger._print_warning_once.cache_clear()
+    return lambda: [line for line in caplog.messages if "sm12x" in line]

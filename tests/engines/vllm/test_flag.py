@@ -1,0 +1,111 @@
+"""`--plugin sm12x` and SM12X_PLUGIN=1, from the command line to the workers."""
+
+import json
+import os
+import pickle
+import re
+import subprocess
+import sys
+
+import pytest
+from vllm.config import set_current_vllm_config
+from vllm.engine.arg_utils import AsyncEngineArgs, EngineArgs
+from vllm.utils.argparse_utils import FlexibleArgumentParser
+
+from sm12x_plugin import __version__
+from sm12x_plugin.engines import hooks
+from sm12x_plugin.engines.vllm import register, switch
+from tests.checkpoints import write_config
+from tests.engines.vllm.conftest import CARDS
+from tests.vllm_layers import chosen
+
+
+@pytest.fixture(scope="module")
+def model(tmp_path_factory):
+    return str(write_config(tmp_path_factory.mktemp("model"), "block"))
+
+
+@pytest.fixture
+def configure(model, child_environment, monkeypatch):
+    # vLLM inspects the model class in a process of its own.
+    monkeypatch.setenv("PYTHONPATH", child_environment["PYTHONPATH"])
+
+    def parse(*flags):
+        parser = AsyncEngineArgs.add_cli_args(FlexibleArgumentParser())
+        arguments = parser.parse_args(["--model", model, "--skip-tokenizer-init", *flags])
+        return AsyncEngineArgs.from_cli_args(arguments).create_engine_config()
+
+    return parse
+
+
+@pytest.mark.parametrize("flags", [["--plugin", "sm12x"], ["--plugin=sm12x"]])
+def test_the_flag_marks_the_config_and_keeps_the_users_own(configure, flags):
+    config = configure(*flags, "--additional-config", json.dumps({"mine": 2}))
+    assert config.additional_config == {
+        "mine": 2,
+        "sm12x": {"version": __version__, "force": False},
+    }
+
+
+def test_without_the_flag_the_config_is_untouched(configure, log):
+    assert configure().additional_config == {}
+    assert log() == []
+
+
+def test_another_plugin_name_is_refused(configure, capsys):
+    with pytest.raises(SystemExit):
+        configure("--plugin", "sm13x")
+    assert "invalid choice: 'sm13x'" in capsys.readouterr().err
+
+
+def test_an_explicit_backend_is_mentioned(configure, log):
+    configure("--plugin", "sm12x", "--moe-backend", "triton")
+    assert "sm12x: leaving MoE layers to --moe-backend triton" in log()
+
+
+def test_a_worker_that_gets_only_the_config_is_enabled(model, configure, monkeypatch):
+    """As under Ray, for a config built as `LLM(...)` builds it."""
+    with monkeypatch.context() as driver:
+        driver.setenv("SM12X_PLUGIN", "1")
+        driver.setenv("SM12X_FORCE", "1")
+        sent = pickle.dumps(
+            EngineArgs(model=model, skip_tokenizer_init=True).create_engine_config()
+        )
+    assert os.environ["SM12X_PLUGIN"] == "0"
+    with set_current_vllm_config(pickle.loads(sent)):
+        assert chosen(device=f"cuda:{CARDS.index('9.0')}") == "Sm12xExperts"
+
+
+def test_registering_again_changes_nothing():
+    before = EngineArgs.add_cli_args, EngineArgs.create_engine_config
+    register()
+    assert (EngineArgs.add_cli_args, EngineArgs.create_engine_config) == before
+
+
+def test_a_plugin_flag_of_someone_elses_is_left_alone(log):
+    parser = FlexibleArgumentParser()
+    parser.add_argument("--plugin")
+    assert AsyncEngineArgs.add_cli_args(parser).parse_args(["--plugin", "x"]).plugin == "x"
+    assert "SM12X_PLUGIN=1" in log()[0]
+
+
+def test_a_moved_seam_is_reported_once_the_plugin_is_enabled(configure, monkeypatch, log):
+    monkeypatch.setattr(switch, "_moved_seams", [])
+    switch.install(hooks.install(hooks.Hook("vllm.platforms.interface:Platform.gone", (), print)))
+    assert log() == []
+    configure("--plugin", "sm12x")
+    warnings = [line for line in log() if "not supported" in line]
+    assert len(warnings) == 1 and "Platform.gone has moved" in warnings[0]
+
+
+def test_vllm_serve_reaches_spawned_workers(model, child_environment, tmp_path):
+    (tmp_path / "serve.yaml").write_text("plugin: sm12x\n")
+    command = [sys.executable, "-m", "vllm.entrypoints.cli.main", "serve", model]
+    command += ["--config", tmp_path / "serve.yaml", "--host", "127.0.0.1", "--port", "0"]
+    command += ["--skip-tokenizer-init", "--tensor-parallel-size", "2"]
+    command += ["--worker-cls", "tests.engines.vllm.probe_worker.ProbeWorker"]
+    environment = child_environment | {"PROBE_FOLDER": str(tmp_path)}
+    result = subprocess.run(command, env=environment, capture_output=True, text=True, timeout=400)
+    reports = {path.name: path.read_text() for path in tmp_path.glob("rank-*")}
+    assert reports == {"rank-0": "Sm12xExperts", "rank-1": "Sm12xExperts"}, result.stdout
+    assert re.search(r"sm12x: plugin \S+ is enabled", result.stdout + result.stderr)

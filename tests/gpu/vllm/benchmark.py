@@ -1,0 +1,93 @@
+"""Time a MoE layer on our kernels and on vLLM's TritonExperts, both as vLLM serves them.
+
+    python -m tests.gpu.vllm.benchmark [--models ...] [--schemes ...] [--tokens ...]
+
+From 16-bit input and routing to 16-bit output, by CUDA graph replay. The calls in a graph have
+different uniform routing, so that weights come from memory and not from L2.
+"""
+
+import argparse
+import os
+import statistics
+
+import torch
+import triton
+import vllm
+from vllm.v1.worker import workspace
+
+from sm12x_plugin.engines.vllm import register
+from sm12x_plugin.moe.synthetic import SCHEMES, normal_batch
+from tests.layers import DEVICE, mean_relative_error, normal_case, seeded
+from tests.models import MODELS
+from tests.vllm_layers import modular_kernel
+
+HEADLINE = ["deepseek-v3-tp8", "deepseek-v4-flash-tp4", "minimax-m2.5-tp4", "qwen3.5-35b"]
+
+
+def microseconds(run, batches):
+    run(batches[0])
+    graph = torch.cuda.CUDAGraph()
+    with torch.cuda.graph(graph):
+        for batch in batches:
+            run(batch)
+    start, stop = (torch.cuda.Event(enable_timing=True) for _ in range(2))
+    samples = []
+    for _ in range(9):
+        start.record()
+        graph.replay()
+        stop.record()
+        stop.synchronize()
+        samples.append(start.elapsed_time(stop))
+    return statistics.median(samples) * 1000 / len(batches)
+
+
+def scratch_megabytes(run, batch):
+    """The most that a call holds beside its output, vLLM's workspace included."""
+    workspace.reset_workspace_manager()
+    workspace.init_workspace_manager(DEVICE)
+    torch.cuda.reset_peak_memory_stats()
+    before = torch.cuda.memory_allocated()
+    out = run(batch)
+    return (torch.cuda.max_memory_allocated() - before - out.nbytes) / 1e6
+
+
+def compare(name, scheme, sizes):
+    """Print a table row, and return the speed-up at each size."""
+    shape = MODELS[name].shape
+    layer, _ = normal_case(shape, scheme, 1)
+    _, stock = modular_kernel(layer, shape.top_k, moe_backend="triton")
+    experts, ours = modular_kernel(layer, shape.top_k)
+    assert type(experts).__name__ == "Sm12xExperts"
+    generator, times = seeded(), []
+    for tokens in sizes:
+        count = 32 if tokens <= 16 else 4
+        batches = [normal_batch(shape, tokens, torch.bfloat16, generator) for _ in range(count)]
+        assert mean_relative_error(ours(batches[0]), stock(batches[0])) < 0.05
+        times.append((microseconds(stock, batches), microseconds(ours, batches)))
+    cells = [f"{theirs:.1f} / {mine:.1f}" for theirs, mine in times]
+    memory = " / ".join(f"{scratch_megabytes(run, batches[0]):.0f}" for run in (stock, ours))
+    print(f"| {name} | {scheme} | {' | '.join(cells)} | {memory} |", flush=True)
+    return [theirs / mine for theirs, mine in times]
+
+
+def main():
+    parser = argparse.ArgumentParser(description=__doc__.partition("\n")[0])
+    parser.add_argument("--models", nargs="+", choices=MODELS, default=HEADLINE)
+    parser.add_argument("--schemes", nargs="+", choices=SCHEMES, default=SCHEMES[:3])
+    parser.add_argument("--tokens", nargs="+", type=int, default=[1, 4, 16, 64, 1024, 8192])
+    options = parser.parse_args()
+
+    os.environ.update(SM12X_PLUGIN="1", SM12X_FORCE="1", VLLM_USE_DEEP_GEMM="0")
+    register()
+    workspace.init_workspace_manager(DEVICE)
+    print(f"{torch.cuda.get_device_name()}, vLLM {vllm.__version__}, Triton {triton.__version__}")
+    print("Stock / ours: microseconds by token count, and scratch MB at the last.")
+    print(f"| Layer | Scheme | {' | '.join(map(str, options.tokens))} | Scratch |")
+    for scheme in options.schemes:
+        rows = [compare(name, scheme, options.tokens) for name in options.models]
+        means = [f"{statistics.geometric_mean(column):.2f}x" for column in zip(*rows, strict=True)]
+        print(f"| geometric mean | {scheme} | {' | '.join(means)} | |", flush=True)
+
+
+if __name__ == "__main__":
+    main()

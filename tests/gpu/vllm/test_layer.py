@@ -1,0 +1,66 @@
+"""The experts class on a card, beside vLLM's Triton kernel."""
+
+import pytest
+import torch
+from vllm.v1.worker import workspace
+
+from sm12x_plugin.engines.vllm import experts as adapter
+from sm12x_plugin.engines.vllm import register
+from sm12x_plugin.moe import selfcheck
+from sm12x_plugin.moe.layer import Shape
+from sm12x_plugin.moe.reference import reference_moe
+from sm12x_plugin.moe.synthetic import SCHEMES
+from tests.layers import DEVICE, assert_rows_match, exact_case, mean_relative_error, normal_case
+from tests.vllm_layers import modular_kernel
+
+SHAPE = Shape(32, 4, 1024, 256)
+
+
+@pytest.fixture(autouse=True)
+def _worker(monkeypatch):
+    monkeypatch.setenv("SM12X_PLUGIN", "1")
+    monkeypatch.setenv("SM12X_FORCE", "1")
+    monkeypatch.setenv("VLLM_USE_DEEP_GEMM", "0")
+    monkeypatch.setattr(adapter, "_trusted_plans", {})
+    register()
+    workspace.init_workspace_manager(DEVICE)
+    yield
+    workspace.reset_workspace_manager()
+
+
+@pytest.mark.parametrize("scheme", SCHEMES)
+def test_agrees_with_vllms_triton_kernel(scheme):
+    layer, batch = normal_case(SHAPE, scheme, 1000)
+    experts, ours = modular_kernel(layer, SHAPE.top_k)
+    _, stock = modular_kernel(layer, SHAPE.top_k, moe_backend="triton")
+    assert isinstance(experts, adapter.Sm12xExperts)
+    for tokens in (1000, 200, 33, 1):
+        part = batch._make(tensor[:tokens] for tensor in batch)
+        assert mean_relative_error(ours(part), stock(part)) < 0.05, tokens
+
+
+@pytest.mark.parametrize("scheme", SCHEMES)
+def test_the_start_up_check_leaves_nothing_to_compile(scheme, compiled):
+    layer, batch = exact_case(SHAPE._replace(global_experts=64), scheme, 2000)
+    _, run = modular_kernel(layer, SHAPE.top_k)
+    run(batch)
+    compiled.clear()
+    for tokens in (1, 15, 33, 257, 1999):
+        part = batch._make(tensor[-tokens:] for tensor in batch)
+        assert_rows_match(run(part), reference_moe(layer, part))
+    assert compiled == []
+
+
+@pytest.mark.parametrize("global_experts", [None, 64])
+@pytest.mark.parametrize("scheme", SCHEMES)
+def test_after_a_failed_self_check_vllms_kernel_serves(scheme, global_experts, monkeypatch):
+    monkeypatch.setattr(selfcheck, "execute", lambda layer, batch, out, plan: out.zero_())
+    monkeypatch.setattr(adapter, "execute", lambda *_: pytest.fail("a faulty variant served"))
+    layer, batch = normal_case(SHAPE._replace(global_experts=global_experts), scheme, 33)
+    _, run = modular_kernel(layer, SHAPE.top_k)
+    run(batch)
+    graph = torch.cuda.CUDAGraph()
+    with torch.cuda.graph(graph):
+        out = run(batch)
+    graph.replay()
+    assert mean_relative_error(out, reference_moe(layer, batch)) < 0.05
