@@ -31,6 +31,7 @@ MODELS = {
     ),
     "qwen3.5-35b": Model(Shape(256, 8, 2048, 512), "block"),
     "gemma-4-26b": Model(Shape(128, 8, 2816, 704), "channel", Activation("gelu_tanh")),
+    "deepseek-v3-ep8-channel": Model(Shape(32, 8, 7168, 2048, global_experts=256), "channel"),
     "few-wide-experts": Model(Shape(8, 2, 4096, 14336), "static", dtype=torch.float16),
     "blocks-of-64": Model(Shape(160, 8, 5120, 192, (64, 64)), "block"),
     "blocks-of-32": Model(Shape(512, 10, 2048, 160, (32, 32)), "block"),

@@ -143,13 +143,15 @@ class Pipeline:
     def _most_tiles(self, tile: Tile) -> int:
         """The row tiles that the worst routing needs. The host never sees the real one."""
         busy_experts = min(self.shape.experts, self.routes)
-        return busy_experts + (self.routes - busy_experts) // tile.m
+        tiles = busy_experts + (self.routes - busy_experts) // tile.m
+        return ceil_div(tiles, tile.band) * tile.band
 
     def _sorted(self, tile: Tile) -> Arguments:
         return dict(
             order=self.scratch.order,
             bounds=self.scratch.bounds,
             num_experts=self.shape.experts,
+            BAND=tile.band,
             BLOCK_E=next_power_of_2(self.shape.experts),
             WEIGHTS_FIRST=tile.weights_first,
         )

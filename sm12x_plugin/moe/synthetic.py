@@ -58,7 +58,7 @@ def normal_layer(pattern: Layer, generator: torch.Generator) -> Layer:
         scale = torch.rand(like_scale.shape, generator=generator, device=device) + 0.5
         return values, scale / (spread * math.sqrt(like.shape[2]))
 
-    return _fill(pattern, weights, (0.0101, 0.0203), device)
+    return _fill(pattern, weights, (0.0123, 0.103), device)
 
 
 def normal_batch(

@@ -27,7 +27,10 @@ def test_reachable_plans_are_exactly_those_that_some_batch_gets(shape):
 
 def test_expert_parallel_ranks_count_routes_against_all_experts():
     rank = DEEPSEEK._replace(experts=32, global_experts=256)
-    assert plan_for(rank, 16, RTX_PRO_6000).decode
+    paths = [str(plan_for(rank, tokens, RTX_PRO_6000)) for tokens in (1, 2, 384, 385)]
+    assert paths == [
+        f"{p}/scaled-mma" for p in ("decode", "prefill-16", "prefill-16", "prefill-64")
+    ]
 
 
 @pytest.mark.parametrize("hidden", [1, 128, 2816, 2880, 3072, 7168, 11 * 128])

@@ -116,6 +116,13 @@ def test_the_routing_that_needs_the_most_tiles():
     assert_rows_match(run_poisoned(layer, batch, plan), reference_moe(layer, batch))
 
 
+def test_tiles_taken_in_bands():
+    layer, batch = exact_case(Shape(12, 2, 256, 64), "block", 20)
+    plan = plans_of(layer, batch)[1]
+    plan = plan._replace(gate_up=plan.gate_up._replace(band=8), down=plan.down._replace(band=3))
+    assert_rows_match(run_poisoned(layer, batch, plan), reference_moe(layer, batch))
+
+
 def test_more_routes_than_one_pass_of_the_sort():
     layer, (x, weights, ids) = exact_case(Shape(8, 8, 32, 16), "tensor", 300)
     ids[:, 1:] = -1

@@ -13,6 +13,13 @@ _jit = triton.jit(
 
 
 @triton.jit
+def _tile_and_strip(STRIPS: tl.constexpr, BAND: tl.constexpr) -> tuple[tl.tensor, tl.tensor]:
+    """BAND tiles cross the columns together, and so find each other's weights in L2."""
+    band, within = tl.program_id(0) // (BAND * STRIPS), tl.program_id(0) % (BAND * STRIPS)
+    return band * BAND + within % BAND, within // BAND
+
+
+@triton.jit
 def _locate_tile(
     tile: tl.tensor,
     bounds: tl.tensor,
@@ -52,6 +59,7 @@ def prefill_gate_up_kernel(
     beta: tl.tensor,
     ACTIVATION: tl.constexpr,
     TOP_K: tl.constexpr,
+    BAND: tl.constexpr,
     BLOCK_E: tl.constexpr,
     WEIGHTS_FIRST: tl.constexpr,
     W_STRIDE_N: tl.constexpr,
@@ -73,7 +81,8 @@ def prefill_gate_up_kernel(
     GROUPS: tl.constexpr = 1 if GROUP is None else (HIDDEN + GROUP - 1) // GROUP
     release_next(PDL)
     await_previous(PDL)
-    tile, first = tl.program_id(0) // STRIPS, tl.program_id(0) % STRIPS * WIDTH
+    tile, strip = _tile_and_strip(STRIPS, BAND)
+    first = strip * WIDTH
     expert, start, count = _locate_tile(tile, bounds, num_experts, BLOCK_M, BLOCK_E)
     if count == 0:
         return
@@ -126,6 +135,7 @@ def prefill_down_kernel(
     bounds: tl.tensor,
     num_experts: tl.tensor,
     SWEEP: tl.constexpr,
+    BAND: tl.constexpr,
     BLOCK_E: tl.constexpr,
     WEIGHTS_FIRST: tl.constexpr,
     W_STRIDE_N: tl.constexpr,
@@ -150,7 +160,7 @@ def prefill_down_kernel(
     GROUPS: tl.constexpr = 1 if GROUP is None else (INNER + GROUP - 1) // GROUP
     release_next(PDL)
     await_previous(PDL)
-    tile, strip = tl.program_id(0) // STRIPS, tl.program_id(0) % STRIPS
+    tile, strip = _tile_and_strip(STRIPS, BAND)
     expert, start, count = _locate_tile(tile, bounds, num_experts, BLOCK_M, BLOCK_E)
     if count == 0:
         return
