@@ -54,6 +54,8 @@ def scratch_megabytes(run, batch):
 def compare(name, scheme, sizes):
     """Print a table row, and return the speed-up at each size."""
     shape = MODELS[name].shape
+    if scheme == "block" and shape.inner % 128 and not shape.block:
+        shape = shape._replace(block=(64, 64))  # As vLLM refines the scales for such a shard.
     layer, _ = normal_case(shape, scheme, 1)
     _, stock = modular_kernel(layer, shape.top_k, moe_backend="triton")
     experts, ours = modular_kernel(layer, shape.top_k)
@@ -62,7 +64,8 @@ def compare(name, scheme, sizes):
     for tokens in sizes:
         count = 32 if tokens <= 16 else 4
         batches = [normal_batch(shape, tokens, torch.bfloat16, generator) for _ in range(count)]
-        assert mean_relative_error(ours(batches[0]), stock(batches[0])) < 0.05
+        actual, expected = (torch.cat([run(batch) for batch in batches]) for run in (ours, stock))
+        assert mean_relative_error(actual, expected) < 0.05
         times.append((microseconds(stock, batches), microseconds(ours, batches)))
     cells = [f"{theirs:.1f} / {mine:.1f}" for theirs, mine in times]
     memory = " / ".join(f"{scratch_megabytes(run, batches[0]):.0f}" for run in (stock, ours))

@@ -4,6 +4,7 @@ SM12X_TEST_SERVE_ARGS adds flags to both servers.
 """
 
 import contextlib
+import itertools
 import json
 import os
 import random
@@ -72,30 +73,36 @@ class Server:
             return list(clients.map(one, prompts))
 
     def generate(self, prompts):
-        """Whole sequences, and the log-probabilities that decoding gave their new tokens."""
-        choices = self.complete(
-            prompts,
-            max_tokens=NEW_TOKENS,
-            seed=0,
-            ignore_eos=True,
-            logprobs=0,
-            return_token_ids=True,
-        )
-        sequences = [p + choice["token_ids"] for p, choice in zip(prompts, choices, strict=True)]
-        return sequences, [p for choice in choices for p in choice["logprobs"]["token_logprobs"]]
-
-    def score(self, sequences):
-        """The log-probabilities of the same tokens when they are part of the prompt."""
-        choices = self.complete(sequences, max_tokens=1, prompt_logprobs=0)
+        """Each prompt's new tokens and their log-probabilities, sampled from a fixed seed."""
+        options = dict(seed=0, ignore_eos=True, logprobs=0, return_token_ids=True)
         return [
-            choice["prompt_logprobs"][position][str(sequence[position])]["logprob"]
-            for sequence, choice in zip(sequences, choices, strict=True)
-            for position in range(-NEW_TOKENS, 0)
+            list(zip(choice["token_ids"], choice["logprobs"]["token_logprobs"], strict=True))
+            for choice in self.complete(prompts, max_tokens=NEW_TOKENS, **options)
+        ]
+
+    def score(self, prompts, continuations):
+        """The same, when the continuations are given as part of the prompts."""
+        tails = [[token for token, _ in continuation] for continuation in continuations]
+        texts = [prompt + tail for prompt, tail in zip(prompts, tails, strict=True)]
+        choices = self.complete(texts, max_tokens=1, prompt_logprobs=0)
+        return [
+            [
+                (token, entry[str(token)]["logprob"])
+                for token, entry in zip(tail, choice["prompt_logprobs"][-len(tail) :], strict=True)
+            ]
+            for tail, choice in zip(tails, choices, strict=True)
         ]
 
 
 def distance(first, second):
-    return statistics.mean(abs(a - b) for a, b in zip(first, second, strict=True))
+    """The mean difference in log-probability, over each pair of texts until the two part."""
+    differences = []
+    for one, other in zip(first, second, strict=True):
+        pairs = zip(one, other, strict=True)
+        shared = itertools.takewhile(lambda pair: pair[0][0] == pair[1][0], pairs)
+        differences += [abs(a - b) for (_, a), (_, b) in shared]
+    assert len(differences) >= 2 * len(first), "the texts part at once"
+    return statistics.mean(differences)
 
 
 @pytest.mark.parametrize("scheme", ["block", "channel"])
@@ -111,19 +118,23 @@ def test_served_log_probabilities_agree_with_stock(scheme, tmp_path):
     ):
         stock.wait_until_ready()
         ours.wait_until_ready()
-        sequences, decoded = stock.generate(prompts)
-        scored = stock.score(sequences)
-        # Stock against itself: the same tokens through its decode and its prefill.
-        noise = distance(decoded, scored)
-        distances = {"prompt": distance(ours.score(sequences), scored)}
-        # Twelve at once decode on the sorted kernels, and four on the decode kernels.
-        for count in (12, 4):
-            sequences, decoded = ours.generate(prompts[:count])
-            distances[f"decode x{count}"] = distance(decoded, stock.score(sequences))
+        decoded = stock.generate(prompts)
+        scored = stock.score(prompts, decoded)
+        # Twelve requests at once decode on the sorting kernels, and four on the decode kernels.
+        by_fours = [
+            text for first in (0, 4, 8) for text in ours.generate(prompts[first : first + 4])
+        ]
+        distances = {
+            "prompt": distance(ours.score(prompts, decoded), scored),
+            "decoding 12": distance(ours.generate(prompts), decoded),
+            "decoding 4": distance(by_fours, decoded),
+        }
 
+    # Stock against itself: the same tokens through its decode and through its prefill.
+    noise = distance(decoded, scored)
     print(f"{scheme}: stock against itself {noise:.4f}; ours against stock {distances}")
     log = ours.log.read_text()
     assert "runs on Sm12xExperts" in log and "Capturing CUDA graphs" in log
     assert "SELF-CHECK FAILED" not in log and "TritonExperts runs" not in log
     assert "Sm12xExperts" not in stock.log.read_text()
-    assert max(distances.values()) <= 1.5 * noise
+    assert max(distances.values()) <= noise
