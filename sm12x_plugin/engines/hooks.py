@@ -30,7 +30,7 @@ def install(*hooks: Hook) -> str | None:
             owner = pkgutil.resolve_name(f"{module}:{holder}")
             # Static and class methods must go back as what they were.
             descriptor = inspect.getattr_static(owner, name)
-        except (ImportError, AttributeError) as error:
+        except Exception as error:  # A hook must not stop an engine that would have run.
             return f"{hook.target} has moved ({error})"
         original = getattr(descriptor, "__func__", descriptor)
         parameters = tuple(inspect.signature(original).parameters)

@@ -19,10 +19,10 @@ def install() -> str | None:
 
     if not current_platform.is_cuda():
         return None
-    if hasattr(type(current_platform), "get_moe_backends"):
-        return hooks.install(
-            hooks.Hook("vllm.platforms.interface:Platform.get_moe_backends", ("cls",), _offer)
-        )
+    for platform in type(current_platform).__mro__:
+        if "get_moe_backends" in vars(platform):
+            target = f"{platform.__module__}:{platform.__qualname__}.get_moe_backends"
+            return hooks.install(hooks.Hook(target, ("cls",), _offer))
     # Before 0.35 there is no registry, so the class goes by the name of the Triton backend,
     # which leaves weights as they were loaded.
     keys = ("moe_config", "weight_key", "activation_key")
