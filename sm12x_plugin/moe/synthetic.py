@@ -97,7 +97,7 @@ def exact_activations(tokens: int, hidden: int, generator: torch.Generator) -> t
     x[:, ::32] = 7
     by_group = _integers(-1, 0, (tokens, ceil_div(hidden, 128)), generator)
     exponent = _integers(-2, 0, (tokens, 1), generator) + by_group.repeat_interleave(128, 1)
-    return x * torch.exp2(exponent[:, :hidden])
+    return x * 2.0 ** exponent[:, :hidden]
 
 
 def _integers(
