@@ -18,6 +18,7 @@ _TORCH_TYPES = {
     tl.float8e4nv: (FP8, torch.int8),
 }
 _stock_convert = interpreter._convert_float
+_stock_binary_op = interpreter.InterpreterBuilder.binary_op
 _stock_patch_lang = interpreter._patch_lang
 _stock_patch_lang_tensor = interpreter._patch_lang_tensor
 
@@ -45,6 +46,12 @@ def _fma(_builder: Any, x: Any, y: Any, z: Any) -> Any:
     return interpreter.TensorHandle(exact.astype(z.data.dtype), z.dtype.scalar)
 
 
+def _binary_op(builder: Any, lhs: Any, rhs: Any, op: Any) -> Any:
+    """A comparison keeps its operands' type, and Triton 3.9 then refuses it as a mask."""
+    result = _stock_binary_op(builder, lhs, rhs, op)
+    return interpreter.TensorHandle(result.data, tl.int1) if result.data.dtype == bool else result
+
+
 def _patch_lang_tensor(tensor: Any, scope: Any) -> None:
     """Triton 3.6 calls int() on a loop bound's array, which numpy 2.4 refuses."""
     _stock_patch_lang_tensor(tensor, scope)
@@ -61,6 +68,7 @@ def _patch_lang(function: Any) -> Any:
 def mend() -> None:
     interpreter._convert_float = _convert
     interpreter.InterpreterBuilder.create_fma = _fma
+    interpreter.InterpreterBuilder.binary_op = _binary_op
     interpreter._patch_lang_tensor = _patch_lang_tensor
     interpreter._patch_lang = _patch_lang
     # Outside debug mode, overflow checks are computed for every integer sum and then dropped.
