@@ -5,33 +5,38 @@ Imports wait for `run`, because Triton reads TRITON_INTERPRET as it is imported.
 
 import os
 
+from sm12x_plugin.common.capability import has_fp8
+
 # Experts, top-k, hidden size and intermediate size.
 _DEEPSEEK_V3_AT_TP8 = (256, 8, 7168, 256)
 _SMALL = (4, 2, 256, 64)
 
 
-def run() -> int:
+def _why_not_the_gpu() -> str | None:
     import torch
 
-    from sm12x_plugin.common.capability import has_fp8
+    if os.environ.get("TRITON_INTERPRET") == "1":
+        return "TRITON_INTERPRET=1"
+    if not torch.cuda.is_available() or torch.version.hip:
+        return "no NVIDIA GPU found"
+    if not has_fp8(torch.cuda.get_device_capability()):
+        return f"{torch.cuda.get_device_name()} has no FP8"
+    return None
 
-    has_gpu = torch.cuda.is_available() and not torch.version.hip
-    if not (has_gpu and has_fp8(torch.cuda.get_device_capability())):
-        os.environ["TRITON_INTERPRET"] = "1"
 
+def run() -> int:
+    reason = _why_not_the_gpu()
+    os.environ["TRITON_INTERPRET"] = "1" if reason else "0"
+
+    import torch
     import triton
 
-    from sm12x_plugin.common.device import interpreting
     from sm12x_plugin.moe.layer import Shape
     from sm12x_plugin.moe.selfcheck import TOLERANCE, audit
     from sm12x_plugin.moe.synthetic import SCHEMES, normal_batch, outline
 
-    if interpreting():
-        device, shape, where = "cpu", Shape(*_SMALL), "Triton's interpreter on the CPU"
-        if not has_gpu:
-            where += " (no NVIDIA GPU found)"
-        elif not has_fp8(torch.cuda.get_device_capability()):
-            where += f" ({torch.cuda.get_device_name()} has no FP8)"
+    if reason:
+        device, shape, where = "cpu", Shape(*_SMALL), f"Triton's interpreter on the CPU ({reason})"
     else:
         major, minor = torch.cuda.get_device_capability()
         device, shape = "cuda", Shape(*_DEEPSEEK_V3_AT_TP8)

@@ -2,7 +2,9 @@ import os
 import subprocess
 import sys
 
-from sm12x_plugin.cli import main
+import torch
+
+from sm12x_plugin.cli import check, main
 from sm12x_plugin.moe import selfcheck
 from tests.conftest import ON_GPU
 
@@ -18,6 +20,15 @@ def test_check_passes_and_says_where_it_ran():
     assert ("interpreter" in result.stdout) != ON_GPU
     passed = [line.split()[0] for line in result.stdout.splitlines() if line.endswith(" ok")]
     assert passed == ["block", "block-ue8m0", "channel", "static", "tensor"]
+
+
+def test_check_uses_a_gpu_only_if_it_has_fp8(monkeypatch):
+    monkeypatch.delenv("TRITON_INTERPRET", raising=False)
+    monkeypatch.setattr(torch.cuda, "is_available", lambda: True)
+    monkeypatch.setattr(torch.cuda, "get_device_name", lambda: "A100")
+    for capability, reason in [((8, 0), "A100 has no FP8"), ((8, 9), None), ((12, 0), None)]:
+        monkeypatch.setattr(torch.cuda, "get_device_capability", lambda found=capability: found)
+        assert check._why_not_the_gpu() == reason
 
 
 def test_check_fails_on_a_mismatch(monkeypatch, capsys):
