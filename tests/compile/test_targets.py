@@ -1,5 +1,6 @@
 """Every reachable kernel, compiled for the target cards. Nothing here runs on one."""
 
+import itertools
 import multiprocessing
 from concurrent.futures import ProcessPoolExecutor
 
@@ -7,10 +8,18 @@ import pytest
 import triton
 
 from sm12x_plugin.common.capability import emulates_fp8
+from sm12x_plugin.common.scales import BLOCK_SIZES
 from tests.compile.build import build, builds_by_batch_size
 from tests.models import MODELS
 
 SHARED_MEMORY = 101_376
+
+# The planner chooses tiles by a block's rows and by its columns, so each pair has its own.
+_V3 = MODELS["deepseek-v3-tp8"]
+LAYERS = MODELS | {
+    f"blocks-of-{rows}x{columns}": _V3._replace(shape=_V3.shape._replace(block=(rows, columns)))
+    for rows, columns in itertools.permutations(BLOCK_SIZES, 2)
+}
 
 
 @pytest.fixture(scope="module")
@@ -34,11 +43,11 @@ def assert_fit_and_use(kernels, instruction):
 
 
 @pytest.mark.parametrize("capability", [(12, 0), (12, 1)], ids=["sm_120", "sm_121"])
-@pytest.mark.parametrize("model", MODELS)
+@pytest.mark.parametrize("model", LAYERS)
 def test_kernels_fit_and_use_the_block_scaled_fp8_mma(compiler, model, capability):
     emulated = emulates_fp8(capability, triton.__version__)
     instruction = ["f16.f16"] if emulated else ["block_scale", "e4m3.e4m3"]
-    assert_fit_and_use(compiler(build, MODELS[model], capability), instruction)
+    assert_fit_and_use(compiler(build, LAYERS[model], capability), instruction)
 
 
 @pytest.mark.parametrize("capability", [(12, 0), (8, 9)], ids=["sm_120", "sm_89"])
