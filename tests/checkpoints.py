@@ -12,7 +12,7 @@ _HIDDEN, _RANK, _HEADS, _EXPERTS, _INNER, _LAYERS = 1024, 512, 16, 32, 256, 3
 _NOPE, _ROPE, _VALUE = 128, 64, 128
 
 
-def _compressed_tensors(weights, inputs, dynamic=True):
+def compressed_tensors(weights, inputs, dynamic=True):
     fp8 = {"num_bits": 8, "type": "float", "symmetric": True}
     group = {
         "targets": ["Linear"],
@@ -35,17 +35,17 @@ QUANTIZATION_CONFIGS = {
     },
     "tensor": {"quant_method": "fp8", "activation_scheme": "dynamic"},
     "static": {"quant_method": "fp8", "activation_scheme": "static"},
-    "channel": _compressed_tensors("channel", "token"),
-    "compressed-tensor": _compressed_tensors("tensor", "tensor"),
+    "channel": compressed_tensors("channel", "token"),
+    "compressed-tensor": compressed_tensors("tensor", "tensor"),
 }
 
 
-def write_config(folder, scheme):
+def write_config(folder, scheme, **changes):
     config = dict(
         model_type="deepseek_v3",
         architectures=["DeepseekV3ForCausalLM"],
         dtype="bfloat16",
-        quantization_config=QUANTIZATION_CONFIGS[scheme],
+        quantization_config=QUANTIZATION_CONFIGS.get(scheme),
         vocab_size=VOCABULARY,
         hidden_size=_HIDDEN,
         num_hidden_layers=_LAYERS,
@@ -75,7 +75,7 @@ def write_config(folder, scheme):
         routed_scaling_factor=2.5,
     )
     folder.mkdir(parents=True, exist_ok=True)
-    (folder / "config.json").write_text(json.dumps(config))
+    (folder / "config.json").write_text(json.dumps(config | changes))
     return folder
 
 

@@ -12,7 +12,7 @@ ON_GPU = (
     and torch.cuda.is_available()
     and has_fp8(torch.cuda.get_device_capability())
 )
-HAS_VLLM = importlib.util.find_spec("vllm") is not None
+ENGINES = {name: importlib.util.find_spec(name) is not None for name in ("vllm", "sglang")}
 
 if not ON_GPU:
     os.environ["TRITON_INTERPRET"] = "1"
@@ -24,10 +24,13 @@ torch.set_num_threads(1)
 LEFT_OUT = {}
 if not ON_GPU:
     LEFT_OUT["gpu"] = "no FP8 GPU"
-elif not HAS_VLLM:
-    LEFT_OUT["gpu/vllm"] = "vLLM is not installed"
-if ON_GPU or not HAS_VLLM:
-    LEFT_OUT["engines/vllm"] = "its fake card would hide the GPU" if ON_GPU else "no vLLM"
+for engine, installed in ENGINES.items():
+    if not installed:
+        LEFT_OUT[f"engines/{engine}"] = f"no {engine}"
+    elif ON_GPU:
+        LEFT_OUT[f"engines/{engine}"] = "its fake card would hide the GPU"
+    if ON_GPU and not installed:
+        LEFT_OUT[f"gpu/{engine}"] = f"no {engine}"
 collect_ignore = list(LEFT_OUT)
 
 

@@ -6,13 +6,13 @@ import torch
 
 import sm12x_plugin
 from sm12x_plugin.common.device import device_of
+from sm12x_plugin.common.verdict import TOLERANCE, worst_row_error
 from sm12x_plugin.moe import synthetic
 from sm12x_plugin.moe.execute import execute
 from sm12x_plugin.moe.layer import Batch
 from sm12x_plugin.moe.plan import reachable_plans
 from sm12x_plugin.moe.reference import reference_moe
 from sm12x_plugin.moe.scratch import scratch_bytes
-from sm12x_plugin.moe.selfcheck import TOLERANCE, worst_row_error
 from tests.conftest import ON_GPU
 
 DEVICE = torch.device("cuda:0" if ON_GPU else "cpu")
@@ -40,7 +40,8 @@ def normal_case(shape, scheme, tokens, dtype=torch.bfloat16, seed=0):
 def arguments(layer, batch):
     """The public call's keywords for a layer and a batch."""
     name, limit, alpha, beta = layer.activation
-    tensors = {k: v for k, v in vars(layer).items() if k not in ("block", "activation")}
+    internal = ("block", "activation", "weight_gate_up", "output_scale")
+    tensors = {k: v for k, v in vars(layer).items() if k not in internal}
     return dict(
         **tensors,
         **batch._asdict(),

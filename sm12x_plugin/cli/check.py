@@ -31,8 +31,9 @@ def run() -> int:
     import torch
     import triton
 
+    from sm12x_plugin.common.verdict import TOLERANCE
     from sm12x_plugin.moe.layer import Shape
-    from sm12x_plugin.moe.selfcheck import TOLERANCE, audit
+    from sm12x_plugin.moe.selfcheck import audit
     from sm12x_plugin.moe.synthetic import SCHEMES, normal_batch, outline
 
     if reason:

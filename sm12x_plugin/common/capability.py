@@ -5,6 +5,10 @@ from packaging.version import Version
 Capability = tuple[int, int]
 
 
+def dotted(capability: Capability) -> str:
+    return f"{capability[0]}.{capability[1]}"
+
+
 def has_fp8(capability: Capability) -> bool:
     return capability >= (8, 9)
 

@@ -9,7 +9,6 @@ FP8_MAX = 448.0
 # A dynamic scale comes from at least this maximum, so that zeros are not divided by zero.
 SMALLEST_AMAX = 1e-10
 
-BLOCK_SIZES = (128, 64, 32)
 UE8M0_DTYPES = (torch.float8_e8m0fnu, torch.uint8)
 SCALE_DTYPES = (torch.float32, *UE8M0_DTYPES)
 

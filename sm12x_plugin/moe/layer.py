@@ -8,12 +8,8 @@ import torch
 from sm12x_plugin.common.scales import Quantization
 
 ACTIVATIONS = ("silu", "gelu", "gelu_tanh")
-
-# Limits of the kernels, which hold a row, or one count an expert, in a single program.
-MAX_WIDTH = 65536
-MAX_EXPERTS = 16384
-MAX_TOP_K = 256
-MAX_ROUTES = 2**24
+# SGLang's other clamp, on the gate once it is activated. The public call does not offer it.
+SILU_THEN_CLAMP = "silu_then_clamp"
 
 
 class Shape(NamedTuple):
@@ -47,6 +43,10 @@ class Layer:
     a2_scale: torch.Tensor | None = None
     activation: Activation = field(default_factory=Activation)
     expert_map: torch.Tensor | None = None
+    # Router weights multiply gate and up, before the activation, instead of a route's output.
+    weight_gate_up: bool = False
+    # Multiplies the sum over a token's routes.
+    output_scale: float | None = None
 
     def shape(self, top_k: int) -> Shape:
         experts, hidden, inner = self.w2.shape

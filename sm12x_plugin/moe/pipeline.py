@@ -94,6 +94,7 @@ class Pipeline:
             **self.routing,
             out=self.out,
             out_stride=self.out.stride(0),
+            output_scale=self.layer.output_scale,
             tokens=self.tokens,
             TOP_K=self.shape.top_k,
             SLOTS=next_power_of_2(self.shape.top_k),
@@ -133,6 +134,7 @@ class Pipeline:
             route_outputs=self.scratch.route_outputs,
             out=self.out,
             out_stride=self.out.stride(0),
+            output_scale=self.layer.output_scale,
             HIDDEN=self.shape.hidden,
             TOP_K=self.shape.top_k,
             BLOCK=block,
@@ -163,6 +165,7 @@ class Pipeline:
             a=self.scratch.x_values,
             a_scales=self.scratch.x_scales,
             out=self.scratch.h,
+            router_weights=self.batch.topk_weights if self.layer.weight_gate_up else None,
             limit=limit,
             alpha=alpha,
             beta=beta,
@@ -175,7 +178,7 @@ class Pipeline:
             self._product(self.layer.w2, self.layer.w2_scale, plan.down, plan),
             a=self.scratch.h_values,
             a_scales=self.scratch.h_scales,
-            router_weights=self.batch.topk_weights,
+            router_weights=None if self.layer.weight_gate_up else self.batch.topk_weights,
         )
 
     def _product(self, w: torch.Tensor, scale: torch.Tensor, tile: Tile, plan: Plan) -> Arguments:

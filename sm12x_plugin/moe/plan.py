@@ -9,7 +9,8 @@ from typing import NamedTuple
 
 from sm12x_plugin.common.device import Device
 from sm12x_plugin.common.launch import ceil_div, next_power_of_2
-from sm12x_plugin.moe.layer import MAX_ROUTES, Shape
+from sm12x_plugin.common.limits import MAX_ROUTES
+from sm12x_plugin.moe.layer import Shape
 
 _MOST_DECODE_SLOTS = 16
 _LONGEST_SWEEP = 8

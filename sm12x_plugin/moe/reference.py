@@ -4,7 +4,7 @@ import torch
 import torch.nn.functional as F
 
 from sm12x_plugin.common.scales import FP8, FP8_MAX, SMALLEST_AMAX, Quantization, scale_values
-from sm12x_plugin.moe.layer import Activation, Batch, Layer
+from sm12x_plugin.moe.layer import SILU_THEN_CLAMP, Activation, Batch, Layer
 
 
 def reference_moe(layer: Layer, batch: Batch) -> torch.Tensor:
@@ -23,16 +23,20 @@ def reference_moe(layer: Layer, batch: Batch) -> torch.Tensor:
     h = x.new_zeros(tokens * top_k, inner)
     for expert, routes in routes_of.items():
         w13 = _dequantize(layer.w13[expert], layer.w13_scale[expert], layer.block)
-        h[routes] = _activate((a[routes // top_k] @ w13.T).to(x.dtype), layer.activation)
+        gate_up = a[routes // top_k] @ w13.T
+        if topk_weights is not None and layer.weight_gate_up:
+            gate_up *= topk_weights.flatten()[routes, None]
+        h[routes] = _activate(gate_up.to(x.dtype), layer.activation)
 
     a = _through_fp8(h, layer, layer.a2_scale)
     outputs = x.new_zeros(tokens * top_k, hidden)
     for expert, routes in routes_of.items():
         y = a[routes] @ _dequantize(layer.w2[expert], layer.w2_scale[expert], layer.block).T
-        if topk_weights is not None:
+        if topk_weights is not None and not layer.weight_gate_up:
             y *= topk_weights.flatten()[routes, None]
         outputs[routes] = y.to(x.dtype)
-    return outputs.view(tokens, top_k, hidden).sum(1, dtype=torch.float32).to(x.dtype)
+    total = outputs.view(tokens, top_k, hidden).sum(1, dtype=torch.float32)
+    return (total if layer.output_scale is None else total * layer.output_scale).to(x.dtype)
 
 
 def _through_fp8(x: torch.Tensor, layer: Layer, static: torch.Tensor | None) -> torch.Tensor:
@@ -65,9 +69,12 @@ def _dequantize(
 
 def _activate(gate_up: torch.Tensor, activation: Activation) -> torch.Tensor:
     gate, up = gate_up.float().chunk(2, dim=1)
-    if activation.limit is not None:
-        gate, up = gate.clamp(max=activation.limit), up.clamp(-activation.limit, activation.limit)
-    if activation.name == "silu":
+    limit = torch.inf if activation.limit is None else activation.limit
+    up = up.clamp(-limit, limit)
+    if activation.name == SILU_THEN_CLAMP:
+        gate = F.silu(gate).clamp(max=limit)
+    elif activation.name == "silu":
+        gate = gate.clamp(max=limit)
         gate = gate * torch.sigmoid(activation.alpha * gate)
     else:
         gate = F.gelu(gate, approximate="tanh" if activation.name == "gelu_tanh" else "none")

@@ -1,53 +1,23 @@
 """Compare each kernel variant with the reference, on the card that is about to run it."""
 
-from typing import NamedTuple
+import functools
 
 import torch
 
 from sm12x_plugin.common.device import device_of
 from sm12x_plugin.common.launch import ceil_div
+from sm12x_plugin.common.verdict import Audit
 from sm12x_plugin.moe.execute import execute
 from sm12x_plugin.moe.layer import Batch, Layer
 from sm12x_plugin.moe.plan import Plan, reachable_plans
 from sm12x_plugin.moe.reference import reference_moe
 from sm12x_plugin.moe.synthetic import exact_activations, exact_layer
 
-# On exact inputs only the output's own rounding differs: 2 ** -8 a value in bfloat16.
-TOLERANCE = 0.02
-
-
-class Verdict(NamedTuple):
-    plan: Plan
-    error: float
-    # Why the variant did not run at all.
-    failure: str | None = None
-
-    @property
-    def passed(self) -> bool:
-        return self.error <= TOLERANCE
-
-    def __str__(self) -> str:
-        return f"{self.plan}: {self.failure or f'error {self.error:.2g}, limit {TOLERANCE}'}"
-
-
-class Audit(NamedTuple):
-    verdicts: list[Verdict]
-    # For each plan that the planner can choose, the variant that passed, if one did.
-    trusted: dict[Plan, Plan]
-
-
-def worst_row_error(actual: torch.Tensor, expected: torch.Tensor) -> float:
-    """The largest relative L2 error of a row. One figure for the batch would hide a bad row."""
-    distance = (actual.double() - expected.double()).norm(dim=1)
-    relative = torch.where(distance == 0, 0, distance / expected.double().norm(dim=1))
-    return relative.nan_to_num(nan=torch.inf, posinf=torch.inf).max().item()
-
 
 def audit(layer: Layer, batch: Batch) -> Audit:
     """Compile and check every variant that calls like this one can reach.
 
-    The arguments are only patterns: the values are made up, as an engine's may not be loaded
-    yet. Where the block-scaled MMA fails, the same plan is tried with the plain one.
+    The arguments are only patterns: the values are made up, as an engine's may not be loaded.
     """
     device = batch.x.device
     generator = torch.Generator(device).manual_seed(0)
@@ -55,24 +25,12 @@ def audit(layer: Layer, batch: Batch) -> Audit:
     result = Audit([], {})
     for plan in reachable_plans(layer.shape(batch.topk_ids.shape[1]), device_of(device)):
         probe = _probe_batch(layer, batch, plan, generator)
-        expected = reference_moe(layer, probe)
-        for variant in dict.fromkeys([plan, plan._replace(block_scaled_mma=False)]):
-            result.verdicts.append(_compare(layer, probe, variant, expected))
-            if result.verdicts[-1].passed:
-                result.trusted[plan] = variant
-                break
+        result.judge(plan, functools.partial(_run, layer, probe), reference_moe(layer, probe))
     return result
 
 
-def _compare(layer: Layer, batch: Batch, plan: Plan, expected: torch.Tensor) -> Verdict:
-    try:
-        actual = execute(layer, batch, torch.full_like(expected, torch.nan), plan)
-    except torch.OutOfMemoryError:
-        raise
-    except Exception as error:  # Triton's compiler and launcher share no exception type.
-        last_line = str(error).strip().rpartition("\n")[2]
-        return Verdict(plan, torch.inf, f"{type(error).__name__}: {last_line}")
-    return Verdict(plan, worst_row_error(actual, expected))
+def _run(layer: Layer, batch: Batch, plan: Plan) -> torch.Tensor:
+    return execute(layer, batch, torch.full_like(batch.x, torch.nan), plan)
 
 
 def _probe_batch(layer: Layer, like: Batch, plan: Plan, generator: torch.Generator) -> Batch:

@@ -8,17 +8,9 @@ from typing import Any
 import torch
 
 from sm12x_plugin.common.launch import ceil_div
-from sm12x_plugin.common.scales import BLOCK_SIZES, FP8, SCALE_DTYPES
-from sm12x_plugin.moe.layer import (
-    ACTIVATIONS,
-    MAX_EXPERTS,
-    MAX_ROUTES,
-    MAX_TOP_K,
-    MAX_WIDTH,
-    Activation,
-    Batch,
-    Layer,
-)
+from sm12x_plugin.common.limits import BLOCK_SIZES, MAX_EXPERTS, MAX_ROUTES, MAX_TOP_K, MAX_WIDTH
+from sm12x_plugin.common.scales import FP8, SCALE_DTYPES
+from sm12x_plugin.moe.layer import ACTIVATIONS, Activation, Batch, Layer
 
 ACTIVATION_DTYPES = (torch.bfloat16, torch.float16)
 _INDEX_DTYPES = (torch.int32, torch.int64)

@@ -8,7 +8,7 @@ import pytest
 import triton
 
 from sm12x_plugin.common.capability import emulates_fp8
-from sm12x_plugin.common.scales import BLOCK_SIZES
+from sm12x_plugin.common.limits import BLOCK_SIZES
 from tests.compile.build import build, builds_by_batch_size
 from tests.models import MODELS
 

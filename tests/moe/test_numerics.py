@@ -9,7 +9,8 @@ import torch.nn.functional as F
 import triton
 from packaging.version import Version
 
-from sm12x_plugin.common.scales import BLOCK_SIZES, FP8
+from sm12x_plugin.common.limits import BLOCK_SIZES
+from sm12x_plugin.common.scales import FP8
 from sm12x_plugin.moe.layer import ACTIVATIONS, Activation, Batch, Layer, Shape
 from sm12x_plugin.moe.reference import reference_moe
 from sm12x_plugin.moe.synthetic import SCHEMES

@@ -1,7 +1,8 @@
 import pytest
 
 from sm12x_plugin.common.device import describe
-from sm12x_plugin.moe.layer import MAX_ROUTES, Shape
+from sm12x_plugin.common.limits import MAX_ROUTES
+from sm12x_plugin.moe.layer import Shape
 from sm12x_plugin.moe.plan import plan_for, reachable_plans
 
 RTX_PRO_6000 = describe((12, 0), 188, "3.8.0")

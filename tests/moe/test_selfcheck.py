@@ -6,6 +6,7 @@ import pytest
 import torch
 
 from sm12x_plugin.common.device import device_of
+from sm12x_plugin.common.verdict import worst_row_error
 from sm12x_plugin.moe import selfcheck
 from sm12x_plugin.moe.execute import execute
 from sm12x_plugin.moe.layer import Activation, Shape
@@ -80,8 +81,8 @@ def test_one_bad_row_is_not_averaged_away():
     expected = torch.ones(1000, 8)
     expected[0] = 0
     actual = expected.clone()
-    assert selfcheck.worst_row_error(actual, expected) == 0
+    assert worst_row_error(actual, expected) == 0
     actual[7] *= 1.5
-    assert selfcheck.worst_row_error(actual, expected) == pytest.approx(0.5)
+    assert worst_row_error(actual, expected) == pytest.approx(0.5)
     actual[0, 0] = 1e-20
-    assert selfcheck.worst_row_error(actual, expected) == torch.inf
+    assert worst_row_error(actual, expected) == torch.inf

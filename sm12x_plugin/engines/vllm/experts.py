@@ -1,27 +1,23 @@
 """The experts class through which vLLM runs a layer on our kernels."""
 
 import logging
-from collections.abc import Hashable
 from typing import Any
 
 import torch
 import vllm.model_executor.layers.fused_moe.modular_kernel as mk
 from vllm.model_executor.layers.fused_moe.topk_weight_and_reduce import TopKWeightAndReduceNoOP
 
-from sm12x_plugin.common.device import device_of
 from sm12x_plugin.common.launch import ceil_div
+from sm12x_plugin.engines.trust import Trust
 from sm12x_plugin.engines.vllm import support
 from sm12x_plugin.engines.vllm.fallback import apply_stock
 from sm12x_plugin.engines.vllm.log import log_once
-from sm12x_plugin.moe.execute import execute, signature
+from sm12x_plugin.moe.execute import execute
 from sm12x_plugin.moe.layer import Batch, Layer, Shape
-from sm12x_plugin.moe.plan import Plan, plan_for
 from sm12x_plugin.moe.scratch import scratch_bytes
-from sm12x_plugin.moe.selfcheck import audit
 from sm12x_plugin.moe.validate import parse_block_shape, validate
 
-# By call signature, so that a model's identical layers are checked once.
-_trusted_plans: dict[Hashable, dict[Plan, Plan]] = {}
+trust = Trust(log_once, ours="Sm12xExperts", theirs="vLLM's TritonExperts")
 
 
 class Sm12xExperts(mk.FusedMoEExpertsModular):
@@ -119,7 +115,7 @@ class Sm12xExperts(mk.FusedMoEExpertsModular):
         except (TypeError, ValueError) as error:
             log_once(logging.WARNING, f"vLLM's TritonExperts runs this FP8 MoE layer: {error}")
         else:
-            if plan := _trusted_plan(layer, batch):
+            if plan := trust.moe_plan(layer, batch):
                 execute(layer, batch, output, plan, workspace2.view(torch.uint8))
                 return
         apply_stock(
@@ -162,36 +158,3 @@ class Sm12xExperts(mk.FusedMoEExpertsModular):
             activation=support.activation_of(activation, self.activation_config),
             expert_map=expert_map,
         )
-
-
-def _trusted_plan(layer: Layer, batch: Batch) -> Plan | None:
-    """The planner's choice, or its stand-in, if that has matched the reference on this card."""
-    key = signature(layer, batch)
-    if key not in _trusted_plans:
-        if batch.x.is_cuda and torch.cuda.is_current_stream_capturing():
-            message = "vLLM's TritonExperts runs a layer that was captured before it was checked"
-            log_once(logging.WARNING, message)
-            return None
-        _trusted_plans[key] = _check(layer, batch)
-    tokens, top_k = batch.topk_ids.shape
-    return _trusted_plans[key].get(plan_for(layer.shape(top_k), tokens, device_of(batch.x.device)))
-
-
-def _check(layer: Layer, batch: Batch) -> dict[Plan, Plan]:
-    verdicts, trusted = audit(layer, batch)
-    experts, hidden, inner = layer.w2.shape
-    scheme = layer.quantization(layer.a1_scale).value
-    which = f"FP8 MoE (E={experts}, H={hidden}, I={inner}, {scheme} scales)"
-    for verdict in verdicts:
-        if not verdict.passed:
-            plain = verdict.plan._replace(block_scaled_mma=False)
-            instead = plain if plain in trusted.values() else "vLLM's TritonExperts"
-            log_once(
-                logging.ERROR,
-                f"SELF-CHECK FAILED on this GPU for {which}. {verdict}. That variant will never "
-                f"run; {instead} takes its batches. Please report this.",
-            )
-    if trusted:
-        variants = ", ".join(map(str, trusted.values()))
-        log_once(logging.INFO, f"{which} runs on Sm12xExperts; self-check passed for {variants}")
-    return trusted

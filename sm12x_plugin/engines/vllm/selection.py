@@ -5,30 +5,28 @@ import logging
 from collections.abc import Callable
 from typing import Any
 
-from sm12x_plugin.engines import hooks
+from sm12x_plugin.engines import source
+from sm12x_plugin.engines.flag import NAME
+from sm12x_plugin.engines.hooks import Hook
 from sm12x_plugin.engines.vllm.log import log_once
-from sm12x_plugin.engines.vllm.switch import NAME, current_options
+from sm12x_plugin.engines.vllm.switch import current_options
 
 _ORACLE = "vllm.model_executor.layers.fused_moe.oracle.fp8"
+_PLATFORMS = ("cuda:CudaPlatformBase", "interface:Platform")
 _DEEP_GEMM_SWITCHES = ("VLLM_USE_DEEP_GEMM", "VLLM_MOE_USE_DEEP_GEMM")
 
 
-def install() -> str | None:
-    """Return why the hooks could not go in, if so."""
-    from vllm.platforms import current_platform
-
-    if not current_platform.is_cuda():
-        return None
-    for platform in type(current_platform).__mro__:
-        if "get_moe_backends" in vars(platform):
-            target = f"{platform.__module__}:{platform.__qualname__}.get_moe_backends"
-            return hooks.install(hooks.Hook(target, ("cls",), _offer))
+def hooks() -> tuple[Hook, ...]:
+    reason = "FP8 MoE layers are offered to the plugin's kernels first"
+    for platform in _PLATFORMS:
+        if source.definition(target := f"vllm.platforms.{platform}.get_moe_backends"):
+            return (Hook(target, ("cls",), _offer, reason),)
     # Before 0.35 there is no registry, so the class goes by the name of the Triton backend,
     # which leaves weights as they were loaded.
     keys = ("moe_config", "weight_key", "activation_key")
-    return hooks.install(
-        hooks.Hook(f"{_ORACLE}:_get_priority_backends", keys, _promote_triton),
-        hooks.Hook(f"{_ORACLE}:backend_to_kernel_cls", ("backend",), _precede_triton_experts),
+    return (
+        Hook(f"{_ORACLE}:_get_priority_backends", keys, _promote_triton, reason),
+        Hook(f"{_ORACLE}:backend_to_kernel_cls", ("backend",), _precede_triton_experts, reason),
     )
 
 

@@ -7,14 +7,15 @@ import torch
 from vllm.model_executor.layers.fused_moe.activation import ApplyMoEActivationConfig
 from vllm.model_executor.layers.fused_moe.config import FUSED_MOE_UNQUANTIZED_CONFIG
 from vllm.model_executor.layers.quantization.utils.quant_utils import GroupShape
-from vllm.platforms import current_platform
 
-from sm12x_plugin.common import settings
-from sm12x_plugin.common.capability import Capability, has_fp8, is_sm12x
-from sm12x_plugin.common.scales import BLOCK_SIZES, FP8, SCALE_DTYPES
-from sm12x_plugin.engines.vllm.switch import NAME, current_options
-from sm12x_plugin.moe.layer import MAX_EXPERTS, MAX_TOP_K, MAX_WIDTH, Activation
+from sm12x_plugin.common.limits import BLOCK_SIZES
+from sm12x_plugin.common.scales import FP8, SCALE_DTYPES
+from sm12x_plugin.engines.flag import NAME
+from sm12x_plugin.engines.vllm.card import own_capability
+from sm12x_plugin.engines.vllm.switch import current_options
+from sm12x_plugin.moe.layer import Activation
 from sm12x_plugin.moe.validate import ACTIVATION_DTYPES, parse_activation
+from sm12x_plugin.policy import ops
 
 # vLLM's name for each activation that we have. Its plain "swigluoai" interleaves gate and up.
 ACTIVATIONS = {
@@ -29,20 +30,21 @@ def layer_problem(moe_config: Any) -> str | None:
     """Why we leave a layer to vLLM, beyond the reasons that its own check finds."""
     if moe_config.moe_backend not in ("auto", NAME):
         return f"--moe-backend {moe_config.moe_backend} was asked for"
-    if problem := _device_problem(torch.device(moe_config.device).index):
+    if (wanted := current_options()) is None:
+        return "the plugin is not enabled"
+    if problem := ops.card_problem(own_capability(torch.device(moe_config.device).index), wanted):
         return problem
     if moe_config.has_bias:
         return "kernel does not support expert biases"
     if moe_config.in_dtype not in ACTIVATION_DTYPES:
         return f"kernel does not support {moe_config.in_dtype} activations"
-    for what, size, most in (
-        ("hidden size", moe_config.hidden_dim, MAX_WIDTH),
-        ("intermediate size", moe_config.intermediate_size_per_partition, MAX_WIDTH),
-        ("expert count", moe_config.num_local_experts, MAX_EXPERTS),
-        ("top-k", moe_config.experts_per_token, MAX_TOP_K),
+    if problem := ops.moe_size_problem(
+        moe_config.hidden_dim,
+        moe_config.intermediate_size_per_partition,
+        moe_config.num_local_experts,
+        moe_config.experts_per_token,
     ):
-        if size > most:
-            return f"the {what} of {size} is over the kernel's limit of {most}"
+        return problem
     try:
         options = ApplyMoEActivationConfig.from_configs(moe_config, FUSED_MOE_UNQUANTIZED_CONFIG)
         activation_of(moe_config.activation, options)
@@ -88,24 +90,3 @@ def _is_plain_fp8(key: Any) -> bool:
         and key.scale.dtype in SCALE_DTYPES
         and key.scale2 is None
     )
-
-
-def _device_problem(index: int | None) -> str | None:
-    options = current_options()
-    if options is None:
-        return "the plugin is not enabled"
-    capability = _capability(index)
-    card = f"this GPU has capability {capability[0]}.{capability[1]}"
-    if not has_fp8(capability):
-        return f"{card}, and FP8 needs 8.9"
-    if not (is_sm12x(capability) or options.force):
-        return f"{card}, not 12.x ({settings.FORCE}=1 overrides this)"
-    return None
-
-
-def _capability(index: int | None) -> Capability:
-    """Of this worker's own GPU. NVML may number mixed cards differently from CUDA."""
-    if torch.cuda.is_initialized():
-        return torch.cuda.get_device_capability(index)
-    major, minor = current_platform.get_device_capability(index or 0)
-    return major, minor

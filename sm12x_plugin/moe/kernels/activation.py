@@ -22,9 +22,10 @@ def gated_activation(
     gate, up = _rounded(gate, DTYPE), _rounded(up, DTYPE)
     if limit is not None:
         # Comparisons keep a NaN, where min and max would hide it.
-        gate = tl.where(gate > limit, limit, gate)
+        if ACTIVATION != "silu_then_clamp":
+            gate = tl.where(gate > limit, limit, gate)
         up = tl.where(up > limit, limit, tl.where(up < -limit, -limit, up))
-    if ACTIVATION == "silu":
+    if ACTIVATION == "silu" or ACTIVATION == "silu_then_clamp":
         passed = tl.sigmoid(alpha * gate)
     elif ACTIVATION == "gelu":
         passed = 0.5 * (1.0 + tl.erf(gate * 0.7071067811865476))
@@ -32,4 +33,7 @@ def gated_activation(
         tl.static_assert(ACTIVATION == "gelu_tanh")
         # (1 + tanh(z)) / 2 is sigmoid(2 z); the constant is 2 sqrt(2 / pi).
         passed = tl.sigmoid(1.5957691216057308 * (gate + 0.044715 * gate * gate * gate))
-    return (_rounded(gate * passed, DTYPE) * (up + beta)).to(DTYPE)
+    gate = _rounded(gate * passed, DTYPE)
+    if ACTIVATION == "silu_then_clamp":
+        gate = tl.where(gate > limit, limit, gate)
+    return (gate * (up + beta)).to(DTYPE)

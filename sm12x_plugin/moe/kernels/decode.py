@@ -37,6 +37,7 @@ def decode_gate_up_kernel(
     w_scale_stride_n: tl.tensor,
     w_scale_stride_k: tl.tensor,
     out: tl.tensor,
+    router_weights: tl.tensor,
     tokens: tl.tensor,
     ids: tl.tensor,
     expert_map: tl.tensor,
@@ -96,6 +97,8 @@ def decode_gate_up_kernel(
     release_next(PDL)
 
     sums = tl.sum(tl.reshape(_diagonal(product, lane), (2, WIDTH, BLOCK_M)), axis=2)
+    if router_weights is not None:
+        sums *= tl.load(router_weights + route).to(tl.float32)
     gate, up = tl.split(tl.trans(sums))
     h = gated_activation(gate, up, limit, alpha, beta, ACTIVATION, out.dtype.element_ty)
     column = first + tl.arange(0, WIDTH)
@@ -114,6 +117,7 @@ def decode_down_kernel(
     w_scale_stride_k: tl.tensor,
     out: tl.tensor,
     out_stride: tl.tensor,
+    output_scale: tl.tensor,
     router_weights: tl.tensor,
     tokens: tl.tensor,
     ids: tl.tensor,
@@ -167,5 +171,7 @@ def decode_down_kernel(
     # Rounded as the prefill path must round it, so that both give the same numbers.
     weighted = (_diagonal(product, slot) * weight).to(out.dtype.element_ty).to(tl.float32)
     total = tl.sum(tl.reshape(tl.where(live, weighted, 0.0), (SLOTS, BLOCK_N)), axis=0)
+    if output_scale is not None:
+        total *= output_scale
     column = first + tl.arange(0, BLOCK_N)
     tl.store(out + token.to(tl.int64) * out_stride + column, total, mask=column < HIDDEN)

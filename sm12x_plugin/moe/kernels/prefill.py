@@ -51,6 +51,7 @@ def prefill_gate_up_kernel(
     w_scale_stride_n: tl.tensor,
     w_scale_stride_k: tl.tensor,
     out: tl.tensor,
+    router_weights: tl.tensor,
     order: tl.tensor,
     bounds: tl.tensor,
     num_experts: tl.tensor,
@@ -112,6 +113,8 @@ def prefill_gate_up_kernel(
         w_scale_stride_k,
         HIDDEN, GROUP, BLOCK_K, UNROLL, STAGES, SCALED_MMA, WEIGHTS_FIRST,
     )  # fmt: skip
+    if router_weights is not None:
+        product *= tl.load(router_weights + route, mask=live, other=0.0).to(tl.float32)[:, None]
     gate, up = tl.split(tl.reshape(product, (BLOCK_M, WIDTH, 2)))
     h = gated_activation(gate, up, limit, alpha, beta, ACTIVATION, out.dtype.element_ty)
     column = first + tl.arange(0, WIDTH)[None, :]

@@ -114,6 +114,7 @@ def combine_kernel(
     route_outputs: tl.tensor,
     out: tl.tensor,
     out_stride: tl.tensor,
+    output_scale: tl.tensor,
     ids: tl.tensor,
     expert_map: tl.tensor,
     num_ids: tl.tensor,
@@ -134,4 +135,6 @@ def combine_kernel(
         live = local_expert(ids, route, True, expert_map, num_ids, num_experts) >= 0
         pointers = route_outputs + route * HIDDEN + column
         total += tl.load(pointers, mask=live & (column < HIDDEN), other=0.0).to(tl.float32)
+    if output_scale is not None:
+        total *= output_scale
     tl.store(out + token * out_stride + column, total, mask=column < HIDDEN)

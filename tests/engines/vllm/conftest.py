@@ -11,6 +11,8 @@ from pathlib import Path
 
 import pytest
 
+from tests.engines.processes import patches_for, run_fresh
+
 # vLLM's own kernels judge every layer by the first card.
 CARDS = ["12.0", "12.1", "8.6", "8.9", "9.0", "10.0"]
 
@@ -27,10 +29,18 @@ os.environ.update(
     FAKE_LIBCUDA=str(_libcuda),
     HF_HUB_OFFLINE="1",
     VLLM_CACHE_ROOT=str(_scratch),
+    # So that vLLM offers FlashInfer's kernels on a machine without nvcc too.
+    VLLM_HAS_FLASHINFER_CUBIN="1",
     VLLM_HOST_IP="127.0.0.1",
     VLLM_NO_USAGE_STATS="1",
 )
 runpy.run_path(str(_FAKE_CARD / "sitecustomize.py"))
+collect_ignore = [] if patches_for("vllm") else ["test_patches.py"]
+
+
+def on_card(card, function, *args, first_on_path=None, **environment):
+    environment["FAKE_CARDS"] = card
+    return run_fresh(_FAKE_CARD, environment, function, *args, first_on_path=first_on_path)
 
 
 @pytest.fixture
@@ -44,11 +54,13 @@ def _fresh_plugin(monkeypatch):
     """The plugin as its entry point leaves it: installed, and not enabled."""
     from vllm.plugins import load_general_plugins
 
+    from sm12x_plugin.engines.vllm import switch
     from sm12x_plugin.engines.vllm.log import log_once
 
     monkeypatch.setenv("SM12X_PLUGIN", "0")
     load_general_plugins()
     log_once.cache_clear()
+    monkeypatch.setattr(switch, "_enabled_by_config", False)
 
 
 @pytest.fixture

@@ -28,7 +28,7 @@ SHAPE = Shape(4, 2, 128, 32)
 
 @pytest.fixture(autouse=True)
 def _worker(enabled, monkeypatch):
-    monkeypatch.setattr(adapter, "_trusted_plans", {})
+    monkeypatch.setattr(adapter.trust, "checked", {})
     monkeypatch.setattr(torch.accelerator, "empty_cache", lambda: None)
     workspace.init_workspace_manager(torch.device("cpu"))
     yield
@@ -180,8 +180,8 @@ def test_a_variant_that_fails_the_self_check_never_serves(monkeypatch, stock_cal
 
 
 def test_identical_layers_are_checked_once(monkeypatch):
-    audits = []
-    monkeypatch.setattr(adapter, "audit", lambda *a: audits.append(a) or selfcheck.audit(*a))
+    audits, audit = [], selfcheck.audit
+    monkeypatch.setattr(selfcheck, "audit", lambda *a: audits.append(a) or audit(*a))
     for seed in range(2):
         layer, batch = exact_case(SHAPE, "block", 2 + seed, seed=seed)
         modular_kernel(layer, 2)[1](batch)

@@ -91,7 +91,8 @@ def test_a_plugin_flag_of_someone_elses_is_left_alone(log):
 
 def test_a_moved_seam_is_reported_once_the_plugin_is_enabled(configure, monkeypatch, log):
     monkeypatch.setattr(switch, "_moved_seams", [])
-    switch.install(hooks.install(hooks.Hook("vllm.platforms.interface:Platform.gone", (), print)))
+    gone = hooks.Hook("vllm.platforms.interface:Platform.gone", (), print, "")
+    switch.note_moved_seam("something is lost", hooks.install(gone))
     assert log() == []
     configure("--plugin", "sm12x")
     warnings = [line for line in log() if "not supported" in line]

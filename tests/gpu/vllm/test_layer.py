@@ -21,7 +21,7 @@ def _worker(monkeypatch):
     monkeypatch.setenv("SM12X_PLUGIN", "1")
     monkeypatch.setenv("SM12X_FORCE", "1")
     monkeypatch.setenv("VLLM_USE_DEEP_GEMM", "0")
-    monkeypatch.setattr(adapter, "_trusted_plans", {})
+    monkeypatch.setattr(adapter.trust, "checked", {})
     register()
     workspace.init_workspace_manager(DEVICE)
     yield

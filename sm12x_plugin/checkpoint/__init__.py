@@ -1,0 +1,1 @@
+"""What a checkpoint holds, found without loading weights or importing an engine."""

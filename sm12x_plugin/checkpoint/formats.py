@@ -1,0 +1,158 @@
+"""The formats of a checkpoint's layers, from each producer's way of stating them."""
+
+import collections
+import enum
+from collections.abc import Iterable
+from typing import NamedTuple
+
+from sm12x_plugin.checkpoint.fields import Fields
+
+
+class Format(enum.StrEnum):
+    UNQUANTIZED = "unquantized"
+    FP8_BLOCK = "FP8 block"
+    FP8_CHANNEL = "FP8 per channel"
+    FP8_TENSOR = "FP8 per tensor, dynamic"
+    FP8_STATIC = "FP8 per tensor, static"
+    MXFP8 = "MXFP8"
+    MXFP4 = "MXFP4"
+    NVFP4 = "NVFP4"
+    OTHER = "other"
+
+
+FP8_FORMATS = (Format.FP8_BLOCK, Format.FP8_CHANNEL, Format.FP8_TENSOR, Format.FP8_STATIC)
+
+
+class Scheme(NamedTuple):
+    format: Format
+    block: tuple[int, int] | None = None
+    # Block scales are powers of two.
+    ue8m0: bool = False
+    weight_only: bool = False
+    # What the config calls a format that is none of the above.
+    label: str | None = None
+
+    def __str__(self) -> str:
+        text = self.label or str(self.format)
+        if self.block:
+            scales = "UE8M0" if self.ue8m0 else "float32"
+            text += f" {self.block[0]}x{self.block[1]}, {scales} scales"
+        return f"{text}, weight-only" if self.weight_only else text
+
+
+class Schemes(NamedTuple):
+    # Who wrote the config: engines load each producer's checkpoints with other code.
+    producer: str
+    dense: Scheme
+    experts: Scheme
+
+
+_UNQUANTIZED = Scheme(Format.UNQUANTIZED)
+_MODELOPT = {
+    "FP8": Scheme(Format.FP8_STATIC),
+    "FP8_PER_CHANNEL_PER_TOKEN": Scheme(Format.FP8_CHANNEL),
+    "FP8_PB_WO": Scheme(Format.FP8_BLOCK, (128, 128)),
+    "FP8_BLOCK_SCALES": Scheme(Format.FP8_BLOCK, (128, 128)),
+    "MXFP8": Scheme(Format.MXFP8),
+    "NVFP4": Scheme(Format.NVFP4),
+    "W4A16_NVFP4": Scheme(Format.NVFP4, weight_only=True),
+}
+
+
+def schemes_of(model: Fields, quantization: Fields) -> Schemes:
+    """Lists of layers left unquantized are not applied: these are the formats of the rest."""
+    method = (quantization.text("quant_method") or "").lower()
+    if method in ("fp8", "deepseek_v4_fp8", "mxfp8"):
+        return _native(model, quantization, method)
+    if method == "compressed-tensors":
+        return _compressed_tensors(quantization)
+    modelopt = quantization.section("quantization") + quantization
+    if method.startswith("modelopt") or (not method and modelopt.text("quant_algo")):
+        return _modelopt(modelopt)
+    if method == "mxfp4":
+        return Schemes(method, _UNQUANTIZED, Scheme(Format.MXFP4))
+    if not quantization:
+        return Schemes("none", _UNQUANTIZED, _UNQUANTIZED)
+    other = Scheme(Format.OTHER, label=method or "an unnamed quantization")
+    return Schemes(method, other, other)
+
+
+def _native(model: Fields, quantization: Fields, method: str) -> Schemes:
+    is_v4 = (model.text("model_type") or "").startswith("deepseek_v4")
+    # V4 says "fp8" for its dense layers alone, and its experts are FP4 unless it says otherwise.
+    stated = (model + quantization).text(
+        "expert_dtype", "routed_experts_quant_method", "store_dtype"
+    )
+    fp4_experts = (stated or ("fp4" if is_v4 else "")).lower() in ("fp4", "mxfp4")
+    block = quantization.pair("weight_block_size")
+    if method == "mxfp8":
+        dense = Scheme(Format.MXFP8)
+    elif block:
+        ue8m0 = quantization.text("scale_fmt") == "ue8m0" or (is_v4 and fp4_experts)
+        dense = Scheme(Format.FP8_BLOCK, block, ue8m0)
+    else:
+        static = quantization.text("activation_scheme") == "static"
+        dense = Scheme(Format.FP8_STATIC if static else Format.FP8_TENSOR)
+    if (quantization.text("moe_quant_algo") or "").upper() == "NVFP4":
+        return Schemes("native", dense, Scheme(Format.NVFP4))
+    return Schemes("native", dense, Scheme(Format.MXFP4) if fp4_experts else dense)
+
+
+def _modelopt(quantization: Fields) -> Schemes:
+    def named(fields: Fields) -> Scheme:
+        algorithm = (fields.text("quant_algo") or "").upper()
+        return _MODELOPT.get(algorithm, Scheme(Format.OTHER, label=f"ModelOpt {algorithm}".strip()))
+
+    layers = quantization.section("quantized_layers")
+    if not layers:
+        return Schemes("modelopt", named(quantization), named(quantization))
+    by_name = {name: named(fields) for name, fields in layers.sections()}
+    return Schemes(
+        "modelopt",
+        _commonest(scheme for name, scheme in by_name.items() if not _names_experts(name)),
+        _commonest(scheme for name, scheme in by_name.items() if _names_experts(name)),
+    )
+
+
+def _compressed_tensors(quantization: Fields) -> Schemes:
+    """A group that names the experts takes them from a group for every Linear."""
+    targets = [
+        (target, _compressed_scheme(group.section("weights"), group.section("input_activations")))
+        for _, group in quantization.section("config_groups").sections()
+        for target in group.texts("targets")
+    ]
+    general = [scheme for name, scheme in targets if name == "Linear"]
+    experts = [scheme for name, scheme in targets if _names_experts(name)]
+    dense = [scheme for name, scheme in targets if name != "Linear" and not _names_experts(name)]
+    return Schemes(
+        "compressed-tensors", _commonest(dense or general), _commonest(experts or general)
+    )
+
+
+def _compressed_scheme(weights: Fields, inputs: Fields) -> Scheme:
+    if not weights:
+        return _UNQUANTIZED
+    kind, bits, strategy = weights.text("type"), weights.count("num_bits"), weights.text("strategy")
+    found: Scheme | None = None
+    if kind == "float" and strategy in ("group", "tensor_group"):
+        grouped = {(4, 16): Format.NVFP4, (4, 32): Format.MXFP4, (8, 32): Format.MXFP8}
+        name = grouped.get((bits or 0, weights.count("group_size") or 0))
+        found = Scheme(name) if name else None
+    elif kind == "float" and bits == 8:
+        static = bool(inputs) and not inputs.get("dynamic")
+        found = {
+            "block": Scheme(Format.FP8_BLOCK, weights.pair("block_structure") or (128, 128)),
+            "channel": Scheme(Format.FP8_CHANNEL),
+            "tensor": Scheme(Format.FP8_STATIC if static else Format.FP8_TENSOR),
+        }.get(strategy or "")
+    found = found or Scheme(Format.OTHER, label=f"{bits}-bit {kind} by {strategy}")
+    return found._replace(weight_only=not inputs)
+
+
+def _names_experts(name: str) -> bool:
+    return any(word in name.replace("shared_expert", "") for word in ("expert", "MoE"))
+
+
+def _commonest(schemes: Iterable[Scheme]) -> Scheme:
+    counted = collections.Counter(schemes).most_common(1)
+    return counted[0][0] if counted else _UNQUANTIZED

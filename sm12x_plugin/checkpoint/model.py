@@ -1,0 +1,80 @@
+"""A model's layers, from a Hugging Face config."""
+
+from collections.abc import Mapping
+from typing import Any, NamedTuple
+
+from sm12x_plugin.checkpoint.fields import CheckpointError, Fields
+from sm12x_plugin.checkpoint.formats import Scheme, schemes_of
+
+
+class Experts(NamedTuple):
+    scheme: Scheme
+    number: int
+    top_k: int
+    inner: int
+    activation: str
+
+
+class Model(NamedTuple):
+    architecture: str
+    model_type: str
+    dtype: str
+    producer: str
+    hidden: int | None
+    dense: Scheme
+    # The inner widths of the dense MLPs and shared experts, which tensor parallelism splits.
+    mlp_widths: tuple[int, ...]
+    experts: Experts | None
+    # Sparse attention, as in DeepSeek-V3.2 and V4.
+    has_indexer: bool
+
+
+def describe(config: Mapping[str, Any], modelopt: Mapping[str, Any] | None = None) -> Model:
+    """`modelopt` is hf_quant_config.json, where older ModelOpt exports state their format."""
+    top = Fields(config)
+    outer = top.section("thinker_config") + top
+    fields = outer.section("text_config", "llm_config", "language_config") + outer
+    model_type, architectures = fields.text("model_type"), (top + fields).texts("architectures")
+    if not (model_type or architectures):
+        raise CheckpointError("it has neither model_type nor architectures, so is no model config")
+    quantization = (top + fields).section("quantization_config", "compression_config")
+    producer, dense, expert_scheme = schemes_of(fields, quantization + Fields(modelopt or {}))
+    experts = _experts(fields, expert_scheme)
+    return Model(
+        architecture=architectures[0] if architectures else model_type or "",
+        model_type=model_type or "",
+        dtype=fields.text("dtype", "torch_dtype") or "bfloat16",
+        producer=producer,
+        hidden=fields.count("hidden_size"),
+        dense=dense,
+        mlp_widths=_mlp_widths(fields, experts),
+        experts=experts,
+        has_indexer=fields.get("index_topk") is not None,
+    )
+
+
+def _experts(fields: Fields, scheme: Scheme) -> Experts | None:
+    number = fields.count("n_routed_experts", "num_local_experts", "num_experts", "moe_num_experts")
+    if number is None:
+        return None
+    top_k = fields.count(
+        "num_experts_per_tok", "num_experts_per_token", "experts_per_token", "top_k_experts",
+        "moe_top_k", "moe_topk", "moe_k",
+    )  # fmt: skip
+    inner = fields.count("moe_intermediate_size", "expert_intermediate_size", "intermediate_size")
+    if not (top_k and inner and fields.count("hidden_size")):
+        raise CheckpointError(
+            f"it has {number} experts, but lacks hidden_size, moe_intermediate_size or "
+            "num_experts_per_tok"
+        )
+    activation = fields.text("mlp_hidden_act", "hidden_act", "hidden_activation") or "silu"
+    return Experts(scheme, number, top_k, inner, activation)
+
+
+def _mlp_widths(fields: Fields, experts: Experts | None) -> tuple[int, ...]:
+    widths = [fields.count("shared_expert_intermediate_size")]
+    if experts is None or fields.count("first_k_dense_replace"):
+        widths.append(fields.count("intermediate_size"))
+    if experts and (shared := fields.count("n_shared_experts")):
+        widths.append(shared * experts.inner)
+    return tuple(sorted({width for width in widths if width}))

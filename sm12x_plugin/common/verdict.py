@@ -1,0 +1,60 @@
+"""How a kernel variant is judged against its op's reference."""
+
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+import torch
+
+# On exact inputs only the output's own rounding differs: 2 ** -8 a value in bfloat16.
+TOLERANCE = 0.02
+
+# Either op's: a named tuple with a `block_scaled_mma` field.
+Plan = Any
+
+
+class Verdict(NamedTuple):
+    plan: Plan
+    error: float
+    # Why the variant did not run at all.
+    failure: str | None = None
+
+    @property
+    def passed(self) -> bool:
+        return self.error <= TOLERANCE
+
+    def __str__(self) -> str:
+        return f"{self.plan}: {self.failure or f'error {self.error:.2g}, limit {TOLERANCE}'}"
+
+
+class Audit(NamedTuple):
+    verdicts: list[Verdict]
+    # For each plan that the planner can choose, the variant that passed, if one did.
+    trusted: dict[Plan, Plan]
+
+    def judge(
+        self, plan: Plan, run: Callable[[Plan], torch.Tensor], expected: torch.Tensor
+    ) -> None:
+        """Where the block-scaled MMA fails, the same plan is tried with the plain one."""
+        for variant in dict.fromkeys([plan, plan._replace(block_scaled_mma=False)]):
+            self.verdicts.append(_compare(variant, run, expected))
+            if self.verdicts[-1].passed:
+                self.trusted[plan] = variant
+                return
+
+
+def worst_row_error(actual: torch.Tensor, expected: torch.Tensor) -> float:
+    """The largest relative L2 error of a row. One figure for the batch would hide a bad row."""
+    distance = (actual.double() - expected.double()).norm(dim=-1)
+    relative = torch.where(distance == 0, 0, distance / expected.double().norm(dim=-1))
+    return relative.nan_to_num(nan=torch.inf, posinf=torch.inf).max().item()
+
+
+def _compare(plan: Plan, run: Callable[[Plan], torch.Tensor], expected: torch.Tensor) -> Verdict:
+    try:
+        actual = run(plan)
+    except torch.OutOfMemoryError:
+        raise
+    except Exception as error:  # Triton's compiler and launcher share no exception type.
+        last_line = str(error).strip().rpartition("\n")[2]
+        return Verdict(plan, torch.inf, f"{type(error).__name__}: {last_line}")
+    return Verdict(plan, worst_row_error(actual, expected))

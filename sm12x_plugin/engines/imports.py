@@ -1,0 +1,53 @@
+"""Waits for an engine to import a module itself.
+
+Importing one early would slow every process of the engine's, enabled or not, and some read
+settings as they load that the engine has yet to resolve.
+"""
+
+import importlib.abc
+import sys
+from collections.abc import Callable, Sequence
+from importlib.machinery import ModuleSpec
+from types import ModuleType
+from typing import Any
+
+Action = Callable[[], object]
+
+
+def when_imported(module: str, action: Action) -> None:
+    """Call `action` now if the module is loaded, and otherwise before its importer goes on."""
+    if module in sys.modules:
+        action()
+        return
+    _watcher.actions.setdefault(module, []).append(action)
+    if _watcher not in sys.meta_path:
+        sys.meta_path.insert(0, _watcher)
+
+
+class _Watcher(importlib.abc.MetaPathFinder):
+    def __init__(self) -> None:
+        self.actions: dict[str, list[Action]] = {}
+
+    def find_spec(
+        self, name: str, path: Sequence[str] | None, target: ModuleType | None = None
+    ) -> ModuleSpec | None:
+        if name not in self.actions:
+            return None
+        specs = (
+            other.find_spec(name, path, target) for other in sys.meta_path if other is not self
+        )
+        spec = next(filter(None, specs), None)
+        if spec is not None:
+            loader: Any = spec.loader
+            execute = loader.exec_module
+
+            def execute_then_act(module: ModuleType) -> None:
+                execute(module)
+                for action in self.actions.pop(module.__name__, []):
+                    action()
+
+            loader.exec_module = execute_then_act
+        return spec
+
+
+_watcher = _Watcher()

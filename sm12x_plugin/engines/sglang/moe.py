@@ -1,0 +1,128 @@
+"""SGLang's `fused_experts_impl`, on our kernels."""
+
+import functools
+import inspect
+import logging
+from collections.abc import Callable
+from typing import Any
+
+import torch
+
+from sm12x_plugin.engines.sglang import worker
+from sm12x_plugin.engines.sglang.log import log_once
+from sm12x_plugin.engines.trust import Trust
+from sm12x_plugin.moe.execute import execute
+from sm12x_plugin.moe.layer import SILU_THEN_CLAMP, Activation, Batch, Layer
+from sm12x_plugin.moe.validate import parse_activation, parse_block_shape, validate
+from sm12x_plugin.policy import ops
+
+Call = dict[str, Any]
+
+trust = Trust(log_once, ours="the plugin's kernels", theirs="SGLang's Triton kernel")
+
+# Any other argument, such as one that a later SGLang adds, has to be at its default.
+_HONOURED = frozenset({
+    "hidden_states", "w1", "w2", "topk_weights", "topk_ids", "inplace", "use_fp8_w8a8",
+    "per_channel_quant", "w1_scale", "w2_scale", "a1_scale", "a2_scale", "block_shape",
+    "w2_block_shape", "activation", "gemm1_alpha", "gemm1_limit", "swiglu_limit",
+    "gate_up_interleaved", "apply_router_weight_on_input", "routed_scaling_factor", "no_combine",
+    "no_combine_keep_router_weight",
+    # Only a promise that no id is -1. Ours are skipped either way.
+    "filter_expert",
+})  # fmt: skip
+_signature = functools.cache(inspect.signature)
+
+
+def try_fused_experts(
+    original: Callable[..., Any], args: tuple[Any, ...], kwargs: Call, options: ops.Options
+) -> torch.Tensor | None:
+    """The layer's output, or None, with nothing written, if SGLang's kernel is to compute it."""
+    try:
+        call = _bind(original, args, kwargs)
+        x = call["hidden_states"]
+        if problem := ops.card_problem(worker.capability_of(x), options) or _problem(call):
+            raise ValueError(problem)
+        layer, batch = _layer(call), _batch(call)
+        validate(layer, batch, x if call["inplace"] else None)
+    except (TypeError, ValueError, KeyError, AttributeError, ImportError) as error:
+        log_once(logging.WARNING, f"SGLang's own kernel runs this MoE layer: {error}")
+        return None
+    out = x if call["inplace"] else torch.empty_like(batch.x)
+    if len(x):
+        if (plan := trust.moe_plan(layer, batch)) is None:
+            return None
+        execute(layer, batch, out, plan)
+    return out.unflatten(0, call["topk_ids"].shape) if call["no_combine"] else out
+
+
+def _bind(original: Callable[..., Any], args: tuple[Any, ...], kwargs: Call) -> Call:
+    signature = _signature(original)
+    bound = signature.bind(*args, **kwargs)
+    for name, value in bound.arguments.items():
+        default = signature.parameters[name].default
+        if name not in _HONOURED and not (type(value) is type(default) and value == default):
+            shown = name if isinstance(value, torch.Tensor) else f"{name}={value!r}"
+            raise ValueError(f"kernel does not support {shown}")
+    bound.apply_defaults()
+    return bound.arguments
+
+
+def _problem(call: Call) -> str | None:
+    from sglang.srt.distributed.device_communicators import pynccl_allocator
+
+    if not call["use_fp8_w8a8"]:
+        return "its weights are not FP8"
+    if call.get("w2_block_shape") not in (None, call["block_shape"]):
+        return "kernel does not support a w2_block_shape of its own"
+    if call["no_combine"] and call["inplace"]:
+        return "no_combine cannot be in place"
+    allocates = not (call["inplace"] or call["no_combine"])
+    if allocates and pynccl_allocator.is_symmetric_memory_enabled():
+        return "kernel does not allocate its output in symmetric memory"
+    return worker.determinism_problem()
+
+
+def _layer(call: Call) -> Layer:
+    factor = call["routed_scaling_factor"]
+    return Layer(
+        call["w1"],
+        call["w2"],
+        call["w1_scale"],
+        call["w2_scale"],
+        block=parse_block_shape(call["block_shape"]),
+        per_token=call["per_channel_quant"],
+        a1_scale=call["a1_scale"],
+        a2_scale=call["a2_scale"],
+        activation=_activation(call),
+        weight_gate_up=call["apply_router_weight_on_input"],
+        output_scale=None if call["no_combine"] or factor in (None, 1) else float(factor),
+    )
+
+
+def _activation(call: Call) -> Activation:
+    name, alpha = call["activation"], call["gemm1_alpha"]
+    gemm1_limit, swiglu_limit = call["gemm1_limit"], call["swiglu_limit"]
+    if alpha is None and gemm1_limit is None:
+        # The op always rounds the activated gate, which is all that "silu_rounded" asks.
+        plain = name == "silu_rounded" and swiglu_limit is None
+        return parse_activation("silu" if plain else name, swiglu_limit, None, None)
+    if name != "silu" or swiglu_limit is not None or gemm1_limit is None:
+        raise ValueError(f"kernel does not support this mix of limits and alpha for {name}")
+    if alpha is None:
+        return parse_activation(name, gemm1_limit, None, None)._replace(name=SILU_THEN_CLAMP)
+    if call["gate_up_interleaved"]:
+        raise ValueError("kernel does not support interleaved gate and up rows")
+    return parse_activation(name, gemm1_limit, alpha, 1)
+
+
+def _batch(call: Call) -> Batch:
+    x, weights, ids = call["hidden_states"], call["topk_weights"], call["topk_ids"]
+    if not call["no_combine"]:
+        return Batch(x, weights.contiguous(), ids.contiguous())
+    # Each route becomes a token with one expert, which leaves nothing to sum.
+    weighted = call["apply_router_weight_on_input"] or call.get("no_combine_keep_router_weight")
+    return Batch(
+        x.repeat_interleave(ids.shape[1], dim=0),
+        weights.reshape(-1, 1).contiguous() if weighted else None,
+        ids.reshape(-1, 1).contiguous(),
+    )

@@ -1,0 +1,17 @@
+"""What a scheduler process knows of its own card and settings."""
+
+import torch
+
+from sm12x_plugin.common.capability import Capability
+
+
+def capability_of(tensor: torch.Tensor) -> Capability:
+    return torch.cuda.get_device_capability(tensor.device.index)
+
+
+def determinism_problem() -> str | None:
+    from sglang.srt.batch_invariant_ops import is_batch_invariant_mode_enabled
+
+    if is_batch_invariant_mode_enabled():
+        return "deterministic inference is on, and the order of a sum depends on the batch size"
+    return None

@@ -1,0 +1,65 @@
+"""The start-up check: an engine runs only the variants that matched the reference on this card."""
+
+import logging
+from collections.abc import Callable, Hashable
+from dataclasses import dataclass, field
+
+import torch
+
+from sm12x_plugin.common.device import device_of
+from sm12x_plugin.common.verdict import Audit, Plan
+from sm12x_plugin.engines.log import Log
+from sm12x_plugin.moe import execute as moe_execute
+from sm12x_plugin.moe import layer as moe_layer
+from sm12x_plugin.moe import plan as moe_plan
+from sm12x_plugin.moe import selfcheck as moe_selfcheck
+
+
+@dataclass
+class Trust:
+    """Each method gives the planner's choice, or its stand-in, or None for the engine's kernel."""
+
+    log: Log
+    # What the log calls our kernels in this engine, and the engine's own.
+    ours: str
+    theirs: str
+    # By call signature, so that a model's identical layers are checked once.
+    checked: dict[Hashable, dict[Plan, Plan]] = field(default_factory=dict)
+
+    def moe_plan(self, layer: moe_layer.Layer, batch: moe_layer.Batch) -> moe_plan.Plan | None:
+        def check() -> dict[Plan, Plan]:
+            experts, hidden, inner = layer.w2.shape
+            scheme = layer.quantization(layer.a1_scale).value
+            which = f"FP8 MoE (E={experts}, H={hidden}, I={inner}, {scheme} scales)"
+            return self._report(which, moe_selfcheck.audit(layer, batch))
+
+        tokens, top_k = batch.topk_ids.shape
+        plan = moe_plan.plan_for(layer.shape(top_k), tokens, device_of(batch.x.device))
+        return self._trusted(moe_execute.signature(layer, batch), batch.x, check).get(plan)
+
+    def _trusted(
+        self, key: Hashable, x: torch.Tensor, check: Callable[[], dict[Plan, Plan]]
+    ) -> dict[Plan, Plan]:
+        if key not in self.checked:
+            if x.is_cuda and torch.cuda.is_current_stream_capturing():
+                message = f"{self.theirs} runs a layer that was captured before it was checked"
+                self.log(logging.WARNING, message)
+                return {}
+            self.checked[key] = check()
+        return self.checked[key]
+
+    def _report(self, which: str, audit: Audit) -> dict[Plan, Plan]:
+        verdicts, trusted = audit
+        for verdict in verdicts:
+            if not verdict.passed:
+                plain = verdict.plan._replace(block_scaled_mma=False)
+                instead = plain if plain in trusted.values() else self.theirs
+                self.log(
+                    logging.ERROR,
+                    f"SELF-CHECK FAILED on this GPU for {which}. {verdict}. That variant will "
+                    f"never run; {instead} takes its batches. Please report this.",
+                )
+        if trusted:
+            variants = ", ".join(map(str, trusted.values()))
+            self.log(logging.INFO, f"{which} runs on {self.ours}; self-check passed for {variants}")
+        return trusted

@@ -1,0 +1,132 @@
+"""Keeps vLLM from choosing linear kernels that the card cannot run."""
+
+import functools
+import logging
+from collections.abc import Callable
+from typing import Any
+
+from sm12x_plugin.common.capability import is_sm12x
+from sm12x_plugin.engines import source
+from sm12x_plugin.engines.hooks import Hook
+from sm12x_plugin.engines.vllm import card
+from sm12x_plugin.engines.vllm.log import log_once
+from sm12x_plugin.engines.vllm.switch import current_options, was_enabled
+from sm12x_plugin.policy import gates
+
+LINEAR = "vllm.model_executor.kernels.linear"
+_BMM_PARAMETERS = ("A", "B", "A_scale", "B_scale", "dtype", "out", "backend")
+
+KERNELS = {
+    "FlashInferTrtllmNvFp4LinearKernel": gates.TRTLLM_FP4_GEMM,
+    "FlashInferCudnnNvFp4LinearKernel": gates.CUDNN_FP4_GEMM,
+    "FbgemmNvFp4LinearKernel": gates.FBGEMM_FP4_GEMM,
+    "FlashInferMxFp4LinearKernel": gates.CUTE_DSL_MXFP4_GEMM,
+    # vLLM checks these two itself. They are here for the message when one is forced.
+    "FlashInferCutlassNvFp4LinearKernel": gates.CUTLASS_FP4_GEMM,
+    "FlashInferB12xNvFp4LinearKernel": gates.B12X_FP4_GEMM,
+}
+
+
+def _narrow(
+    name: str, original: Callable[..., Any], cls: type, compute_capability: int | None = None
+) -> tuple[bool, str | None]:
+    supported, reason = original(cls, compute_capability)
+    if not supported or current_options() is None:
+        return supported, reason
+    if refusal := KERNELS[name].refusal(name, card.capability_asked_about(compute_capability)):
+        log_once(logging.INFO, f"gate: {refusal}")
+        return False, refusal
+    return supported, reason
+
+
+def _gate(module: str, name: str, reason: str, has_fault: Callable[[str], bool]) -> Hook:
+    kernel = f"{LINEAR}.{module}:{name}"
+    return Hook(
+        f"{kernel}.is_supported",
+        ("cls", "compute_capability"),
+        functools.partial(_narrow, name),
+        reason,
+        # A kernel that is not where it was may well have taken its fault along.
+        lambda: source.definition(f"{kernel}.is_supported") is None or has_fault(kernel),
+    )
+
+
+def _checks_no_capability(kernel: str) -> bool:
+    return not source.mentions(f"{kernel}.is_supported", "device_capability")
+
+
+def _sends_sm12x_to_cute_dsl(kernel: str) -> bool:
+    from_sm100_on = source.mentions(f"{kernel}.is_supported", "has_device_capability(100)")
+    return from_sm100_on and source.mentions(kernel, "backend='cute-dsl'")
+
+
+def _refuse_forced(original: Callable[..., Any], backend: str, kernels: list[type]) -> list[type]:
+    """vLLM would fail too, once the gates had spoken, but with no word of the card or a remedy."""
+    forced = original(backend, kernels)
+    if current_options() is None or not forced or any(k.__name__ not in KERNELS for k in forced):
+        return forced
+    capability = card.own_capability()
+    refusals = [KERNELS[k.__name__].refusal(k.__name__, capability) for k in forced]
+    if not all(refusals):
+        return forced
+    raise ValueError(
+        f"sm12x: the linear backend {backend} does not work on {card.own_name()}. {refusals[0]}. "
+        "Use --linear-backend auto, or --linear-backend marlin for weight-only kernels."
+    )
+
+
+def _keep_on_cutlass(original: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+    """Hooked inside vLLM's custom op, so that fused and compiled calls arrive here too."""
+    import torch
+
+    call = dict(zip(_BMM_PARAMETERS, args, strict=False), **kwargs)
+    if call.get("backend") != "auto" or not was_enabled():
+        return original(*args, **kwargs)
+    # CUTLASS takes neither e5m2 nor a bias.
+    fits = call["A"].dtype == call["B"].dtype == torch.float8_e4m3fn and call.get("bias") is None
+    if not (fits and is_sm12x(card.own_capability(call["A"].device.index))):
+        return original(*args, **kwargs)
+    log_once(logging.INFO, "gate: FlashInfer's FP8 GEMM stays on CUTLASS, away from cuBLASLt")
+    return original(**call | {"backend": "cutlass"})
+
+
+def _lets_flashinfer_choose() -> bool:
+    caller = "vllm.utils.flashinfer:flashinfer_scaled_fp8_mm"
+    steers_sm12x = source.mentions(caller, "is_device_capability_family(120)")
+    return source.definition(caller) is None or (
+        source.mentions(caller, "'auto'") and not steers_sm12x
+    )
+
+
+_UNCHECKED = "{} NVFP4 GEMM is accepted on every card"
+MXFP4 = _gate(
+    "mxfp4.flashinfer",
+    "FlashInferMxFp4LinearKernel",
+    "FlashInfer's MXFP4 GEMM is picked on sm_12x, where FlashInfer rejects the call",
+    _sends_sm12x_to_cute_dsl,
+)
+HOOKS = (
+    *(
+        _gate(f"nvfp4.{module}", name, _UNCHECKED.format(whose), _checks_no_capability)
+        for module, name, whose in (
+            ("flashinfer", "FlashInferTrtllmNvFp4LinearKernel", "TensorRT-LLM's"),
+            ("flashinfer", "FlashInferCudnnNvFp4LinearKernel", "cuDNN's"),
+            ("fbgemm", "FbgemmNvFp4LinearKernel", "FBGEMM's"),
+        )
+    ),
+    MXFP4,
+    Hook(
+        f"{LINEAR}:_filter_kernels_by_backend",
+        ("backend", "kernels"),
+        _refuse_forced,
+        "a --linear-backend that the card cannot run is refused, naming one that it can",
+    ),
+    Hook(
+        # The name that vLLM imports. The function reads its own attributes under its first name.
+        "flashinfer:bmm_fp8",
+        _BMM_PARAMETERS,
+        _keep_on_cutlass,
+        "FlashInfer may tune its FP8 GEMM onto cuBLASLt, which has failed on sm_120",
+        _lets_flashinfer_choose,
+    ),
+)

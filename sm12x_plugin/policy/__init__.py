@@ -1,0 +1,1 @@
+"""What may run on which card, and why. Both engines and doctor decide with this, and only this."""

@@ -1,0 +1,82 @@
+"""Other libraries' kernels, and the capabilities that each runs on.
+
+Capabilities are listed, never compared: sm_90, sm_100 and sm_120 each have tensor core
+instructions that the others lack.
+"""
+
+from dataclasses import dataclass
+
+from sm12x_plugin.common.capability import Capability, dotted
+
+_DATACENTER_BLACKWELL = ((10, 0), (10, 3), (10, 7))
+_SM12X = ((12, 0), (12, 1))
+_WITH_FP4 = (*_DATACENTER_BLACKWELL, (11, 0), *_SM12X)
+_KNOWN = ((7, 0), (7, 5), (8, 0), (8, 6), (8, 7), (8, 9), (9, 0), *_WITH_FP4)
+
+
+@dataclass(frozen=True)
+class Kernel:
+    capabilities: tuple[Capability, ...]
+    why: str
+    # Its name in `flashinfer.mm_fp4`, whose answer for the installed version replaces the list.
+    fp4_backend: str | None = None
+    # Where FlashInfer lists the backend, and then rejects the call that the engine makes.
+    rejected_on: tuple[Capability, ...] = ()
+
+    def runs_on(self, capability: Capability, *, ask_flashinfer: bool = True) -> bool:
+        """Doctor does not ask, as importing FlashInfer takes longer than all of its report."""
+        if capability in self.rejected_on:
+            return False
+        answer = self._flashinfer_supports(capability) if ask_flashinfer else None
+        return capability in self.capabilities if answer is None else answer
+
+    def refusal(
+        self, name: str, capability: Capability, *, ask_flashinfer: bool = True
+    ) -> str | None:
+        """Why the kernel, which the engine knows by this name, cannot run on the card."""
+        if self.runs_on(capability, ask_flashinfer=ask_flashinfer):
+            return None
+        needed = (dotted(c) for c in _KNOWN if self.runs_on(c, ask_flashinfer=ask_flashinfer))
+        return (
+            f"{name} cannot run on capability {dotted(capability)}: it needs one of "
+            f"{', '.join(needed)} ({self.why})"
+        )
+
+    def _flashinfer_supports(self, capability: Capability) -> bool | None:
+        if self.fp4_backend is None:
+            return None
+        try:
+            from flashinfer import mm_fp4
+
+            return bool(
+                mm_fp4.is_backend_supported(self.fp4_backend, 10 * capability[0] + capability[1])
+            )
+        except Exception:  # It is missing, too old to say, or fails to load on this machine.
+            return None
+
+
+_NO_FP4 = "earlier cards have no FP4 tensor cores"
+_TCGEN05 = "it is built on tcgen05 instructions, which only those cards have"
+
+TRTLLM_FP4_GEMM = Kernel(_DATACENTER_BLACKWELL, _TCGEN05, "trtllm")
+CUDNN_FP4_GEMM = Kernel(_WITH_FP4, _NO_FP4, "cudnn")
+CUTLASS_FP4_GEMM = Kernel(_WITH_FP4, _NO_FP4, "cutlass")
+B12X_FP4_GEMM = Kernel(_SM12X, "it is built on instructions that only those cards have", "b12x")
+FBGEMM_FP4_GEMM = Kernel(_WITH_FP4, _NO_FP4)
+CUTE_DSL_NVFP4_GEMM = Kernel(
+    (*_DATACENTER_BLACKWELL, *_SM12X), "FlashInfer has it for no other card", "cute-dsl"
+)
+CUTE_DSL_MXFP4_GEMM = Kernel(
+    _DATACENTER_BLACKWELL,
+    "FlashInfer's CuTe DSL GEMM takes only NVFP4 on sm_12x, and nothing on other cards",
+    "cute-dsl",
+    rejected_on=_SM12X,
+)
+TRTLLM_MOE = Kernel(_DATACENTER_BLACKWELL, _TCGEN05)
+CUTE_DSL_MOE = Kernel(_DATACENTER_BLACKWELL, _TCGEN05)
+FLASHINFER_MXFP4_MOE = Kernel(
+    ((9, 0), *_DATACENTER_BLACKWELL, *_SM12X), "FlashInfer has it for no other card"
+)
+CUTLASS_NVFP4_MOE = Kernel(_WITH_FP4, _NO_FP4)
+MARLIN_NVFP4 = Kernel(tuple(c for c in _KNOWN if c >= (8, 0)), "it needs bfloat16 tensor cores")
+SGLANG_MXFP8_MOE = Kernel(_DATACENTER_BLACKWELL, "SGLang lays the weights out for no other card")

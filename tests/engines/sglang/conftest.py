@@ -1,0 +1,49 @@
+"""Real SGLang on a fake card, in this process and in those that it starts."""
+
+import logging
+import os
+import runpy
+from pathlib import Path
+
+import pytest
+
+from tests.engines.processes import ROOT, patches_for, run_fresh
+
+_FAKE_CARD = Path(__file__).parent / "fake_card"
+os.environ.update(FAKE_CARD="12.0", HF_HUB_OFFLINE="1")
+runpy.run_path(str(_FAKE_CARD / "sitecustomize.py"))
+collect_ignore = [] if patches_for("sglang") else ["test_patches.py"]
+
+
+def on_card(card, function, *args, first_on_path=None, **environment):
+    environment["FAKE_CARD"] = card
+    return run_fresh(_FAKE_CARD, environment, function, *args, first_on_path=first_on_path)
+
+
+@pytest.fixture
+def child_environment():
+    return os.environ | {"PYTHONPATH": f"{_FAKE_CARD}{os.pathsep}{ROOT}", "SM12X_PLUGIN": "0"}
+
+
+@pytest.fixture(scope="session")
+def scheduler(tmp_path_factory):
+    """This process as a scheduler is when it builds its model, with the plugin not enabled."""
+    from tests.engines.sglang.launches import become_scheduler
+    from tests.formats import write_format
+
+    become_scheduler(write_format(tmp_path_factory.mktemp("model"), "block"))
+
+
+@pytest.fixture
+def enabled(scheduler, monkeypatch):
+    monkeypatch.setenv("SM12X_PLUGIN", "1")
+
+
+@pytest.fixture
+def log(caplog):
+    """A function that returns the plugin's lines so far."""
+    from sm12x_plugin.engines.sglang.log import log_once
+
+    log_once.cache_clear()
+    caplog.set_level(logging.INFO, "sglang.sm12x_plugin")
+    return lambda: [line for line in caplog.messages if line.startswith("sm12x:")]

@@ -1,0 +1,251 @@
+"""SGLang's MoeRunner, down to our kernels in the interpreter."""
+
+import dataclasses
+import inspect
+
+import pytest
+import torch
+import torch.nn.functional as F
+
+from sm12x_plugin.engines.sglang import moe as adapter
+from sm12x_plugin.engines.sglang import selection
+from sm12x_plugin.moe import selfcheck
+from sm12x_plugin.moe.execute import execute
+from sm12x_plugin.moe.layer import SILU_THEN_CLAMP, Activation, Shape
+from sm12x_plugin.moe.reference import _activate, reference_moe
+from sm12x_plugin.moe.synthetic import SCHEMES
+from tests.layers import assert_rows_match, exact_case, worst_row_error
+
+SHAPE = Shape(4, 2, 128, 32)
+
+
+class ReachedStockError(Exception):
+    pass
+
+
+@pytest.fixture
+def stock(scheduler, monkeypatch):
+    """SGLang's module, whose ops now take CPU tensors and whose own kernel says it was reached."""
+    from sglang.srt.layers.moe.moe_runner.triton_utils import fused_moe
+
+    def on_cpu(op):
+        cuda = torch.DispatchKeySet(torch.DispatchKey.CUDA)
+        return lambda *args, **kwargs: op.default.redispatch(cuda, *args, **kwargs)
+
+    def needs_a_card(*args, **kwargs):
+        raise ReachedStockError
+
+    for name in ("inplace_fused_experts", "outplace_fused_experts"):
+        monkeypatch.setattr(fused_moe, name, on_cpu(getattr(torch.ops.sglang, name)))
+    monkeypatch.setattr(fused_moe, "_prepare_fused_moe_run", needs_a_card)
+    monkeypatch.setattr(adapter.trust, "checked", {})
+    return fused_moe
+
+
+@pytest.fixture
+def run(stock):
+    from tests.sglang_layers import runner_for
+
+    def through_the_runner(layer, batch, **changes):
+        runner = runner_for(layer, batch.topk_ids.shape[1], **changes)
+        return runner(batch._replace(x=batch.x.clone()))
+
+    return through_the_runner
+
+
+def assert_both_paths_match(run, layer, batch, expect, **changes):
+    for tokens in (1, len(batch.x)):
+        part = batch._make(tensor[:tokens] for tensor in batch)
+        assert_rows_match(run(layer, part, **changes), expect(part))
+
+
+def test_the_hook_went_through_sglangs_registry(stock):
+    from sglang.srt.plugins.hook_registry import HookRegistry
+
+    assert selection.MOE.target.replace(":", ".") in HookRegistry._patched
+
+
+def test_installed_but_not_enabled_changes_nothing(run, log):
+    with pytest.raises(ReachedStockError):
+        run(*exact_case(SHAPE, "block", 3))
+    assert log() == []
+
+
+@pytest.mark.parametrize("scheme", SCHEMES)
+def test_each_scheme(enabled, run, log, scheme):
+    layer, batch = exact_case(SHAPE, scheme, 5)
+    assert_both_paths_match(run, layer, batch, lambda part: reference_moe(layer, part))
+    assert ["self-check passed for decode, prefill-16" in line for line in log()] == [True]
+
+
+@pytest.mark.parametrize("inplace", [True, False])
+def test_in_place_or_not(enabled, stock, inplace):
+    from tests.sglang_layers import runner_for
+
+    layer, batch = exact_case(SHAPE, "block", 3)
+    before, expected = batch.x.clone(), reference_moe(layer, batch)
+    output = runner_for(layer, 2, inplace=inplace)(batch)
+    assert_rows_match(output, expected)
+    assert torch.equal(batch.x, output if inplace else before)
+
+
+def test_the_routed_scaling_factor(enabled, run):
+    layer, batch = exact_case(SHAPE, "block", 3)
+    expect = lambda part: reference_moe(layer, part) * 2.5  # noqa: E731
+    assert_both_paths_match(run, layer, batch, expect, routed_scaling_factor=2.5)
+
+
+@pytest.mark.parametrize("keep_weight", [False, True])
+def test_no_combine_gives_each_route_without_the_factor(enabled, run, keep_weight):
+    layer, batch = exact_case(SHAPE, "block", 3)
+    batch.topk_ids[1, 0] = -1
+    weights = batch.topk_weights if keep_weight else torch.ones_like(batch.topk_weights)
+    slots = [batch._make((batch.x, weights[:, [n]], batch.topk_ids[:, [n]])) for n in range(2)]
+    expected = torch.stack([reference_moe(layer, slot) for slot in slots], dim=1)
+    changes = dict(no_combine=True, inplace=False, routed_scaling_factor=2.5)
+    changes |= {"no_combine_keep_router_weight": True} if keep_weight else {}
+    assert_rows_match(run(layer, batch, **changes), expected)
+
+
+def test_a_fused_shared_expert_is_one_more_column(enabled, run):
+    layer, batch = exact_case(Shape(5, 3, 128, 32), "block", 3)
+    batch.topk_ids[:, -1], batch.topk_weights[:, -1] = 4, 1 / 2.5
+    routed = reference_moe(layer, batch._make((batch.x, *(t[:, :2] for t in batch[1:]))))
+    shared = reference_moe(layer, batch._make((batch.x, None, batch.topk_ids[:, 2:])))
+    actual = run(layer, batch, num_fused_shared_experts=1, routed_scaling_factor=2.5)
+    assert_rows_match(actual, routed * 2.5 + shared)
+
+
+@pytest.mark.parametrize("experts", [4, 8], ids=["filter_expert off", "expert parallel"])
+def test_ids_are_local_and_minus_one_adds_nothing(enabled, run, experts):
+    layer, batch = exact_case(SHAPE, "block", 3)
+    batch.topk_ids[0, 1] = batch.topk_ids[2] = -1
+    expect = lambda part: reference_moe(layer, part)  # noqa: E731
+    assert_both_paths_match(run, layer, batch, expect, num_experts=experts)
+    assert not run(layer, batch, num_experts=experts)[2].any()
+
+
+def test_a_router_weight_on_the_input_scales_gate_and_up(enabled, run):
+    layer, batch = exact_case(SHAPE, "block", 3)
+    batch.topk_weights[:] = torch.tensor([0.5, 0.125])
+
+    def expect(part):
+        x, weights, ids = part
+        slots = (part._make((x * weights[0, n].item(), None, ids[:, [n]])) for n in range(2))
+        return sum(reference_moe(layer, slot) for slot in slots)
+
+    assert_both_paths_match(run, layer, batch, expect, apply_router_weight_on_input=True)
+    assert worst_row_error(expect(batch), reference_moe(layer, batch)) > 0.2
+
+
+@pytest.mark.parametrize(
+    ("changes", "activation"),
+    [
+        (dict(swiglu_limit=1.0), Activation(limit=1.0)),
+        (dict(gemm1_clamp_limit=1.0), Activation(SILU_THEN_CLAMP, 1.0)),
+        (
+            dict(gemm1_alpha=1.702, gemm1_clamp_limit=7.0, gate_up_interleaved=False),
+            Activation("silu", 7.0, 1.702, 1.0),
+        ),
+        (dict(activation="gelu"), Activation("gelu")),
+        (dict(activation="silu_rounded"), Activation()),
+    ],
+    ids=["clamp, then silu", "silu, then clamp", "alpha", "gelu", "silu_rounded"],
+)
+def test_activations(enabled, run, changes, activation):
+    layer, batch = exact_case(SHAPE, "channel", 3)
+    meant = dataclasses.replace(layer, activation=activation)
+    assert_both_paths_match(run, layer, batch, lambda part: reference_moe(meant, part), **changes)
+
+
+def test_the_reference_clamps_as_sglangs_own_formulas_do(stock):
+    gate_up = torch.linspace(-30, 30, 4096).view(-1, 16)[:, torch.randperm(16)]
+    gate, up = gate_up.roll(100, 0).chunk(2, dim=1)[0], gate_up.chunk(2, dim=1)[1]
+    gate_up = torch.cat([gate, up], dim=1)
+    for activation, expected in {
+        Activation(SILU_THEN_CLAMP, 2.0): inspect.unwrap(stock._swiglu_silu_clamp_mul)(
+            gate_up, 2.0
+        ),
+        Activation(limit=2.0): F.silu(gate.clamp(max=2)) * up.clamp(-2, 2),
+        Activation("silu", 7.0, 1.702, 1.0): inspect.unwrap(
+            stock.swiglu_no_interleaved_with_alpha_and_limit
+        )(gate_up, 1.702, 7.0),
+    }.items():
+        torch.testing.assert_close(_activate(gate_up, activation), expected)
+
+
+def test_an_empty_batch(enabled, run):
+    layer, batch = exact_case(SHAPE, "block", 1)
+    assert run(layer, batch._make(tensor[:0] for tensor in batch)).shape == (0, 128)
+
+
+@pytest.mark.parametrize(
+    ("changes", "reason"),
+    [
+        (dict(quant=dict(b2=torch.ones(4, 128))), "b2"),
+        (dict(quant=dict(use_fp8_w8a8=False)), "not FP8"),
+        (dict(quant=dict(block_shape=[128, 16])), "block_shape"),
+        (dict(is_gated=False), "is_gated=False"),
+        (dict(activation="situ"), "situ"),
+        (dict(gemm1_alpha=1.702, gemm1_clamp_limit=7.0), "interleaved"),
+        (dict(gemm1_clamp_limit=7.0, swiglu_limit=10.0), "mix of limits"),
+    ],
+    ids=lambda value: value if isinstance(value, str) else "",
+)
+def test_a_declined_layer_goes_to_sglang_with_one_line(enabled, run, log, changes, reason):
+    for _ in range(2):
+        with pytest.raises(ReachedStockError):
+            run(*exact_case(SHAPE, "block", 3), **changes)
+    assert [reason in line for line in log()] == [True]
+
+
+def test_an_argument_from_a_later_sglang_is_declined_unless_at_its_default(enabled, stock, log):
+    signature = inspect.signature(stock.fused_experts_impl)
+    novel = inspect.Parameter("novel", inspect.Parameter.KEYWORD_ONLY, default=1)
+
+    def later(*args, **kwargs):
+        return "stock"
+
+    later.__signature__ = signature.replace(parameters=[*signature.parameters.values(), novel])
+    layer, (x, weights, ids) = exact_case(SHAPE, "tensor", 1)
+    call = later, x, layer.w13, layer.w2, weights, ids
+    named = dict(use_fp8_w8a8=True, w1_scale=layer.w13_scale, w2_scale=layer.w2_scale)
+    assert isinstance(selection.MOE.around(*call, **named, novel=1), torch.Tensor)
+    assert selection.MOE.around(*call, **named, novel=2) == "stock"
+    assert "novel=2" in log()[-1]
+
+
+def test_deterministic_inference_is_left_to_sglang(enabled, run, log, monkeypatch):
+    from sglang.srt.batch_invariant_ops import batch_invariant_ops
+
+    monkeypatch.setattr(batch_invariant_ops, "_batch_invariant_MODE", True)
+    with pytest.raises(ReachedStockError):
+        run(*exact_case(SHAPE, "block", 3))
+    assert "deterministic" in log()[0]
+
+
+@pytest.mark.parametrize(
+    ("card", "force", "taken"), [("9.0", "0", False), ("9.0", "1", True), ("8.6", "1", False)]
+)
+def test_other_cards_need_force_and_fp8(enabled, run, log, monkeypatch, card, force, taken):
+    monkeypatch.setenv("FAKE_CARD", card)
+    monkeypatch.setenv("SM12X_FORCE", force)
+    layer, batch = exact_case(SHAPE, "tensor", 1)
+    if taken:
+        assert_rows_match(run(layer, batch), reference_moe(layer, batch))
+    else:
+        with pytest.raises(ReachedStockError):
+            run(layer, batch)
+        assert f"capability {card}" in log()[0]
+
+
+def test_a_variant_that_fails_the_self_check_never_serves(enabled, run, log, monkeypatch):
+    def faulty_card(layer, batch, out, plan):
+        return execute(layer, batch, out, plan) * (2 if plan.decode else 1)
+
+    monkeypatch.setattr(selfcheck, "execute", faulty_card)
+    layer, batch = exact_case(SHAPE, "block", 3)
+    assert_rows_match(run(layer, batch), reference_moe(layer, batch))
+    with pytest.raises(ReachedStockError):
+        run(layer, batch._make(tensor[:1] for tensor in batch))
+    assert "SELF-CHECK FAILED" in log()[0]

@@ -1,0 +1,99 @@
+"""A config-only checkpoint for each way in which a published one states its format."""
+
+import json
+
+from tests.checkpoints import QUANTIZATION_CONFIGS, compressed_tensors, write_config
+
+_BLOCK = QUANTIZATION_CONFIGS["block"]
+_UE8M0 = _BLOCK | {"scale_fmt": "ue8m0"}
+_V4 = dict(
+    model_type="deepseek_v4",
+    architectures=["DeepseekV4ForCausalLM"],
+    quantization_config=_UE8M0,
+    num_key_value_heads=1,
+    head_dim=512,
+    o_groups=8,
+    o_lora_rank=1024,
+    compress_ratios=[0, 4, 128],
+    sliding_window=128,
+    index_topk=512,
+    index_n_heads=64,
+    index_head_dim=128,
+    scoring_func="sqrtsoftplus",
+    swiglu_limit=10.0,
+    rope_scaling=dict(type="yarn", factor=16, original_max_position_embeddings=256),
+)
+
+
+def _grouped(layout, bits, size, weight_only=False):
+    nvfp4 = size == 16
+    weights = {
+        "num_bits": bits,
+        "type": "float",
+        "symmetric": True,
+        "group_size": size,
+        "strategy": "tensor_group" if nvfp4 else "group",
+        "scale_dtype": "torch.float8_e4m3fn" if nvfp4 else "torch.uint8",
+        "dynamic": False,
+    }
+    inputs = None if weight_only else weights | {"dynamic": "local" if nvfp4 else True}
+    group = {"targets": ["Linear"], "weights": weights, "input_activations": inputs}
+    return QUANTIZATION_CONFIGS["channel"] | {"format": layout, "config_groups": {"group_0": group}}
+
+
+def _compressed_blocks():
+    config = compressed_tensors("block", "group")
+    group = config["config_groups"]["group_0"]
+    group["weights"]["block_structure"] = [128, 128]
+    group["input_activations"]["group_size"] = 128
+    return config
+
+
+def _modelopt(algorithm, **more):
+    return {"quant_method": "modelopt", "quant_algo": algorithm, "ignore": ["lm_head"], **more}
+
+
+_QUANTIZED = QUANTIZATION_CONFIGS | {
+    "block-ue8m0": _UE8M0,
+    "blocks-of-64": _BLOCK | {"weight_block_size": [64, 64]},
+    "mxfp8": {
+        "quant_method": "mxfp8",
+        "activation_scheme": "dynamic",
+        "weight_block_size": [1, 32],
+    },
+    "compressed-static": compressed_tensors("tensor", "tensor", dynamic=False),
+    "compressed-block": _compressed_blocks(),
+    "compressed-nvfp4": _grouped("nvfp4-pack-quantized", 4, 16),
+    "compressed-nvfp4-weights": _grouped("nvfp4-pack-quantized", 4, 16, weight_only=True),
+    "compressed-mxfp4": _grouped("mxfp4-pack-quantized", 4, 32),
+    "modelopt-fp8": _modelopt("FP8"),
+    "modelopt-nvfp4": _modelopt("NVFP4", group_size=16),
+}
+CHANGES = {name: {"quantization_config": config} for name, config in _QUANTIZED.items()} | {
+    "block-split-by-tp": {"quantization_config": _BLOCK, "moe_intermediate_size": 320},
+    "block-float16": {"quantization_config": _BLOCK, "dtype": "float16"},
+    "v4-flash": _V4 | {"expert_dtype": "fp4"},
+    "v4-flash-base": _V4 | {"expert_dtype": "fp8"},
+    "v4-nvfp4": _V4
+    | {
+        "expert_dtype": "fp4",
+        "quantization_config": _UE8M0
+        | {"quant_algo": "MIXED_PRECISION", "moe_quant_algo": "NVFP4", "group_size": 16},
+    },
+}
+
+
+def write_format(folder, name, **changes):
+    return write_config(folder / name, None, **CHANGES[name] | changes)
+
+
+def write_wo_a(folder, dtype):
+    """As much of a V4 checkpoint as says what wo_a is stored as."""
+    import torch
+    from safetensors.torch import save_file
+
+    name, shard = "layers.0.attn.wo_a.weight", "model-00001-of-00001.safetensors"
+    save_file({name: torch.zeros(1, 1).to(dtype)}, folder / shard)
+    index = {"metadata": {}, "weight_map": {name: shard}}
+    (folder / "model.safetensors.index.json").write_text(json.dumps(index))
+    return folder
