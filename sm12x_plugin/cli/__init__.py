@@ -4,7 +4,7 @@ import argparse
 from collections.abc import Sequence
 
 from sm12x_plugin import __version__
-from sm12x_plugin.cli import check
+from sm12x_plugin.cli import check, doctor
 
 
 def main(argv: Sequence[str] | None = None) -> int:
@@ -12,6 +12,9 @@ def main(argv: Sequence[str] | None = None) -> int:
     parser.add_argument("--version", action="version", version=f"%(prog)s {__version__}")
     commands = parser.add_subparsers(required=True, metavar="COMMAND")
     summary = "compare the kernels with the reference, on the GPU or else in the interpreter"
-    commands.add_parser("check", help=summary, description=summary).set_defaults(run=check.run)
+    command = commands.add_parser("check", help=summary, description=summary)
+    command.set_defaults(run=lambda _: check.run())
+    summary = "say which kernels will serve a model on a card, and what may go wrong"
+    doctor.configure(commands.add_parser("doctor", help=summary, description=summary))
     arguments = parser.parse_args(argv)
-    return int(arguments.run())
+    return int(arguments.run(arguments))

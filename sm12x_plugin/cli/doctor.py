@@ -1,0 +1,54 @@
+"""`sm12x doctor`."""
+
+import argparse
+import json
+import re
+import sys
+
+from sm12x_plugin.checkpoint import files
+from sm12x_plugin.doctor import machine, report, text
+from sm12x_plugin.policy.ops import Options
+
+_MOST_RANKS = 4096
+
+
+def configure(parser: argparse.ArgumentParser) -> None:
+    add = parser.add_argument
+    add("model", nargs="?", metavar="MODEL", help="a folder, a config.json or a Hugging Face name")
+    add("--tp", type=_ranks, default=1, metavar="N", help="the tensor parallel size (default 1)")
+    add(
+        "--gpu",
+        type=_card,
+        action="append",
+        metavar="12.0",
+        help="ask about a card of this capability, not those that are here; repeat it for a mix",
+    )
+    add("--json", action="store_true", help="print the report as JSON")
+    parser.set_defaults(run=run)
+
+
+def run(arguments: argparse.Namespace) -> int:
+    try:
+        options = Options.from_environment()
+        checkpoint = None if arguments.model is None else files.load(arguments.model)
+    except ValueError as error:
+        print(f"sm12x doctor: {error}", file=sys.stderr)
+        return 1
+    cards = arguments.gpu or machine.find_cards()
+    found = report.build(checkpoint, arguments.tp, cards, machine.find_software(), options)
+    print(json.dumps(found, indent=2) if arguments.json else text.render(found).rstrip())
+    return 0
+
+
+def _ranks(value: str) -> int:
+    if not (re.fullmatch(r"[0-9]{1,4}", value) and 1 <= int(value) <= _MOST_RANKS):
+        raise argparse.ArgumentTypeError(f"{value!r} is not a number from 1 to {_MOST_RANKS}")
+    return int(value)
+
+
+def _card(value: str) -> machine.Card:
+    found = re.fullmatch(r"([1-9][0-9]?)\.([0-9])|sm_?([1-9][0-9]?)([0-9])", value)
+    if not found:
+        raise argparse.ArgumentTypeError(f"{value!r} is not a capability, such as 12.0 or sm_120")
+    major, minor = (int(part) for part in found.groups() if part)
+    return machine.Card("the card asked about", (major, minor))

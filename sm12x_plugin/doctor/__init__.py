@@ -1,0 +1,1 @@
+"""`sm12x doctor`: what will run where, before any weights load. Imports no engine."""

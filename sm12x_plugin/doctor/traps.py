@@ -1,0 +1,83 @@
+"""Traps that do not depend on the engine's choice of kernel."""
+
+import os
+from collections.abc import Iterator, Sequence
+from types import ModuleType
+
+from packaging.specifiers import SpecifierSet
+from packaging.version import Version
+
+from sm12x_plugin.checkpoint.formats import Scheme
+from sm12x_plugin.common.capability import Capability, dotted, emulates_fp8
+from sm12x_plugin.common.limits import BLOCK_SIZES
+from sm12x_plugin.policy.deployment import Deployment, Software, Trap, splits_block
+
+
+def of_machine(capabilities: Sequence[Capability], software: Software) -> Iterator[Trap]:
+    triton = software.versions.get("triton")
+    if triton and any(emulates_fp8(capability, triton) for capability in capabilities):
+        yield Trap(
+            "old-triton-on-sm121",
+            f"Triton {triton} runs FP8 products in 16 bits on sm_121: right, but slower.",
+            "Use an engine release that brings Triton 3.8 or later.",
+        )
+    if len(capabilities) > 1:
+        yield Trap(
+            "mixed-cards",
+            f"The cards differ in capability ({', '.join(map(dotted, capabilities))}). The plugin "
+            "goes by each worker's own, but the engines pick most kernels by the first card.",
+            "Serve on one kind, with CUDA_DEVICE_ORDER=PCI_BUS_ID and CUDA_VISIBLE_DEVICES.",
+        )
+
+
+def of_installation(engine: ModuleType, software: Software) -> Iterator[Trap]:
+    version = software.versions.get(engine.PACKAGE)
+    if version and Version(version).base_version not in SpecifierSet(engine.SUPPORTED):
+        yield Trap(
+            "unsupported-engine",
+            f"The plugin has not been tested with {engine.NAME} {version}.",
+            f"Install {engine.PACKAGE}{engine.SUPPORTED}.",
+        )
+    allowed = os.environ.get(engine.ALLOW_LIST)
+    if allowed and "sm12x" not in map(str.strip, allowed.split(",")):
+        yield Trap(
+            "plugin-not-allowed",
+            f"{engine.ALLOW_LIST} leaves the plugin out, so --plugin is not recognized.",
+            "Add sm12x to it.",
+        )
+
+
+def of_shards(engine: ModuleType, deployment: Deployment) -> Iterator[Trap]:
+    model, ranks, experts = deployment.model, deployment.ranks, deployment.model.experts
+    dense = [(width, model.dense) for width in model.mlp_widths]
+    sizes = _ranks_that_fit([*dense, (experts.inner, experts.scheme)] if experts else dense)
+
+    def trap(whose: str, width: int, scheme: Scheme, outcome: str, remedy: str) -> Trap:
+        shards = f"{ranks} shards of whole scale blocks" if scheme.block else f"{ranks} shards"
+        return Trap(
+            "split-scale-block" if scheme.block else "uneven-shards",
+            f"{whose} width of {width} does not divide into {shards}, so {outcome}.",
+            f"{remedy} a tensor parallel size of {sizes}.",
+        )
+
+    for width, scheme in dense:
+        if not _fits(width, ranks, scheme):
+            yield trap("A dense MLP's", width, scheme, "the model may not load", "Use")
+    if experts and not _fits(experts.inner, ranks, experts.scheme):
+        side = (deployment.expert_block(experts) or (0,))[0]
+        loads = side in BLOCK_SIZES and experts.inner % ranks == 0
+        loads = loads and engine.refines_blocks(deployment)
+        outcome = f"they run on slower blocks of {side}" if loads else "they may not load"
+        flags = engine.expert_parallel_flags(ranks)
+        remedy = f"Pass {' '.join(flags)}, or use"
+        found = trap("The experts'", experts.inner, experts.scheme, outcome, remedy)
+        yield found._replace(flags=() if loads else flags)
+
+
+def _fits(width: int, ranks: int, scheme: Scheme) -> bool:
+    return width % ranks == 0 and (ranks == 1 or not splits_block(width, ranks, scheme))
+
+
+def _ranks_that_fit(widths: Sequence[tuple[int, Scheme]]) -> str:
+    sizes = (1, 2, 4, 8, 16)
+    return " or ".join(str(n) for n in sizes if all(_fits(w, n, scheme) for w, scheme in widths))

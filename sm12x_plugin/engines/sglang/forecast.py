@@ -1,0 +1,149 @@
+"""Doctor's answers for SGLang."""
+
+import os
+from collections.abc import Iterator
+
+from sm12x_plugin.checkpoint import files
+from sm12x_plugin.checkpoint.formats import FP8_FORMATS, Format
+from sm12x_plugin.checkpoint.model import Experts
+from sm12x_plugin.common.capability import has_fp8, is_sm12x
+from sm12x_plugin.engines import source
+from sm12x_plugin.engines.hooks import first_problem
+from sm12x_plugin.engines.sglang import all_hooks, gates, selection
+from sm12x_plugin.policy import gates as table
+from sm12x_plugin.policy import switches
+from sm12x_plugin.policy.deployment import OURS, UNKNOWN, Deployment, Pick, Setting, Trap
+
+__all__ = ["all_hooks"]
+
+NAME, PACKAGE, SUPPORTED = "SGLang", "sglang", ">=0.5.21,<1.1"
+ALLOW_LIST = "SGLANG_PLUGINS"
+NONE = "none: it fails to load"
+
+# SGLang's other overrides for DeepSeek-V4 on sm_12x, which the plugin leaves alone.
+V4_OVERRIDES = (
+    Setting("SGLANG_OPT_USE_TOPK_V2", "0", "it needs more shared memory than the card has"),
+    Setting("SGLANG_OPT_USE_TILELANG_MHC_PRE", "0", "that kernel is kept off these cards"),
+    Setting("SGLANG_OPT_DEEPGEMM_HC_PRENORM", "0", "its TF32 product is less accurate"),
+    Setting("SGLANG_FP8_PAGED_MQA_LOGITS_TORCH", "1", "0 tries a capable DeepGEMM's indexer"),
+    Setting("SGLANG_OPT_USE_TILELANG_INDEXER", "1", "0 goes with 0 for the one above"),
+)
+_DEEP_GEMM_FOR_SM12X = (
+    "fp8_einsum",
+    "m_grouped_fp8_fp4_gemm_nt_contiguous",
+    "transform_sf_into_required_layout",
+)
+
+
+class _Build:
+    """A `policy.switches.Build`, from files."""
+
+    def __init__(self, deployment: Deployment) -> None:
+        self.deployment = deployment
+        self.model, self.capability = deployment.model, deployment.capability
+
+    def has_capable_deep_gemm(self) -> bool:
+        return _deep_gemm_exports(*_DEEP_GEMM_FOR_SM12X)
+
+    def stored_wo_a_dtype(self) -> str | None:
+        return files.stored_dtype(self.deployment.checkpoint.folder, ".wo_a.weight")
+
+
+def command(model: str, ranks: int) -> list[str]:
+    return ["sglang", "serve", "--model-path", model, "--plugin", "sm12x", "--tp-size", str(ranks)]
+
+
+def expert_parallel_flags(ranks: int) -> tuple[str, ...]:
+    return "--ep-size", str(ranks)
+
+
+def refines_blocks(deployment: Deployment) -> bool:
+    return False
+
+
+def picks(deployment: Deployment) -> list[Pick]:
+    experts = deployment.model.experts
+    return [*([_experts(deployment, experts)] if experts else []), _dense(deployment)]
+
+
+def settings(deployment: Deployment) -> Iterator[Setting]:
+    for switch in switches.SGLANG:
+        if decision := switch.decide(_Build(deployment), _explicit(switch.variable)):
+            yield Setting(switch.variable, str(int(decision.on)), decision.why)
+    if switches.is_v4_on_sm12x(deployment.model, deployment.capability):
+        for variable, value, why in V4_OVERRIDES:
+            if (explicit := _explicit(variable)) is None:
+                yield Setting(variable, value, f"SGLang's own override: {why}")
+            else:
+                yield Setting(variable, str(int(explicit)), "that is your own setting")
+
+
+def traps(deployment: Deployment) -> Iterator[Trap]:
+    experts = deployment.model.experts
+    if experts and (pick := _experts(deployment, experts)).with_plugin == NONE:
+        yield Trap(
+            "no-moe-kernel",
+            f"SGLang cannot serve experts in {experts.scheme} here: {pick.why}.",
+            "Use vLLM, which has weight-only kernels, or a checkpoint in another format.",
+        )
+
+
+def _experts(deployment: Deployment, experts: Experts) -> Pick:
+    capability, kind = deployment.capability, experts.scheme.format
+    refusal = table.SGLANG_MXFP8_MOE.refusal("its MXFP8 MoE", capability)
+    if refusal and kind is Format.MXFP8 and not gates.converts_mxfp8():
+        return Pick("moe", NONE, NONE, refusal)
+    theirs = _stock_runner(deployment, experts)
+    if theirs in gates.MOE_RUNNERS and (
+        refusal := gates.MOE_RUNNERS[theirs].refusal(theirs, capability)
+    ):
+        return Pick("moe", theirs, gates.working_runner(kind, capability) or NONE, refusal)
+    problem = deployment.moe_problem(experts) or first_problem(selection.MOE)
+    if deployment.expert_block(experts) != experts.scheme.block:
+        return Pick("moe", UNKNOWN, UNKNOWN, "a rank's share splits a scale block")
+    if problem or theirs != "triton":
+        return Pick("moe", theirs, theirs, problem or "the plugin serves only the Triton runner")
+    return Pick("moe", theirs, OURS, "the plugin takes FP8 experts on this card")
+
+
+def _stock_runner(deployment: Deployment, experts: Experts) -> str:
+    """SGLang has defaults by model on sm_10x, and by producer for FP4, that are not restated."""
+    model, capability, kind = deployment.model, deployment.capability, experts.scheme.format
+    if model.architecture == "DeepseekV4ForCausalLM":
+        if kind is Format.NVFP4:
+            return "flashinfer_trtllm_routed"
+        if kind is Format.MXFP4 and table.FLASHINFER_MXFP4_MOE.runs_on(capability):
+            return "flashinfer_mxfp4"
+    is_fp8 = kind in FP8_FORMATS and not experts.scheme.weight_only and has_fp8(capability)
+    if capability[0] != 10 and (is_fp8 or kind is Format.UNQUANTIZED):
+        return "triton"
+    return UNKNOWN
+
+
+def _dense(deployment: Deployment) -> Pick:
+    scheme, capability = deployment.model.dense, deployment.capability
+    theirs = UNKNOWN
+    if scheme.format is Format.UNQUANTIZED:
+        theirs = "torch"
+    elif scheme.format is Format.NVFP4 and not scheme.weight_only and capability >= (8, 0):
+        by_major = {8: "marlin", 9: "marlin", 10: "flashinfer_cutedsl"}
+        theirs = by_major.get(capability[0], "flashinfer_cutlass")
+    elif scheme.block and not scheme.weight_only and (is_sm12x(capability) or capability == (8, 9)):
+        theirs = "cutlass" if is_sm12x(capability) and scheme.block[1] == 128 else "triton"
+    elif scheme.format in FP8_FORMATS and not scheme.block and has_fp8(capability):
+        theirs = "its scaled FP8 GEMM"
+    return Pick("dense", theirs, theirs, "the plugin leaves dense layers to SGLang")
+
+
+def _explicit(variable: str) -> bool | None:
+    value = os.environ.get(variable)
+    return value.lower() in ("1", "true", "yes", "y") if value else None
+
+
+def _deep_gemm_exports(*names: str) -> bool:
+    """SGLang's own test, read from the package's source."""
+    folder = source.package_folder("deep_gemm")
+    if folder is None or _explicit("SGLANG_ENABLE_JIT_DEEPGEMM") is False:
+        return False
+    exported = (folder / "__init__.py").read_text()
+    return all(name in exported for name in names)

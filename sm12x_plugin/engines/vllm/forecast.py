@@ -1,0 +1,116 @@
+"""Doctor's answers for vLLM."""
+
+from collections.abc import Iterator
+
+from packaging.version import Version
+
+from sm12x_plugin.checkpoint.formats import Format
+from sm12x_plugin.checkpoint.model import Experts
+from sm12x_plugin.common.capability import is_sm12x
+from sm12x_plugin.engines import hooks
+from sm12x_plugin.engines.vllm import all_hooks, gates, selection, stock
+from sm12x_plugin.engines.vllm.stock import Stock
+from sm12x_plugin.policy.deployment import OURS, Deployment, Pick, Setting, Trap
+
+__all__ = ["all_hooks"]
+
+NAME, PACKAGE, SUPPORTED = "vLLM", "vllm", ">=0.31,<0.36"
+ALLOW_LIST = "VLLM_PLUGINS"
+
+
+def command(model: str, ranks: int) -> list[str]:
+    return ["vllm", "serve", model, "--plugin", "sm12x", "--tensor-parallel-size", str(ranks)]
+
+
+def expert_parallel_flags(ranks: int) -> tuple[str, ...]:
+    return ("--enable-expert-parallel",)
+
+
+def refines_blocks(deployment: Deployment) -> bool:
+    return deployment.model.producer == "native"
+
+
+def picks(deployment: Deployment) -> list[Pick]:
+    experts = deployment.model.experts
+    return [*([_experts(deployment, experts)] if experts else []), _dense(deployment)]
+
+
+def settings(deployment: Deployment) -> list[Setting]:
+    return []
+
+
+def traps(deployment: Deployment) -> Iterator[Trap]:
+    model, chosen = deployment.model, {pick.layer: pick for pick in picks(deployment)}
+    schemes = {"dense": model.dense} | ({"moe": model.experts.scheme} if model.experts else {})
+    for layer, scheme in schemes.items():
+        pick = chosen[layer]
+        flag = "--moe-backend triton" if layer == "moe" else "--linear-backend cutlass"
+        requantizes = scheme.format is Format.FP8_BLOCK and not scheme.ue8m0
+        if (
+            requantizes
+            and pick.without_plugin == stock.DEEP_GEMM
+            and not stock.switched_off("VLLM_USE_DEEP_GEMM_E8M0")
+        ):
+            yield Trap(
+                "ue8m0-requantization",
+                f"DeepGEMM rounds the {layer} layers' float32 scales to powers of two as they "
+                "load, and requantizes the weights, which loses accuracy.",
+                _remedy(pick, flag),
+            )
+    if model.dense.format is Format.FP8_BLOCK and deployment.capability == (8, 9):
+        yield Trap(
+            "marlin-on-sm89",
+            "Dense block FP8 falls to weight-only Marlin, which leaves the FP8 units idle.",
+            _remedy(chosen["dense"], "--linear-backend triton"),
+        )
+    version = deployment.software.versions.get(PACKAGE)
+    on_marlin = any(
+        scheme.format is Format.NVFP4 and chosen[layer].with_plugin == stock.MARLIN
+        for layer, scheme in schemes.items()
+    )
+    if version and Version(version).release < (0, 19) and on_marlin and model.dtype == "bfloat16":
+        yield Trap(
+            "marlin-nvfp4-underflow",
+            f"In vLLM {version}, Marlin's NVFP4 scales underflow in bfloat16 and spoil the output.",
+            "Upgrade vLLM: 0.19 rescales them.",
+        )
+    if (
+        model.has_indexer
+        and is_sm12x(deployment.capability)
+        and (deployment.software.nvcc or (0, 0)) < (12, 9)
+    ):
+        yield Trap(
+            "indexer-needs-nvcc",
+            "This model's sparse attention calls DeepGEMM, which compiles with nvcc 12.9 or later.",
+            "Install that CUDA toolkit, and point CUDA_HOME at it.",
+        )
+
+
+def _remedy(pick: Pick, flag: str) -> str:
+    return "--plugin sm12x avoids it." if pick.with_plugin == OURS else f"Pass {flag}."
+
+
+def _experts(deployment: Deployment, experts: Experts) -> Pick:
+    theirs = Stock(deployment).experts(experts)
+    problem = deployment.moe_problem(experts) or hooks.first_problem(*selection.hooks())
+    if problem or theirs == stock.NONE:
+        return Pick("moe", theirs, theirs, problem or "a rank's share splits a scale block")
+    return Pick("moe", theirs, OURS, "the plugin takes FP8 experts on this card")
+
+
+def _dense(deployment: Deployment) -> Pick:
+    scheme, name = deployment.model.dense, "FlashInferMxFp4LinearKernel"
+    theirs = Stock(deployment).dense(scheme)
+    if theirs == stock.FLASHINFER and scheme.format is Format.MXFP4:
+        refusal = gates.KERNELS[name].refusal(name, deployment.capability, ask_flashinfer=False)
+        if refusal:
+            if not gates.MXFP4.still_needed():
+                return Pick("dense", stock.MARLIN, stock.MARLIN, "this vLLM has the gate itself")
+            return Pick("dense", theirs, stock.MARLIN, refusal)
+    if (
+        theirs == stock.FLASHINFER
+        and scheme.format is Format.FP8_STATIC
+        and is_sm12x(deployment.capability)
+    ):
+        return Pick("dense", theirs, theirs, "kept on its CUTLASS backend, away from cuBLASLt")
+    return Pick("dense", theirs, theirs, "the plugin leaves dense layers to vLLM")

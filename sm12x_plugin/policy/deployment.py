@@ -1,0 +1,87 @@
+"""A model on a card, as doctor asks about it, and the forms that the answers take."""
+
+import math
+from collections.abc import Mapping
+from dataclasses import dataclass
+from typing import NamedTuple
+
+from sm12x_plugin.checkpoint.files import Checkpoint
+from sm12x_plugin.checkpoint.formats import FP8_FORMATS, Scheme
+from sm12x_plugin.checkpoint.model import Experts, Model
+from sm12x_plugin.common.capability import Capability
+from sm12x_plugin.common.limits import BLOCK_SIZES
+from sm12x_plugin.policy import ops
+
+OURS = "sm12x"
+UNKNOWN = "not known"
+# Hugging Face's names for the gated activations that the MoE op has.
+_ACTIVATIONS = ("silu", "swish", "gelu", "gelu_tanh", "gelu_pytorch_tanh")
+
+
+class Software(NamedTuple):
+    # By distribution name, for those that are installed.
+    versions: Mapping[str, str]
+    nvcc: tuple[int, int] | None
+    ninja: bool
+
+
+class Pick(NamedTuple):
+    layer: str
+    without_plugin: str
+    with_plugin: str
+    why: str
+
+
+class Trap(NamedTuple):
+    name: str
+    problem: str
+    remedy: str
+    # Goes into the suggested command, where the model would not load without it.
+    flags: tuple[str, ...] = ()
+
+
+class Setting(NamedTuple):
+    variable: str
+    value: str
+    why: str
+
+
+@dataclass(frozen=True)
+class Deployment:
+    checkpoint: Checkpoint
+    ranks: int
+    capability: Capability
+    software: Software
+    options: ops.Options
+
+    @property
+    def model(self) -> Model:
+        return self.checkpoint.model
+
+    def expert_block(self, experts: Experts) -> tuple[int, int] | None:
+        """The largest scale blocks that tile a rank's share of an expert."""
+        block, shard = experts.scheme.block, experts.inner // self.ranks
+        if block is None or not splits_block(experts.inner, self.ranks, experts.scheme):
+            return block
+        side = math.gcd(*block, shard, self.model.hidden or 0)
+        return side, side
+
+    def moe_problem(self, experts: Experts) -> str | None:
+        """Why the MoE op would not take these experts, in either engine."""
+        block = self.expert_block(experts)
+        if experts.scheme.format not in FP8_FORMATS or experts.scheme.weight_only:
+            return f"the plugin has no kernel for experts in {experts.scheme}"
+        if block and any(side not in BLOCK_SIZES for side in block):
+            return f"the plugin has no kernel for scale blocks of {block[0]}x{block[1]}"
+        if experts.activation not in _ACTIVATIONS:
+            return f"the plugin has no kernel for the {experts.activation} activation"
+        sizes = self.model.hidden or 0, experts.inner // self.ranks, experts.number, experts.top_k
+        return ops.card_problem(self.capability, self.options) or ops.moe_size_problem(*sizes)
+
+
+def splits_block(width: int, ranks: int, scheme: Scheme) -> bool:
+    """Whether a rank's share of an MLP's inner width ends inside a scale block."""
+    if scheme.block is None:
+        return False
+    rows, columns = scheme.block
+    return bool(width % (ranks * rows) or (ranks > 1 and width % (ranks * columns)))

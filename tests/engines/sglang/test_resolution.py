@@ -1,0 +1,170 @@
+"""The gates and the wo_a switch, in SGLang's own argument resolution; and doctor's forecast."""
+
+import json
+import re
+
+import pytest
+import torch
+
+from sm12x_plugin.cli import main
+from sm12x_plugin.engines.sglang import forecast
+from tests.engines.sglang.conftest import on_card
+from tests.engines.sglang.launches import WO_A, Launch, launch_each
+from tests.formats import write_format, write_wo_a
+
+ON = "--plugin sm12x"
+MACHINES = {
+    "12.0": dict(FAKE_DEEP_GEMM="capable"),
+    "12.1": dict(FAKE_DEEP_GEMM="old"),
+    "8.9": {},
+    "10.0": dict(FAKE_DEEP_GEMM="capable"),
+}
+LLAMA = dict(model_type="llama", architectures=["LlamaForCausalLM"], n_routed_experts=None)
+FORCED = [
+    *(
+        f"--fp4-gemm-backend flashinfer_{name}"
+        for name in ("trtllm", "cudnn", "cutlass", "cutedsl")
+    ),
+    "--fp4-gemm-backend marlin",
+    *(f"--moe-runner-backend flashinfer_{name}" for name in ("trtllm", "trtllm_routed", "cutlass")),
+    "--moe-runner-backend marlin",
+]
+
+
+@pytest.fixture(scope="module")
+def launches(tmp_path_factory):
+    root = tmp_path_factory.mktemp("models")
+    names = ["block", "channel", "mxfp8", "modelopt-nvfp4", "v4-flash", "v4-nvfp4"]
+    folders = {name: write_format(root, name) for name in names}
+    for name, dtype in {"fp8 wo_a": torch.float8_e4m3fn, "bf16 wo_a": torch.bfloat16}.items():
+        folders[name] = write_wo_a(write_format(root / name, "v4-flash"), dtype)
+    folders["dense"] = write_format(root / "dense", "mxfp8", **LLAMA)
+    cases = {name: Launch(folder, "") for name, folder in folders.items()}
+    cases |= {flags: Launch(folders["modelopt-nvfp4"], flags) for flags in FORCED}
+    cases["fp8 on trtllm"] = Launch(folders["block"], "--moe-runner-backend flashinfer_trtllm")
+    for name in ("mxfp8", "dense"):
+        cases[f"{name} by flag"] = Launch(folders[name], "--quantization mxfp8")
+    for value in "01":
+        cases[f"explicit {value}"] = Launch(folders["fp8 wo_a"], "", ((WO_A, value),))
+    return {
+        (name, enabled): case._replace(flags=f"{case.flags} {ON}") if enabled else case
+        for name, case in cases.items()
+        for enabled in (False, True)
+    }
+
+
+@pytest.fixture(scope="module")
+def on(launches):
+    """A card's outcomes, by case and by whether the plugin is enabled."""
+    outcomes = {}
+
+    def outcomes_on(card):
+        if card not in outcomes:
+            outcomes[card] = on_card(card, launch_each, launches, **MACHINES[card])
+        return outcomes[card]
+
+    return outcomes_on
+
+
+def runner(outcome):
+    assert outcome.error is None
+    return outcome.arguments["moe_runner_backend"].strip("'")
+
+
+@pytest.mark.parametrize("card", MACHINES)
+def test_not_enabled_the_plugin_says_and_refuses_nothing(on, card):
+    stock = [outcome for (_, enabled), outcome in on(card).items() if not enabled]
+    assert not any(outcome.log or "sm12x" in (outcome.error or "") for outcome in stock)
+
+
+@pytest.mark.parametrize("card", MACHINES)
+@pytest.mark.parametrize("model", ["block", "channel", "modelopt-nvfp4", "dense by flag"])
+def test_what_was_right_does_not_change(on, card, model):
+    stock, ours = on(card)[model, False], on(card)[model, True]
+    assert stock.error is None and ours[:4] == stock[:4]
+    assert ["is enabled" in line for line in ours.log] == [True]
+
+
+@pytest.mark.parametrize(
+    ("card", "refused"),
+    [("12.0", "trtllm"), ("12.1", "trtllm"), ("8.9", "trtllm|gemm-backend flash"), ("10.0", "^$")],
+)
+def test_a_backend_that_the_card_cannot_run_is_refused_naming_one_that_works(on, card, refused):
+    outcomes = on(card)
+    for flags in FORCED:
+        stock, ours = outcomes[flags, False], outcomes[flags, True]
+        assert stock.error is None
+        if not re.search(refused, flags):
+            assert ours[:4] == stock[:4]
+            continue
+        assert all(part in ours.error for part in ("no known name", card, flags, "10.0, 10.3"))
+        assert outcomes[re.search(r"Use (.*)\.$", ours.error)[1], True].error is None
+
+
+def test_the_remedy_fits_the_format(on):
+    assert on("12.0")["fp8 on trtllm", True].error.endswith("Use --moe-runner-backend triton.")
+
+
+@pytest.mark.parametrize(
+    ("card", "expected"),
+    [("12.0", "flashinfer_cutlass"), ("8.9", "marlin"), ("10.0", "flashinfer_trtllm_routed")],
+)
+def test_the_default_for_hybrid_v4_is_replaced(on, card, expected):
+    stock, ours = on(card)["v4-nvfp4", False], on(card)["v4-nvfp4", True]
+    assert (runner(stock), runner(ours)) == ("flashinfer_trtllm_routed", expected)
+    assert any("replaces SGLang's default" in line for line in ours.log) is (card != "10.0")
+
+
+@pytest.mark.parametrize("case", ["mxfp8", "mxfp8 by flag"])
+def test_mxfp8_experts_stop_the_launch_off_sm10x(on, case):
+    assert runner(on("12.0")["mxfp8 by flag", False]) == "flashinfer_trtllm"
+    assert on("12.0")[case, False].error is None
+    assert re.search("capability 12.0.*vLLM", on("12.0")[case, True].error)
+    assert on("10.0")[case, True][:4] == on("10.0")[case, False][:4]
+
+
+@pytest.mark.parametrize(
+    ("card", "case", "stock", "ours", "why"),
+    [
+        ("12.0", "fp8 wo_a", False, True, "the checkpoint's wo_a is FP8"),
+        ("12.0", "v4-flash", False, True, "the config says"),
+        ("12.0", "bf16 wo_a", False, False, "stores wo_a as BF16"),
+        ("12.0", "explicit 0", False, False, "your own setting"),
+        ("12.0", "explicit 1", True, True, "DeepGEMM can run it"),
+        ("12.1", "fp8 wo_a", False, False, "no sm_12x kernels"),
+        ("12.1", "explicit 1", False, False, "no sm_12x kernels"),
+        ("10.0", "bf16 wo_a", True, True, None),
+        ("8.9", "fp8 wo_a", False, False, None),
+    ],
+)
+def test_fp8_wo_a(on, card, case, stock, ours, why):
+    before, after = on(card)[case, False], on(card)[case, True]
+    assert (before.error, after.error, before.wo_a, after.wo_a) == (None, None, stock, ours)
+    assert [why in line for line in after.log if WO_A in line] == ([True] if why else [])
+    assert after.variables | {WO_A: ""} == before.variables | {WO_A: ""}
+
+
+def test_wo_a_is_left_at_its_global_default_rather_than_set(on):
+    assert WO_A not in on("12.0")["fp8 wo_a", True].variables
+
+
+@pytest.mark.parametrize("card", ["12.0", "12.1", "8.9"])
+def test_doctor_predicts_the_resolution(on, launches, card, monkeypatch, capsys):
+    capable = MACHINES[card].get("FAKE_DEEP_GEMM") == "capable"
+    monkeypatch.setattr(forecast, "_deep_gemm_exports", lambda *names: capable)
+    for case in ("block", "mxfp8", "v4-nvfp4", "fp8 wo_a", "bf16 wo_a", "explicit 0", "explicit 1"):
+        stock, ours, launch = on(card)[case, False], on(card)[case, True], launches[case, True]
+        with monkeypatch.context() as patch:
+            for variable, value in launch.environment:
+                patch.setenv(variable, value)
+            assert main(["doctor", str(launch.folder), "--gpu", card, "--json"]) == 0
+        report = json.loads(capsys.readouterr().out)["engines"]["sglang"]
+        moe = report["layers"][0]
+        assert (moe["with_plugin"] == forecast.NONE) is (ours.error is not None)
+        if ours.error is None and runner(stock) != "auto":
+            assert (moe["without_plugin"], moe["with_plugin"]) == (runner(stock), runner(ours))
+        settings = {setting["variable"]: setting["value"] == "1" for setting in report["settings"]}
+        if settings:
+            assert settings.pop(WO_A) is ours.wo_a
+            assert {name: ours.variables[name] == "True" for name in settings} == settings
+        assert bool(settings) is (card != "8.9" and case not in ("block", "mxfp8"))
