@@ -1,4 +1,4 @@
-"""Triton FP8 kernels for sm_120 and sm_121, and the plugin that puts them in vLLM.
+"""Triton FP8 kernels for sm_120 and sm_121, and the plugin that puts them in vLLM and SGLang.
 
 The names in `__all__` are the public API. Every submodule is internal.
 """
@@ -6,10 +6,11 @@ The names in `__all__` are the public API. Every submodule is internal.
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
+    from sm12x_plugin.linear.op import fp8_linear
     from sm12x_plugin.moe.op import fused_moe
 
-__version__ = "0.1.0"
-__all__ = ["__version__", "fused_moe"]
+__version__ = "0.2.0"
+__all__ = ["__version__", "fp8_linear", "fused_moe"]
 
 
 def __getattr__(name: str) -> Any:
@@ -19,4 +20,8 @@ def __getattr__(name: str) -> Any:
         from sm12x_plugin.moe.op import fused_moe
 
         return fused_moe
+    if name == "fp8_linear":
+        from sm12x_plugin.linear.op import fp8_linear
+
+        return fp8_linear
     raise AttributeError(f"module {__name__!r} has no attribute {name!r}")

@@ -3,6 +3,7 @@
 import importlib.util
 import os
 
+import pytest
 import torch
 
 from sm12x_plugin.common.capability import has_fp8
@@ -16,7 +17,7 @@ ENGINES = {name: importlib.util.find_spec(name) is not None for name in ("vllm",
 
 if not ON_GPU:
     os.environ["TRITON_INTERPRET"] = "1"
-for variable in ("SM12X_PLUGIN", "SM12X_FORCE"):
+for variable in ("SM12X_PLUGIN", "SM12X_FORCE", "SM12X_OPS"):
     os.environ.pop(variable, None)
 torch.set_num_threads(1)
 
@@ -32,6 +33,14 @@ for engine, installed in ENGINES.items():
     if ON_GPU and not installed:
         LEFT_OUT[f"gpu/{engine}"] = f"no {engine}"
 collect_ignore = list(LEFT_OUT)
+
+
+@pytest.fixture
+def tracing(monkeypatch):
+    """A fresh torch.compile, which would ask an engine's fake card for its random state."""
+    if not ON_GPU:
+        monkeypatch.setattr(torch.cuda, "is_available", lambda: False)
+    torch.compiler.reset()
 
 
 def pytest_report_header():

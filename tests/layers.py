@@ -6,6 +6,7 @@ import torch
 
 import sm12x_plugin
 from sm12x_plugin.common.device import device_of
+from sm12x_plugin.common.exact import exact_activations
 from sm12x_plugin.common.verdict import TOLERANCE, worst_row_error
 from sm12x_plugin.moe import synthetic
 from sm12x_plugin.moe.execute import execute
@@ -27,7 +28,7 @@ def exact_case(shape, scheme, tokens, dtype=torch.bfloat16, seed=0, **changes):
     generator = seeded(seed)
     layer = synthetic.exact_layer(synthetic.outline(shape, scheme), generator)
     _, weights, ids = synthetic.normal_batch(shape, tokens, dtype, generator)
-    x = synthetic.exact_activations(tokens, shape.hidden, generator).to(dtype)
+    x = exact_activations(tokens, shape.hidden, generator).to(dtype)
     return dataclasses.replace(layer, **changes), Batch(x, weights, ids)
 
 

@@ -4,6 +4,7 @@ from typing import NamedTuple
 
 import torch
 
+from sm12x_plugin.linear import call as linear
 from sm12x_plugin.moe.layer import Activation, Shape
 
 
@@ -36,4 +37,17 @@ MODELS = {
     "blocks-of-64": Model(Shape(160, 8, 5120, 192, (64, 64)), "block"),
     "blocks-of-32": Model(Shape(512, 10, 2048, 160, (32, 32)), "block"),
     "ragged-blocks": Model(Shape(32, 1, 2880, 80), "block", Activation("gelu")),
+}
+
+# Dense layers. The first five are DeepSeek-V3's at TP 8.
+LINEARS = {
+    "qkv-a": linear.Shape(2112, 7168),
+    "q-b": linear.Shape(3072, 1536),
+    "o": linear.Shape(7168, 2048),
+    "shared-gate-up": linear.Shape(512, 7168),
+    "shared-down": linear.Shape(7168, 256),
+    "v4-wo-a-tp2": linear.Shape(1024, 4096, groups=4),
+    "blocks-of-64": linear.Shape(2048, 4096, (64, 64)),
+    "blocks-of-32": linear.Shape(1280, 5120, (32, 32)),
+    "ragged": linear.Shape(1000, 3884),
 }

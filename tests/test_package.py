@@ -7,9 +7,9 @@ import sm12x_plugin
 
 def test_importing_loads_no_engine_and_no_gpu_library():
     script = (
-        "import sys, sm12x_plugin, sm12x_plugin.engines.vllm\n"
+        "import sys, sm12x_plugin, sm12x_plugin.engines.vllm, sm12x_plugin.engines.sglang\n"
         "assert not {'torch', 'triton', 'vllm', 'sglang'} & set(sys.modules)\n"
-        "sm12x_plugin.fused_moe\n"
+        "sm12x_plugin.fused_moe, sm12x_plugin.fp8_linear\n"
         "assert not {'vllm', 'sglang'} & set(sys.modules)\n"
         "assert not sys.modules['torch'].cuda.is_initialized()\n"
     )
@@ -17,11 +17,24 @@ def test_importing_loads_no_engine_and_no_gpu_library():
     assert result.returncode == 0, result.stderr
 
 
-def test_the_public_call_keeps_its_parameters():
-    signature = inspect.signature(sm12x_plugin.fused_moe)
-    bare = [p.replace(annotation=p.empty) for p in signature.parameters.values()]
-    assert str(inspect.Signature(bare)) == (
+# A release may add keyword-only parameters with defaults after these, and change nothing else.
+CONTRACT = {
+    "fused_moe": (
         "(x, w13, w2, topk_weights, topk_ids, *, w13_scale, w2_scale, block_shape=None, "
         "per_token=True, a1_scale=None, a2_scale=None, activation='silu', swiglu_limit=None, "
         "swiglu_alpha=None, swiglu_beta=None, expert_map=None, out=None)"
-    )
+    ),
+    "fp8_linear": (
+        "(x, weight, weight_scale, *, block_shape=(128, 128), x_scale=None, bias=None, "
+        "row_scale=None, out=None)"
+    ),
+}
+
+
+def test_every_public_function_keeps_its_parameters_and_defaults():
+    def spelled(function):
+        parameters = inspect.signature(function).parameters.values()
+        return str(inspect.Signature([p.replace(annotation=p.empty) for p in parameters]))
+
+    public = {name: getattr(sm12x_plugin, name) for name in sm12x_plugin.__all__}
+    assert {name: spelled(value) for name, value in public.items() if callable(value)} == CONTRACT

@@ -1,15 +1,19 @@
-"""`sm12x check`: a DeepSeek-style layer through every kernel variant, in each scheme.
+"""`sm12x check`: DeepSeek-style layers through every kernel variant, in each scheme.
 
 Imports wait for `run`, because Triton reads TRITON_INTERPRET as it is imported.
 """
 
 import os
+from functools import partial
 
 from sm12x_plugin.common.capability import has_fp8
 
 # Experts, top-k, hidden size and intermediate size.
 _DEEPSEEK_V3_AT_TP8 = (256, 8, 7168, 256)
 _SMALL = (4, 2, 256, 64)
+# N and K of that model's first projection and its shared expert's, and DeepSeek-V4's wo_a.
+_LINEAR = {"linear": (2112, 7168), "linear-narrow": (512, 7168), "linear-grouped": (1024, 4096)}
+_SMALL_LINEAR = {"linear": (72, 384), "linear-grouped": (64, 256)}
 
 
 def _why_not_the_gpu() -> str | None:
@@ -32,6 +36,7 @@ def run() -> int:
     import triton
 
     from sm12x_plugin.common.verdict import TOLERANCE
+    from sm12x_plugin.linear import call, selfcheck, synthetic
     from sm12x_plugin.moe.layer import Shape
     from sm12x_plugin.moe.selfcheck import audit
     from sm12x_plugin.moe.synthetic import SCHEMES, normal_batch, outline
@@ -48,14 +53,18 @@ def run() -> int:
     layers = {scheme: outline(shape, scheme) for scheme in SCHEMES}
     layers["block-ue8m0"] = outline(shape, "block", torch.float8_e8m0fnu)
     batch = normal_batch(shape, 1, torch.bfloat16, torch.Generator(device))
+    audits = {name: partial(audit, layer, batch) for name, layer in sorted(layers.items())}
+    for name, (n, k) in (_SMALL_LINEAR if reason else _LINEAR).items():
+        pattern = synthetic.outline(call.Shape(n, k, groups=2 if name == "linear-grouped" else 1))
+        audits[name] = partial(selfcheck.audit, pattern, torch.bfloat16, device=batch.x.device)
     failures = []
-    print(f"{'scheme':<13}{'variants':<10}{'worst row error':<17}result")
-    for name, layer in sorted(layers.items()):
-        verdicts = audit(layer, batch).verdicts
+    print(f"{'scheme':<16}{'variants':<10}{'worst row error':<17}result")
+    for name, run_audit in audits.items():
+        verdicts = run_audit().verdicts
         failed = [f"{name} {verdict}" for verdict in verdicts if not verdict.passed]
         worst = max(verdict.error for verdict in verdicts)
         result = "MISMATCH" if failed else "ok"
-        print(f"{name:<13}{len(verdicts):<10}{worst:<17.1e}{result}", flush=True)
+        print(f"{name:<16}{len(verdicts):<10}{worst:<17.1e}{result}", flush=True)
         failures += failed
     print("", *failures or [f"Every variant is within {TOLERANCE} of the reference."], sep="\n")
     return 1 if failures else 0

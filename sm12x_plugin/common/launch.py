@@ -1,9 +1,11 @@
 """A kernel launch as data, so that one description is run, warmed up or cross-compiled."""
 
+import contextlib
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
+import torch
 
 from sm12x_plugin.common.device import Device, interpreting
 
@@ -47,3 +49,13 @@ def ceil_div(numerator: int, denominator: int) -> int:
 
 def next_power_of_2(value: int) -> int:
     return 1 << (value - 1).bit_length()
+
+
+def alignment(tensor: torch.Tensor) -> tuple[bool, bool]:
+    """What Triton compiles a tensor of rows for."""
+    return tensor.data_ptr() % 16 == 0, tensor.stride(0) % 16 == 0
+
+
+def on_device(device: torch.device) -> contextlib.AbstractContextManager[object]:
+    """Triton compiles for, and launches on, the current device rather than the tensors'."""
+    return torch.cuda.device(device) if device.type == "cuda" else contextlib.nullcontext()

@@ -7,3 +7,7 @@ MAX_WIDTH = 65536
 MAX_EXPERTS = 16384
 MAX_TOP_K = 256
 MAX_ROUTES = 2**24
+
+# A linear layer's N, K and row stride: offsets within a tile of weights are 32-bit.
+MAX_LINEAR_WIDTH = 2**22
+MAX_LINEAR_ROWS = 2**24

@@ -79,6 +79,9 @@ def tile_product(
     a_lane: tl.tensor = 0,
     w_lane: tl.tensor = 0,
     LANES: tl.constexpr = 1,
+    a_scale_stride: tl.tensor = 1,
+    start: tl.tensor = 0,
+    SPAN: tl.constexpr = None,
 ) -> tl.tensor:
     """The [M, N] float32 products of M activation rows with N weight rows, scales applied.
 
@@ -87,27 +90,30 @@ def tile_product(
     None. `a_scales` and `w_scales` point at each row's first. Where all even weight rows share
     their scales and so do the odd, `w_scales` and `w_odd_scales` are two scalar pointers instead.
 
+    SPAN, a whole number of loop steps, limits the sum to that many columns from `start`.
     With LANES > 1, a row sums only every LANES-th run of BLOCK_K columns, starting at its lane.
     WEIGHTS_FIRST makes the weights the MMA's left operand, whose right one may be 8 wide.
     """
     M: tl.constexpr = a_rows.shape[0]
     N: tl.constexpr = w_rows.shape[0]
     STEP: tl.constexpr = BLOCK_K * LANES
-    EVEN_K: tl.constexpr = K % (STEP * UNROLL) == 0
+    LENGTH: tl.constexpr = K if SPAN is None else SPAN
+    EVEN_K: tl.constexpr = K % LENGTH == 0 and LENGTH % (STEP * UNROLL) == 0
     if GROUP is None:
         a_scale = _load_scale(a_scales, a_live)
     acc = tl.zeros((N, M) if WEIGHTS_FIRST else (M, N), tl.float32)
     # Naming the stages here has Triton pipeline the scale loads too, not only the operands.
-    for base in tl.range(0, K, STEP * UNROLL, num_stages=STAGES):
+    for base in tl.range(0, LENGTH, STEP * UNROLL, num_stages=STAGES):
         for part in tl.static_range(UNROLL):
-            a_k = base + part * STEP + a_lane * BLOCK_K
-            w_k = base + part * STEP + w_lane * BLOCK_K
+            a_k = start + base + part * STEP + a_lane * BLOCK_K
+            w_k = start + base + part * STEP + w_lane * BLOCK_K
             a = _load_tile(a_rows, a_live, a_k, K, BLOCK_K, EVEN_K)
             w = _load_tile(w_rows, w_live, w_k, K, BLOCK_K, EVEN_K)
             if GROUP is None:
                 acc = _dot(w, a, acc, SCALED_MMA) if WEIGHTS_FIRST else _dot(a, w, acc, SCALED_MMA)
             else:
-                a_scale = _load_scale(a_scales + a_k // GROUP, a_live & ((a_k < K) | EVEN_K))
+                pointers = a_scales + a_k // GROUP * a_scale_stride
+                a_scale = _load_scale(pointers, a_live & ((a_k < K) | EVEN_K))
                 offset = w_k // GROUP * w_scale_stride
                 inside = (w_k < K) | EVEN_K
                 w_scale = _load_weight_scales(w_scales, w_odd_scales, offset, w_live, inside)

@@ -43,6 +43,7 @@ def quantize_kernel(
     GROUP: tl.constexpr,
     GROUPS_PER_PROGRAM: tl.constexpr,
     MAX_MAXIMA: tl.constexpr,
+    SCALES_BY_COLUMN: tl.constexpr,
     PDL: tl.constexpr,
 ) -> None:
     release_next(PDL)
@@ -65,7 +66,8 @@ def quantize_kernel(
     else:
         scale = _scale_for(tl.max(tl.abs(x), axis=1, keep_dims=True))
     tl.store(values + row * WIDTH + column, _divide(x, scale).to(tl.float8e4nv), mask=inside)
-    tl.store(value_scales + group[:, None], scale, mask=row < rows)
+    position = group[:, None] % GROUPS_PER_ROW * rows + row if SCALES_BY_COLUMN else group[:, None]
+    tl.store(value_scales + position, scale, mask=row < rows)
 
 
 def quantize(
@@ -76,11 +78,12 @@ def quantize(
     group: int | None,
     static: torch.Tensor | None = None,
     maxima: torch.Tensor | None = None,
+    scales_by_column: bool = False,
 ) -> Launch:
     """Fill `values` and `value_scales`, which has one entry a group, or a row without `group`.
 
     The scale is `static` if given, else comes from the largest of `maxima` if given, else
-    from the values that share it.
+    from the values that share it. `scales_by_column` stores them as [groups, rows].
     """
     rows, width = source.shape
     group = group or next_power_of_2(width)
@@ -101,6 +104,7 @@ def quantize(
             GROUP=group,
             GROUPS_PER_PROGRAM=groups_per_program,
             MAX_MAXIMA=MAX_MAXIMA,
+            SCALES_BY_COLUMN=scales_by_column,
             num_warps=min(16, max(4, group // 512)),
         ),
     )

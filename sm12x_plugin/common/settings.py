@@ -4,6 +4,9 @@ import os
 
 PLUGIN = "SM12X_PLUGIN"
 FORCE = "SM12X_FORCE"
+OPS = "SM12X_OPS"
+
+ALL_OPS = ("moe", "linear")
 
 _ON = ("1", "true", "yes", "on")
 _OFF = ("", "0", "false", "no", "off")
@@ -14,3 +17,12 @@ def is_on(variable: str) -> bool:
     if value not in _ON + _OFF:
         raise ValueError(f"{variable} is {os.environ[variable]!r}; expected 1 or 0")
     return value in _ON
+
+
+def chosen_ops() -> tuple[str, ...]:
+    """All of them unless SM12X_OPS names some. "none" leaves only the gates and config hooks."""
+    value = os.environ.get(OPS, "")
+    names = set(value.lower().replace(",", " ").split()) or set(ALL_OPS)
+    if names != {"none"} and not names <= set(ALL_OPS):
+        raise ValueError(f"{OPS} is {value!r}; expected some of {','.join(ALL_OPS)}, or none")
+    return tuple(op for op in ALL_OPS if op in names)

@@ -9,6 +9,10 @@ import torch
 from sm12x_plugin.common.device import device_of
 from sm12x_plugin.common.verdict import Audit, Plan
 from sm12x_plugin.engines.log import Log
+from sm12x_plugin.linear import execute as linear_execute
+from sm12x_plugin.linear import plan as linear_plan
+from sm12x_plugin.linear import selfcheck as linear_selfcheck
+from sm12x_plugin.linear.call import Call
 from sm12x_plugin.moe import execute as moe_execute
 from sm12x_plugin.moe import layer as moe_layer
 from sm12x_plugin.moe import plan as moe_plan
@@ -36,6 +40,20 @@ class Trust:
         tokens, top_k = batch.topk_ids.shape
         plan = moe_plan.plan_for(layer.shape(top_k), tokens, device_of(batch.x.device))
         return self._trusted(moe_execute.signature(layer, batch), batch.x, check).get(plan)
+
+    def linear_plan(
+        self, call: Call, out: torch.Tensor, most_tokens: int | None = None
+    ) -> linear_plan.Plan | None:
+        """Variants that serve only batches over `most_tokens` are neither built nor checked."""
+
+        def check() -> dict[Plan, Plan]:
+            n, k, block, groups = call.shape
+            grouped = f"{groups} groups, " if groups > 1 else ""
+            which = f"FP8 linear ({grouped}N={n}, K={k}, blocks of {block[0]}x{block[1]})"
+            return self._report(which, linear_selfcheck.audit(call, out.dtype, most_tokens))
+
+        trusted = self._trusted((linear_execute.signature(call, out), most_tokens), out, check)
+        return trusted.get(linear_plan.plan_for(call.shape, len(out), device_of(out.device)))
 
     def _trusted(
         self, key: Hashable, x: torch.Tensor, check: Callable[[], dict[Plan, Plan]]

@@ -1,11 +1,11 @@
 """Run a validated call under a plan, and compile ahead for the batch sizes still to come."""
 
-import contextlib
 from collections.abc import Hashable
 
 import torch
 
 from sm12x_plugin.common.device import device_of
+from sm12x_plugin.common.launch import alignment, on_device
 from sm12x_plugin.moe.layer import Batch, Layer
 from sm12x_plugin.moe.pipeline import Pipeline
 from sm12x_plugin.moe.plan import Plan, reachable_plans
@@ -21,7 +21,7 @@ def execute(
 
     `memory` is uint8 scratch of at least `scratch_bytes`, apart from every other tensor.
     """
-    with _current(out.device):
+    with on_device(out.device):
         for launch in _pipeline(layer, batch, out, memory).launches(plan, device_of(out.device)):
             launch.run()
     return out
@@ -29,12 +29,12 @@ def execute(
 
 def warm_up(layer: Layer, batch: Batch, out: torch.Tensor) -> None:
     """Compile every plan for calls like this one, unless that has been done. Launches nothing."""
-    key = (signature(layer, batch), _alignment(out))
+    key = (signature(layer, batch), alignment(out))
     if key in _warm:
         return
     device = device_of(out.device)
     pipeline = _pipeline(layer, batch, out, None)
-    with _current(out.device):
+    with on_device(out.device):
         for plan in reachable_plans(pipeline.shape, device):
             for launch in pipeline.launches(plan, device):
                 launch.compile()
@@ -51,12 +51,8 @@ def signature(layer: Layer, batch: Batch) -> Hashable:
         (layer.block, layer.per_token, layer.activation, layer.weight_gate_up),
         layer.output_scale is None,
         (x.device, x.dtype, ids.dtype, ids.shape[1], None if weights is None else weights.dtype),
-        tuple(_alignment(t) for t in (x, layer.w13, layer.w2)),
+        tuple(alignment(t) for t in (x, layer.w13, layer.w2)),
     )
-
-
-def _alignment(tensor: torch.Tensor) -> tuple[bool, bool]:
-    return tensor.data_ptr() % 16 == 0, tensor.stride(0) % 16 == 0
 
 
 def _pipeline(
@@ -67,8 +63,3 @@ def _pipeline(
         size = scratch_bytes(layer.shape(top_k), tokens, out.dtype)
         memory = torch.empty(size, dtype=torch.uint8, device=out.device)
     return Pipeline(layer, batch, out, memory)
-
-
-def _current(device: torch.device) -> contextlib.AbstractContextManager[object]:
-    """Triton compiles for, and launches on, the current device rather than the tensors'."""
-    return torch.cuda.device(device) if device.type == "cuda" else contextlib.nullcontext()

@@ -4,11 +4,12 @@ from collections.abc import Sequence
 
 import torch
 
+from sm12x_plugin.common.arguments import parse_block_shape
 from sm12x_plugin.common.device import device_of
 from sm12x_plugin.moe.execute import execute, warm_up
 from sm12x_plugin.moe.layer import Batch, Layer
 from sm12x_plugin.moe.plan import plan_for
-from sm12x_plugin.moe.validate import parse_activation, parse_block_shape, validate
+from sm12x_plugin.moe.validate import parse_activation, validate
 
 
 def fused_moe(

@@ -3,7 +3,8 @@
 import torch
 import torch.nn.functional as F
 
-from sm12x_plugin.common.scales import FP8, FP8_MAX, SMALLEST_AMAX, Quantization, scale_values
+from sm12x_plugin.common.reference import dequantize, through_fp8
+from sm12x_plugin.common.scales import Quantization
 from sm12x_plugin.moe.layer import SILU_THEN_CLAMP, Activation, Batch, Layer
 
 
@@ -22,7 +23,7 @@ def reference_moe(layer: Layer, batch: Batch) -> torch.Tensor:
     a = _through_fp8(x.masked_fill(~routed.any(1, keepdim=True), 0), layer, layer.a1_scale)
     h = x.new_zeros(tokens * top_k, inner)
     for expert, routes in routes_of.items():
-        w13 = _dequantize(layer.w13[expert], layer.w13_scale[expert], layer.block)
+        w13 = dequantize(layer.w13[expert], layer.w13_scale[expert], layer.block)
         gate_up = a[routes // top_k] @ w13.T
         if topk_weights is not None and layer.weight_gate_up:
             gate_up *= topk_weights.flatten()[routes, None]
@@ -31,7 +32,7 @@ def reference_moe(layer: Layer, batch: Batch) -> torch.Tensor:
     a = _through_fp8(h, layer, layer.a2_scale)
     outputs = x.new_zeros(tokens * top_k, hidden)
     for expert, routes in routes_of.items():
-        y = a[routes] @ _dequantize(layer.w2[expert], layer.w2_scale[expert], layer.block).T
+        y = a[routes] @ dequantize(layer.w2[expert], layer.w2_scale[expert], layer.block).T
         if topk_weights is not None and not layer.weight_gate_up:
             y *= topk_weights.flatten()[routes, None]
         outputs[routes] = y.to(x.dtype)
@@ -40,31 +41,8 @@ def reference_moe(layer: Layer, batch: Batch) -> torch.Tensor:
 
 
 def _through_fp8(x: torch.Tensor, layer: Layer, static: torch.Tensor | None) -> torch.Tensor:
-    """The float32 values that x stands for once it is quantized."""
-    width = x.shape[1]
-    group = layer.block[1] if layer.block else width
-    groups = F.pad(x.float(), (0, -width % group)).unflatten(1, (-1, group))
-    if static is not None:
-        scale = static.reshape(())
-    else:
-        amax = groups.abs().amax(2, keepdim=True)
-        if layer.quantization(static) is Quantization.TENSOR:
-            amax = amax.max()
-        # CUDA divides by a Python number through its reciprocal, which rounds differently.
-        scale = amax.clamp(min=SMALLEST_AMAX) / amax.new_tensor(FP8_MAX)
-    values = (groups / scale).clamp(-FP8_MAX, FP8_MAX).to(FP8)
-    return (values.float() * scale).flatten(1)[:, :width]
-
-
-def _dequantize(
-    weight: torch.Tensor, scale: torch.Tensor, block: tuple[int, int] | None
-) -> torch.Tensor:
-    scale = scale_values(scale)
-    if block is None:
-        return weight.float().mul_(scale.reshape(-1, 1))
-    rows, columns = weight.shape
-    scale = scale.repeat_interleave(block[0], 0)[:rows].repeat_interleave(block[1], 1)
-    return weight.float().mul_(scale[:, :columns])
+    tensor_wide = layer.quantization(static) is Quantization.TENSOR
+    return through_fp8(x, layer.block[1] if layer.block else x.shape[1], static, tensor_wide)
 
 
 def _activate(gate_up: torch.Tensor, activation: Activation) -> torch.Tensor:

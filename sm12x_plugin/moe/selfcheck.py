@@ -5,13 +5,14 @@ import functools
 import torch
 
 from sm12x_plugin.common.device import device_of
+from sm12x_plugin.common.exact import exact_activations
 from sm12x_plugin.common.launch import ceil_div
 from sm12x_plugin.common.verdict import Audit
 from sm12x_plugin.moe.execute import execute
 from sm12x_plugin.moe.layer import Batch, Layer
 from sm12x_plugin.moe.plan import Plan, reachable_plans
 from sm12x_plugin.moe.reference import reference_moe
-from sm12x_plugin.moe.synthetic import exact_activations, exact_layer
+from sm12x_plugin.moe.synthetic import exact_layer
 
 
 def audit(layer: Layer, batch: Batch) -> Audit:

@@ -9,7 +9,6 @@ from sm12x_plugin.checkpoint.files import Checkpoint
 from sm12x_plugin.checkpoint.formats import FP8_FORMATS, Scheme
 from sm12x_plugin.checkpoint.model import Experts, Model
 from sm12x_plugin.common.capability import Capability
-from sm12x_plugin.common.limits import BLOCK_SIZES
 from sm12x_plugin.policy import ops
 
 OURS = "sm12x"
@@ -71,12 +70,27 @@ class Deployment:
         block = self.expert_block(experts)
         if experts.scheme.format not in FP8_FORMATS or experts.scheme.weight_only:
             return f"the plugin has no kernel for experts in {experts.scheme}"
-        if block and any(side not in BLOCK_SIZES for side in block):
-            return f"the plugin has no kernel for scale blocks of {block[0]}x{block[1]}"
+        if block and (problem := ops.block_problem(block)):
+            return problem
         if experts.activation not in _ACTIVATIONS:
             return f"the plugin has no kernel for the {experts.activation} activation"
         sizes = self.model.hidden or 0, experts.inner // self.ranks, experts.number, experts.top_k
-        return ops.card_problem(self.capability, self.options) or ops.moe_size_problem(*sizes)
+        return ops.problem("moe", self.capability, self.options) or ops.moe_size_problem(*sizes)
+
+    def linear_problem(self) -> str | None:
+        """Why the linear op would not take the dense layers, in either engine."""
+        scheme = self.model.dense
+        if scheme.block is None or scheme.weight_only:
+            return f"the plugin has no kernel for dense layers in {scheme}"
+        return ops.block_problem(scheme.block) or ops.problem(
+            "linear", self.capability, self.options
+        )
+
+    def linear_reason(self) -> str:
+        reason = "the plugin takes block FP8 on this card"
+        if self.capability == (8, 9) or self.model.dense.block != (128, 128):
+            return reason
+        return f"{reason}; batches of over {ops.MOST_TOKENS_BEFORE_CUTLASS} tokens go to CUTLASS"
 
 
 def splits_block(width: int, ranks: int, scheme: Scheme) -> bool:

@@ -1,33 +1,48 @@
 """Which layers the plugin's own kernels take. Each function returns why not, or None."""
 
+from collections.abc import Sequence
 from typing import NamedTuple
 
 from sm12x_plugin.common import settings
 from sm12x_plugin.common.capability import Capability, dotted, has_fp8, is_sm12x
-from sm12x_plugin.common.limits import MAX_EXPERTS, MAX_TOP_K, MAX_WIDTH
+from sm12x_plugin.common.limits import BLOCK_SIZES, MAX_EXPERTS, MAX_TOP_K, MAX_WIDTH
+
+# Above this many tokens, a linear layer goes to the engine's CUTLASS kernel if that can take it.
+MOST_TOKENS_BEFORE_CUTLASS = 128
 
 
 class Options(NamedTuple):
     """What the user asked of the plugin."""
 
     force: bool
+    ops: tuple[str, ...] = settings.ALL_OPS
 
     @classmethod
     def from_environment(cls) -> "Options":
-        return cls(settings.is_on(settings.FORCE))
+        return cls(settings.is_on(settings.FORCE), settings.chosen_ops())
 
     @classmethod
     def if_enabled(cls) -> "Options | None":
         return cls.from_environment() if settings.is_on(settings.PLUGIN) else None
 
 
-def card_problem(capability: Capability, options: Options) -> str | None:
+def problem(op: str, capability: Capability, options: Options) -> str | None:
     card = f"this GPU has capability {dotted(capability)}"
+    if op not in options.ops:
+        return f"{settings.OPS} leaves out {op}"
     if not has_fp8(capability):
         return f"{card}, and FP8 needs 8.9"
-    if not (is_sm12x(capability) or options.force):
-        return f"{card}, not 12.x ({settings.FORCE}=1 overrides this)"
-    return None
+    # The engines have no native block-FP8 GEMM for sm_89 but their Triton ones.
+    if is_sm12x(capability) or options.force or (op == "linear" and capability == (8, 9)):
+        return None
+    cards = "8.9 or 12.x" if op == "linear" else "12.x"
+    return f"{card}, not {cards} ({settings.FORCE}=1 overrides this)"
+
+
+def block_problem(block: Sequence[int]) -> str | None:
+    if all(side in BLOCK_SIZES for side in block):
+        return None
+    return f"the plugin has no kernel for scale blocks of {'x'.join(map(str, block))}"
 
 
 def moe_size_problem(hidden: int, inner: int, experts: int, top_k: int) -> str | None:

@@ -18,6 +18,8 @@ class Build(Protocol):
 
     def has_capable_deep_gemm(self) -> bool: ...
 
+    def plugin_serves_wo_a(self) -> bool: ...
+
     def stored_wo_a_dtype(self) -> str | None:
         """As safetensors names it, or None if the checkpoint's header cannot be read."""
 
@@ -49,7 +51,8 @@ def is_v4_on_sm12x(model: Model, capability: Capability) -> bool:
 def _judge_fp8_wo_a(build: Build) -> Decision | None:
     if not is_v4_on_sm12x(build.model, build.capability):
         return None
-    if not build.has_capable_deep_gemm():
+    has_deep_gemm = build.has_capable_deep_gemm()
+    if not (has_deep_gemm or build.plugin_serves_wo_a()):
         return Decision(False, "this build's DeepGEMM has no sm_12x kernels", impossible=True)
     if build.model.dense.block != (128, 128):
         return Decision(False, "FP8 wo_a needs scale blocks of 128x128")
@@ -57,7 +60,8 @@ def _judge_fp8_wo_a(build: Build) -> Decision | None:
     if dtype not in (None, "F8_E4M3"):
         return Decision(False, f"the checkpoint stores wo_a as {dtype}")
     evidence = "the checkpoint's wo_a is FP8" if dtype else "the config says that wo_a is FP8"
-    return Decision(True, f"{evidence}, and this build's DeepGEMM can run it")
+    runner = "this build's DeepGEMM" if has_deep_gemm else "the plugin's grouped kernel"
+    return Decision(True, f"{evidence}, and {runner} can run it")
 
 
 FP8_WO_A = Switch("SGLANG_OPT_FP8_WO_A_GEMM", _judge_fp8_wo_a)

@@ -19,7 +19,8 @@ def test_check_passes_and_says_where_it_ran():
     assert result.returncode == 0, result.stdout + result.stderr
     assert ("interpreter" in result.stdout) != ON_GPU
     passed = [line.split()[0] for line in result.stdout.splitlines() if line.endswith(" ok")]
-    assert passed == ["block", "block-ue8m0", "channel", "static", "tensor"]
+    assert passed[:6] == ["block", "block-ue8m0", "channel", "static", "tensor", "linear"]
+    assert passed[-1] == "linear-grouped"
 
 
 def test_check_uses_a_gpu_only_if_it_has_fp8(monkeypatch):

@@ -11,6 +11,9 @@ import triton
 from triton.backends.compiler import GPUTarget
 
 from sm12x_plugin.common.device import describe
+from sm12x_plugin.linear.pipeline import launches as linear_launches
+from sm12x_plugin.linear.plan import reachable_plans as linear_plans
+from sm12x_plugin.linear.synthetic import outline as linear_outline
 from sm12x_plugin.moe.layer import Batch
 from sm12x_plugin.moe.pipeline import Pipeline
 from sm12x_plugin.moe.plan import reachable_plans
@@ -54,6 +57,37 @@ def build(model, capability, plain_mma=False):
         for plan in reachable_plans(pipeline.shape, device)
         for launch in pipeline.launches(plan, device)
     ]
+
+
+def build_linear(shape, capability, fused_epilogue=False):
+    """Every kernel of every reachable plan."""
+    device = _card(capability)
+    return [
+        _inspect(launch, plan)
+        for plan in linear_plans(shape, device)
+        for launch in linear_launches(*_linear_call(shape, 4, fused_epilogue), plan, device)
+    ]
+
+
+def linear_builds_by_batch_size(shape, capability, sizes):
+    device = _card(capability)
+    return {
+        tokens: {
+            launch.compile().hash
+            for plan in linear_plans(shape, device)
+            for launch in linear_launches(*_linear_call(shape, tokens, False), plan, device)
+        }
+        for tokens in sizes
+    }
+
+
+def _linear_call(shape, tokens, fused_epilogue):
+    call = linear_outline(shape)
+    call = call._replace(x=call.x.new_empty(tokens, shape.groups, shape.k))
+    if fused_epilogue:
+        empty = call.x.new_empty
+        call = call._replace(bias=empty(shape.groups, shape.n), row_scale=empty(call.x.shape[:2]))
+    return call, call.new_output(call.x.dtype)
 
 
 def builds_by_batch_size(model, capability, sizes):

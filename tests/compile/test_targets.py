@@ -9,8 +9,13 @@ import triton
 
 from sm12x_plugin.common.capability import emulates_fp8
 from sm12x_plugin.common.limits import BLOCK_SIZES
-from tests.compile.build import build, builds_by_batch_size
-from tests.models import MODELS
+from tests.compile.build import (
+    build,
+    build_linear,
+    builds_by_batch_size,
+    linear_builds_by_batch_size,
+)
+from tests.models import LINEARS, MODELS
 
 SHARED_MEMORY = 101_376
 
@@ -32,11 +37,21 @@ def compiler():
         yield lambda function, *args: process.submit(function, *args).result()
 
 
-def assert_fit_and_use(kernels, instruction):
+PLAIN_MMA = ["row.col.f32.e4m3.e4m3.f32"]
+
+
+def mma_of(capability):
+    if capability == (8, 9):
+        return PLAIN_MMA
+    emulated = emulates_fp8(capability, triton.__version__)
+    return ["f16.f16"] if emulated else ["block_scale", "e4m3.e4m3"]
+
+
+def assert_fit_and_use(kernels, instruction, fewest_gemms=6):
     assert [k for k in kernels if k.shared_bytes > SHARED_MEMORY] == []
     assert [k for k in kernels if k.stack_bytes] == []
     gemms = [k for k in kernels if k.is_gemm]
-    assert len(gemms) >= 6
+    assert len(gemms) >= fewest_gemms
     for kernel in gemms:
         assert kernel.mma_instructions, kernel
         assert all(part in mma for mma in kernel.mma_instructions for part in instruction), kernel
@@ -45,20 +60,33 @@ def assert_fit_and_use(kernels, instruction):
 @pytest.mark.parametrize("capability", [(12, 0), (12, 1)], ids=["sm_120", "sm_121"])
 @pytest.mark.parametrize("model", LAYERS)
 def test_kernels_fit_and_use_the_block_scaled_fp8_mma(compiler, model, capability):
-    emulated = emulates_fp8(capability, triton.__version__)
-    instruction = ["f16.f16"] if emulated else ["block_scale", "e4m3.e4m3"]
-    assert_fit_and_use(compiler(build, LAYERS[model], capability), instruction)
+    assert_fit_and_use(compiler(build, LAYERS[model], capability), mma_of(capability))
 
 
 @pytest.mark.parametrize("capability", [(12, 0), (8, 9)], ids=["sm_120", "sm_89"])
 @pytest.mark.parametrize("model", ["deepseek-v3-tp8", "gemma-4-26b", "blocks-of-32"])
 def test_the_plain_mma_variants_fit_too(compiler, model, capability):
     kernels = compiler(build, MODELS[model], capability, True)
-    assert_fit_and_use(kernels, ["row.col.f32.e4m3.e4m3.f32"])
+    assert_fit_and_use(kernels, PLAIN_MMA)
 
 
 @pytest.mark.parametrize("model", ["deepseek-v3-shared-expert", "deepseek-v3-tp8-tensor"])
 def test_no_batch_size_needs_a_new_build(compiler, model):
     sizes = [1, 2, 15, 16, 17, 33, 255, 257, 4097, 80_000]
     hashes = compiler(builds_by_batch_size, MODELS[model], (12, 0), sizes)
+    assert hashes[1] and all(hashes[tokens] == hashes[1] for tokens in sizes)
+
+
+@pytest.mark.parametrize(
+    "capability", [(8, 9), (12, 0), (12, 1)], ids=["sm_89", "sm_120", "sm_121"]
+)
+@pytest.mark.parametrize("layer", LINEARS)
+def test_linear_kernels_fit_and_use_the_fp8_mma(compiler, layer, capability):
+    kernels = compiler(build_linear, LINEARS[layer], capability, layer == "ragged")
+    assert_fit_and_use(kernels, mma_of(capability), fewest_gemms=4)
+
+
+def test_no_batch_size_needs_a_new_linear_build(compiler):
+    sizes = [1, 2, 15, 16, 17, 33, 255, 257, 4097, 80_000]
+    hashes = compiler(linear_builds_by_batch_size, LINEARS["shared-gate-up"], (12, 0), sizes)
     assert hashes[1] and all(hashes[tokens] == hashes[1] for tokens in sizes)

@@ -45,6 +45,9 @@ class _Build:
     def has_capable_deep_gemm(self) -> bool:
         return _deep_gemm_exports(*_DEEP_GEMM_FOR_SM12X)
 
+    def plugin_serves_wo_a(self) -> bool:
+        return selection.serves_wo_a(self.capability, self.deployment.options)
+
     def stored_wo_a_dtype(self) -> str | None:
         return files.stored_dtype(self.deployment.checkpoint.folder, ".wo_a.weight")
 
@@ -132,7 +135,12 @@ def _dense(deployment: Deployment) -> Pick:
         theirs = "cutlass" if is_sm12x(capability) and scheme.block[1] == 128 else "triton"
     elif scheme.format in FP8_FORMATS and not scheme.block and has_fp8(capability):
         theirs = "its scaled FP8 GEMM"
-    return Pick("dense", theirs, theirs, "the plugin leaves dense layers to SGLang")
+    problem = deployment.linear_problem() or first_problem(selection.LINEAR)
+    if not problem and scheme.block and scheme.ue8m0 and scheme.block[1] != 128:
+        problem = "the plugin's kernel does not round activation scales to powers of two"
+    if not problem and _explicit("SGLANG_OPT_MOE_QUANT_ONCE"):
+        problem = "SGLANG_OPT_MOE_QUANT_ONCE works only with SGLang's own"
+    return Pick("dense", theirs, theirs if problem else OURS, problem or deployment.linear_reason())
 
 
 def _explicit(variable: str) -> bool | None:

@@ -9,6 +9,7 @@ from sm12x_plugin.checkpoint import files
 from sm12x_plugin.checkpoint.fields import CheckpointError
 from sm12x_plugin.checkpoint.model import Model, describe
 from sm12x_plugin.common.capability import Capability
+from sm12x_plugin.engines.sglang import selection
 from sm12x_plugin.engines.sglang.log import log_once
 from sm12x_plugin.policy.ops import Options
 
@@ -59,6 +60,9 @@ class Launch:
         from sglang.srt.layers import deep_gemm_wrapper
 
         return bool(deep_gemm_wrapper.DEEPGEMM_SCALE_UE8M0)
+
+    def plugin_serves_wo_a(self) -> bool:
+        return all(selection.serves_wo_a(capability, self.options) for capability in self.cards)
 
     def stored_wo_a_dtype(self) -> str | None:
         from sglang.srt.arg_groups import model_hook

@@ -8,12 +8,13 @@ from typing import Any
 
 import torch
 
+from sm12x_plugin.common.arguments import parse_block_shape
 from sm12x_plugin.engines.sglang import worker
 from sm12x_plugin.engines.sglang.log import log_once
 from sm12x_plugin.engines.trust import Trust
 from sm12x_plugin.moe.execute import execute
 from sm12x_plugin.moe.layer import SILU_THEN_CLAMP, Activation, Batch, Layer
-from sm12x_plugin.moe.validate import parse_activation, parse_block_shape, validate
+from sm12x_plugin.moe.validate import parse_activation, validate
 from sm12x_plugin.policy import ops
 
 Call = dict[str, Any]
@@ -40,7 +41,7 @@ def try_fused_experts(
     try:
         call = _bind(original, args, kwargs)
         x = call["hidden_states"]
-        if problem := ops.card_problem(worker.capability_of(x), options) or _problem(call):
+        if problem := ops.problem("moe", worker.capability_of(x), options) or _problem(call):
             raise ValueError(problem)
         layer, batch = _layer(call), _batch(call)
         validate(layer, batch, x if call["inplace"] else None)

@@ -30,6 +30,7 @@ def register() -> None:
         install(loss, hook)
     if current_platform.is_cuda():
         install("vLLM's own MoE kernels will run", *selection.hooks())
+        install_on_import("vLLM's own linear kernels will run", selection.LINEAR)
         for hook in gates.HOOKS:
             install_on_import("a gate is missing", hook)
 
@@ -37,4 +38,4 @@ def register() -> None:
 def all_hooks() -> list["Hook"]:
     from sm12x_plugin.engines.vllm import gates, selection, switch
 
-    return [*switch.HOOKS.values(), *selection.hooks(), *gates.HOOKS]
+    return [*switch.HOOKS.values(), *selection.hooks(), selection.LINEAR, *gates.HOOKS]

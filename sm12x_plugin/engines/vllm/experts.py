@@ -7,6 +7,7 @@ import torch
 import vllm.model_executor.layers.fused_moe.modular_kernel as mk
 from vllm.model_executor.layers.fused_moe.topk_weight_and_reduce import TopKWeightAndReduceNoOP
 
+from sm12x_plugin.common.arguments import parse_block_shape
 from sm12x_plugin.common.launch import ceil_div
 from sm12x_plugin.engines.trust import Trust
 from sm12x_plugin.engines.vllm import support
@@ -15,7 +16,7 @@ from sm12x_plugin.engines.vllm.log import log_once
 from sm12x_plugin.moe.execute import execute
 from sm12x_plugin.moe.layer import Batch, Layer, Shape
 from sm12x_plugin.moe.scratch import scratch_bytes
-from sm12x_plugin.moe.validate import parse_block_shape, validate
+from sm12x_plugin.moe.validate import validate
 
 trust = Trust(log_once, ours="Sm12xExperts", theirs="vLLM's TritonExperts")
 

@@ -113,4 +113,7 @@ def _dense(deployment: Deployment) -> Pick:
         and is_sm12x(deployment.capability)
     ):
         return Pick("dense", theirs, theirs, "kept on its CUTLASS backend, away from cuBLASLt")
-    return Pick("dense", theirs, theirs, "the plugin leaves dense layers to vLLM")
+    problem = deployment.linear_problem() or hooks.first_problem(selection.LINEAR)
+    if not problem and scheme.block and scheme.block[0] != scheme.block[1]:
+        problem = "vLLM groups the input by a block's rows, not its columns"
+    return Pick("dense", theirs, theirs if problem else OURS, problem or deployment.linear_reason())

@@ -91,6 +91,8 @@ def _keep_on_cutlass(original: Callable[..., Any], *args: Any, **kwargs: Any) ->
 
 
 def _lets_flashinfer_choose() -> bool:
+    if source.package_folder("flashinfer") is None:
+        return False
     caller = "vllm.utils.flashinfer:flashinfer_scaled_fp8_mm"
     steers_sm12x = source.mentions(caller, "is_device_capability_family(120)")
     return source.definition(caller) is None or (

@@ -1,4 +1,4 @@
-"""Puts our experts class first in line where vLLM chooses an FP8 MoE kernel."""
+"""Puts our classes first in line where vLLM chooses an FP8 MoE or linear kernel."""
 
 import inspect
 import logging
@@ -97,3 +97,34 @@ def _promote_triton(
 def _precede_triton_experts(original: Callable[..., Any], backend: Any) -> list[Any]:
     experts = _experts_class() if backend.name == "TRITON" else None
     return original(backend) if experts is None else [experts, *original(backend)]
+
+
+def _offer_linear(
+    original: Callable[..., Any], config: Any, possible_kernels: Any, *args: Any, **kwargs: Any
+) -> Any:
+    """`register_linear_kernel` would put the class last, behind Marlin."""
+    options, key = current_options(), getattr(config, "activation_quant_key", None)
+    if options is None or key is None or not key.scale.group_shape.is_per_group():
+        return original(config, possible_kernels, *args, **kwargs)
+    try:
+        from sm12x_plugin.engines.vllm.linear import Sm12xLinearKernel, layer_problem
+
+        problem = layer_problem(config, options)
+    except (ImportError, AttributeError) as error:
+        problem = f"this vLLM version is not supported: {error}"
+    if problem is None:
+        possible_kernels = {
+            platform: [Sm12xLinearKernel, *kernels]
+            for platform, kernels in possible_kernels.items()
+        }
+    else:
+        log_once(logging.INFO, f"vLLM's own kernel runs this block-FP8 linear layer: {problem}")
+    return original(config, possible_kernels, *args, **kwargs)
+
+
+LINEAR = Hook(
+    "vllm.model_executor.kernels.linear:choose_scaled_mm_linear_kernel",
+    ("config", "possible_kernels"),
+    _offer_linear,
+    "block-FP8 linear layers are offered to the plugin's kernels first",
+)

@@ -8,13 +8,14 @@ from vllm.model_executor.layers.fused_moe.activation import ApplyMoEActivationCo
 from vllm.model_executor.layers.fused_moe.config import FUSED_MOE_UNQUANTIZED_CONFIG
 from vllm.model_executor.layers.quantization.utils.quant_utils import GroupShape
 
+from sm12x_plugin.common.arguments import ACTIVATION_DTYPES
 from sm12x_plugin.common.limits import BLOCK_SIZES
 from sm12x_plugin.common.scales import FP8, SCALE_DTYPES
 from sm12x_plugin.engines.flag import NAME
 from sm12x_plugin.engines.vllm.card import own_capability
 from sm12x_plugin.engines.vllm.switch import current_options
 from sm12x_plugin.moe.layer import Activation
-from sm12x_plugin.moe.validate import ACTIVATION_DTYPES, parse_activation
+from sm12x_plugin.moe.validate import parse_activation
 from sm12x_plugin.policy import ops
 
 # vLLM's name for each activation that we have. Its plain "swigluoai" interleaves gate and up.
@@ -32,7 +33,7 @@ def layer_problem(moe_config: Any) -> str | None:
         return f"--moe-backend {moe_config.moe_backend} was asked for"
     if (wanted := current_options()) is None:
         return "the plugin is not enabled"
-    if problem := ops.card_problem(own_capability(torch.device(moe_config.device).index), wanted):
+    if problem := ops.problem("moe", own_capability(torch.device(moe_config.device).index), wanted):
         return problem
     if moe_config.has_bias:
         return "kernel does not support expert biases"
@@ -66,7 +67,7 @@ def activation_of(kind: Any, options: Any) -> Activation:
 
 
 def supports_scheme(weight_key: Any, activation_key: Any) -> bool:
-    if not all(_is_plain_fp8(key) for key in (weight_key, activation_key)):
+    if not all(is_plain_fp8(key) for key in (weight_key, activation_key)):
         return False
     weights, inputs = weight_key.scale.group_shape, activation_key.scale.group_shape
     # vLLM's key says groups of 128 for refined blocks too, and for compressed-tensors' dynamic
@@ -82,7 +83,7 @@ def supports_scheme(weight_key: Any, activation_key: Any) -> bool:
     )
 
 
-def _is_plain_fp8(key: Any) -> bool:
+def is_plain_fp8(key: Any) -> bool:
     return (
         key is not None
         and key.dtype == FP8

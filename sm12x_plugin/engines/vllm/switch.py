@@ -26,7 +26,7 @@ def current_options() -> Options | None:
     if isinstance(carried, dict):
         _enabled_by_config = True
         _report_moved_seams()
-        return Options(force=bool(carried.get("force")))
+        return Options(bool(carried.get("force")), tuple(carried.get("ops", settings.ALL_OPS)))
     return Options.if_enabled()
 
 
@@ -57,7 +57,8 @@ def _add_flag(original: Callable[..., Any], parser: Any, *args: Any, **kwargs: A
 def _carry_to_workers(original: Callable[..., Any], self: Any, *args: Any, **kwargs: Any) -> Any:
     """Ray may drop our variables, but every worker gets the config. It keys compile caches too."""
     if settings.is_on(settings.PLUGIN):
-        carried = {"version": __version__, **Options.from_environment()._asdict()}
+        force, ops = Options.from_environment()
+        carried = {"version": __version__, "force": force, "ops": list(ops)}
         if isinstance(self.additional_config, dict):
             self.additional_config = {**self.additional_config, NAME: carried}
         else:

@@ -10,7 +10,7 @@ import pytest
 from tests.engines.processes import ROOT, patches_for, run_fresh
 
 _FAKE_CARD = Path(__file__).parent / "fake_card"
-os.environ.update(FAKE_CARD="12.0", HF_HUB_OFFLINE="1")
+os.environ.update(FAKE_CARD="12.0", FAKE_DEEP_GEMM="old", HF_HUB_OFFLINE="1")
 runpy.run_path(str(_FAKE_CARD / "sitecustomize.py"))
 collect_ignore = [] if patches_for("sglang") else ["test_patches.py"]
 
@@ -28,8 +28,8 @@ def child_environment():
 @pytest.fixture(scope="session")
 def scheduler(tmp_path_factory):
     """This process as a scheduler is when it builds its model, with the plugin not enabled."""
-    from tests.engines.sglang.launches import become_scheduler
     from tests.formats import write_format
+    from tests.sglang_launches import become_scheduler
 
     become_scheduler(write_format(tmp_path_factory.mktemp("model"), "block"))
 

@@ -5,8 +5,8 @@ import torch
 
 from tests.engines.processes import patched_copy, patches_for
 from tests.engines.sglang.conftest import on_card
-from tests.engines.sglang.launches import WO_A, Launch, launch_each
 from tests.formats import write_format, write_wo_a
+from tests.sglang_launches import WO_A, Launch, launch_each
 
 PATCHES = patches_for("sglang")
 

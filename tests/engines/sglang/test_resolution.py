@@ -9,14 +9,14 @@ import torch
 from sm12x_plugin.cli import main
 from sm12x_plugin.engines.sglang import forecast
 from tests.engines.sglang.conftest import on_card
-from tests.engines.sglang.launches import WO_A, Launch, launch_each
 from tests.formats import write_format, write_wo_a
+from tests.sglang_launches import WO_A, Launch, launch_each
 
 ON = "--plugin sm12x"
 MACHINES = {
     "12.0": dict(FAKE_DEEP_GEMM="capable"),
     "12.1": dict(FAKE_DEEP_GEMM="old"),
-    "8.9": {},
+    "8.9": dict(FAKE_DEEP_GEMM=""),
     "10.0": dict(FAKE_DEEP_GEMM="capable"),
 }
 LLAMA = dict(model_type="llama", architectures=["LlamaForCausalLM"], n_routed_experts=None)
@@ -46,6 +46,9 @@ def launches(tmp_path_factory):
         cases[f"{name} by flag"] = Launch(folders[name], "--quantization mxfp8")
     for value in "01":
         cases[f"explicit {value}"] = Launch(folders["fp8 wo_a"], "", ((WO_A, value),))
+        both = (WO_A, value), ("SM12X_OPS", "moe")
+        cases[f"explicit {value}, moe only"] = Launch(folders["fp8 wo_a"], "", both)
+    cases["moe only"] = Launch(folders["fp8 wo_a"], "", (("SM12X_OPS", "moe"),))
     return {
         (name, enabled): case._replace(flags=f"{case.flags} {ON}") if enabled else case
         for name, case in cases.items()
@@ -131,8 +134,13 @@ def test_mxfp8_experts_stop_the_launch_off_sm10x(on, case):
         ("12.0", "bf16 wo_a", False, False, "stores wo_a as BF16"),
         ("12.0", "explicit 0", False, False, "your own setting"),
         ("12.0", "explicit 1", True, True, "DeepGEMM can run it"),
-        ("12.1", "fp8 wo_a", False, False, "no sm_12x kernels"),
-        ("12.1", "explicit 1", False, False, "no sm_12x kernels"),
+        ("12.0", "moe only", False, True, "DeepGEMM can run it"),
+        ("12.1", "moe only", False, False, "no sm_12x kernels"),
+        ("12.1", "explicit 1, moe only", False, False, "no sm_12x kernels"),
+        ("12.1", "fp8 wo_a", False, True, "the plugin's grouped kernel"),
+        ("12.1", "explicit 1", False, True, "the plugin's grouped kernel"),
+        ("12.1", "explicit 0", False, False, "your own setting"),
+        ("12.1", "bf16 wo_a", False, False, "stores wo_a as BF16"),
         ("10.0", "bf16 wo_a", True, True, None),
         ("8.9", "fp8 wo_a", False, False, None),
     ],
@@ -152,7 +160,8 @@ def test_wo_a_is_left_at_its_global_default_rather_than_set(on):
 def test_doctor_predicts_the_resolution(on, launches, card, monkeypatch, capsys):
     capable = MACHINES[card].get("FAKE_DEEP_GEMM") == "capable"
     monkeypatch.setattr(forecast, "_deep_gemm_exports", lambda *names: capable)
-    for case in ("block", "mxfp8", "v4-nvfp4", "fp8 wo_a", "bf16 wo_a", "explicit 0", "explicit 1"):
+    by_switch = [name for name, on in launches if on and re.search("wo_a|explicit|only", name)]
+    for case in ("block", "mxfp8", "v4-nvfp4", *by_switch):
         stock, ours, launch = on(card)[case, False], on(card)[case, True], launches[case, True]
         with monkeypatch.context() as patch:
             for variable, value in launch.environment:

@@ -8,7 +8,7 @@ import torch
 from vllm import __version_tuple__ as VERSION
 from vllm.model_executor.kernels import linear
 
-from sm12x_plugin.engines import hooks
+from sm12x_plugin.engines import hooks, source
 from sm12x_plugin.engines.vllm import gates, register
 from sm12x_plugin.policy import gates as table
 from tests.engines.vllm.conftest import on_card
@@ -123,3 +123,8 @@ def test_a_gate_can_be_undone_and_put_back(enabled):
     assert kernel.is_supported()[0]
     register()
     assert not kernel.is_supported()[0]
+
+
+def test_without_flashinfer_its_gate_is_not_missed(monkeypatch):
+    monkeypatch.setattr(source, "package_folder", lambda package: None)
+    assert hooks.status(gates.HOOKS[-1]) == hooks.Status("retired")

@@ -74,6 +74,11 @@ def test_a_worker_goes_by_its_own_cuda_device(enabled, monkeypatch, order):
         assert (chosen("channel", device="cuda") == OURS) is (own == (12, 0))
 
 
+def test_sm12x_ops_can_leave_the_experts_to_vllm(enabled, monkeypatch, log):
+    monkeypatch.setenv("SM12X_OPS", "linear")
+    assert chosen() != OURS and "SM12X_OPS leaves out moe" in log()[0]
+
+
 def test_an_explicit_backend_wins(enabled):
     assert chosen(moe_backend="triton") == "TritonExperts"
     assert chosen(moe_backend="marlin") == "MarlinExperts"

@@ -17,28 +17,12 @@ from vllm.v1.worker import workspace
 
 from sm12x_plugin.engines.vllm import register
 from sm12x_plugin.moe.synthetic import SCHEMES, normal_batch
+from tests.gpu.timing import microseconds
 from tests.layers import DEVICE, mean_relative_error, normal_case, seeded
 from tests.models import MODELS
 from tests.vllm_layers import modular_kernel
 
 HEADLINE = ["deepseek-v3-tp8", "deepseek-v4-flash-tp4", "minimax-m2.5-tp4", "qwen3.5-35b"]
-
-
-def microseconds(run, batches):
-    run(batches[0])
-    graph = torch.cuda.CUDAGraph()
-    with torch.cuda.graph(graph):
-        for batch in batches:
-            run(batch)
-    start, stop = (torch.cuda.Event(enable_timing=True) for _ in range(2))
-    samples = []
-    for _ in range(9):
-        start.record()
-        graph.replay()
-        stop.record()
-        stop.synchronize()
-        samples.append(start.elapsed_time(stop))
-    return statistics.median(samples) * 1000 / len(batches)
 
 
 def scratch_megabytes(run, batch):

@@ -62,6 +62,7 @@ def launch_each(launches):
 
 
 def become_scheduler(folder, *flags):
+    """Needs no fake: the GPU tests use it too."""
     # A scheduler has imported the layers by the time that it loads plugins.
     import sglang.srt.layers.moe.moe_runner.triton_utils.fused_moe
     import sglang.srt.layers.quantization  # noqa: F401

@@ -1,0 +1,34 @@
+"""One linear layer's call from either engine, under the start-up check."""
+
+import logging
+
+import torch
+
+from sm12x_plugin.engines.trust import Trust
+from sm12x_plugin.linear.call import Call
+from sm12x_plugin.linear.execute import execute
+from sm12x_plugin.linear.validate import validate
+from sm12x_plugin.policy.ops import MOST_TOKENS_BEFORE_CUTLASS
+
+
+def try_linear(
+    trust: Trust, call: Call, dtype: torch.dtype, has_cutlass: bool
+) -> torch.Tensor | None:
+    """The layer's output, or None if the engine's own kernel is to compute it."""
+    if has_cutlass and call.x.numel() > MOST_TOKENS_BEFORE_CUTLASS * call.weight.shape[-1]:
+        return None
+    try:
+        validate(call, None)
+    except (TypeError, ValueError) as error:
+        trust.log(logging.WARNING, f"{trust.theirs} runs this block-FP8 linear layer: {error}")
+        return None
+    out = call.new_output(dtype)
+    if out.numel() == 0:
+        return out
+    call = call.as_grouped()
+    rows = out.view(*call.x.shape[:2], -1)
+    plan = trust.linear_plan(call, rows, MOST_TOKENS_BEFORE_CUTLASS if has_cutlass else None)
+    if plan is None:
+        return None
+    execute(call, rows, plan)
+    return out

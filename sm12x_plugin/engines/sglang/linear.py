@@ -1,0 +1,111 @@
+"""SGLang's block-FP8 linear layers, and DeepSeek-V4's wo_a, on our kernels."""
+
+import logging
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import torch
+
+from sm12x_plugin.common.library import custom_op
+from sm12x_plugin.common.scales import SCALE_DTYPES
+from sm12x_plugin.engines.linear import try_linear
+from sm12x_plugin.engines.sglang import worker
+from sm12x_plugin.engines.sglang.log import log_once
+from sm12x_plugin.engines.trust import Trust
+from sm12x_plugin.linear.call import Call
+from sm12x_plugin.linear.reference import reference_linear
+from sm12x_plugin.policy import ops
+
+Linear = Callable[..., torch.Tensor]
+
+trust = Trust(log_once, ours="the plugin's kernels", theirs="SGLang's own kernel")
+wo_a_trust = Trust(log_once, ours="the plugin's kernels", theirs="plain torch")
+
+
+def in_place_of(stock: Linear, block: Sequence[int] | None, options: ops.Options) -> Linear:
+    """What the dispatch returns: ours, or else `stock` itself, which callers know by identity."""
+    from sglang.srt.layers.quantization import fp8_utils
+
+    if problem := _problem(stock, block, options):
+        log_once(logging.INFO, f"SGLang's own kernel runs block-FP8 linear layers: {problem}")
+        return stock
+    displaces_cutlass = stock is fp8_utils.cutlass_w8a8_block_fp8_linear_with_fallback
+
+    def sm12x_block_fp8_linear(
+        input: torch.Tensor,
+        weight: torch.Tensor,
+        block_size: list[int],
+        weight_scale: torch.Tensor,
+        input_scale: torch.Tensor | None = None,
+        bias: torch.Tensor | None = None,
+        **more: Any,
+    ) -> torch.Tensor:
+        if more or weight_scale.dtype not in SCALE_DTYPES or ops.block_problem(block_size):
+            if not torch.compiler.is_compiling():
+                what = ", ".join(more) or f"{weight_scale.dtype} scales in blocks of {block_size}"
+                log_once(logging.WARNING, f"SGLang's own kernel runs a linear layer with {what}")
+            return stock(input, weight, block_size, weight_scale, input_scale, bias, **more)
+        # For other shapes that function is SGLang's Triton kernel, which is never the faster.
+        whole_blocks = weight.shape[0] % 128 == weight.shape[1] % 128 == 0
+        has_cutlass = displaces_cutlass and whole_blocks and list(block_size) == [128, 128]
+        return _op(input, weight, list(block_size), weight_scale, input_scale, bias, has_cutlass)
+
+    return sm12x_block_fp8_linear
+
+
+def _problem(stock: Linear, block: Sequence[int] | None, options: ops.Options) -> str | None:
+    from sglang.srt.environ import envs
+    from sglang.srt.runtime_context import get_exec
+
+    if problem := ops.problem("linear", torch.cuda.get_device_capability(), options):
+        return problem
+    if (backend := get_exec().kernel.fp8_gemm_runner_backend) != "auto":
+        return f"--fp8-gemm-backend {backend} was asked for"
+    if envs.SGLANG_OPT_MOE_QUANT_ONCE.get():
+        return "SGLANG_OPT_MOE_QUANT_ONCE works only with SGLang's own"
+    if getattr(stock, "keywords", {}).get("act_scale_ue8m0"):
+        return "kernel does not round activation scales to powers of two"
+    return worker.determinism_problem() or ops.block_problem(block or ())
+
+
+def _block_linear(
+    x: torch.Tensor,
+    weight: torch.Tensor,
+    block: list[int],
+    weight_scale: torch.Tensor,
+    x_scale: torch.Tensor | None,
+    bias: torch.Tensor | None,
+    has_cutlass: bool,
+) -> torch.Tensor:
+    call = Call(x, weight, weight_scale, (block[0], block[1]), x_scale, bias)
+    if (out := try_linear(trust, call, call.natural_dtype, has_cutlass)) is not None:
+        return out
+    from sglang.srt.layers.quantization import fp8_utils
+
+    cutlass = fp8_utils.cutlass_w8a8_block_fp8_linear_with_fallback
+    stock = cutlass if has_cutlass else fp8_utils.triton_w8a8_block_fp8_linear
+    return stock(x, weight, block, weight_scale, x_scale, bias)
+
+
+def _block_linear_fake(
+    x: torch.Tensor, weight: torch.Tensor, block: Any, scale: Any, x_scale: Any, *_: Any
+) -> torch.Tensor:
+    call = Call(x, weight, scale, block, x_scale)
+    return call.new_output(call.natural_dtype)
+
+
+def _wo_a(
+    x: torch.Tensor, x_scale: torch.Tensor, weight: torch.Tensor, weight_scale: torch.Tensor
+) -> torch.Tensor:
+    """This build has no kernel of its own to fall back on."""
+    call = Call(x, weight, weight_scale, (128, 128), x_scale)
+    out = try_linear(wo_a_trust, call, torch.bfloat16, has_cutlass=False)
+    return reference_linear(call, torch.bfloat16) if out is None else out
+
+
+def _wo_a_fake(x: torch.Tensor, x_scale: Any, weight: torch.Tensor, scale: Any) -> torch.Tensor:
+    return Call(x, weight, scale, (128, 128), x_scale).new_output(torch.bfloat16)
+
+
+_op = custom_op("sglang_block_linear", _block_linear, _block_linear_fake)
+wo_a = custom_op("sglang_wo_a", _wo_a, _wo_a_fake)

@@ -1,0 +1,134 @@
+"""The kernel class through which vLLM runs a block-FP8 linear layer on our kernels."""
+
+import inspect
+from typing import Any
+
+import torch
+from vllm import _custom_ops, envs
+from vllm.config import get_current_vllm_config_or_none
+from vllm.model_executor.kernels.linear import (
+    CutlassFp8BlockScaledMMKernel,
+    DeepGemmFp8BlockScaledMMKernel,
+    Fp8BlockScaledMMLinearKernel,
+    is_supported_and_can_implement_kernel,
+)
+from vllm.model_executor.layers.quantization.utils.fp8_utils import w8a8_triton_block_scaled_mm
+from vllm.model_executor.utils import replace_parameter
+
+from sm12x_plugin.common.arguments import ACTIVATION_DTYPES
+from sm12x_plugin.common.library import custom_op
+from sm12x_plugin.common.scales import UE8M0_DTYPES, scale_values
+from sm12x_plugin.engines.linear import try_linear
+from sm12x_plugin.engines.trust import Trust
+from sm12x_plugin.engines.vllm.card import own_capability
+from sm12x_plugin.engines.vllm.log import log_once
+from sm12x_plugin.engines.vllm.support import is_plain_fp8
+from sm12x_plugin.linear.call import Call
+from sm12x_plugin.policy import ops
+
+trust = Trust(log_once, ours="Sm12xLinearKernel", theirs="vLLM's own kernel")
+
+
+class Sm12xLinearKernel(Fp8BlockScaledMMLinearKernel):
+    """Takes only the GEMM, and leaves the weights as they were loaded.
+
+    vLLM quantizes the input as it does for CUTLASS. So its passes still fuse that into a norm or
+    an activation, and a batch that goes to CUTLASS takes the very steps that it would have.
+    """
+
+    def __init__(self, config: Any) -> None:
+        super().__init__(config)
+        self.block = list(self.weight_group_shape)
+        self.cutlass = None
+        if self.block == [128, 128] and _accepts(CutlassFp8BlockScaledMMKernel, config):
+            self.cutlass = CutlassFp8BlockScaledMMKernel(config)
+            self.quant_fp8 = self.cutlass.quant_fp8
+
+    @classmethod
+    def is_supported(cls, compute_capability: int | None = None) -> tuple[bool, str | None]:
+        # The class is offered only where `layer_problem` has found none.
+        return True, None
+
+    def input_quant_key(self) -> Any:
+        return self.cutlass and self.cutlass.input_quant_key()
+
+    def process_weights_after_loading(self, layer: torch.nn.Module) -> None:
+        if getattr(layer, "is_bmm", False):
+            # DeepSeek-V4 hands wo_a's weights straight to DeepGEMM, which has its own layout.
+            if _accepts(DeepGemmFp8BlockScaledMMKernel, self.config):
+                DeepGemmFp8BlockScaledMMKernel(self.config).process_weights_after_loading(layer)
+            return
+        super().process_weights_after_loading(layer)
+        has_inverse = getattr(layer, "weight_scale_inv", None) is not None
+        name = "weight_scale_inv" if has_inverse else "weight_scale"
+        if getattr(layer, name).dtype in UE8M0_DTYPES:
+            # The same values, in the one type that every reader of them takes.
+            replace_parameter(layer, name, scale_values(getattr(layer, name).data))
+        self._check(layer.weight, getattr(layer, name))
+
+    def _check(self, weight: torch.Tensor, scale: torch.Tensor) -> None:
+        """Now, because vLLM's warm-up may never give this layer a small batch."""
+        x, x_scale = weight.new_zeros(1, weight.shape[1]), scale.new_ones(1, scale.shape[1])
+        call = Call(x, weight, scale, (self.block[0], self.block[1]), x_scale)
+        try_linear(trust, call, self.config.out_dtype, self.cutlass is not None)
+
+    def apply_block_scaled_mm(
+        self, A: torch.Tensor, B: torch.Tensor, As: torch.Tensor, Bs: torch.Tensor
+    ) -> torch.Tensor:
+        return _op(A, B, As, Bs, self.block, self.config.out_dtype, self.cutlass is not None)
+
+
+def layer_problem(config: Any, options: ops.Options) -> str | None:
+    if inspect.isabstract(Sm12xLinearKernel):
+        return f"kernels must now define {', '.join(sorted(Sm12xLinearKernel.__abstractmethods__))}"
+    if problem := ops.problem("linear", own_capability(), options):
+        return problem
+    if (backend := _backend_asked_for()) != "auto":
+        return f"the linear backend {backend} was asked for"
+    if envs.VLLM_BATCH_INVARIANT:
+        return "kernel does not support batch invariance"
+    weights, inputs = config.weight_quant_key, config.activation_quant_key
+    if not (is_plain_fp8(weights) and is_plain_fp8(inputs)) or inputs.scale.static:
+        return f"kernel does not support the quantization scheme {weights} x {inputs}"
+    if inputs.scale.group_shape != (1, weights.scale.group_shape.col):
+        return "the input's groups are not as wide as the weight's blocks"
+    if config.out_dtype not in ACTIVATION_DTYPES:
+        return f"kernel does not support {config.out_dtype} outputs"
+    return ops.block_problem(weights.scale.group_shape)
+
+
+def _backend_asked_for() -> str:
+    if (config := get_current_vllm_config_or_none()) is None:
+        return "auto"
+    by_scheme = getattr(config.kernel_config, "linear_backend_per_quant", None) or {}
+    return by_scheme.get("fp8_block_w8a8") or config.kernel_config.linear_backend
+
+
+def _accepts(kernel: type, config: Any) -> bool:
+    return is_supported_and_can_implement_kernel(kernel, config, None)[0]
+
+
+def _block_linear(
+    x: torch.Tensor,
+    weight: torch.Tensor,
+    x_scale: torch.Tensor,
+    weight_scale: torch.Tensor,
+    block: list[int],
+    dtype: torch.dtype,
+    has_cutlass: bool,
+) -> torch.Tensor:
+    """One op for both kernels, as vLLM compiles one graph for every batch size."""
+    call = Call(x, weight, weight_scale, (block[0], block[1]), x_scale)
+    if (out := try_linear(trust, call, dtype, has_cutlass)) is not None:
+        return out
+    if has_cutlass:
+        return _custom_ops.cutlass_scaled_mm(x, weight.T, x_scale, weight_scale.T, dtype)
+    return w8a8_triton_block_scaled_mm(x, weight, x_scale, weight_scale, block, dtype)
+
+
+def _block_linear_fake(x: torch.Tensor, weight: torch.Tensor, *rest: Any) -> torch.Tensor:
+    *_, dtype, _ = rest
+    return x.new_empty((x.shape[0], weight.shape[0]), dtype=dtype)
+
+
+_op = custom_op("vllm_block_linear", _block_linear, _block_linear_fake)

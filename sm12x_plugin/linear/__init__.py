@@ -1,0 +1,1 @@
+"""The dense block-FP8 linear op."""

@@ -1,0 +1,78 @@
+"""The launches that compute a call under a plan."""
+
+import torch
+
+from sm12x_plugin.common.device import Device
+from sm12x_plugin.common.launch import Launch, ceil_div, chain
+from sm12x_plugin.common.quantize import quantize
+from sm12x_plugin.common.scales import FP8, as_kernel_argument
+from sm12x_plugin.linear import kernels
+from sm12x_plugin.linear.call import Call, group_stride
+from sm12x_plugin.linear.plan import Plan
+
+_SUM_BLOCK = 256
+
+
+def launches(call: Call, out: torch.Tensor, plan: Plan, device: Device) -> list[Launch]:
+    """`out` is [T, G, N]. Scratch comes from torch's allocator, and the launches hold it."""
+    x, x_scale, steps = call.x, call.x_scale, []
+    (tokens, groups, k), n = x.shape, call.shape.n
+    if x_scale is None:
+        rows, x = x.flatten(0, 1), x.new_empty(x.shape, dtype=FP8)
+        # By column, so that a tile's scales for one step lie side by side.
+        size = ceil_div(k, call.block[1]), tokens, groups
+        x_scale = x.new_empty(size, dtype=torch.float32).permute(1, 2, 0)
+        steps.append(quantize(rows, x, x_scale, group=call.block[1], scales_by_column=True))
+
+    span = plan.span(k)
+    parts = ceil_div(k, span)
+    output = dict(
+        partials=x.new_empty((parts, *out.shape), dtype=torch.float32) if parts > 1 else None,
+        out=out,
+        out_stride_t=out.stride(0),
+        out_stride_g=group_stride(out),
+        bias=call.bias,
+        row_scale=call.row_scale,
+        tokens=tokens,
+        N=n,
+        GROUPS=groups,
+    )
+    product = dict(
+        output,
+        a=x,
+        a_stride_t=x.stride(0),
+        a_stride_g=group_stride(x),
+        a_scales=as_kernel_argument(x_scale),
+        a_scale_stride_t=x_scale.stride(0),
+        a_scale_stride_g=x_scale.stride(1),
+        a_scale_stride_k=x_scale.stride(2),
+        w=call.weight,
+        w_stride_g=call.weight.stride(0) if groups > 1 else 0,
+        w_scales=as_kernel_argument(call.weight_scale),
+        w_scale_stride_g=call.weight_scale.stride(0),
+        w_scale_stride_n=call.weight_scale.stride(1),
+        w_scale_stride_k=call.weight_scale.stride(2),
+        W_STRIDE_N=call.weight.stride(1),
+        K=k,
+        SCALE_ROWS=call.block[0],
+        SCALE_COLUMNS=call.block[1],
+        BLOCK_M=plan.m,
+        BLOCK_N=plan.n,
+        UNROLL=plan.k // call.block[1],
+        SPAN=span,
+        LANES=plan.lanes,
+        BAND=plan.band,
+        STAGES=plan.stages,
+        SCALED_MMA=plan.block_scaled_mma,
+        WEIGHTS_FIRST=plan.m < 64,
+        num_warps=plan.warps,
+        num_stages=plan.stages,
+        maxnreg=plan.registers,
+    )
+    tiles = ceil_div(tokens, plan.m * plan.band) * plan.band * groups * ceil_div(n, plan.n)
+    steps.append(Launch(kernels.linear_kernel, tiles * parts, product))
+    if parts > 1:
+        programs = tokens * groups * ceil_div(n, _SUM_BLOCK)
+        arguments = dict(output, PARTS=parts, BLOCK=_SUM_BLOCK, num_warps=2)
+        steps.append(Launch(kernels.sum_parts_kernel, programs, arguments))
+    return chain(steps, device)

@@ -1,0 +1,20 @@
+"""The op in plain torch: the definition that the kernels are checked against."""
+
+import torch
+
+from sm12x_plugin.common.reference import dequantize, through_fp8
+from sm12x_plugin.linear.call import Call
+
+# Weight rows widened at a time, so that the start-up check needs little memory.
+_SLAB = 1024
+
+
+def reference_linear(call: Call, dtype: torch.dtype) -> torch.Tensor:
+    """[T, G, N]"""
+    x, weight, weight_scale, (rows, columns), x_scale, bias, row_scale = call
+    a = through_fp8(x, columns) if x_scale is None else dequantize(x, x_scale, (1, columns))
+    slabs = zip(weight.split(_SLAB, 1), weight_scale.split(_SLAB // rows, 1), strict=True)
+    products = [torch.einsum("tgk,gnk->tgn", a, dequantize(*slab, call.block)) for slab in slabs]
+    total = torch.cat(products, dim=2)
+    result = (total if bias is None else total + bias).to(dtype)
+    return result if row_scale is None else (result * row_scale[..., None]).to(dtype)

@@ -1,0 +1,35 @@
+"""Compare each kernel variant with the reference, on the card that is about to run it."""
+
+import functools
+
+import torch
+
+from sm12x_plugin.common.device import device_of
+from sm12x_plugin.common.verdict import Audit
+from sm12x_plugin.linear.call import Call
+from sm12x_plugin.linear.execute import execute
+from sm12x_plugin.linear.plan import Plan, reachable_plans
+from sm12x_plugin.linear.reference import reference_linear
+from sm12x_plugin.linear.synthetic import exact_call
+
+
+def audit(
+    call: Call,
+    dtype: torch.dtype,
+    most_tokens: int | None = None,
+    device: torch.device | None = None,
+) -> Audit:
+    """Compile and check every variant that calls like this one can reach, on made-up values."""
+    device = device or call.x.device
+    plans = reachable_plans(call.shape, device_of(device), most_tokens)
+    # Each plan gets a full tile of tokens and a partial one.
+    probe = exact_call(call, max(p.m for p in plans) + 1, torch.Generator(device).manual_seed(0))
+    expected, result = reference_linear(probe, dtype), Audit([], {})
+    for plan in plans:
+        run = functools.partial(_run, probe.first_tokens(plan.m + 1), dtype)
+        result.judge(plan, run, expected[: plan.m + 1])
+    return result
+
+
+def _run(call: Call, dtype: torch.dtype, plan: Plan) -> torch.Tensor:
+    return execute(call, call.new_output(dtype).fill_(torch.nan), plan)

@@ -1,0 +1,134 @@
+"""vLLM's own linear layers and weight loaders, down to our kernels in the interpreter."""
+
+import pytest
+import torch
+from vllm import _custom_ops
+from vllm.model_executor.kernels import linear as kernels
+from vllm.model_executor.layers.quantization.utils.quant_utils import get_and_maybe_dequant_weights
+
+from sm12x_plugin.common.reference import dequantize
+from sm12x_plugin.engines.vllm import linear as adapter
+from sm12x_plugin.linear import selfcheck
+from sm12x_plugin.linear.call import Shape
+from sm12x_plugin.linear.reference import reference_linear
+from tests.layers import assert_rows_match
+from tests.linears import exact_call
+from tests.vllm_linears import kernel_of, load
+
+SHAPE = Shape(128, 256)
+OURS = adapter.Sm12xLinearKernel
+
+
+@pytest.fixture(autouse=True)
+def _worker(enabled, monkeypatch):
+    monkeypatch.setattr(adapter.trust, "checked", {})
+
+
+@pytest.fixture
+def cutlass_calls(monkeypatch):
+    """It needs a card. The GPU tests check what it computes from our arguments."""
+    calls = []
+
+    def cutlass(a, b, scale_a, scale_b, dtype):
+        calls.append(len(a))
+        assert scale_a.stride() == (1, len(a)) or len(a) == 1
+        return a.new_zeros(len(a), b.shape[1], dtype=dtype)
+
+    monkeypatch.setattr(_custom_ops, "cutlass_scaled_mm", cutlass)
+    return calls
+
+
+def case(tokens=3, shape=SHAPE, **pattern):
+    call = exact_call(shape, tokens, **pattern)
+    return call, reference_linear(call, torch.bfloat16)[:, 0]
+
+
+@pytest.mark.parametrize("checkpoint", ["block", "compressed-block", "blocks-of-64"])
+def test_a_loaded_layer_is_served_byte_for_byte(checkpoint, log):
+    shape = SHAPE._replace(block=(64, 64)) if checkpoint == "blocks-of-64" else SHAPE
+    call, expected = case(shape=shape, bias=torch.empty((), dtype=torch.bfloat16))
+    layer = load(call, checkpoint)
+    assert_rows_match(layer(call.x[:, 0]), expected)
+    assert ["runs on Sm12xLinearKernel" in line for line in log()] == [True]
+    assert torch.equal(layer.weight.view(torch.uint8), call.weight[0].view(torch.uint8))
+
+
+@pytest.mark.parametrize("deep_gemm", [False, True], ids=["from the scales", "by an identity"])
+@pytest.mark.parametrize("scale_dtype", [torch.float32, torch.float8_e8m0fnu], ids=str)
+def test_mla_reads_the_true_weights_for_its_absorbed_projections(deep_gemm, scale_dtype):
+    pattern = torch.empty(1, 2, 1, dtype=scale_dtype)
+    call, _ = case(shape=Shape(256, 128), weight_scale=pattern)
+
+    def store_as_v4_does(layer):
+        layer.weight_scale_inv.data = call.weight_scale[0]
+
+    layer = load(call, before_processing=store_as_v4_does)
+    layer.quant_method.use_deep_gemm = deep_gemm
+    expected = dequantize(call.weight[0], call.weight_scale[0], call.block).bfloat16()
+    assert_rows_match(get_and_maybe_dequant_weights(layer, torch.bfloat16), expected)
+
+
+def test_v4s_wo_a_is_laid_out_for_deep_gemm(monkeypatch):
+    laid_out, deep_gemm = [], kernels.DeepGemmFp8BlockScaledMMKernel
+    monkeypatch.setattr(deep_gemm, "is_supported", lambda *_: (True, None))
+    monkeypatch.setattr(
+        deep_gemm, "process_weights_after_loading", lambda _, layer: laid_out.append(layer)
+    )
+    load(case()[0])
+    assert laid_out == [
+        load(case()[0], before_processing=lambda layer: setattr(layer, "is_bmm", True))
+    ]
+
+
+def test_large_batches_go_to_cutlass_and_the_check_runs_at_load(cutlass_calls, log):
+    call, expected = case(129)
+    layer = load(call)
+    assert "self-check passed" in log()[0]
+    layer(call.x[:, 0])
+    assert_rows_match(layer(call.x[:128, 0]), expected[:128])
+    assert cutlass_calls == [129]
+
+
+def test_a_fused_producer_may_quantize_the_input_as_it_would_for_cutlass():
+    call, _ = case()
+    ours, cutlass = (kernel_of(load(call, backend=name)) for name in ("auto", "cutlass"))
+    assert type(cutlass) is kernels.CutlassFp8BlockScaledMMKernel
+    assert ours.input_quant_key() == cutlass.input_quant_key()
+    for setting in ("group_shape", "column_major_scales", "use_ue8m0"):
+        assert getattr(ours.quant_fp8, setting) == getattr(cutlass.quant_fp8, setting)
+
+
+def test_one_compiled_graph_serves_both_kernels(cutlass_calls, tracing):
+    call, expected = case(200)
+    layer = torch.compile(load(call), fullgraph=True, backend="aot_eager")
+    x = call.x[:, 0].clone()
+    torch._dynamo.mark_dynamic(x, 0)
+    layer(x)
+    with torch.compiler.set_stance("fail_on_recompile"):
+        assert_rows_match(layer(x[:5].clone()), expected[:5])
+    assert cutlass_calls == [200]
+
+
+def test_a_variant_that_fails_the_self_check_never_serves(monkeypatch, cutlass_calls, log):
+    monkeypatch.setattr(selfcheck, "execute", lambda call, out, plan: out.zero_())
+    call, _ = case()
+    load(call)(call.x[:, 0])
+    assert cutlass_calls == [3] and "SELF-CHECK FAILED" in log()[0]
+
+
+@pytest.mark.parametrize(
+    ("backend", "environment", "reason"),
+    [
+        ("triton", {}, "triton was asked for"),
+        ("auto", {"SM12X_OPS": "moe"}, "SM12X_OPS leaves out linear"),
+        ("auto", {"VLLM_BATCH_INVARIANT": "1"}, "batch invariance"),
+        ("auto", {"SM12X_PLUGIN": "0"}, None),
+    ],
+)
+def test_left_to_vllm_with_one_line(monkeypatch, log, backend, environment, reason):
+    for variable, value in (
+        environment | {"VLLM_DISABLED_KERNELS": "DeepGemmFp8BlockScaledMMKernel"}
+    ).items():
+        monkeypatch.setenv(variable, value)
+    assert type(kernel_of(load(case()[0], backend=backend))) is not OURS
+    assert [reason in line for line in log()] == ([True] if reason else [])

@@ -1,0 +1,98 @@
+"""An engine's server in a process group of its own, and how far two of them differ."""
+
+import contextlib
+import itertools
+import json
+import os
+import random
+import signal
+import socket
+import statistics
+import subprocess
+import time
+import urllib.request
+from concurrent.futures import ThreadPoolExecutor
+
+import pytest
+
+from tests.checkpoints import VOCABULARY
+
+START_SECONDS = 600
+NEW_TOKENS = 48
+
+
+class Server:
+    """A subclass has `generate` and `score`, which give (token, log-probability) lists."""
+
+    def __init__(self, command, environment, log):
+        with socket.create_server(("127.0.0.1", 0)) as free:
+            port = free.getsockname()[1]
+        self.url, self.log = f"http://127.0.0.1:{port}", log
+        command = [*command, "--host", "127.0.0.1", "--port", str(port)]
+        environment = os.environ | {"SM12X_FORCE": "1", "SM12X_PLUGIN": "0"} | environment
+        with log.open("w") as file:
+            self.process = subprocess.Popen(
+                command, env=environment, stdout=file, stderr=file, start_new_session=True
+            )
+
+    def wait_until_ready(self):
+        deadline = time.monotonic() + START_SECONDS
+        while self.process.poll() is None and time.monotonic() < deadline:
+            with (
+                contextlib.suppress(OSError),
+                urllib.request.urlopen(f"{self.url}/health", timeout=5),
+            ):
+                return
+            time.sleep(1)
+        pytest.fail(f"the server did not start:\n{self.log.read_text()[-6000:]}")
+
+    def close(self):
+        with contextlib.suppress(ProcessLookupError):
+            os.killpg(self.process.pid, signal.SIGKILL)
+        self.process.wait()
+
+    def post_at_once(self, path, bodies):
+        def one(body):
+            headers = {"Content-Type": "application/json"}
+            request = urllib.request.Request(self.url + path, json.dumps(body).encode(), headers)
+            with urllib.request.urlopen(request, timeout=120) as response:
+                return json.load(response)
+
+        with ThreadPoolExecutor(len(bodies)) as clients:
+            return list(clients.map(one, bodies))
+
+
+def distance(first, second):
+    """The mean difference in log-probability, over each pair of texts until the two part."""
+    differences = []
+    for one, other in zip(first, second, strict=True):
+        pairs = zip(one, other, strict=True)
+        shared = itertools.takewhile(lambda pair: pair[0][0] == pair[1][0], pairs)
+        differences += [abs(a - b) for (_, a), (_, b) in shared]
+    assert len(differences) >= 2 * len(first), "the texts part at once"
+    return statistics.mean(differences)
+
+
+def assert_servers_agree(stock, ours):
+    rng = random.Random(0)
+    lengths = [1, 2, 5, 9, 17, 30, 60, 100, 150, 300, 500, 900]
+    prompts = [rng.choices(range(2, VOCABULARY), k=length) for length in lengths]
+    with contextlib.closing(stock), contextlib.closing(ours):
+        stock.wait_until_ready()
+        ours.wait_until_ready()
+        decoded = stock.generate(prompts)
+        scored = stock.score(prompts, decoded)
+        # Twelve requests at once decode on the sorting kernels, and four on the decode kernels.
+        by_fours = [
+            text for first in (0, 4, 8) for text in ours.generate(prompts[first : first + 4])
+        ]
+        distances = {
+            "prompt": distance(ours.score(prompts, decoded), scored),
+            "decoding 12": distance(ours.generate(prompts), decoded),
+            "decoding 4": distance(by_fours, decoded),
+        }
+
+    # Stock against itself: the same tokens through its decode and through its prefill.
+    noise = distance(decoded, scored)
+    print(f"Stock against itself {noise:.4f}; ours against stock {distances}")
+    assert max(distances.values()) <= noise

@@ -1,0 +1,95 @@
+"""Time a block-FP8 linear layer on our kernels and on vLLM's, input quantization included.
+
+    python -m tests.gpu.vllm.benchmark_linear [--layers ...] [--tokens ...]
+
+By CUDA graph replay. Each call in a graph has its own weights, so that they come from memory.
+"""
+
+import argparse
+import statistics
+
+import torch
+import triton
+import vllm
+from vllm import _custom_ops
+from vllm.config import VllmConfig, set_current_vllm_config
+from vllm.model_executor.layers.quantization.utils import fp8_utils
+
+from sm12x_plugin import fp8_linear
+from sm12x_plugin.engines.vllm import linear as adapter
+from tests.gpu.timing import microseconds
+from tests.layers import mean_relative_error
+from tests.linears import normal_call
+from tests.models import LINEARS
+
+BF16, BLOCK, COPIES = torch.bfloat16, [128, 128], 48
+
+
+def quantized(x, by_column):
+    return fp8_utils.per_token_group_quant_fp8(
+        x, 128, column_major_scales=by_column, use_ue8m0=False
+    )
+
+
+def cutlass(x, weight, scale):
+    values, scales = quantized(x, True)
+    return _custom_ops.cutlass_scaled_mm(values, weight.T, scales, scale.T, BF16)
+
+
+def vllms_triton(x, weight, scale):
+    values, scales = quantized(x, False)
+    return fp8_utils.w8a8_triton_block_scaled_mm(values, weight, scales, scale, BLOCK, BF16)
+
+
+def as_vllm_serves_it(x, weight, scale):
+    values, scales = quantized(x, True)
+    return adapter._op(values, weight, scales, scale, BLOCK, BF16, True)
+
+
+KERNELS = {
+    "CUTLASS": cutlass,
+    "Triton": vllms_triton,
+    "fp8_linear": fp8_linear,
+    "plugin": as_vllm_serves_it,
+}
+
+
+def compare(name, sizes):
+    """Print a table row, and return each kernel's time at each size."""
+    shape = LINEARS[name]
+    copies = [normal_call(shape, 1, seed=seed) for seed in range(COPIES)]
+    times = []
+    for tokens in sizes:
+        x = normal_call(shape, tokens).x[:, 0]
+        calls = [(x, copy.weight[0], copy.weight_scale[0]) for copy in copies]
+        for kernel in KERNELS.values():
+            assert mean_relative_error(kernel(*calls[0]), cutlass(*calls[0])) < 0.01
+        # There and back, as a card that has just worked hard runs the next kernel slower.
+        runs = [lambda call, kernel=kernel: kernel(*call) for kernel in KERNELS.values()]
+        there, back = ([microseconds(run, calls) for run in order] for order in (runs, runs[::-1]))
+        times.append([(a + b) / 2 for a, b in zip(there, reversed(back), strict=True)])
+    cells = [" / ".join(f"{time:.1f}" for time in cell) for cell in times]
+    print(f"| {shape.n} x {shape.k} | {' | '.join(cells)} |", flush=True)
+    return times
+
+
+def main():
+    parser = argparse.ArgumentParser(description=__doc__.partition("\n")[0])
+    plain = [name for name, shape in LINEARS.items() if shape[2:] == ((128, 128), 1)]
+    parser.add_argument("--layers", nargs="+", choices=plain, default=plain[:4])
+    parser.add_argument("--tokens", nargs="+", type=int, default=[1, 16, 128, 4096])
+    options = parser.parse_args()
+
+    print(f"{torch.cuda.get_device_name()}, vLLM {vllm.__version__}, Triton {triton.__version__}")
+    print(f"Microseconds by token count: {' / '.join(KERNELS)}")
+    print(f"| N x K | {' | '.join(map(str, options.tokens))} |")
+    with set_current_vllm_config(VllmConfig()):
+        rows = [compare(name, options.tokens) for name in options.layers]
+    for index, name in list(enumerate(KERNELS))[2:]:
+        by_size = zip(*rows, strict=True)
+        means = (statistics.geometric_mean(t[0] / t[index] for t in cells) for cells in by_size)
+        print(f"| {name} against CUTLASS | {' | '.join(f'{mean:.2f}x' for mean in means)} |")
+
+
+if __name__ == "__main__":
+    main()

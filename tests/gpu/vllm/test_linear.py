@@ -1,0 +1,47 @@
+"""The linear kernel class on a card, beside vLLM's CUTLASS kernel."""
+
+import pytest
+import torch
+from vllm.model_executor.kernels.linear.scaled_mm import cutlass
+
+from sm12x_plugin.engines.vllm import linear as adapter
+from sm12x_plugin.engines.vllm import register
+from sm12x_plugin.linear import selfcheck
+from sm12x_plugin.linear.call import Shape
+from tests.layers import mean_relative_error
+from tests.linears import normal_call
+from tests.vllm_linears import kernel_of, load
+
+SHAPE = Shape(2112, 7168)
+
+
+@pytest.fixture(autouse=True)
+def _worker(monkeypatch):
+    monkeypatch.setenv("SM12X_PLUGIN", "1")
+    monkeypatch.setenv("SM12X_FORCE", "1")
+    monkeypatch.setattr(adapter.trust, "checked", {})
+    register()
+
+
+@pytest.mark.parametrize("has_cutlass", [True, False], ids=["with CUTLASS", "as on sm_89"])
+@pytest.mark.parametrize("sound", [True, False], ids=["sound", "failed self-check"])
+def test_agrees_with_vllm_and_compiles_nothing_later(has_cutlass, sound, monkeypatch, compiled):
+    call = normal_call(SHAPE, 1000)
+    stock = load(call, backend="triton")
+    if not has_cutlass:
+        monkeypatch.setattr(cutlass, "CUTLASS_BLOCK_FP8_SUPPORTED", False)
+    if not sound:
+        monkeypatch.setattr(selfcheck, "execute", lambda call, out, plan: out.zero_())
+    ours = load(call)
+    assert isinstance(kernel_of(ours), adapter.Sm12xLinearKernel)
+    compiled.clear()
+    for tokens in (1, 2, 16, 17, 128, 129, 999):
+        x = call.x[-tokens:, 0]
+        assert mean_relative_error(ours(x), stock(x)) < 0.001, tokens
+    assert not [build for build in compiled if build.startswith(("linear_", "sum_parts"))]
+
+
+def test_a_large_batch_gets_cutlasss_own_bits():
+    call = normal_call(SHAPE, 129)
+    x = call.x[:, 0]
+    assert torch.equal(load(call)(x), load(call, backend="cutlass")(x))

@@ -1,0 +1,41 @@
+import itertools
+
+import pytest
+import torch
+
+from sm12x_plugin.common.device import describe
+from sm12x_plugin.common.launch import ceil_div
+from sm12x_plugin.linear import selfcheck
+from sm12x_plugin.linear.call import Shape
+from sm12x_plugin.linear.execute import execute
+from sm12x_plugin.linear.plan import plan_for, reachable_plans, schedule
+from tests.linears import exact_call
+
+CARDS = [describe((12, 0), 188, "3.8"), describe((12, 1), 48, "3.8"), describe((8, 9), 142, "3.8")]
+SHAPES = [Shape(n, k) for n, k in itertools.product([1, 512, 2112, 129280], [1, 256, 7168, 65536])]
+
+
+@pytest.mark.parametrize("card", CARDS, ids=lambda card: str(card.sm_count))
+def test_thresholds_rise_and_split_scratch_stays_small(card):
+    for shape in SHAPES:
+        limits = [most for most, _ in schedule(shape, card)]
+        assert limits == sorted(set(limits))
+        for most, plan in schedule(shape, card):
+            assert plan.parts == 1 or 4 * plan.parts * most * shape.n <= 8 * 2**20, (shape, plan)
+            assert plan_for(shape, most, card) == reachable_plans(shape, card, most)[-1] == plan
+
+
+@pytest.mark.parametrize("tokens", [1, 16])
+def test_a_narrow_layer_still_fills_the_card(tokens):
+    plan = plan_for(Shape(512, 7168), tokens, CARDS[0])
+    assert ceil_div(512, plan.n) * plan.parts >= CARDS[0].sm_count / 2
+
+
+def test_the_self_check_distrusts_only_the_faulty_variant(monkeypatch):
+    def card(call, out, plan):
+        faulty = call._replace(weight_scale=call.weight_scale.flip(2))
+        return execute(faulty if plan.m == 16 else call, out, plan)
+
+    monkeypatch.setattr(selfcheck, "execute", card)
+    verdicts, trusted = selfcheck.audit(exact_call(Shape(64, 512), 1), torch.bfloat16, 128)
+    assert [plan.m for plan in trusted] == [2, 64] and len(verdicts) >= 3

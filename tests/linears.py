@@ -1,0 +1,67 @@
+"""Linear calls for tests, and ways to run them."""
+
+import torch
+
+import sm12x_plugin
+from sm12x_plugin.common.device import describe, device_of
+from sm12x_plugin.common.reference import to_fp8
+from sm12x_plugin.common.scales import FP8, FP8_MAX
+from sm12x_plugin.linear import synthetic
+from sm12x_plugin.linear.execute import execute
+from sm12x_plugin.linear.plan import reachable_plans
+from tests.layers import DEVICE, seeded
+
+
+def exact_call(shape, tokens, dtype=torch.bfloat16, seed=0, **pattern):
+    """A grouped call on which the kernels must match the reference on any tensor core."""
+    return synthetic.exact_call(
+        synthetic.outline(shape, dtype)._replace(**pattern), tokens, seeded(seed)
+    )
+
+
+def normal_call(shape, tokens, dtype=torch.bfloat16, seed=0):
+    """Normal values that keep unit variance, and scales that use their whole mantissa."""
+    pattern, generator = synthetic.outline(shape), seeded(seed)
+
+    def normal(size):
+        return torch.randn(size, generator=generator, device=DEVICE)
+
+    x, x_scale = normal((tokens, shape.groups, shape.k)), None
+    if dtype == FP8:
+        x, x_scale = to_fp8(x, shape.block[1])
+    scale = torch.rand(pattern.weight_scale.shape, generator=generator, device=DEVICE) + 0.5
+    return pattern._replace(
+        x=x.to(dtype).contiguous(),
+        x_scale=x_scale,
+        weight=normal(pattern.weight.shape).mul_(FP8_MAX / 4).clamp_(-FP8_MAX, FP8_MAX).to(FP8),
+        weight_scale=scale / (FP8_MAX / 4 * shape.k**0.5),
+    )
+
+
+def arguments(call):
+    """The public call's keywords, in the plain form for one group."""
+    named = call._asdict()
+    named["block_shape"] = named.pop("block")
+    if call.shape.groups == 1:
+        for name, tensor in named.items():
+            if isinstance(tensor, torch.Tensor):
+                named[name] = tensor.squeeze(1 if name in ("x", "x_scale", "row_scale") else 0)
+    return named
+
+
+def linear(call, **changes):
+    """Through the public call, and back in the grouped form."""
+    out = sm12x_plugin.fp8_linear(**arguments(call) | changes)
+    return out.unsqueeze(-2) if call.shape.groups == 1 else out
+
+
+def every_plan(shape):
+    """Those that real cards get, which split K in ways that the interpreter's one SM would not."""
+    here = device_of(DEVICE)
+    cards = [describe(here.capability, sm_count, "3.8") for sm_count in (4, 188)]
+    plans = (plan for card in cards for plan in reachable_plans(shape, card))
+    return list(dict.fromkeys(p._replace(block_scaled_mma=here.block_scaled_mma) for p in plans))
+
+
+def run_poisoned(call, plan, dtype=torch.bfloat16):
+    return execute(call, call.new_output(dtype).fill_(torch.nan), plan)
