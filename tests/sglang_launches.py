@@ -1,5 +1,6 @@
 """Takes real SGLang through its start-up, as far as it goes without a card."""
 
+import contextlib
 import logging.handlers
 import os
 from typing import NamedTuple
@@ -8,6 +9,7 @@ from unittest import mock
 from tests.engines.processes import or_error
 
 WO_A = "SGLANG_OPT_FP8_WO_A_GEMM"
+_until_exit = contextlib.ExitStack()
 
 
 class Launch(NamedTuple):
@@ -68,10 +70,12 @@ def become_scheduler(folder, *flags):
     import sglang.srt.layers.quantization  # noqa: F401
     from sglang.srt.layers.moe.utils import initialize_moe_config
     from sglang.srt.layers.quantization import fp4_utils, fp8_utils
-    from sglang.srt.runtime_context import publish
+    from sglang.srt.runtime_context import get_parallel, publish
 
     with mock.patch.dict(os.environ):
         publish(resolve(folder, *flags), role="test")
+    # One rank has no group. SGLang's kernel asks for it, for symmetric memory that is off.
+    _until_exit.enter_context(get_parallel().override(tp_group=None))
     initialize_moe_config()
     fp8_utils.initialize_fp8_gemm_config()
     fp4_utils.initialize_fp4_gemm_config()

@@ -14,9 +14,20 @@ from sm12x_plugin.policy.ops import MOST_TOKENS_BEFORE_CUTLASS
 def try_linear(
     trust: Trust, call: Call, dtype: torch.dtype, has_cutlass: bool
 ) -> torch.Tensor | None:
-    """The layer's output, or None if the engine's own kernel is to compute it."""
-    if has_cutlass and call.x.numel() > MOST_TOKENS_BEFORE_CUTLASS * call.weight.shape[-1]:
+    """The layer's output, or None if the engine's own kernel is to compute it.
+
+    CUTLASS gets the large batches, and those outside a CUDA graph: there a launch from Python
+    costs more than our kernel saves.
+    """
+    x, weight = call.x, call.weight
+    if has_cutlass and x.numel() > MOST_TOKENS_BEFORE_CUTLASS * weight.shape[-1]:
         return None
+    # Engines run a batch once before they capture it, and that is when it can be checked.
+    only_check = has_cutlass and x.is_cuda and not torch.cuda.is_current_stream_capturing()
+    layer = weight.shape, x.dtype, call.bias is None
+    if only_check and layer in trust.layers_seen:
+        return None
+
     try:
         validate(call, None)
     except (TypeError, ValueError) as error:
@@ -28,7 +39,8 @@ def try_linear(
     call = call.as_grouped()
     rows = out.view(*call.x.shape[:2], -1)
     plan = trust.linear_plan(call, rows, MOST_TOKENS_BEFORE_CUTLASS if has_cutlass else None)
-    if plan is None:
+    trust.layers_seen.add(layer)
+    if plan is None or only_check:
         return None
     execute(call, rows, plan)
     return out

@@ -29,6 +29,8 @@ class Trust:
     theirs: str
     # By call signature, so that a model's identical layers are checked once.
     checked: dict[Hashable, dict[Plan, Plan]] = field(default_factory=dict)
+    # A cheaper key than the signature, for calls that go to the engine once they are checked.
+    layers_seen: set[Hashable] = field(default_factory=set)
 
     def moe_plan(self, layer: moe_layer.Layer, batch: moe_layer.Batch) -> moe_plan.Plan | None:
         def check() -> dict[Plan, Plan]:
@@ -50,7 +52,8 @@ class Trust:
             n, k, block, groups = call.shape
             grouped = f"{groups} groups, " if groups > 1 else ""
             which = f"FP8 linear ({grouped}N={n}, K={k}, blocks of {block[0]}x{block[1]})"
-            return self._report(which, linear_selfcheck.audit(call, out.dtype, most_tokens))
+            when = f" in CUDA graphs of up to {most_tokens} tokens" if most_tokens else ""
+            return self._report(which, linear_selfcheck.audit(call, out.dtype, most_tokens), when)
 
         trusted = self._trusted((linear_execute.signature(call, out), most_tokens), out, check)
         return trusted.get(linear_plan.plan_for(call.shape, len(out), device_of(out.device)))
@@ -66,7 +69,7 @@ class Trust:
             self.checked[key] = check()
         return self.checked[key]
 
-    def _report(self, which: str, audit: Audit) -> dict[Plan, Plan]:
+    def _report(self, which: str, audit: Audit, when: str = "") -> dict[Plan, Plan]:
         verdicts, trusted = audit
         for verdict in verdicts:
             if not verdict.passed:
@@ -79,5 +82,6 @@ class Trust:
                 )
         if trusted:
             variants = ", ".join(map(str, trusted.values()))
-            self.log(logging.INFO, f"{which} runs on {self.ours}; self-check passed for {variants}")
+            message = f"{which} runs on {self.ours}{when}; self-check passed for {variants}"
+            self.log(logging.INFO, message)
         return trusted

@@ -87,10 +87,10 @@ class Deployment:
         )
 
     def linear_reason(self) -> str:
-        reason = "the plugin takes block FP8 on this card"
+        reason, most = "the plugin takes block FP8 on this card", ops.MOST_TOKENS_BEFORE_CUTLASS
         if self.capability == (8, 9) or self.model.dense.block != (128, 128):
             return reason
-        return f"{reason}; batches of over {ops.MOST_TOKENS_BEFORE_CUTLASS} tokens go to CUTLASS"
+        return f"{reason}; eager batches and those over {most} tokens go to CUTLASS"
 
 
 def splits_block(width: int, ranks: int, scheme: Scheme) -> bool:

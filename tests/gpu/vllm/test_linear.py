@@ -20,7 +20,17 @@ def _worker(monkeypatch):
     monkeypatch.setenv("SM12X_PLUGIN", "1")
     monkeypatch.setenv("SM12X_FORCE", "1")
     monkeypatch.setattr(adapter.trust, "checked", {})
+    monkeypatch.setattr(adapter.trust, "layers_seen", set())
     register()
+
+
+def in_a_graph(layer, x):
+    layer(x)
+    graph = torch.cuda.CUDAGraph()
+    with torch.cuda.graph(graph):
+        out = layer(x)
+    graph.replay()
+    return out
 
 
 @pytest.mark.parametrize("has_cutlass", [True, False], ids=["with CUTLASS", "as on sm_89"])
@@ -37,11 +47,15 @@ def test_agrees_with_vllm_and_compiles_nothing_later(has_cutlass, sound, monkeyp
     compiled.clear()
     for tokens in (1, 2, 16, 17, 128, 129, 999):
         x = call.x[-tokens:, 0]
-        assert mean_relative_error(ours(x), stock(x)) < 0.001, tokens
+        assert mean_relative_error(in_a_graph(ours, x), stock(x)) < 0.001, tokens
     assert not [build for build in compiled if build.startswith(("linear_", "sum_parts"))]
 
 
-def test_a_large_batch_gets_cutlasss_own_bits():
-    call = normal_call(SHAPE, 129)
-    x = call.x[:, 0]
-    assert torch.equal(load(call)(x), load(call, backend="cutlass")(x))
+@pytest.mark.parametrize(
+    ("tokens", "graphed", "on_cutlass"), [(16, True, False), (16, False, True), (129, True, True)]
+)
+def test_large_and_eager_batches_get_cutlasss_own_bits(tokens, graphed, on_cutlass):
+    call = normal_call(SHAPE, tokens)
+    x, ours = call.x[:, 0], load(call)
+    out = in_a_graph(ours, x) if graphed else ours(x)
+    assert torch.equal(out, load(call, backend="cutlass")(x)) is on_cutlass
