@@ -62,6 +62,7 @@ def write_config(folder, scheme, **changes):
         v_head_dim=_VALUE,
         # One dense layer, then experts.
         first_k_dense_replace=1,
+        moe_layer_freq=1,
         intermediate_size=4 * _INNER,
         moe_intermediate_size=_INNER,
         n_routed_experts=_EXPERTS,

@@ -7,6 +7,7 @@ By CUDA graph replay. Each call in a graph has its own weights, so that they com
 
 import argparse
 import statistics
+import time
 
 import torch
 import triton
@@ -54,6 +55,13 @@ KERNELS = {
 }
 
 
+def rested_microseconds(kernel, calls):
+    """A card that has just worked hard runs the next kernel slower."""
+    torch.cuda.synchronize()
+    time.sleep(0.5)
+    return microseconds(lambda call: kernel(*call), calls)
+
+
 def compare(name, sizes):
     """Print a table row, and return each kernel's time at each size."""
     shape = LINEARS[name]
@@ -64,11 +72,8 @@ def compare(name, sizes):
         calls = [(x, copy.weight[0], copy.weight_scale[0]) for copy in copies]
         for kernel in KERNELS.values():
             assert mean_relative_error(kernel(*calls[0]), cutlass(*calls[0])) < 0.01
-        # There and back, as a card that has just worked hard runs the next kernel slower.
-        runs = [lambda call, kernel=kernel: kernel(*call) for kernel in KERNELS.values()]
-        there, back = ([microseconds(run, calls) for run in order] for order in (runs, runs[::-1]))
-        times.append([(a + b) / 2 for a, b in zip(there, reversed(back), strict=True)])
-    cells = [" / ".join(f"{time:.1f}" for time in cell) for cell in times]
+        times.append([rested_microseconds(kernel, calls) for kernel in KERNELS.values()])
+    cells = [" / ".join(f"{t:.1f}" for t in cell) for cell in times]
     print(f"| {shape.n} x {shape.k} | {' | '.join(cells)} |", flush=True)
     return times
 

@@ -5,7 +5,6 @@ import torch
 from vllm.v1.worker import workspace
 
 from sm12x_plugin.engines.vllm import experts as adapter
-from sm12x_plugin.engines.vllm import register
 from sm12x_plugin.moe import selfcheck
 from sm12x_plugin.moe.layer import Shape
 from sm12x_plugin.moe.reference import reference_moe
@@ -17,12 +16,8 @@ SHAPE = Shape(32, 4, 1024, 256)
 
 
 @pytest.fixture(autouse=True)
-def _worker(monkeypatch):
-    monkeypatch.setenv("SM12X_PLUGIN", "1")
-    monkeypatch.setenv("SM12X_FORCE", "1")
-    monkeypatch.setenv("VLLM_USE_DEEP_GEMM", "0")
+def _worker(enabled, monkeypatch):
     monkeypatch.setattr(adapter.trust, "checked", {})
-    register()
     workspace.init_workspace_manager(DEVICE)
     yield
     workspace.reset_workspace_manager()

@@ -5,7 +5,6 @@ import torch
 from vllm.model_executor.kernels.linear.scaled_mm import cutlass
 
 from sm12x_plugin.engines.vllm import linear as adapter
-from sm12x_plugin.engines.vllm import register
 from sm12x_plugin.linear import selfcheck
 from sm12x_plugin.linear.call import Shape
 from tests.layers import mean_relative_error
@@ -16,12 +15,9 @@ SHAPE = Shape(2112, 7168)
 
 
 @pytest.fixture(autouse=True)
-def _worker(monkeypatch):
-    monkeypatch.setenv("SM12X_PLUGIN", "1")
-    monkeypatch.setenv("SM12X_FORCE", "1")
+def _worker(enabled, monkeypatch):
     monkeypatch.setattr(adapter.trust, "checked", {})
     monkeypatch.setattr(adapter.trust, "layers_seen", set())
-    register()
 
 
 def in_a_graph(layer, x):
