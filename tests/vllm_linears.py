@@ -4,6 +4,7 @@ from types import SimpleNamespace
 from unittest import mock
 
 import torch
+from transformers import DeepseekV3Config
 from vllm.config import CompilationConfig, KernelConfig, VllmConfig, set_current_vllm_config
 from vllm.distributed import parallel_state
 from vllm.model_executor.layers.linear import ReplicatedLinear
@@ -22,7 +23,10 @@ def load(call, checkpoint="block", backend="auto", before_processing=lambda laye
         # Without a card, the input is quantized in plain torch.
         compilation_config=CompilationConfig(custom_ops=["all" if ON_GPU else "none"], mode=0),
     )
-    config.model_config = SimpleNamespace(dtype=torch.bfloat16, hf_text_config=None)
+    hf_config = DeepseekV3Config(quantization_config=options)
+    config.model_config = SimpleNamespace(
+        dtype=torch.bfloat16, hf_config=hf_config, hf_text_config=hf_config
+    )
     with (
         set_current_vllm_config(config),
         set_default_torch_dtype(torch.bfloat16),

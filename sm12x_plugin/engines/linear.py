@@ -8,22 +8,22 @@ from sm12x_plugin.engines.trust import Trust
 from sm12x_plugin.linear.call import Call
 from sm12x_plugin.linear.execute import execute
 from sm12x_plugin.linear.validate import validate
-from sm12x_plugin.policy.ops import MOST_TOKENS_BEFORE_CUTLASS
+from sm12x_plugin.policy.ops import MOST_TOKENS_BEFORE_HANDOVER
 
 
 def try_linear(
-    trust: Trust, call: Call, dtype: torch.dtype, has_cutlass: bool
+    trust: Trust, call: Call, dtype: torch.dtype, hands_over: bool
 ) -> torch.Tensor | None:
     """The layer's output, or None if the engine's own kernel is to compute it.
 
-    CUTLASS gets the large batches, and those outside a CUDA graph: there a launch from Python
-    costs more than our kernel saves.
+    `hands_over` says that the engine has a native one. That gets the large batches, and those
+    outside a CUDA graph: there a launch from Python costs more than our kernel saves.
     """
     x, weight = call.x, call.weight
-    if has_cutlass and x.numel() > MOST_TOKENS_BEFORE_CUTLASS * weight.shape[-1]:
+    if hands_over and x.numel() > MOST_TOKENS_BEFORE_HANDOVER * weight.shape[-1]:
         return None
     # Engines run a batch once before they capture it, and that is when it can be checked.
-    only_check = has_cutlass and x.is_cuda and not torch.cuda.is_current_stream_capturing()
+    only_check = hands_over and x.is_cuda and not torch.cuda.is_current_stream_capturing()
     layer = weight.shape, x.dtype, call.bias is None
     if only_check and layer in trust.layers_seen:
         return None
@@ -38,7 +38,7 @@ def try_linear(
         return out
     call = call.as_grouped()
     rows = out.view(*call.x.shape[:2], -1)
-    plan = trust.linear_plan(call, rows, MOST_TOKENS_BEFORE_CUTLASS if has_cutlass else None)
+    plan = trust.linear_plan(call, rows, MOST_TOKENS_BEFORE_HANDOVER if hands_over else None)
     trust.layers_seen.add(layer)
     if plan is None or only_check:
         return None

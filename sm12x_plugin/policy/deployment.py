@@ -86,11 +86,11 @@ class Deployment:
             "linear", self.capability, self.options
         )
 
-    def linear_reason(self) -> str:
-        reason, most = "the plugin takes block FP8 on this card", ops.MOST_TOKENS_BEFORE_CUTLASS
+    def linear_reason(self, native: str = "CUTLASS") -> str:
+        reason, most = "the plugin takes block FP8 on this card", ops.MOST_TOKENS_BEFORE_HANDOVER
         if self.capability == (8, 9) or self.model.dense.block != (128, 128):
             return reason
-        return f"{reason}; eager batches and those over {most} tokens go to CUTLASS"
+        return f"{reason}; eager batches and those over {most} tokens go to {native}"
 
 
 def splits_block(width: int, ranks: int, scheme: Scheme) -> bool:

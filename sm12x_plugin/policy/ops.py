@@ -7,8 +7,8 @@ from sm12x_plugin.common import settings
 from sm12x_plugin.common.capability import Capability, dotted, has_fp8, is_sm12x
 from sm12x_plugin.common.limits import BLOCK_SIZES, MAX_EXPERTS, MAX_TOP_K, MAX_WIDTH
 
-# Above this many tokens, a linear layer goes to the engine's CUTLASS kernel if that can take it.
-MOST_TOKENS_BEFORE_CUTLASS = 128
+# Above this many tokens, a linear layer goes to the engine's native kernel if it has one.
+MOST_TOKENS_BEFORE_HANDOVER = 128
 
 
 class Options(NamedTuple):

@@ -99,7 +99,7 @@ def _wo_a(
 ) -> torch.Tensor:
     """This build has no kernel of its own to fall back on."""
     call = Call(x, weight, weight_scale, (128, 128), x_scale)
-    out = try_linear(wo_a_trust, call, torch.bfloat16, has_cutlass=False)
+    out = try_linear(wo_a_trust, call, torch.bfloat16, hands_over=False)
     return reference_linear(call, torch.bfloat16) if out is None else out
 
 

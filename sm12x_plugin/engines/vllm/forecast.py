@@ -113,7 +113,10 @@ def _dense(deployment: Deployment) -> Pick:
         and is_sm12x(deployment.capability)
     ):
         return Pick("dense", theirs, theirs, "kept on its CUTLASS backend, away from cuBLASLt")
+    native = theirs if theirs == stock.DEEP_GEMM and scheme.ue8m0 else stock.CUTLASS
     problem = deployment.linear_problem() or hooks.first_problem(selection.LINEAR)
     if not problem and scheme.block and scheme.block[0] != scheme.block[1]:
         problem = "vLLM groups the input by a block's rows, not its columns"
-    return Pick("dense", theirs, theirs if problem else OURS, problem or deployment.linear_reason())
+    return Pick(
+        "dense", theirs, theirs if problem else OURS, problem or deployment.linear_reason(native)
+    )

@@ -40,7 +40,7 @@ class Sm12xLinearKernel(Fp8BlockScaledMMLinearKernel):
         super().__init__(config)
         self.block = list(self.weight_group_shape)
         self.cutlass = None
-        if self.block == [128, 128] and _accepts(CutlassFp8BlockScaledMMKernel, config):
+        if self.block == [128, 128] and accepts(CutlassFp8BlockScaledMMKernel, config):
             self.cutlass = CutlassFp8BlockScaledMMKernel(config)
             self.quant_fp8 = self.cutlass.quant_fp8
 
@@ -52,15 +52,14 @@ class Sm12xLinearKernel(Fp8BlockScaledMMLinearKernel):
     def input_quant_key(self) -> Any:
         return self.cutlass and self.cutlass.input_quant_key()
 
-    def process_weights_after_loading(self, layer: torch.nn.Module) -> None:
+    def process_weights_after_loading(self, layer: Any) -> None:
         if getattr(layer, "is_bmm", False):
             # DeepSeek-V4 hands wo_a's weights straight to DeepGEMM, which has its own layout.
-            if _accepts(DeepGemmFp8BlockScaledMMKernel, self.config):
+            if accepts(DeepGemmFp8BlockScaledMMKernel, self.config):
                 DeepGemmFp8BlockScaledMMKernel(self.config).process_weights_after_loading(layer)
             return
         super().process_weights_after_loading(layer)
-        has_inverse = getattr(layer, "weight_scale_inv", None) is not None
-        name = "weight_scale_inv" if has_inverse else "weight_scale"
+        name = scale_name(layer)
         if getattr(layer, name).dtype in UE8M0_DTYPES:
             # The same values, in the one type that every reader of them takes.
             replace_parameter(layer, name, scale_values(getattr(layer, name).data))
@@ -104,7 +103,12 @@ def _backend_asked_for() -> str:
     return by_scheme.get("fp8_block_w8a8") or config.kernel_config.linear_backend
 
 
-def _accepts(kernel: type, config: Any) -> bool:
+def scale_name(layer: Any) -> str:
+    has_inverse = getattr(layer, "weight_scale_inv", None) is not None
+    return "weight_scale_inv" if has_inverse else "weight_scale"
+
+
+def accepts(kernel: type, config: Any) -> bool:
     return is_supported_and_can_implement_kernel(kernel, config, None)[0]
 
 

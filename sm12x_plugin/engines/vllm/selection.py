@@ -106,16 +106,18 @@ def _offer_linear(
     options, key = current_options(), getattr(config, "activation_quant_key", None)
     if options is None or key is None or not key.scale.group_shape.is_per_group():
         return original(config, possible_kernels, *args, **kwargs)
+    ours: Any
     try:
-        from sm12x_plugin.engines.vllm.linear import Sm12xLinearKernel, layer_problem
+        from sm12x_plugin.engines.vllm import linear, linear_deep_gemm
 
-        problem = layer_problem(config, options)
+        problem, ours = linear.layer_problem(config, options), linear.Sm12xLinearKernel
+        if problem is None and linear_deep_gemm.suits(config):
+            ours = linear_deep_gemm.Sm12xDeepGemmLinearKernel
     except (ImportError, AttributeError) as error:
         problem = f"this vLLM version is not supported: {error}"
     if problem is None:
         possible_kernels = {
-            platform: [Sm12xLinearKernel, *kernels]
-            for platform, kernels in possible_kernels.items()
+            platform: [ours, *kernels] for platform, kernels in possible_kernels.items()
         }
     else:
         log_once(logging.INFO, f"vLLM's own kernel runs this block-FP8 linear layer: {problem}")

@@ -4,6 +4,8 @@ import pytest
 import torch
 from vllm import _custom_ops
 from vllm.model_executor.kernels import linear as kernels
+from vllm.model_executor.layers.quantization.input_quant_fp8 import QuantFP8
+from vllm.model_executor.layers.quantization.utils import fp8_utils
 from vllm.model_executor.layers.quantization.utils.quant_utils import get_and_maybe_dequant_weights
 
 from sm12x_plugin.common.reference import dequantize
@@ -78,6 +80,42 @@ def test_v4s_wo_a_is_laid_out_for_deep_gemm(monkeypatch):
     assert laid_out == [
         load(case()[0], before_processing=lambda layer: setattr(layer, "is_bmm", True))
     ]
+
+
+@pytest.fixture
+def deep_gemm_calls(monkeypatch):
+    """Its GEMM, its input's quantization and its layout of scales all need a card."""
+    calls, kernel = [], kernels.DeepGemmFp8BlockScaledMMKernel
+
+    def gemm(self, A, B, As, Bs):
+        calls.append((len(A), Bs.dtype))
+        return A.new_zeros(len(A), len(B))
+
+    monkeypatch.setattr(kernel, "is_supported", lambda *_: (True, None))
+    monkeypatch.setattr(kernel, "apply_block_scaled_mm", gemm)
+    monkeypatch.setattr(QuantFP8, "forward_cuda", lambda self, x: (x, None))
+    monkeypatch.setattr(fp8_utils, "transform_sf_into_required_layout", lambda sf, **_: sf.int())
+    monkeypatch.setattr(
+        fp8_utils, "requant_weight_ue8m0_inplace", lambda *_, **__: calls.append("lossy")
+    )
+    monkeypatch.setattr(kernels.scaled_mm.deep_gemm, "is_deep_gemm_e8m0_used", lambda: True)
+    return calls
+
+
+def test_a_ue8m0_checkpoints_large_batches_go_to_deep_gemm(deep_gemm_calls, tracing):
+    call, expected = case(129, weight_scale=torch.empty(1, 1, 2, dtype=torch.float8_e8m0fnu))
+    layer = load(call._replace(weight_scale=call.weight_scale.float()), "block-ue8m0")
+    assert isinstance(kernel_of(layer), kernels.DeepGemmFp8BlockScaledMMKernel)
+    traced = torch.compile(layer, fullgraph=True, backend="aot_eager", dynamic=True)
+    assert_rows_match(traced(call.x[:5, 0]), expected[:5])
+    traced(call.x[:, 0])
+    assert deep_gemm_calls == [(129, torch.int32)]
+
+
+def test_scales_that_are_not_ue8m0_as_the_config_says_stay_with_vllm(deep_gemm_calls, log):
+    call, _ = case()
+    load(call._replace(weight_scale=call.weight_scale * 1.1), "block-ue8m0")(call.x[:, 0])
+    assert deep_gemm_calls == ["lossy", (3, torch.int32)] and "not UE8M0" in log()[0]
 
 
 def test_large_batches_go_to_cutlass_and_the_check_runs_at_load(cutlass_calls, log):

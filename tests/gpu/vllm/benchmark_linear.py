@@ -15,6 +15,7 @@ import vllm
 from vllm import _custom_ops
 from vllm.config import VllmConfig, set_current_vllm_config
 from vllm.model_executor.layers.quantization.utils import fp8_utils
+from vllm.utils.deep_gemm import fp8_gemm_nt
 
 from sm12x_plugin import fp8_linear
 from sm12x_plugin.engines.vllm import linear as adapter
@@ -45,6 +46,16 @@ def vllms_triton(x, weight, scale):
 def as_vllm_serves_it(x, weight, scale):
     values, scales = quantized(x, True)
     return adapter._op(values, weight, scales, scale, BLOCK, BF16, True)
+
+
+def deep_gemm(x, weight, scale):
+    """With float32 scales, which it takes on Hopper only."""
+    values, scales = fp8_utils.per_token_group_quant_fp8(
+        x, 128, column_major_scales=True, tma_aligned_scales=True, use_ue8m0=False
+    )
+    out = x.new_empty(len(x), len(weight))
+    fp8_gemm_nt((values, scales), (weight, scale), out, is_deep_gemm_e8m0_used=False)
+    return out
 
 
 KERNELS = {
@@ -83,7 +94,10 @@ def main():
     plain = [name for name, shape in LINEARS.items() if shape[2:] == ((128, 128), 1)]
     parser.add_argument("--layers", nargs="+", choices=plain, default=plain[:4])
     parser.add_argument("--tokens", nargs="+", type=int, default=[1, 16, 128, 4096])
+    parser.add_argument("--deep-gemm", action="store_true", help="time it too (Hopper and nvcc)")
     options = parser.parse_args()
+    if options.deep_gemm:
+        KERNELS["DeepGEMM"] = deep_gemm
 
     print(f"{torch.cuda.get_device_name()}, vLLM {vllm.__version__}, Triton {triton.__version__}")
     print(f"Microseconds by token count: {' / '.join(KERNELS)}")

@@ -1,12 +1,18 @@
 """The linear kernel class on a card, beside vLLM's CUTLASS kernel."""
 
+import multiprocessing
+import os
+from concurrent.futures import ProcessPoolExecutor
+
 import pytest
 import torch
 from vllm.model_executor.kernels.linear.scaled_mm import cutlass
 
 from sm12x_plugin.engines.vllm import linear as adapter
+from sm12x_plugin.engines.vllm import register
 from sm12x_plugin.linear import selfcheck
 from sm12x_plugin.linear.call import Shape
+from sm12x_plugin.linear.reference import reference_linear
 from tests.layers import mean_relative_error
 from tests.linears import normal_call
 from tests.vllm_linears import kernel_of, load
@@ -55,3 +61,31 @@ def test_large_and_eager_batches_get_cutlasss_own_bits(tokens, graphed, on_cutla
     x, ours = call.x[:, 0], load(call)
     out = in_a_graph(ours, x) if graphed else ours(x)
     assert torch.equal(out, load(call, backend="cutlass")(x)) is on_cutlass
+
+
+def beside_deep_gemm():
+    """By token count, the error against DeepGEMM and against the reference."""
+    os.environ.update(SM12X_PLUGIN="1", SM12X_FORCE="1")
+    register()
+    call = normal_call(SHAPE, 129)
+    call = call._replace(weight_scale=call.weight_scale.log2().round().exp2())
+    ours, stock = (load(call, "block-ue8m0", backend) for backend in ("auto", "deep_gemm"))
+    assert torch.equal(ours.weight.view(torch.uint8), call.weight[0].view(torch.uint8))
+    expected, results = reference_linear(call, torch.bfloat16)[:, 0], {}
+    for tokens in (1, 128, 129):
+        out, theirs = in_a_graph(ours, call.x[:tokens, 0]), stock(call.x[:tokens, 0])
+        results[tokens] = (
+            mean_relative_error(out, theirs),
+            mean_relative_error(out, expected[:tokens]),
+        )
+    return results
+
+
+def test_a_ue8m0_checkpoints_large_batches_go_to_deep_gemm(monkeypatch):
+    """In a process of its own, as vLLM looks for DeepGEMM only once."""
+    monkeypatch.delenv("VLLM_USE_DEEP_GEMM")
+    with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as process:
+        results = process.submit(beside_deep_gemm).result()
+    assert results[1][1] < 0.001 and results[128][1] < 0.001
+    # DeepGEMM rounds the input's scales to powers of two, so it is further from the reference.
+    assert results[129][0] < 0.001 < results[129][1] < 0.05
