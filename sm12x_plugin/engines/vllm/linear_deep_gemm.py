@@ -47,11 +47,11 @@ class Sm12xDeepGemmLinearKernel(DeepGemmFp8BlockScaledMMKernel):
             log_once(logging.WARNING, "DeepGEMM runs a layer whose scales are not UE8M0 after all")
             self.plain_scale = None
         elif not getattr(layer, "is_bmm", False):
-            # In this type vLLM does not requantize, which would leave our copy out of date.
-            replace_parameter(layer, name, as_ue8m0)
             # A reload must keep the address that CUDA graphs hold.
             kept = torch.empty_like(plain) if self.plain_scale is None else self.plain_scale
             self.plain_scale = kept.copy_(plain)
+            # In this type vLLM does not requantize the weights. This may write over `plain`.
+            replace_parameter(layer, name, as_ue8m0)
             x = layer.weight.new_zeros(1, layer.weight.shape[1], dtype=torch.bfloat16)
             try_linear(trust, Call(x, layer.weight, kept, _BLOCK), x.dtype, hands_over=True)
         super().process_weights_after_loading(layer)

@@ -103,7 +103,9 @@ def deep_gemm_calls(monkeypatch):
 
 
 def test_a_ue8m0_checkpoints_large_batches_go_to_deep_gemm(deep_gemm_calls, tracing):
-    call, expected = case(129, weight_scale=torch.empty(1, 1, 2, dtype=torch.float8_e8m0fnu))
+    # Enough scales to show if vLLM, which reuses their storage, wrote over our copy's source.
+    ue8m0 = torch.empty(1, 2, 4, dtype=torch.float8_e8m0fnu)
+    call, expected = case(129, Shape(256, 512), weight_scale=ue8m0)
     layer = load(call._replace(weight_scale=call.weight_scale.float()), "block-ue8m0")
     assert isinstance(kernel_of(layer), kernels.DeepGemmFp8BlockScaledMMKernel)
     traced = torch.compile(layer, fullgraph=True, backend="aot_eager", dynamic=True)
