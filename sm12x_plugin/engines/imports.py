@@ -33,11 +33,9 @@ class _Watcher(importlib.abc.MetaPathFinder):
     ) -> ModuleSpec | None:
         if name not in self.actions:
             return None
-        specs = (
-            other.find_spec(name, path, target) for other in sys.meta_path if other is not self
-        )
-        spec = next(filter(None, specs), None)
-        if spec is not None:
+        others = (f for f in sys.meta_path if f is not self and hasattr(f, "find_spec"))
+        spec = next(filter(None, (other.find_spec(name, path, target) for other in others)), None)
+        if spec is not None and spec.loader is not None:
             loader: Any = spec.loader
             execute = loader.exec_module
 

@@ -57,8 +57,16 @@ def assert_fit_and_use(kernels, instruction, fewest_gemms=6):
         assert all(part in mma for mma in kernel.mma_instructions for part in instruction), kernel
 
 
-@pytest.mark.parametrize("capability", [(12, 0), (12, 1)], ids=["sm_120", "sm_121"])
-@pytest.mark.parametrize("model", LAYERS)
+def on_targets(**names_by_target):
+    return [
+        pytest.param(name, divmod(int(target[3:]), 10), id=f"{name}-{target}")
+        for target, names in names_by_target.items()
+        for name in names
+    ]
+
+
+# The two sm_12x targets share their instructions, so the rarer layers are built for one.
+@pytest.mark.parametrize(("model", "capability"), on_targets(sm_120=LAYERS, sm_121=MODELS))
 def test_kernels_fit_and_use_the_block_scaled_fp8_mma(compiler, model, capability):
     assert_fit_and_use(compiler(build, LAYERS[model], capability), mma_of(capability))
 
@@ -78,9 +86,8 @@ def test_no_batch_size_needs_a_new_build(compiler, model):
 
 
 @pytest.mark.parametrize(
-    "capability", [(8, 9), (12, 0), (12, 1)], ids=["sm_89", "sm_120", "sm_121"]
+    ("layer", "capability"), on_targets(sm_89=LINEARS, sm_120=LINEARS, sm_121=list(LINEARS)[:6])
 )
-@pytest.mark.parametrize("layer", LINEARS)
 def test_linear_kernels_fit_and_use_the_fp8_mma(compiler, layer, capability):
     kernels = compiler(build_linear, LINEARS[layer], capability, layer == "ragged")
     assert_fit_and_use(kernels, mma_of(capability), fewest_gemms=4)

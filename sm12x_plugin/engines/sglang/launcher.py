@@ -62,6 +62,8 @@ class Launch:
         return bool(deep_gemm_wrapper.DEEPGEMM_SCALE_UE8M0)
 
     def plugin_serves_wo_a(self) -> bool:
+        if self.resolved.enable_deterministic_inference:
+            return False  # The order of its sums depends on the batch size.
         return all(selection.serves_wo_a(capability, self.options) for capability in self.cards)
 
     def stored_wo_a_dtype(self) -> str | None:

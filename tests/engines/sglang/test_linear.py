@@ -1,17 +1,24 @@
 """SGLang's block-FP8 linear method and DeepSeek-V4's wo_a, down to our kernels."""
 
 import functools
+import json
+from types import SimpleNamespace
 
 import pytest
 import torch
 
+from sm12x_plugin.cli import main
 from sm12x_plugin.common.scales import FP8
 from sm12x_plugin.engines.sglang import linear as adapter
+from sm12x_plugin.engines.sglang.launcher import Launch
 from sm12x_plugin.linear import selfcheck
 from sm12x_plugin.linear.call import Shape
 from sm12x_plugin.linear.reference import reference_linear
+from sm12x_plugin.policy.ops import Options
+from tests.formats import CHANGES, write_format
 from tests.layers import assert_rows_match
 from tests.linears import exact_call
+from tests.sglang_launches import resolve
 
 OURS = "sm12x_block_fp8_linear"
 CUTLASS = "cutlass_w8a8_block_fp8_linear_with_fallback"
@@ -98,6 +105,24 @@ def test_selection(enabled, fp8_utils, monkeypatch, log, environment, expected, 
         monkeypatch.setenv(variable, value)
     assert dispatched(fp8_utils) == expected
     assert [reason in line for line in log()] == ([True] if reason else [])
+
+
+@pytest.mark.parametrize("name", ["block", "blocks-of-64"])
+def test_doctor_predicts_the_dispatch(fp8_utils, monkeypatch, tmp_path, capsys, name):
+    assert main(["doctor", str(write_format(tmp_path, name)), "--gpu", "12.0", "--json"]) == 0
+    dense = json.loads(capsys.readouterr().out)["engines"]["sglang"]["layers"][1]
+    block = CHANGES[name]["quantization_config"]["weight_block_size"]
+    for enabled, predicted in enumerate([dense["without_plugin"], dense["with_plugin"]]):
+        monkeypatch.setenv("SM12X_PLUGIN", str(enabled))
+        assert dispatched(fp8_utils, block).startswith(f"{predicted}_")
+
+
+def test_deterministic_inference_keeps_wo_a_off_our_kernel(scheduler, tmp_path):
+    server_args = resolve(write_format(tmp_path, "block"))
+    launch = Launch(server_args, Options(force=False))
+    assert launch.plugin_serves_wo_a()
+    launch.resolved = SimpleNamespace(enable_deterministic_inference=True)
+    assert not launch.plugin_serves_wo_a()
 
 
 def test_an_explicit_backend_wins(enabled, fp8_utils):

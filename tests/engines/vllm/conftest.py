@@ -28,6 +28,8 @@ os.environ.update(
     FAKE_CARDS=",".join(CARDS),
     FAKE_LIBCUDA=str(_libcuda),
     HF_HUB_OFFLINE="1",
+    # Or each process that imports Humming starts two more, to build for a card.
+    HUMMING_DISABLE_PARALLEL_BUILD="1",
     VLLM_CACHE_ROOT=str(_scratch),
     # So that vLLM offers FlashInfer's kernels on a machine without nvcc too.
     VLLM_HAS_FLASHINFER_CUBIN="1",
