@@ -66,7 +66,9 @@ def on_targets(**names_by_target):
 
 
 # The two sm_12x targets share their instructions, so only some layers are built for both.
-@pytest.mark.parametrize(("model", "capability"), on_targets(sm_120=LAYERS, sm_121=list(MODELS)[::2]))
+@pytest.mark.parametrize(
+    ("model", "capability"), on_targets(sm_120=LAYERS, sm_121=list(MODELS)[::2])
+)
 def test_kernels_fit_and_use_the_block_scaled_fp8_mma(compiler, model, capability):
     assert_fit_and_use(compiler(build, LAYERS[model], capability), mma_of(capability))
 
