@@ -2,7 +2,9 @@
 
 import functools
 import json
+import os
 from types import SimpleNamespace
+from unittest import mock
 
 import pytest
 import torch
@@ -53,6 +55,7 @@ def load(call):
 
     method = Fp8LinearMethod(Fp8Config(True, weight_block_size=list(call.block)))
     layer, (n, k, *_) = torch.nn.Module(), call.shape
+    layer.deepgemm_mxfp8_input = False  # SGLang's own linear classes have this.
     method.create_weights(layer, k, [n], k, n, torch.bfloat16, True, weight_loader=None)
     layer.weight.data.copy_(call.weight[0])
     layer.weight_scale_inv.data.copy_(call.weight_scale[0])
@@ -118,7 +121,8 @@ def test_doctor_predicts_the_dispatch(fp8_utils, monkeypatch, tmp_path, capsys, 
 
 
 def test_deterministic_inference_keeps_wo_a_off_our_kernel(scheduler, tmp_path):
-    server_args = resolve(write_format(tmp_path, "block"))
+    with mock.patch.dict(os.environ):  # SGLang sets its variables as it resolves.
+        server_args = resolve(write_format(tmp_path, "block"))
     launch = Launch(server_args, Options(force=False))
     assert launch.plugin_serves_wo_a()
     launch.resolved = SimpleNamespace(enable_deterministic_inference=True)
