@@ -11,7 +11,10 @@ import torch
 from sm12x_plugin.checkpoint import files
 from sm12x_plugin.cli import main
 from sm12x_plugin.doctor import machine
+from sm12x_plugin.engines import hooks
+from sm12x_plugin.engines.sglang import selection
 from sm12x_plugin.policy.deployment import Software
+from sm12x_plugin.policy.ops import Options
 from tests.formats import write_format
 
 V3 = dict(hidden_size=7168, moe_intermediate_size=2048, intermediate_size=18432)
@@ -196,3 +199,9 @@ def test_a_bad_flag_is_refused(flags, capsys):
     with pytest.raises(SystemExit, match="2"):
         main(["doctor", *flags.split()])
     assert " is not a " in capsys.readouterr().err
+
+
+def test_an_sglang_without_the_wo_a_helper_is_supported_but_keeps_wo_a_off_our_kernel(monkeypatch):
+    monkeypatch.setattr(selection.metadata, "version", lambda name: "0.5.21")
+    assert hooks.status(selection.WO_A).problem is None
+    assert not selection.serves_wo_a((12, 0), Options(force=False))

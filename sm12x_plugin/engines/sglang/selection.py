@@ -2,7 +2,10 @@
 
 import logging
 from collections.abc import Callable
+from importlib import metadata
 from typing import Any
+
+from packaging.version import Version
 
 from sm12x_plugin.common.capability import Capability
 from sm12x_plugin.engines.hooks import Hook, first_problem
@@ -57,6 +60,14 @@ def _wo_a_einsum(
     return original(o_fp8, o_s, weight, weight_scale, recipe, out, **more)
 
 
+def _may_have_wo_a_helper() -> bool:
+    """Before 0.5.23 the model calls DeepGEMM inline, so nothing has moved and nothing is hooked."""
+    try:
+        return Version(metadata.version("sglang")).release >= (0, 5, 23)
+    except metadata.PackageNotFoundError:
+        return True
+
+
 # Inside SGLang's custom op, and looked up at each call. The runner's own entry point is not:
 # a table holds that function from import on, so a hook on it would never fire.
 MOE = Hook(
@@ -76,9 +87,11 @@ WO_A = Hook(
     ("o_fp8", "o_s", "weight", "weight_scale", "recipe", "out"),
     _wo_a_einsum,
     "DeepSeek-V4's wo_a goes to the plugin's kernels where DeepGEMM cannot run it",
+    _may_have_wo_a_helper,
 )
 HOOKS = (MOE, LINEAR, WO_A)
 
 
 def serves_wo_a(capability: Capability, options: Options) -> bool:
-    return not (ops.problem("linear", capability, options) or first_problem(WO_A))
+    problem = ops.problem("linear", capability, options) or first_problem(WO_A)
+    return problem is None and _may_have_wo_a_helper()
