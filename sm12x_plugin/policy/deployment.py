@@ -13,6 +13,7 @@ from sm12x_plugin.policy import ops
 
 OURS = "sm12x"
 UNKNOWN = "not known"
+NONE = "none: it fails to load"
 # Hugging Face's names for the gated activations that the MoE op has.
 _ACTIVATIONS = ("silu", "swish", "gelu", "gelu_tanh", "gelu_pytorch_tanh")
 

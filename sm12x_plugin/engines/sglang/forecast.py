@@ -12,13 +12,12 @@ from sm12x_plugin.engines.hooks import first_problem
 from sm12x_plugin.engines.sglang import all_hooks, gates, selection
 from sm12x_plugin.policy import gates as table
 from sm12x_plugin.policy import switches
-from sm12x_plugin.policy.deployment import OURS, UNKNOWN, Deployment, Pick, Setting, Trap
+from sm12x_plugin.policy.deployment import NONE, OURS, UNKNOWN, Deployment, Pick, Setting, Trap
 
 __all__ = ["all_hooks"]
 
 NAME, PACKAGE, SUPPORTED = "SGLang", "sglang", ">=0.5.21,<1.1"
 ALLOW_LIST = "SGLANG_PLUGINS"
-NONE = "none: it fails to load"
 
 # SGLang's other overrides for DeepSeek-V4 on sm_12x, which the plugin leaves alone.
 V4_OVERRIDES = (

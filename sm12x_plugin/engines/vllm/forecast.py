@@ -10,7 +10,7 @@ from sm12x_plugin.common.capability import is_sm12x
 from sm12x_plugin.engines import hooks
 from sm12x_plugin.engines.vllm import all_hooks, gates, selection, stock
 from sm12x_plugin.engines.vllm.stock import Stock
-from sm12x_plugin.policy.deployment import OURS, Deployment, Pick, Setting, Trap
+from sm12x_plugin.policy.deployment import NONE, OURS, Deployment, Pick, Setting, Trap
 
 __all__ = ["all_hooks"]
 
@@ -93,7 +93,7 @@ def _remedy(pick: Pick, flag: str) -> str:
 def _experts(deployment: Deployment, experts: Experts) -> Pick:
     theirs = Stock(deployment).experts(experts)
     problem = deployment.moe_problem(experts) or hooks.first_problem(*selection.hooks())
-    if problem or theirs == stock.NONE:
+    if problem or theirs == NONE:
         return Pick("moe", theirs, theirs, problem or "a rank's share splits a scale block")
     return Pick("moe", theirs, OURS, "the plugin takes FP8 experts on this card")
 

@@ -11,7 +11,7 @@ from sm12x_plugin.checkpoint.model import Experts
 from sm12x_plugin.common.capability import has_fp8, is_sm12x
 from sm12x_plugin.engines import source
 from sm12x_plugin.engines.vllm.gates import LINEAR
-from sm12x_plugin.policy.deployment import UNKNOWN, Deployment
+from sm12x_plugin.policy.deployment import NONE, UNKNOWN, Deployment
 
 CUTLASS = "CUTLASS"
 DEEP_GEMM = "DeepGEMM"
@@ -20,7 +20,6 @@ HUMMING = "Humming (weight-only)"
 MARLIN = "Marlin (weight-only)"
 TORCH = "torch"
 TRITON = "Triton"
-NONE = "none: it fails to load"
 
 _NATIVE_BLOCK = (128, 128)
 # vLLM keeps these off DeepGEMM on Blackwell, where it costs them accuracy.
