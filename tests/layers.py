@@ -3,10 +3,13 @@
 import dataclasses
 
 import torch
+import triton
+from packaging.version import Version
 
 import sm12x_plugin
 from sm12x_plugin.common.device import device_of
 from sm12x_plugin.common.exact import exact_activations
+from sm12x_plugin.common.limits import MX_BLOCK
 from sm12x_plugin.common.verdict import TOLERANCE, worst_row_error
 from sm12x_plugin.moe import synthetic
 from sm12x_plugin.moe.execute import execute
@@ -17,6 +20,8 @@ from sm12x_plugin.moe.scratch import scratch_bytes
 from tests.conftest import ON_GPU
 
 DEVICE = torch.device("cuda:0" if ON_GPU else "cpu")
+# The interpreter has it from Triton 3.8 on.
+HAS_DOT_SCALED = ON_GPU or Version(triton.__version__) >= Version("3.8")
 
 
 def seeded(seed=0):
@@ -28,7 +33,7 @@ def exact_case(shape, scheme, tokens, dtype=torch.bfloat16, seed=0, **changes):
     generator = seeded(seed)
     layer = synthetic.exact_layer(synthetic.outline(shape, scheme), generator)
     _, weights, ids = synthetic.normal_batch(shape, tokens, dtype, generator)
-    x = exact_activations(tokens, shape.hidden, generator).to(dtype)
+    x = exact_activations(tokens, shape.hidden, generator, (layer.block or (0, 128))[1]).to(dtype)
     return dataclasses.replace(layer, **changes), Batch(x, weights, ids)
 
 
@@ -59,7 +64,13 @@ def call(layer, batch, **changes):
 
 
 def plans_of(layer, batch):
-    return reachable_plans(layer.shape(batch.topk_ids.shape[1]), device_of(DEVICE))
+    """MX weights have plans of their own for the block-scaled MMA, which other cards emulate."""
+    shape, device = layer.shape(batch.topk_ids.shape[1]), device_of(DEVICE)
+    choices = [device.block_scaled_mma]
+    if shape.block == MX_BLOCK and HAS_DOT_SCALED:
+        choices = [False, True]
+    devices = [dataclasses.replace(device, block_scaled_mma=choice) for choice in choices]
+    return [plan for device in devices for plan in reachable_plans(shape, device)]
 
 
 def run_poisoned(layer, batch, plan):

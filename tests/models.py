@@ -17,6 +17,7 @@ class Model(NamedTuple):
 
 
 V3_TP8 = Shape(256, 8, 7168, 256)
+V4_TP4 = Shape(256, 6, 4096, 512)
 MODELS = {
     "deepseek-v3-tp8": Model(V3_TP8, "block"),
     "deepseek-v3-tp8-channel": Model(V3_TP8, "channel"),
@@ -24,7 +25,7 @@ MODELS = {
     "deepseek-v3-ep8": Model(Shape(32, 8, 7168, 2048, global_experts=256), "block"),
     "deepseek-v3-shared-expert": Model(Shape(257, 9, 7168, 256), "block"),
     "deepseek-v4-flash-tp4": Model(
-        Shape(256, 6, 4096, 512), "block", Activation(limit=10.0), scale_dtype=torch.uint8
+        V4_TP4, "block", Activation(limit=10.0), scale_dtype=torch.uint8
     ),
     "minimax-m2.5-tp4": Model(Shape(256, 8, 3072, 384), "block"),
     "minimax-m3-tp4": Model(
@@ -37,6 +38,16 @@ MODELS = {
     "blocks-of-64": Model(Shape(160, 8, 5120, 192, (64, 64)), "block"),
     "blocks-of-32": Model(Shape(512, 10, 2048, 160, (32, 32)), "block"),
     "ragged-blocks": Model(Shape(32, 1, 2880, 80), "block", Activation("gelu")),
+    "deepseek-v4-flash-tp4-mxfp4": Model(V4_TP4, "mxfp4", Activation(limit=10.0)),
+    "deepseek-v4-flash-tp2-mxfp4": Model(
+        V4_TP4._replace(inner=1024), "mxfp4", Activation(limit=10.0)
+    ),
+    "deepseek-v4.1-flash-tp8-mxfp4": Model(
+        Shape(384, 6, 5120, 288), "mxfp4", Activation(limit=10.0)
+    ),
+    "deepseek-v4-flash-ep2-mxfp8": Model(
+        Shape(128, 6, 4096, 2048, global_experts=256), "mxfp8", Activation(limit=10.0)
+    ),
 }
 
 # Dense layers. The first five are DeepSeek-V3's at TP 8.

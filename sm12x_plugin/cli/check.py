@@ -39,7 +39,7 @@ def run() -> int:
     from sm12x_plugin.linear import call, selfcheck, synthetic
     from sm12x_plugin.moe.layer import Shape
     from sm12x_plugin.moe.selfcheck import audit
-    from sm12x_plugin.moe.synthetic import SCHEMES, normal_batch, outline
+    from sm12x_plugin.moe.synthetic import MX_SCHEMES, SCHEMES, normal_batch, outline
 
     if reason:
         device, shape, where = "cpu", Shape(*_SMALL), f"Triton's interpreter on the CPU ({reason})"
@@ -50,7 +50,7 @@ def run() -> int:
     print(f"Running on {where}, Triton {triton.__version__}, torch {torch.__version__}")
     print(f"{shape.experts} experts, top-{shape.top_k}, H = {shape.hidden}, I = {shape.inner}\n")
 
-    layers = {scheme: outline(shape, scheme) for scheme in SCHEMES}
+    layers = {scheme: outline(shape, scheme) for scheme in SCHEMES + MX_SCHEMES}
     layers["block-ue8m0"] = outline(shape, "block", torch.float8_e8m0fnu)
     batch = normal_batch(shape, 1, torch.bfloat16, torch.Generator(device))
     audits = {name: partial(audit, layer, batch) for name, layer in sorted(layers.items())}

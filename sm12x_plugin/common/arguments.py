@@ -5,17 +5,20 @@ from typing import Any
 
 import torch
 
-from sm12x_plugin.common.limits import BLOCK_SIZES
+from sm12x_plugin.common.limits import BLOCK_SIZES, MX_BLOCK
 
 ACTIVATION_DTYPES = (torch.bfloat16, torch.float16)
 
 
-def parse_block_shape(block_shape: Any) -> tuple[int, int] | None:
+def parse_block_shape(block_shape: Any, mx: bool = False) -> tuple[int, int] | None:
     if block_shape is None:
         return None
     is_pair = isinstance(block_shape, Sequence) and len(block_shape) == 2
+    if is_pair and mx and tuple(block_shape) == MX_BLOCK:
+        return MX_BLOCK
     if not is_pair or any(size not in BLOCK_SIZES for size in block_shape):
-        raise ValueError(f"block_shape is {block_shape!r}; expected two sizes from {BLOCK_SIZES}")
+        expected = f"two sizes from {BLOCK_SIZES}" + (f", or {MX_BLOCK}" if mx else "")
+        raise ValueError(f"block_shape is {block_shape!r}; expected {expected}")
     return int(block_shape[0]), int(block_shape[1])
 
 

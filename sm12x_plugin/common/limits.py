@@ -1,6 +1,8 @@
 """Sizes that the kernels take. Imports neither torch nor Triton."""
 
 BLOCK_SIZES = (128, 64, 32)
+# The blocks of MXFP4 and MXFP8, which have UE8M0 scales.
+MX_BLOCK = (1, 32)
 
 # The MoE kernels hold a row, or one count an expert, in a single program.
 MAX_WIDTH = 65536

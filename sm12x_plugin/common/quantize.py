@@ -1,4 +1,4 @@
-"""Quantize rows of activations to e4m3, with a float32 scale for each group or each row."""
+"""Quantize rows of activations to e4m3, with a scale for each group or each row."""
 
 import torch
 import triton
@@ -6,6 +6,7 @@ import triton.language as tl
 
 from sm12x_plugin.common import scales
 from sm12x_plugin.common.launch import Launch, ceil_div, next_power_of_2
+from sm12x_plugin.common.mxfp4 import evens_first
 from sm12x_plugin.common.overlap import await_previous, release_next
 
 _FP8_MAX = tl.constexpr(scales.FP8_MAX)
@@ -44,6 +45,7 @@ def quantize_kernel(
     GROUPS_PER_PROGRAM: tl.constexpr,
     MAX_MAXIMA: tl.constexpr,
     SCALES_BY_COLUMN: tl.constexpr,
+    EVENS_FIRST: tl.constexpr,
     PDL: tl.constexpr,
 ) -> None:
     release_next(PDL)
@@ -65,7 +67,15 @@ def quantize_kernel(
         scale = _scale_for(amax) + tl.zeros((GROUPS_PER_PROGRAM, 1), tl.float32)
     else:
         scale = _scale_for(tl.max(tl.abs(x), axis=1, keep_dims=True))
-    tl.store(values + row * WIDTH + column, _divide(x, scale).to(tl.float8e4nv), mask=inside)
+    if value_scales.dtype.element_ty == tl.uint8:
+        # Up to a power of two, whose exponent is the UE8M0 byte.
+        scale = (scale.to(tl.uint32, bitcast=True) + 0x7FFFFF) >> 23
+        quantized = (x * ((254 - scale) << 23).to(tl.float32, bitcast=True)).to(tl.float8e4nv)
+    else:
+        quantized = _divide(x, scale).to(tl.float8e4nv)
+    if EVENS_FIRST:
+        quantized = evens_first(quantized, GROUP)
+    tl.store(values + row * WIDTH + column, quantized, mask=inside)
     position = group[:, None] % GROUPS_PER_ROW * rows + row if SCALES_BY_COLUMN else group[:, None]
     tl.store(value_scales + position, scale, mask=row < rows)
 
@@ -79,11 +89,13 @@ def quantize(
     static: torch.Tensor | None = None,
     maxima: torch.Tensor | None = None,
     scales_by_column: bool = False,
+    for_mxfp4: bool = False,
 ) -> Launch:
     """Fill `values` and `value_scales`, which has one entry a group, or a row without `group`.
 
     The scale is `static` if given, else comes from the largest of `maxima` if given, else
     from the values that share it. `scales_by_column` stores them as [groups, rows].
+    Scales of uint8 are UE8M0. `for_mxfp4` orders each group's values as `mxfp4.widen` does.
     """
     rows, width = source.shape
     group = group or next_power_of_2(width)
@@ -105,6 +117,7 @@ def quantize(
             GROUPS_PER_PROGRAM=groups_per_program,
             MAX_MAXIMA=MAX_MAXIMA,
             SCALES_BY_COLUMN=scales_by_column,
+            EVENS_FIRST=for_mxfp4,
             num_warps=min(16, max(4, group // 512)),
         ),
     )

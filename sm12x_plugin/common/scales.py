@@ -8,6 +8,8 @@ FP8 = torch.float8_e4m3fn
 FP8_MAX = 448.0
 # A dynamic scale comes from at least this maximum, so that zeros are not divided by zero.
 SMALLEST_AMAX = 1e-10
+# What each four bits of an MXFP4 weight stand for.
+E2M1_VALUES = tuple(sign * size for sign in (1, -1) for size in (0.0, 0.5, 1, 1.5, 2, 3, 4, 6))
 
 UE8M0_DTYPES = (torch.float8_e8m0fnu, torch.uint8)
 SCALE_DTYPES = (torch.float32, *UE8M0_DTYPES)

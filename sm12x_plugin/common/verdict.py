@@ -8,7 +8,7 @@ import torch
 # On exact inputs only the output's own rounding differs: 2 ** -8 a value in bfloat16.
 TOLERANCE = 0.02
 
-# Either op's: a named tuple with a `block_scaled_mma` field.
+# Either op's: hashable, and its `plain()` is the variant without the block-scaled MMA.
 Plan = Any
 
 
@@ -34,8 +34,8 @@ class Audit(NamedTuple):
     def judge(
         self, plan: Plan, run: Callable[[Plan], torch.Tensor], expected: torch.Tensor
     ) -> None:
-        """Where the block-scaled MMA fails, the same plan is tried with the plain one."""
-        for variant in dict.fromkeys([plan, plan._replace(block_scaled_mma=False)]):
+        """Where the block-scaled MMA fails, the plain one is tried."""
+        for variant in dict.fromkeys([plan, plan.plain()]):
             self.verdicts.append(_compare(variant, run, expected))
             if self.verdicts[-1].passed:
                 self.trusted[plan] = variant

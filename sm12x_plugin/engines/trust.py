@@ -7,6 +7,7 @@ from dataclasses import dataclass, field
 import torch
 
 from sm12x_plugin.common.device import device_of
+from sm12x_plugin.common.limits import MX_BLOCK
 from sm12x_plugin.common.verdict import Audit, Plan
 from sm12x_plugin.engines.log import Log
 from sm12x_plugin.linear import execute as linear_execute
@@ -34,13 +35,15 @@ class Trust:
 
     def moe_plan(self, layer: moe_layer.Layer, batch: moe_layer.Batch) -> moe_plan.Plan | None:
         def check() -> dict[Plan, Plan]:
-            experts, hidden, inner = layer.w2.shape
-            scheme = layer.quantization(layer.a1_scale).value
-            which = f"FP8 MoE (E={experts}, H={hidden}, I={inner}, {scheme} scales)"
+            sizes = f"E={shape.experts}, H={shape.hidden}, I={shape.inner}"
+            which = f"FP8 MoE ({sizes}, {layer.quantization(layer.a1_scale).value} scales)"
+            if shape.block == MX_BLOCK:
+                which = f"{'MXFP4' if shape.packed else 'MXFP8'} MoE ({sizes})"
             return self._report(which, moe_selfcheck.audit(layer, batch))
 
         tokens, top_k = batch.topk_ids.shape
-        plan = moe_plan.plan_for(layer.shape(top_k), tokens, device_of(batch.x.device))
+        shape = layer.shape(top_k)
+        plan = moe_plan.plan_for(shape, tokens, device_of(batch.x.device))
         return self._trusted(moe_execute.signature(layer, batch), batch.x, check).get(plan)
 
     def linear_plan(
@@ -73,7 +76,7 @@ class Trust:
         verdicts, trusted = audit
         for verdict in verdicts:
             if not verdict.passed:
-                plain = verdict.plan._replace(block_scaled_mma=False)
+                plain = verdict.plan.plain()
                 instead = plain if plain in trusted.values() else self.theirs
                 self.log(
                     logging.ERROR,

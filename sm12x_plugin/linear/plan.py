@@ -40,6 +40,10 @@ class Plan(NamedTuple):
         name = f"{self.m}x{self.n}/split-{split}" if split > 1 else f"{self.m}x{self.n}"
         return f"{name}/scaled-mma" if self.block_scaled_mma else name
 
+    def plain(self) -> "Plan":
+        """What stands in for this plan where the block-scaled MMA fails."""
+        return self._replace(block_scaled_mma=False)
+
 
 def plan_for(shape: Shape, tokens: int, device: Device) -> Plan:
     return next(plan for most, plan in schedule(shape, device) if tokens <= most)

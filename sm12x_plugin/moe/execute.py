@@ -51,7 +51,7 @@ def signature(layer: Layer, batch: Batch) -> Hashable:
         (layer.block, layer.per_token, layer.activation, layer.weight_gate_up),
         layer.output_scale is None,
         (x.device, x.dtype, ids.dtype, ids.shape[1], None if weights is None else weights.dtype),
-        tuple(alignment(t) for t in (x, layer.w13, layer.w2)),
+        tuple(alignment(t) for t in (x, layer.w13, layer.w2, layer.w13_scale, layer.w2_scale)),
     )
 
 

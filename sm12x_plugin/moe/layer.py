@@ -22,6 +22,8 @@ class Shape(NamedTuple):
     block: tuple[int, int] | None = None
     # Experts on all ranks together, where an expert map spreads the routes over more.
     global_experts: int | None = None
+    # Two e2m1 weights a byte: MXFP4.
+    packed: bool = False
 
 
 class Activation(NamedTuple):
@@ -49,9 +51,10 @@ class Layer:
     output_scale: float | None = None
 
     def shape(self, top_k: int) -> Shape:
-        experts, hidden, inner = self.w2.shape
+        experts, hidden, _ = self.w2.shape
+        inner, packed = self.w13.shape[1] // 2, self.w2.dtype == torch.uint8
         global_experts = None if self.expert_map is None else self.expert_map.numel()
-        return Shape(experts, top_k, hidden, inner, self.block, global_experts)
+        return Shape(experts, top_k, hidden, inner, self.block, global_experts, packed)
 
     def quantization(self, static_scale: torch.Tensor | None) -> Quantization:
         """How the input that has this static scale, or none, is quantized."""

@@ -32,7 +32,7 @@ def fused_moe(
     expert_map: torch.Tensor | None = None,
     out: torch.Tensor | None = None,
 ) -> torch.Tensor:
-    """Send each token through its FP8 experts and return their weighted sum, [M, H].
+    """Send each token through its quantized experts and return their weighted sum, [M, H].
 
     The first call for a layer compiles the kernels for every batch size. Results repeat bit for
     bit, and the call never waits for the GPU, so it can be captured in a CUDA graph.
@@ -40,13 +40,15 @@ def fused_moe(
     Args:
         x: [M, H], bfloat16 or float16.
         w13: [E, 2I, H] e4m3, the gate half first.
-        w2: [E, H, I] e4m3.
+        w2: [E, H, I] e4m3. MXFP4 weights are uint8 and half as wide: two e2m1 values a byte,
+            the low nibble first.
         topk_weights: [M, top_k] router weights.
         topk_ids: [M, top_k] experts. An id of -1, or any other out of range, adds nothing.
         w13_scale, w2_scale: float32 or UE8M0. [E], [E, rows] or [E, rows, 1]; with
             `block_shape`, [E, ceil(rows / block rows), ceil(columns / block columns)].
         block_shape: The rows and columns that share a weight scale, each 128, 64 or 32.
-            Activations are then quantized in groups of that many columns.
+            Activations are then quantized in groups of that many columns. Or (1, 32), for MXFP4
+            and MXFP8: the scales are UE8M0, and H and I are multiples of 32.
         per_token: Without `block_shape`, whether a dynamic scale covers a token or the batch.
         a1_scale, a2_scale: One float32 each: a static scale for the input of w13, or of w2.
         activation: "silu", "gelu" or "gelu_tanh".
@@ -67,7 +69,7 @@ def fused_moe(
         w2,
         w13_scale,
         w2_scale,
-        block=parse_block_shape(block_shape),
+        block=parse_block_shape(block_shape, mx=True),
         per_token=per_token,
         a1_scale=a1_scale,
         a2_scale=a2_scale,

@@ -5,13 +5,15 @@ from typing import Any
 import torch
 
 from sm12x_plugin.common.device import Device
-from sm12x_plugin.common.launch import Launch, ceil_div, chain, next_power_of_2
+from sm12x_plugin.common.launch import Launch, ceil_div, chain, holds_words, next_power_of_2
+from sm12x_plugin.common.limits import MX_BLOCK
 from sm12x_plugin.common.quantize import quantize
 from sm12x_plugin.common.scales import Quantization, as_kernel_argument
 from sm12x_plugin.moe.kernels import decode, prefill, routing
 from sm12x_plugin.moe.layer import Batch, Layer
-from sm12x_plugin.moe.plan import Plan, Tile
+from sm12x_plugin.moe.plan import Plan
 from sm12x_plugin.moe.scratch import cut_scratch
+from sm12x_plugin.moe.tiles import Tile
 
 Arguments = dict[str, Any]
 
@@ -60,7 +62,8 @@ class Pipeline:
     ) -> list[Launch]:
         if self.layer.quantization(static) is not Quantization.TENSOR:
             group = self.layer.block[1] if self.layer.block else None
-            return [quantize(source, values, scales, group=group, static=static)]
+            packed = self.shape.packed
+            return [quantize(source, values, scales, group=group, static=static, for_mxfp4=packed)]
         rows, width = source.shape
         block_width = next_power_of_2(width)
         block_rows = min(32, max(1, 4096 // block_width))
@@ -184,17 +187,20 @@ class Pipeline:
     def _product(self, w: torch.Tensor, scale: torch.Tensor, tile: Tile, plan: Plan) -> Arguments:
         rows_per_scale = 1 if scale.dim() > 1 else next_power_of_2(max(w.shape[1], tile.n))
         rows_per_scale, group = self.layer.block or (rows_per_scale, None)
+        scale = as_kernel_argument(scale)
+        if self.shape.block == MX_BLOCK and holds_words(scale):
+            scale = scale.view(torch.int32)
         # A stride of zero repeats a tensor's or a channel's scale along the axes that it lacks.
         stride_e, stride_n, stride_k = (*scale.stride(), 0, 0)[:3]
-        block_k = min(tile.k, group or tile.k)
+        block_k = min(tile.k, (group or tile.k) * tile.groups)
         return dict(
             w=w,
             w_stride_e=w.stride(0),
-            w_scales=as_kernel_argument(scale),
+            w_scales=scale,
             w_scale_stride_e=stride_e,
-            w_scale_stride_n=stride_n,
             w_scale_stride_k=stride_k,
             W_STRIDE_N=w.stride(1),
+            W_SCALE_STRIDE_N=stride_n,
             HIDDEN=self.shape.hidden,
             INNER=self.shape.inner,
             SCALE_ROWS=rows_per_scale,

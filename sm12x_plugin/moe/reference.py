@@ -3,6 +3,7 @@
 import torch
 import torch.nn.functional as F
 
+from sm12x_plugin.common.limits import MX_BLOCK
 from sm12x_plugin.common.reference import dequantize, through_fp8
 from sm12x_plugin.common.scales import Quantization
 from sm12x_plugin.moe.layer import SILU_THEN_CLAMP, Activation, Batch, Layer
@@ -10,7 +11,8 @@ from sm12x_plugin.moe.layer import SILU_THEN_CLAMP, Activation, Batch, Layer
 
 def reference_moe(layer: Layer, batch: Batch) -> torch.Tensor:
     x, topk_weights, topk_ids = batch
-    (tokens, top_k), (experts, hidden, inner) = topk_ids.shape, layer.w2.shape
+    tokens, top_k = topk_ids.shape
+    experts, _, hidden, inner, *_ = layer.shape(top_k)
     if tokens == 0:
         return torch.empty_like(x)
 
@@ -42,7 +44,8 @@ def reference_moe(layer: Layer, batch: Batch) -> torch.Tensor:
 
 def _through_fp8(x: torch.Tensor, layer: Layer, static: torch.Tensor | None) -> torch.Tensor:
     tensor_wide = layer.quantization(static) is Quantization.TENSOR
-    return through_fp8(x, layer.block[1] if layer.block else x.shape[1], static, tensor_wide)
+    group = layer.block[1] if layer.block else x.shape[1]
+    return through_fp8(x, group, static, tensor_wide, ue8m0=layer.block == MX_BLOCK)
 
 
 def _activate(gate_up: torch.Tensor, activation: Activation) -> torch.Tensor:

@@ -6,6 +6,7 @@ from typing import NamedTuple
 import torch
 
 from sm12x_plugin.common.launch import ceil_div
+from sm12x_plugin.common.limits import MX_BLOCK
 from sm12x_plugin.common.quantize import MAX_MAXIMA
 from sm12x_plugin.common.scales import FP8
 from sm12x_plugin.moe.layer import Shape
@@ -38,6 +39,7 @@ class _Region(NamedTuple):
 def _layout(shape: Shape, tokens: int, dtype: torch.dtype) -> list[_Region]:
     """Where each field of Scratch lies."""
     routes = tokens * shape.top_k
+    scale_dtype = torch.uint8 if shape.block == MX_BLOCK else torch.float32
 
     def after(size: tuple[int, ...], dtype: torch.dtype, *earlier: _Region) -> _Region:
         end = max((region.end for region in earlier), default=0)
@@ -47,12 +49,12 @@ def _layout(shape: Shape, tokens: int, dtype: torch.dtype) -> list[_Region]:
         return ceil_div(width, shape.block[1]) if shape.block else 1
 
     x_values = after((tokens, shape.hidden), FP8)
-    x_scales = after((tokens, groups(shape.hidden)), torch.float32, x_values)
+    x_scales = after((tokens, groups(shape.hidden)), scale_dtype, x_values)
     h = after((routes, shape.inner), dtype, x_scales)
     # The three above are dead by the time that the down product is written.
     route_outputs = after((routes, shape.hidden), dtype)
     h_values = after((routes, shape.inner), FP8, h, route_outputs)
-    h_scales = after((routes, groups(shape.inner)), torch.float32, h_values)
+    h_scales = after((routes, groups(shape.inner)), scale_dtype, h_values)
     maxima = after((min(routes, MAX_MAXIMA),), torch.float32, h_scales)
     order = after((routes,), torch.int32, maxima)
     bounds = after((shape.experts + 1,), torch.int32, order)

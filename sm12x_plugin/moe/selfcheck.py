@@ -47,4 +47,5 @@ def _probe_batch(layer: Layer, like: Batch, plan: Plan, generator: torch.Generat
     if like.topk_weights is not None:
         weights = torch.rand(ids.shape, generator=generator, device=device, dtype=torch.float32)
         weights = (weights + 0.5).to(like.topk_weights.dtype)
-    return Batch(exact_activations(tokens, shape.hidden, generator).to(like.x.dtype), weights, ids)
+    x = exact_activations(tokens, shape.hidden, generator, shape.block[1] if shape.block else 128)
+    return Batch(x.to(like.x.dtype), weights, ids)

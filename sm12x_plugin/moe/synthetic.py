@@ -5,18 +5,19 @@ pattern that `normal_layer` and `exact_layer` fill with values.
 """
 
 import dataclasses
-import functools
 import math
 from collections.abc import Callable
 
 import torch
 
-from sm12x_plugin.common.exact import exact_weights, stored_like
+from sm12x_plugin.common.exact import exact_mx_weights, exact_weights, stored_like
 from sm12x_plugin.common.launch import ceil_div
-from sm12x_plugin.common.scales import FP8, FP8_MAX
+from sm12x_plugin.common.limits import MX_BLOCK
+from sm12x_plugin.common.scales import E2M1_VALUES, FP8, FP8_MAX
 from sm12x_plugin.moe.layer import Batch, Layer, Shape
 
 SCHEMES = ("block", "channel", "tensor", "static")
+MX_SCHEMES = ("mxfp4", "mxfp8")
 
 _Weights = Callable[[torch.Tensor, torch.Tensor], tuple[torch.Tensor, torch.Tensor]]
 
@@ -24,9 +25,16 @@ _Weights = Callable[[torch.Tensor, torch.Tensor], tuple[torch.Tensor, torch.Tens
 def outline(shape: Shape, scheme: str, scale_dtype: torch.dtype = torch.float32) -> Layer:
     """The block scheme takes its blocks from the shape, and 128 x 128 if that has none."""
     block = (shape.block or (128, 128)) if scheme == "block" else None
+    if scheme in MX_SCHEMES:
+        block, scale_dtype = MX_BLOCK, torch.uint8
 
     def empty(*size: int, dtype: torch.dtype = torch.float32) -> torch.Tensor:
         return torch.empty(size, dtype=dtype, device="meta")
+
+    def weight(rows: int, columns: int) -> torch.Tensor:
+        if scheme == "mxfp4":
+            return empty(shape.experts, rows, columns // 2, dtype=torch.uint8)
+        return empty(shape.experts, rows, columns, dtype=FP8)
 
     def scale(rows: int, columns: int) -> torch.Tensor:
         size: tuple[int, ...] = (rows, 1) if scheme == "channel" else ()
@@ -36,12 +44,12 @@ def outline(shape: Shape, scheme: str, scale_dtype: torch.dtype = torch.float32)
 
     w13, w2 = (2 * shape.inner, shape.hidden), (shape.hidden, shape.inner)
     return Layer(
-        empty(shape.experts, *w13, dtype=FP8),
-        empty(shape.experts, *w2, dtype=FP8),
+        weight(*w13),
+        weight(*w2),
         scale(*w13),
         scale(*w2),
         block=block,
-        per_token=scheme in ("block", "channel"),
+        per_token=scheme not in ("tensor", "static"),
         a1_scale=empty() if scheme == "static" else None,
         a2_scale=empty() if scheme == "static" else None,
         expert_map=empty(shape.global_experts, dtype=torch.int32) if shape.global_experts else None,
@@ -49,16 +57,21 @@ def outline(shape: Shape, scheme: str, scale_dtype: torch.dtype = torch.float32)
 
 
 def normal_layer(pattern: Layer, generator: torch.Generator) -> Layer:
-    """Normal weights that keep unit variance, and scales that use their whole mantissa."""
+    """Normal weights, or uniform MXFP4 codes, with uneven scales that keep unit variance."""
     device, spread = generator.device, FP8_MAX / 4
 
     def weights(like: torch.Tensor, like_scale: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:
-        values = torch.empty(like.shape, dtype=FP8, device=device)
-        for expert in values:
-            normal = torch.randn(expert.shape, generator=generator, device=device)
-            expert.copy_(normal.mul_(spread).clamp_(-FP8_MAX, FP8_MAX))
+        values = torch.empty(like.shape, dtype=like.dtype, device=device)
+        if like.dtype == FP8:
+            for expert in values:
+                normal = torch.randn(expert.shape, generator=generator, device=device)
+                expert.copy_(normal.mul_(spread).clamp_(-FP8_MAX, FP8_MAX))
+            row_norm = spread * math.sqrt(like.shape[2])
+        else:
+            values.random_(generator=generator)
+            row_norm = math.hypot(*E2M1_VALUES) / 4 * math.sqrt(2 * like.shape[2])
         scale = torch.rand(like_scale.shape, generator=generator, device=device) + 0.5
-        return values, scale / (spread * math.sqrt(like.shape[2]))
+        return values, stored_like(like_scale, scale / row_norm)
 
     return _fill(pattern, weights, (0.0123, 0.103), device)
 
@@ -80,7 +93,12 @@ def exact_layer(pattern: Layer, generator: torch.Generator) -> Layer:
     No rounding then tips an FP8 value of h, so a tight comparison raises no false alarm.
     """
 
-    weights = functools.partial(exact_weights, generator=generator)
+    def weights(like: torch.Tensor, like_scale: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:
+        if pattern.block == MX_BLOCK:
+            return exact_mx_weights(like, like_scale, generator)
+        values, scale = exact_weights(like, like_scale, generator)
+        return values, stored_like(like_scale, scale)
+
     return _fill(pattern, weights, (7 / FP8_MAX, 0.25), generator.device)
 
 
@@ -102,8 +120,8 @@ def _fill(
         pattern,
         w13=w13,
         w2=w2,
-        w13_scale=stored_like(pattern.w13_scale, w13_scale),
-        w2_scale=stored_like(pattern.w2_scale, w2_scale),
+        w13_scale=w13_scale,
+        w2_scale=w2_scale,
         a1_scale=static(pattern.a1_scale, statics[0]),
         a2_scale=static(pattern.a2_scale, statics[1]),
         expert_map=expert_map,

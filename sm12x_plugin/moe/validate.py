@@ -13,9 +13,9 @@ from sm12x_plugin.common.arguments import (
     expect_dense_rows,
     expect_within,
 )
-from sm12x_plugin.common.launch import ceil_div
-from sm12x_plugin.common.limits import MAX_EXPERTS, MAX_ROUTES, MAX_TOP_K, MAX_WIDTH
-from sm12x_plugin.common.scales import FP8, SCALE_DTYPES
+from sm12x_plugin.common.launch import ceil_div, holds_words
+from sm12x_plugin.common.limits import MAX_EXPERTS, MAX_ROUTES, MAX_TOP_K, MAX_WIDTH, MX_BLOCK
+from sm12x_plugin.common.scales import FP8, SCALE_DTYPES, UE8M0_DTYPES
 from sm12x_plugin.moe.layer import ACTIVATIONS, Activation, Batch, Layer
 
 _INDEX_DTYPES = (torch.int32, torch.int64)
@@ -64,26 +64,37 @@ def validate(layer: Layer, batch: Batch, out: torch.Tensor | None) -> None:
 
 
 def _validate_layer(layer: Layer, hidden: int, device: torch.device) -> None:
-    expect("w2", layer.w2, (FP8,), device, ("E", hidden, "I"))
-    experts, _, inner = layer.w2.shape
+    mx = layer.block == MX_BLOCK
+    if not mx and getattr(layer.w2, "dtype", None) == torch.uint8:
+        raise ValueError(f"block_shape is {layer.block}; expected {MX_BLOCK}, as w2 holds MXFP4")
+    expect("w2", layer.w2, (FP8, torch.uint8) if mx else (FP8,), device, ("E", hidden, "I"))
+    per_byte = 2 if layer.w2.dtype == torch.uint8 else 1
+    experts, inner = layer.w2.shape[0], layer.w2.shape[2] * per_byte
     expect_within("w2", "experts", experts, MAX_EXPERTS)
     expect_within("w2", "columns", inner, MAX_WIDTH)
-    expect("w13", layer.w13, (FP8,), device, (experts, 2 * inner, hidden))
+    for name, columns in (("x", hidden), ("w2", inner)):
+        if mx and columns % MX_BLOCK[1]:
+            raise ValueError(f"{name} has {columns} columns; expected a multiple of {MX_BLOCK[1]}")
+    expect("w13", layer.w13, (layer.w2.dtype,), device, (experts, 2 * inner, hidden // per_byte))
 
     for name, weight, scale in (
         ("w13", layer.w13, layer.w13_scale),
         ("w2", layer.w2, layer.w2_scale),
     ):
         expect_dense_rows(name, weight)
-        _, rows, columns = weight.shape
+        if per_byte == 2 and not holds_words(weight):
+            raise ValueError(f"{name} has a misaligned row; expected each to start on 4 bytes")
+        _, rows, width = weight.shape
+        columns = width * per_byte
         # Offsets within one expert are 32-bit.
-        expect_within(name, "bytes an expert", rows * max(columns, weight.stride(1)), 2**31 - 1)
+        expect_within(name, "bytes an expert", rows * max(width, weight.stride(1)), 2**31 - 1)
         if layer.block is None:
             layouts = [(experts,), (experts, rows), (experts, rows, 1)]
         else:
             layouts = [(experts, ceil_div(rows, layer.block[0]), ceil_div(columns, layer.block[1]))]
+        dtypes = UE8M0_DTYPES if mx else SCALE_DTYPES
         note = f" with block_shape={layer.block}"
-        expect(f"{name}_scale", scale, SCALE_DTYPES, device, *layouts, note=note)
+        expect(f"{name}_scale", scale, dtypes, device, *layouts, note=note)
 
     for name, static in (("a1_scale", layer.a1_scale), ("a2_scale", layer.a2_scale)):
         if static is None:

@@ -19,7 +19,8 @@ def test_check_passes_and_says_where_it_ran():
     assert result.returncode == 0, result.stdout + result.stderr
     assert ("interpreter" in result.stdout) != ON_GPU
     passed = [line.split()[0] for line in result.stdout.splitlines() if line.endswith(" ok")]
-    assert passed[:6] == ["block", "block-ue8m0", "channel", "static", "tensor", "linear"]
+    schemes = ["block", "block-ue8m0", "channel", "mxfp4", "mxfp8", "static", "tensor"]
+    assert passed[:8] == [*schemes, "linear"]
     assert passed[-1] == "linear-grouped"
 
 
@@ -36,5 +37,5 @@ def test_check_fails_on_a_mismatch(monkeypatch, capsys):
     monkeypatch.setattr(selfcheck, "execute", lambda layer, batch, out, plan: out.zero_())
     assert main(["check"]) == 1
     printed = capsys.readouterr().out
-    assert printed.count("MISMATCH") == 5
+    assert printed.count("MISMATCH") == 7
     assert "channel decode: error 1, limit 0.02" in printed

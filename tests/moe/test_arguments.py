@@ -43,7 +43,7 @@ WRONG = [
     ("a1_scale", "with blocks", lambda _: zeros()),
     ("per_token", "string", lambda _: "no"),
     ("activation", "unknown", lambda _: "relu"),
-    *[("block_shape", str(b), lambda _, b=b: b) for b in [(128,), (1, 32), (256, 128), 128, "ab"]],
+    *[("block_shape", str(b), lambda _, b=b: b) for b in [(128,), (1, 64), (256, 128), 128, "ab"]],
     *[("swiglu_limit", str(v), lambda _, v=v: v) for v in [0, -1.0, float("nan"), "7"]],
     ("swiglu_alpha", "tensor", lambda _: zeros(4)),
     ("swiglu_beta", "infinite", lambda _: float("inf")),

@@ -24,7 +24,7 @@ from tests.layers import (
 SHAPE = Shape(4, 2, 128, 32)
 
 
-@pytest.mark.parametrize("scheme", ["block", "tensor"])
+@pytest.mark.parametrize("scheme", ["block", "tensor", "mxfp4"])
 @pytest.mark.parametrize("tokens", [1, 9])
 def test_out_may_be_x(scheme, tokens):
     layer, batch = exact_case(SHAPE, scheme, tokens)
@@ -62,21 +62,23 @@ def test_an_empty_batch():
     assert (out.shape, out.dtype) == ((0, 128), torch.bfloat16)
 
 
-def test_repeated_calls_are_bit_identical():
-    shape = Shape(256, 10, 2048, 256) if ON_GPU else Shape(12, 10, 64, 16)
-    layer, batch = normal_case(shape, "block", 16)
+@pytest.mark.parametrize("scheme", ["block", "mxfp4"])
+def test_repeated_calls_are_bit_identical(scheme):
+    shape = Shape(256, 10, 2048, 256) if ON_GPU else Shape(12, 10, 64, 32)
+    layer, batch = normal_case(shape, scheme, 16)
     first = call(layer, batch)
     for _ in range(50 if ON_GPU else 2):
         assert torch.equal(call(layer, batch), first)
 
 
-def test_offsets_past_32_bits():
+@pytest.mark.parametrize("scheme", ["tensor", "mxfp4"])
+def test_offsets_past_32_bits(scheme):
     def spread(tensor):
         """The last of three slices starts past 2 ** 31. Untouched pages cost nothing."""
         strides = (2**30 + 2**20, *tensor.contiguous().stride()[1:])
         return tensor.new_empty_strided(tensor.shape, strides).copy_(tensor)
 
-    layer, batch = exact_case(Shape(3, 3, 64, 16), "tensor", 3)
+    layer, batch = exact_case(Shape(3, 3, 64, 32), scheme, 3)
     expected = reference_moe(layer, batch)
     layer = dataclasses.replace(layer, w13=spread(layer.w13), w2=spread(layer.w2))
     x = spread(batch.x)

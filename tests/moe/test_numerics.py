@@ -6,8 +6,6 @@ import random
 import pytest
 import torch
 import torch.nn.functional as F
-import triton
-from packaging.version import Version
 
 from sm12x_plugin.common.limits import BLOCK_SIZES
 from sm12x_plugin.common.scales import FP8
@@ -17,6 +15,7 @@ from sm12x_plugin.moe.synthetic import SCHEMES
 from tests.conftest import ON_GPU
 from tests.layers import (
     DEVICE,
+    HAS_DOT_SCALED,
     assert_every_plan_matches,
     assert_rows_match,
     call,
@@ -105,10 +104,7 @@ def test_the_public_call_at_each_batch_size(tokens):
     assert_rows_match(call(layer, batch), reference_moe(layer, batch))
 
 
-@pytest.mark.skipif(
-    not ON_GPU and Version(triton.__version__) < Version("3.8"),
-    reason="the interpreter has dot_scaled from Triton 3.8 on",
-)
+@pytest.mark.skipif(not HAS_DOT_SCALED, reason="this interpreter has no dot_scaled")
 @pytest.mark.parametrize("scheme", ["block", "channel"])
 def test_the_block_scaled_mma_matches_the_reference(scheme):
     layer, batch = exact_case(Shape(4, 2, 256, 64), scheme, 2)

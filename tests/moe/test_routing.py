@@ -25,7 +25,7 @@ def routed(batch, ids, dtype=torch.int32):
     return batch._replace(topk_ids=torch.tensor(ids, dtype=dtype, device=DEVICE))
 
 
-@pytest.mark.parametrize("scheme", SCHEMES)
+@pytest.mark.parametrize("scheme", [*SCHEMES, "mxfp4"])
 def test_garbage_in_padding_changes_nothing(scheme):
     layer, batch = exact_case(SHAPE, scheme, 5)
     ids = [[0, 1], [-1, -1], [2, -1], [-1, -1], [-1, -1]]
@@ -49,7 +49,7 @@ def test_a_batch_of_nothing_but_padding_is_zero(scheme):
         assert not out.any(), name
 
 
-@pytest.mark.parametrize("scheme", ["block", "channel"])
+@pytest.mark.parametrize("scheme", ["block", "channel", "mxfp4"])
 def test_nan_in_a_live_token_shows_there_and_nowhere_else(scheme):
     layer, batch = exact_case(SHAPE, scheme, 2)
     expected = reference_moe(layer, batch)
@@ -59,7 +59,7 @@ def test_nan_in_a_live_token_shows_there_and_nowhere_else(scheme):
         assert_rows_match(out[1:], expected[1:], name)
 
 
-@pytest.mark.parametrize("scheme", SCHEMES)
+@pytest.mark.parametrize("scheme", [*SCHEMES, "mxfp4"])
 def test_a_token_with_only_remote_experts_is_zero(scheme):
     layer, batch = exact_case(HALF_REMOTE, scheme, 3)
     expected = assert_every_plan_matches(layer, routed(batch, [[0, 3], [1, 6], [7, 4]]))

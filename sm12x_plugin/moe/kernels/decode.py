@@ -15,7 +15,7 @@ from sm12x_plugin.moe.kernels.routing import ROUTING_TENSORS, local_expert
 
 _jit = triton.jit(
     do_not_specialize=["tokens", "num_ids", "num_experts"],
-    do_not_specialize_on_alignment=[*ROUTING_TENSORS, "w_scales"],
+    do_not_specialize_on_alignment=ROUTING_TENSORS,
 )
 
 
@@ -34,7 +34,6 @@ def decode_gate_up_kernel(
     w_stride_e: tl.tensor,
     w_scales: tl.tensor,
     w_scale_stride_e: tl.tensor,
-    w_scale_stride_n: tl.tensor,
     w_scale_stride_k: tl.tensor,
     out: tl.tensor,
     router_weights: tl.tensor,
@@ -49,6 +48,7 @@ def decode_gate_up_kernel(
     ACTIVATION: tl.constexpr,
     TOP_K: tl.constexpr,
     W_STRIDE_N: tl.constexpr,
+    W_SCALE_STRIDE_N: tl.constexpr,
     HIDDEN: tl.constexpr,
     INNER: tl.constexpr,
     SCALE_ROWS: tl.constexpr,
@@ -84,7 +84,7 @@ def decode_gate_up_kernel(
         a_scales + token * GROUPS,
         w + expert * w_stride_e + row.to(tl.int64) * W_STRIDE_N,
         (column < INNER) | (INNER % WIDTH == 0),
-        w_scales + expert * w_scale_stride_e + row // SCALE_ROWS * w_scale_stride_n,
+        w_scales + expert * w_scale_stride_e + row // SCALE_ROWS * W_SCALE_STRIDE_N,
         None,
         w_scale_stride_k,
         HIDDEN, GROUP, BLOCK_K, UNROLL, STAGES, SCALED_MMA,
@@ -113,7 +113,6 @@ def decode_down_kernel(
     w_stride_e: tl.tensor,
     w_scales: tl.tensor,
     w_scale_stride_e: tl.tensor,
-    w_scale_stride_n: tl.tensor,
     w_scale_stride_k: tl.tensor,
     out: tl.tensor,
     out_stride: tl.tensor,
@@ -127,6 +126,7 @@ def decode_down_kernel(
     TOP_K: tl.constexpr,
     SLOTS: tl.constexpr,
     W_STRIDE_N: tl.constexpr,
+    W_SCALE_STRIDE_N: tl.constexpr,
     HIDDEN: tl.constexpr,
     INNER: tl.constexpr,
     SCALE_ROWS: tl.constexpr,
@@ -162,7 +162,7 @@ def decode_down_kernel(
         a_scales + a_row * GROUPS,
         w + expert * w_stride_e + row.to(tl.int64) * W_STRIDE_N,
         live,
-        w_scales + expert * w_scale_stride_e + row // SCALE_ROWS * w_scale_stride_n,
+        w_scales + expert * w_scale_stride_e + row // SCALE_ROWS * W_SCALE_STRIDE_N,
         None,
         w_scale_stride_k,
         INNER, GROUP, BLOCK_K, UNROLL, STAGES, SCALED_MMA,

@@ -8,7 +8,7 @@ from sm12x_plugin.common.product import tile_product
 from sm12x_plugin.moe.kernels.activation import gated_activation
 
 _jit = triton.jit(
-    do_not_specialize=["num_experts"], do_not_specialize_on_alignment=["router_weights", "w_scales"]
+    do_not_specialize=["num_experts"], do_not_specialize_on_alignment=["router_weights"]
 )
 
 
@@ -48,7 +48,6 @@ def prefill_gate_up_kernel(
     w_stride_e: tl.tensor,
     w_scales: tl.tensor,
     w_scale_stride_e: tl.tensor,
-    w_scale_stride_n: tl.tensor,
     w_scale_stride_k: tl.tensor,
     out: tl.tensor,
     router_weights: tl.tensor,
@@ -64,6 +63,7 @@ def prefill_gate_up_kernel(
     BLOCK_E: tl.constexpr,
     WEIGHTS_FIRST: tl.constexpr,
     W_STRIDE_N: tl.constexpr,
+    W_SCALE_STRIDE_N: tl.constexpr,
     HIDDEN: tl.constexpr,
     INNER: tl.constexpr,
     SCALE_ROWS: tl.constexpr,
@@ -97,10 +97,10 @@ def prefill_gate_up_kernel(
     w += expert * w_stride_e + first.to(tl.int64) * W_STRIDE_N
     w_scales += expert * w_scale_stride_e
     if SCALE_ROWS >= 2 * INNER or (SCALE_ROWS % WIDTH == 0 and INNER % WIDTH == 0):
-        scales = w_scales + first // SCALE_ROWS * w_scale_stride_n
-        up_scales = w_scales + (first + INNER) // SCALE_ROWS * w_scale_stride_n
+        scales = w_scales + first // SCALE_ROWS * W_SCALE_STRIDE_N
+        up_scales = w_scales + (first + INNER) // SCALE_ROWS * W_SCALE_STRIDE_N
     else:
-        scales = w_scales + (first + row) // SCALE_ROWS * w_scale_stride_n
+        scales = w_scales + (first + row) // SCALE_ROWS * W_SCALE_STRIDE_N
         up_scales = None
     product = tile_product(
         a + token * HIDDEN,
@@ -130,7 +130,6 @@ def prefill_down_kernel(
     w_stride_e: tl.tensor,
     w_scales: tl.tensor,
     w_scale_stride_e: tl.tensor,
-    w_scale_stride_n: tl.tensor,
     w_scale_stride_k: tl.tensor,
     out: tl.tensor,
     router_weights: tl.tensor,
@@ -142,6 +141,7 @@ def prefill_down_kernel(
     BLOCK_E: tl.constexpr,
     WEIGHTS_FIRST: tl.constexpr,
     W_STRIDE_N: tl.constexpr,
+    W_SCALE_STRIDE_N: tl.constexpr,
     HIDDEN: tl.constexpr,
     INNER: tl.constexpr,
     SCALE_ROWS: tl.constexpr,
@@ -179,10 +179,10 @@ def prefill_down_kernel(
         row = first + tl.arange(0, BLOCK_N)
         inside = (row < HIDDEN) | (HIDDEN % BLOCK_N == 0)
         if SCALE_ROWS % BLOCK_N == 0:
-            scales = w_scales + first // SCALE_ROWS * w_scale_stride_n
+            scales = w_scales + first // SCALE_ROWS * W_SCALE_STRIDE_N
             odd_scales = scales
         else:
-            scales = w_scales + row // SCALE_ROWS * w_scale_stride_n
+            scales = w_scales + row // SCALE_ROWS * W_SCALE_STRIDE_N
             odd_scales = None
         w_block = w + (expert * w_stride_e + first.to(tl.int64) * W_STRIDE_N)
         product = tile_product(

@@ -1,0 +1,136 @@
+"""The tiles for a layer, by how many routes an expert gets, which is what fills a tile.
+
+Every tile fits the 101,376 bytes of shared memory of sm_89 and sm_12x, and compiles for sm_12x
+without spills.
+"""
+
+import math
+from typing import NamedTuple
+
+from sm12x_plugin.common.device import Device
+from sm12x_plugin.common.launch import ceil_div, next_power_of_2
+from sm12x_plugin.common.limits import MX_BLOCK
+from sm12x_plugin.moe.layer import Shape
+
+_LONGEST_SWEEP = 8
+# About here the down GEMM's loop fills its own pipeline, and an expert's w13 outgrows L2.
+_LONG_INNER = 2048
+
+
+class Tile(NamedTuple):
+    m: int  # Activation rows.
+    n: int  # Weight rows.
+    k: int  # Columns of both in a pipeline stage.
+    warps: int
+    stages: int
+    sweep: int = 1  # Blocks of weight rows that one program takes in turn.
+    band: int = 1  # Tiles of activation rows that run side by side.
+    groups: int = 1  # Scale groups in one product. Only MX weights have more than one.
+
+    @property
+    def weights_first(self) -> bool:
+        return self.m < 64
+
+
+# The most routes an expert that it serves, the gate/up tile and the down tile.
+Rung = tuple[float, tuple[Tile, Tile]]
+
+
+def ladder(shape: Shape, device: Device) -> list[Rung]:
+    """The first rung is for the decode kernels, and the last has no bound."""
+    if shape.block == MX_BLOCK:
+        return (_mx_ladder if device.block_scaled_mma else _plain_mx_ladder)(shape, device)
+    return [
+        (0.5, _decode_tiles(shape)),
+        (12, _narrow_tiles(shape)),
+        # Block scales need a second accumulator, for which the tall tiles leave no registers.
+        (math.inf if shape.block else 96, _wide_tiles(shape, device)),
+        (math.inf, _tall_tiles(shape, device)),
+    ]
+
+
+def _mx_ladder(shape: Shape, device: Device) -> list[Rung]:
+    """The block-scaled MMA applies the scales, so these follow the tiles of channel scales."""
+    line, down_line = _line(shape, shape.hidden), _line(shape, shape.inner)
+    gate_up = _mx(64, 128, line, 8, band=_band(shape))
+    down = _mx(64, 128, down_line, 8, sweep=_sweep(shape, 128, device))
+    tall = _mx(128, 128, 128, 8)
+    return [
+        (0.25, (_mx(8, 16, 128, 4), _mx_decode_down(shape))),
+        (12, (_mx(16, 64, 256, 4), _mx(16, 128, down_line, 4))),
+        (96, (gate_up, down)),
+        (
+            math.inf,
+            (tall._replace(band=gate_up.band), tall if shape.inner >= _LONG_INNER else down),
+        ),
+    ]
+
+
+def _plain_mx_ladder(shape: Shape, device: Device) -> list[Rung]:
+    """The plain MMA keeps a sum for each row and group, so a row of padding is dear."""
+    gate_up = _mx(4, 64, _line(shape, shape.hidden), 4, stages=4)
+    sweep = _sweep(shape, 64, device, longest=4)
+    down = Tile(4, 64, _line(shape, shape.inner), 4, 3, sweep, groups=4)
+    return [
+        (0.25, (Tile(2, 32, 256, 4, 3, groups=4), _mx_decode_down(shape))),
+        (4, (gate_up, down)),
+        (math.inf, plain_mx_tiles(_sweep(shape, 128, device))),
+    ]
+
+
+def plain_mx_tiles(sweep: int) -> tuple[Tile, Tile]:
+    """The tallest whose sums the registers hold."""
+    return _mx(16, 128, 128, 4), _mx(16, 128, 128, 4, sweep=sweep)
+
+
+def _mx_decode_down(shape: Shape) -> Tile:
+    slots = next_power_of_2(shape.top_k)
+    return _mx(max(8, slots), max(8, 128 // slots), 128, 4)
+
+
+def _mx(m: int, n: int, k: int, warps: int, stages: int = 3, **rest: int) -> Tile:
+    return Tile(m, n, k, warps, stages, groups=k // MX_BLOCK[1], **rest)
+
+
+def _line(shape: Shape, columns: int) -> int:
+    """The columns in 128 bytes of a weight row, if they tile it. Shorter reads lose bandwidth."""
+    return 256 if shape.packed and columns % 256 == 0 else 128
+
+
+def _decode_tiles(shape: Shape) -> tuple[Tile, Tile]:
+    slots = next_power_of_2(shape.top_k)
+    depth = 128 if shape.inner < 1024 else 256
+    return Tile(8, 16, 128, 4, 3), Tile(max(8, slots), max(8, 64 // slots), depth, 4, 3)
+
+
+def _narrow_tiles(shape: Shape) -> tuple[Tile, Tile]:
+    group = shape.block[1] if shape.block else 128
+    return Tile(16, 64, 256, 4, 3), Tile(16, 128, group, 4, 3 if group == 128 else 4)
+
+
+def _wide_tiles(shape: Shape, device: Device) -> tuple[Tile, Tile]:
+    """Finer blocks get tiles that span one scale, or else make the weights the left operand."""
+    rows, group = shape.block or (128, 128)
+    gate_up = Tile(64, 64, 128, 4, 3) if rows == 32 else Tile(64, 128, 128, 8, 4)
+    m, n, warps = {128: (64, 128, 8), 64: (64, 64, 4), 32: (32, 128, 4)}[rows]
+    down = Tile(m, n, group, warps, 4, sweep=_sweep(shape, n, device))
+    return gate_up._replace(band=_band(shape)), down
+
+
+def _tall_tiles(shape: Shape, device: Device) -> tuple[Tile, Tile]:
+    gate_up, down = _wide_tiles(shape, device)
+    tall = Tile(128, 128, 128, 8, 3)
+    return tall._replace(band=gate_up.band), tall if shape.inner >= _LONG_INNER else down
+
+
+def _band(shape: Shape) -> int:
+    return 8 if shape.inner > _LONG_INNER else 1
+
+
+def _sweep(shape: Shape, block_n: int, device: Device, longest: int = _LONGEST_SWEEP) -> int:
+    """The longest sweep that divides the output and still leaves every SM two programs."""
+    if shape.inner >= _LONG_INNER:
+        return 1
+    blocks = ceil_div(shape.hidden, block_n)
+    longest = min(longest, shape.experts * blocks // (2 * device.sm_count))
+    return max(sweep for sweep in range(1, max(1, longest) + 1) if blocks % sweep == 0)
