@@ -1,11 +1,12 @@
 """Small DeepSeek-V3 checkpoints with random FP8 weights, which engines load as the real one."""
 
 import json
+import math
 
 import torch
 import torch.nn.functional as F
 
-from sm12x_plugin.common.scales import FP8, FP8_MAX
+from sm12x_plugin.common.scales import E2M1_VALUES, FP8, FP8_MAX
 
 VOCABULARY = 512
 _HIDDEN, _RANK, _HEADS, _EXPERTS, _INNER, _LAYERS = 1024, 512, 16, 32, 256, 3
@@ -80,8 +81,11 @@ def write_config(folder, scheme, **changes):
     return folder
 
 
-def write_checkpoint(folder, scheme):
-    """`scheme` is "block" or "channel"."""
+def write_checkpoint(folder, scheme, experts=None, mx_scale="weight_scale"):
+    """`scheme` is "block" or "channel".
+
+    `experts` may be "mxfp4", stored as DeepSeek-V4's are, or "mxfp4 in fp8": the same values.
+    """
     from safetensors.torch import save_file
     from tokenizers import Tokenizer, models
     from transformers import PreTrainedTokenizerFast
@@ -105,10 +109,17 @@ def write_checkpoint(folder, scheme):
             plain[f"{prefix}.mlp.gate.weight"] = normal(_EXPERTS, _HIDDEN)
             tensors[f"{prefix}.mlp.gate.e_score_correction_bias"] = torch.zeros(_EXPERTS)
         for name, size in _projections(has_experts=index > 0).items():
-            for suffix, tensor in _quantized(normal(*size), scheme).items():
-                tensors[f"{prefix}.{name}.{suffix}"] = tensor
+            if experts and ".experts." in name:
+                parts = _mxfp4(size, generator, mx_scale if experts == "mxfp4" else None)
+            else:
+                parts = _quantized(normal(*size), scheme)
+            tensors |= {f"{prefix}.{name}.{suffix}": part for suffix, part in parts.items()}
     tensors |= {name: tensor.bfloat16() for name, tensor in plain.items()}
-    save_file(tensors, write_config(folder, scheme) / "model.safetensors")
+    config = QUANTIZATION_CONFIGS[scheme]
+    if experts == "mxfp4":  # vLLM's key, and SGLang's.
+        config = config | {"store_dtype": "mxfp4", "routed_experts_quant_method": "mxfp4"}
+    write_config(folder, None, quantization_config=config)
+    save_file(tensors, folder / "model.safetensors")
     words = models.WordLevel({f"w{n}": n for n in range(VOCABULARY)}, unk_token="w0")
     PreTrainedTokenizerFast(tokenizer_object=Tokenizer(words), eos_token="w1").save_pretrained(
         folder
@@ -138,6 +149,20 @@ def _projections(has_experts):
         sizes[f"{mlp}.gate_proj"] = sizes[f"{mlp}.up_proj"] = (inner, _HIDDEN)
         sizes[f"{mlp}.down_proj"] = (_HIDDEN, inner)
     return sizes
+
+
+def _mxfp4(size, generator, scale_name):
+    """Without a name for the scales, as FP8 blocks that hold every value exactly."""
+    rows, columns = size
+    codes = torch.randint(16, size, generator=generator)
+    spread = torch.randint(3, (rows, columns // 32), generator=generator)
+    least = -round(math.log2(64 * columns) / 2)
+    if scale_name is None:
+        values = torch.tensor(E2M1_VALUES)[codes] * 2 ** spread.repeat_interleave(32, 1)
+        scale = torch.full((rows // 128, columns // 128), 2.0**least)
+        return {"weight": values.to(FP8), "weight_scale_inv": scale}
+    packed = (codes[:, 0::2] + 16 * codes[:, 1::2]).to(torch.int8)
+    return {"weight": packed, scale_name: (2.0 ** (least + spread)).to(torch.float8_e8m0fnu)}
 
 
 def _quantized(weight, scheme):

@@ -66,6 +66,7 @@ _QUANTIZED = QUANTIZATION_CONFIGS | {
     "compressed-nvfp4": _grouped("nvfp4-pack-quantized", 4, 16),
     "compressed-nvfp4-weights": _grouped("nvfp4-pack-quantized", 4, 16, weight_only=True),
     "compressed-mxfp4": _grouped("mxfp4-pack-quantized", 4, 32),
+    "compressed-mxfp8": _grouped("mxfp8-quantized", 8, 32),
     "modelopt-fp8": _modelopt("FP8"),
     "modelopt-nvfp4": _modelopt("NVFP4", group_size=16),
 }
@@ -85,6 +86,25 @@ CHANGES = {name: {"quantization_config": config} for name, config in _QUANTIZED.
 
 def write_format(folder, name, **changes):
     return write_config(folder / name, None, **CHANGES[name] | changes)
+
+
+def expert_tensors(whole, name, layer):
+    """As a checkpoint stores them: (the engine's parameter, tensor, shard, expert)."""
+    import torch
+
+    parameters = dict(layer.named_parameters())
+    for matrix, weights, scales in [
+        ("w13", whole.w13, whole.w13_scale),
+        ("w2", whole.w2, whole.w2_scale),
+    ]:
+        if name == "v4-flash":
+            weights, scales = weights.view(torch.int8), scales.view(torch.float8_e8m0fnu)
+        for stack, kinds in [(weights, ("", "_packed")), (scales, ("_scale", "_scale_inv"))]:
+            (parameter,) = parameters.keys() & {f"{matrix}_weight{kind}" for kind in kinds}
+            for expert, tensor in enumerate(stack):
+                shards = ("w1", "w3") if matrix == "w13" else ("w2",)
+                for shard, part in zip(shards, tensor.chunk(len(shards)), strict=True):
+                    yield parameter, part, shard, expert
 
 
 def write_wo_a(folder, dtype):

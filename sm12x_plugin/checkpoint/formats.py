@@ -21,6 +21,7 @@ class Format(enum.StrEnum):
 
 
 FP8_FORMATS = (Format.FP8_BLOCK, Format.FP8_CHANNEL, Format.FP8_TENSOR, Format.FP8_STATIC)
+MX_FORMATS = (Format.MXFP4, Format.MXFP8)
 
 
 class Scheme(NamedTuple):

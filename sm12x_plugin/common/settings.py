@@ -19,10 +19,17 @@ def is_on(variable: str) -> bool:
     return value in _ON
 
 
+def names_ops() -> bool:
+    return bool(_named_ops())
+
+
+def _named_ops() -> set[str]:
+    return set(os.environ.get(OPS, "").lower().replace(",", " ").split())
+
+
 def chosen_ops() -> tuple[str, ...]:
     """All of them unless SM12X_OPS names some. "none" leaves only the gates and config hooks."""
-    value = os.environ.get(OPS, "")
-    names = set(value.lower().replace(",", " ").split()) or set(ALL_OPS)
+    value, names = os.environ.get(OPS), _named_ops() or set(ALL_OPS)
     if names != {"none"} and not names <= set(ALL_OPS):
         raise ValueError(f"{OPS} is {value!r}; expected some of {','.join(ALL_OPS)}, or none")
     return tuple(op for op in ALL_OPS if op in names)

@@ -6,6 +6,7 @@ from dataclasses import dataclass, field
 
 import torch
 
+from sm12x_plugin.common import settings
 from sm12x_plugin.common.device import device_of
 from sm12x_plugin.common.limits import MX_BLOCK
 from sm12x_plugin.common.verdict import Audit, Plan
@@ -18,6 +19,13 @@ from sm12x_plugin.moe import execute as moe_execute
 from sm12x_plugin.moe import layer as moe_layer
 from sm12x_plugin.moe import plan as moe_plan
 from sm12x_plugin.moe import selfcheck as moe_selfcheck
+
+
+def cannot_run_mx(why: object) -> RuntimeError:
+    return RuntimeError(
+        f"sm12x: cannot run a layer of MX experts: {why}. No kernel of the engine's reads them as "
+        f"they were loaded, so start again with {settings.OPS}=linear."
+    )
 
 
 @dataclass
@@ -34,17 +42,28 @@ class Trust:
     layers_seen: set[Hashable] = field(default_factory=set)
 
     def moe_plan(self, layer: moe_layer.Layer, batch: moe_layer.Batch) -> moe_plan.Plan | None:
+        """The engine has no kernel for MX weights in our layout, so for them it is never None."""
+
         def check() -> dict[Plan, Plan]:
+            audit = moe_selfcheck.audit(layer, batch)
             sizes = f"E={shape.experts}, H={shape.hidden}, I={shape.inner}"
-            which = f"FP8 MoE ({sizes}, {layer.quantization(layer.a1_scale).value} scales)"
-            if shape.block == MX_BLOCK:
-                which = f"{'MXFP4' if shape.packed else 'MXFP8'} MoE ({sizes})"
-            return self._report(which, moe_selfcheck.audit(layer, batch))
+            if shape.block != MX_BLOCK:
+                which = f"FP8 MoE ({sizes}, {layer.quantization(layer.a1_scale).value} scales)"
+                return self._report(which, audit, self.theirs)
+            # The sorted kernels take a batch of any size.
+            spare = next((plan for plan in audit.trusted.values() if not plan.decode), None)
+            if spare is None:
+                raise cannot_run_mx(f"SELF-CHECK FAILED on this GPU ({audit.verdicts[-1]})")
+            which = f"{'MXFP4' if shape.packed else 'MXFP8'} MoE ({sizes})"
+            planned = moe_plan.reachable_plans(shape, device)
+            return dict.fromkeys(planned, spare) | self._report(which, audit, str(spare))
 
         tokens, top_k = batch.topk_ids.shape
-        shape = layer.shape(top_k)
-        plan = moe_plan.plan_for(shape, tokens, device_of(batch.x.device))
-        return self._trusted(moe_execute.signature(layer, batch), batch.x, check).get(plan)
+        shape, device = layer.shape(top_k), device_of(batch.x.device)
+        trusted = self._trusted(moe_execute.signature(layer, batch), batch.x, check)
+        if not trusted and shape.block == MX_BLOCK:
+            raise cannot_run_mx("it was captured before it was checked")
+        return trusted.get(moe_plan.plan_for(shape, tokens, device))
 
     def linear_plan(
         self, call: Call, out: torch.Tensor, most_tokens: int | None = None
@@ -56,7 +75,8 @@ class Trust:
             grouped = f"{groups} groups, " if groups > 1 else ""
             which = f"FP8 linear ({grouped}N={n}, K={k}, blocks of {block[0]}x{block[1]})"
             when = f" in CUDA graphs of up to {most_tokens} tokens" if most_tokens else ""
-            return self._report(which, linear_selfcheck.audit(call, out.dtype, most_tokens), when)
+            audit = linear_selfcheck.audit(call, out.dtype, most_tokens)
+            return self._report(which, audit, self.theirs, when)
 
         trusted = self._trusted((linear_execute.signature(call, out), most_tokens), out, check)
         return trusted.get(linear_plan.plan_for(call.shape, len(out), device_of(out.device)))
@@ -72,12 +92,11 @@ class Trust:
             self.checked[key] = check()
         return self.checked[key]
 
-    def _report(self, which: str, audit: Audit, when: str = "") -> dict[Plan, Plan]:
+    def _report(self, which: str, audit: Audit, stand_in: str, when: str = "") -> dict[Plan, Plan]:
         verdicts, trusted = audit
         for verdict in verdicts:
             if not verdict.passed:
-                plain = verdict.plan.plain()
-                instead = plain if plain in trusted.values() else self.theirs
+                instead = trusted.get(verdict.plan, stand_in)
                 self.log(
                     logging.ERROR,
                     f"SELF-CHECK FAILED on this GPU for {which}. {verdict}. That variant will "

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from typing import NamedTuple
 
 from sm12x_plugin.checkpoint.files import Checkpoint
-from sm12x_plugin.checkpoint.formats import FP8_FORMATS, Scheme
+from sm12x_plugin.checkpoint.formats import FP8_FORMATS, MX_FORMATS, Scheme
 from sm12x_plugin.checkpoint.model import Experts, Model
 from sm12x_plugin.common.capability import Capability
 from sm12x_plugin.policy import ops
@@ -68,15 +68,24 @@ class Deployment:
 
     def moe_problem(self, experts: Experts) -> str | None:
         """Why the MoE op would not take these experts, in either engine."""
-        block = self.expert_block(experts)
-        if experts.scheme.format not in FP8_FORMATS or experts.scheme.weight_only:
-            return f"the plugin has no kernel for experts in {experts.scheme}"
+        block, scheme = self.expert_block(experts), experts.scheme
+        sizes = self.model.hidden or 0, experts.inner // self.ranks, experts.number, experts.top_k
+        if self.model.model_type == "gpt_oss":
+            return "the plugin has no kernel for experts with biases"
+        if scheme.format in MX_FORMATS:
+            if problem := ops.mx_size_problem(*sizes[:2]):
+                return problem
+        elif scheme.format not in FP8_FORMATS or scheme.weight_only:
+            return f"the plugin has no kernel for experts in {scheme}"
         if block and (problem := ops.block_problem(block)):
             return problem
         if experts.activation not in _ACTIVATIONS:
             return f"the plugin has no kernel for the {experts.activation} activation"
-        sizes = self.model.hidden or 0, experts.inner // self.ranks, experts.number, experts.top_k
         return ops.problem("moe", self.capability, self.options) or ops.moe_size_problem(*sizes)
+
+    def moe_reason(self, experts: Experts) -> str:
+        kind = experts.scheme.format
+        return f"the plugin takes {kind if kind in MX_FORMATS else 'FP8'} experts on this card"
 
     def linear_problem(self) -> str | None:
         """Why the linear op would not take the dense layers, in either engine."""

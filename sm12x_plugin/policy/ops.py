@@ -5,7 +5,7 @@ from typing import NamedTuple
 
 from sm12x_plugin.common import settings
 from sm12x_plugin.common.capability import Capability, dotted, has_fp8, is_sm12x
-from sm12x_plugin.common.limits import BLOCK_SIZES, MAX_EXPERTS, MAX_TOP_K, MAX_WIDTH
+from sm12x_plugin.common.limits import BLOCK_SIZES, MAX_EXPERTS, MAX_TOP_K, MAX_WIDTH, MX_BLOCK
 
 # Above this many tokens, a linear layer goes to the engine's native kernel if it has one.
 MOST_TOKENS_BEFORE_HANDOVER = 128
@@ -16,10 +16,12 @@ class Options(NamedTuple):
 
     force: bool
     ops: tuple[str, ...] = settings.ALL_OPS
+    # The user named those ops, and did not just leave all of them on.
+    named: bool = False
 
     @classmethod
     def from_environment(cls) -> "Options":
-        return cls(settings.is_on(settings.FORCE), settings.chosen_ops())
+        return cls(settings.is_on(settings.FORCE), settings.chosen_ops(), settings.names_ops())
 
     @classmethod
     def if_enabled(cls) -> "Options | None":
@@ -37,6 +39,24 @@ def problem(op: str, capability: Capability, options: Options) -> str | None:
         return None
     cards = "8.9 or 12.x" if op == "linear" else "12.x"
     return f"{card}, not {cards} ({settings.FORCE}=1 overrides this)"
+
+
+def native_mx_problem(native: str | None, options: Options) -> str | None:
+    """`native` is the engine's kernel for MX experts, unless it is weight-only or missing.
+
+    No measurement says that ours is faster than such a one.
+    """
+    if native is None or options.named:
+        return None
+    ours = ",".join(settings.ALL_OPS)
+    return f"{native} has this format natively ({settings.OPS}={ours} asks for the plugin's kernel)"
+
+
+def mx_size_problem(hidden: int, inner: int) -> str | None:
+    for what, size in (("hidden size", hidden), ("intermediate size on a rank", inner)):
+        if size % MX_BLOCK[1]:
+            return f"the {what} is {size}, which splits a group of {MX_BLOCK[1]} scaled weights"
+    return None
 
 
 def block_problem(block: Sequence[int]) -> str | None:

@@ -23,6 +23,15 @@ def test_every_plan_at_a_models_shape(name):
     assert_every_plan_matches(*case)
 
 
+@pytest.mark.parametrize("scheme", ["mxfp4", "mxfp8"])
+@pytest.mark.parametrize("inner", [288, 576])
+def test_v41_flash_shards_with_normal_values(scheme, inner):
+    layer, batch = normal_case(Shape(384, 6, 5120, inner), scheme, 129)
+    expected = reference_moe(layer, batch)
+    for name, actual in run_every_plan(layer, batch).items():
+        assert mean_relative_error(actual, expected) < 0.02, name
+
+
 @pytest.mark.parametrize("tokens", [1, 129, 4096])
 def test_gemma(tokens):
     shape, activation = Shape(128, 8, 2816, 704), Activation("gelu_tanh")
@@ -30,7 +39,7 @@ def test_gemma(tokens):
     assert_rows_match(call(layer, batch), reference_moe(layer, batch))
 
 
-@pytest.mark.parametrize("scheme", ["block", "tensor"])
+@pytest.mark.parametrize("scheme", ["block", "tensor", "mxfp4"])
 def test_a_large_batch_routed_mostly_to_a_few_experts(scheme):
     layer, batch = exact_case(Shape(256, 8, 2048, 512), scheme, 8192)
     batch.topk_ids[:, :6] %= 3
@@ -38,14 +47,16 @@ def test_a_large_batch_routed_mostly_to_a_few_experts(scheme):
     assert_rows_match(call(layer, batch), reference_moe(layer, batch))
 
 
-def test_route_outputs_past_32_bit_offsets():
-    layer, batch = exact_case(Shape(256, 8, 7168, 256), "block", 37_500)
+@pytest.mark.parametrize("scheme", ["block", "mxfp4"])
+def test_route_outputs_past_32_bit_offsets(scheme):
+    layer, batch = exact_case(Shape(256, 8, 7168, 256), scheme, 37_500)
     tail = batch._make(tensor[-64:] for tensor in batch)
     assert_rows_match(call(layer, batch)[-64:], reference_moe(layer, tail))
 
 
-def test_unsharded_weights_past_32_bit_offsets():
-    layer, batch = normal_case(Shape(150, 8, 7168, 2048), "block", 4)
+@pytest.mark.parametrize("scheme", ["block", "mxfp4", "mxfp8"])
+def test_unsharded_weights_past_32_bit_offsets(scheme):
+    layer, batch = normal_case(Shape(150, 8, 7168, 2048), scheme, 4)
     batch.topk_ids.copy_(74 + batch.topk_ids // 2)
     batch.topk_ids[-1, -1] = 149
     expected = reference_moe(layer, batch)

@@ -5,14 +5,14 @@ import torch
 
 from sm12x_plugin.moe.layer import Shape
 from sm12x_plugin.moe.reference import reference_moe
-from sm12x_plugin.moe.synthetic import SCHEMES
+from sm12x_plugin.moe.synthetic import MX_SCHEMES, SCHEMES
 from tests.layers import assert_rows_match, call, exact_case, normal_case
 
 SHAPE = Shape(32, 3, 1024, 256, global_experts=64)
 
 
 @pytest.mark.parametrize("tokens", [1, 8, 64, 700, 4097])
-@pytest.mark.parametrize("scheme", SCHEMES)
+@pytest.mark.parametrize("scheme", SCHEMES + MX_SCHEMES)
 def test_a_graph_replays_with_other_inputs_and_routing(scheme, tokens):
     layer, batch = exact_case(SHAPE, scheme, tokens)
     call(layer, batch)
@@ -29,7 +29,7 @@ def test_a_graph_replays_with_other_inputs_and_routing(scheme, tokens):
 
 
 @pytest.mark.parametrize("tokens", [1, 16, 64, 1024])
-@pytest.mark.parametrize("scheme", ["block", "tensor"])
+@pytest.mark.parametrize("scheme", ["block", "tensor", "mxfp4"])
 def test_layers_back_to_back_do_not_race(scheme, tokens):
     """In a graph the launches overlap most, and each layer reuses the last one's scratch."""
     layer, batch = normal_case(Shape(256, 8, 2048, 512), scheme, tokens)
@@ -51,7 +51,7 @@ def test_layers_back_to_back_do_not_race(scheme, tokens):
         assert torch.equal(out, expected)
 
 
-@pytest.mark.parametrize("scheme", SCHEMES)
+@pytest.mark.parametrize("scheme", SCHEMES + MX_SCHEMES)
 def test_nothing_compiles_after_the_first_call(scheme, compiled):
     layer, batch = exact_case(SHAPE._replace(inner=384), scheme, 4098)
     call(layer, batch._make(tensor[:3] for tensor in batch))

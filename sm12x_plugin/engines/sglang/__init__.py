@@ -19,6 +19,6 @@ def register() -> None:
 
 
 def all_hooks() -> list["Hook"]:
-    from sm12x_plugin.engines.sglang import resolution, selection, switch
+    from sm12x_plugin.engines.sglang import mx_loading, resolution, selection, switch
 
-    return [*switch.HOOKS, *selection.HOOKS, *resolution.HOOKS]
+    return [*switch.HOOKS, *selection.HOOKS, *mx_loading.HOOKS, *resolution.HOOKS]

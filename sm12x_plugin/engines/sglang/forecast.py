@@ -4,14 +4,14 @@ import os
 from collections.abc import Iterator
 
 from sm12x_plugin.checkpoint import files
-from sm12x_plugin.checkpoint.formats import FP8_FORMATS, Format
+from sm12x_plugin.checkpoint.formats import FP8_FORMATS, MX_FORMATS, Format
 from sm12x_plugin.checkpoint.model import Experts
 from sm12x_plugin.common.capability import has_fp8, is_sm12x
 from sm12x_plugin.engines import source
 from sm12x_plugin.engines.hooks import first_problem
-from sm12x_plugin.engines.sglang import all_hooks, gates, selection
+from sm12x_plugin.engines.sglang import all_hooks, gates, mx_loading, selection
 from sm12x_plugin.policy import gates as table
-from sm12x_plugin.policy import switches
+from sm12x_plugin.policy import ops, switches
 from sm12x_plugin.policy.deployment import NONE, OURS, UNKNOWN, Deployment, Pick, Setting, Trap
 
 __all__ = ["all_hooks"]
@@ -92,10 +92,9 @@ def traps(deployment: Deployment) -> Iterator[Trap]:
 
 def _experts(deployment: Deployment, experts: Experts) -> Pick:
     capability, kind = deployment.capability, experts.scheme.format
-    refusal = table.SGLANG_MXFP8_MOE.refusal("its MXFP8 MoE", capability)
-    if refusal and kind is Format.MXFP8 and not gates.converts_mxfp8():
-        return Pick("moe", NONE, NONE, refusal)
     theirs = _stock_runner(deployment, experts)
+    if kind in MX_FORMATS:
+        return _mx_experts(deployment, experts, theirs)
     if theirs in gates.MOE_RUNNERS and (
         refusal := gates.MOE_RUNNERS[theirs].refusal(theirs, capability)
     ):
@@ -105,7 +104,19 @@ def _experts(deployment: Deployment, experts: Experts) -> Pick:
         return Pick("moe", UNKNOWN, UNKNOWN, "a rank's share splits a scale block")
     if problem or theirs != "triton":
         return Pick("moe", theirs, theirs, problem or "the plugin serves only the Triton runner")
-    return Pick("moe", theirs, OURS, "the plugin takes FP8 experts on this card")
+    return Pick("moe", theirs, OURS, deployment.moe_reason(experts))
+
+
+def _mx_experts(deployment: Deployment, experts: Experts, theirs: str) -> Pick:
+    native = gates.native_mx_runner(theirs, deployment.capability)
+    problem = deployment.moe_problem(experts) or mx_loading.seam_problem()
+    if theirs in gates.MOE_RUNNERS:
+        problem = problem or ops.native_mx_problem(native, deployment.options)
+    elif theirs == UNKNOWN:
+        problem = problem or "SGLang's default for these experts is not restated here"
+    if problem:
+        return Pick("moe", theirs, theirs, problem)
+    return Pick("moe", theirs, OURS, deployment.moe_reason(experts))
 
 
 def _stock_runner(deployment: Deployment, experts: Experts) -> str:
@@ -116,6 +127,9 @@ def _stock_runner(deployment: Deployment, experts: Experts) -> str:
             return "flashinfer_trtllm_routed"
         if kind is Format.MXFP4 and table.FLASHINFER_MXFP4_MOE.runs_on(capability):
             return "flashinfer_mxfp4"
+    if kind is Format.MXFP8 and model.producer in ("native", "modelopt"):
+        runs = gates.converts_mxfp8() or table.SGLANG_MXFP8_MOE.runs_on(capability)
+        return UNKNOWN if runs else NONE
     is_fp8 = kind in FP8_FORMATS and not experts.scheme.weight_only and has_fp8(capability)
     if capability[0] != 10 and (is_fp8 or kind is Format.UNQUANTIZED):
         return "triton"

@@ -3,12 +3,12 @@
 import logging
 import os
 
-from sm12x_plugin.checkpoint.formats import Format
+from sm12x_plugin.checkpoint.formats import MX_FORMATS, Format
 from sm12x_plugin.checkpoint.model import Model
 from sm12x_plugin.common.capability import Capability
 from sm12x_plugin.engines.sglang.launcher import Launch
 from sm12x_plugin.engines.sglang.log import log_once
-from sm12x_plugin.policy import gates
+from sm12x_plugin.policy import gates, ops
 
 FP4_GEMMS = {
     "flashinfer_cutlass": gates.CUTLASS_FP4_GEMM,
@@ -26,9 +26,6 @@ MOE_RUNNERS = {
 }
 _NVFP4_RUNNERS = {"flashinfer_cutlass": gates.CUTLASS_NVFP4_MOE, "marlin": gates.MARLIN_NVFP4}
 _MXFP4_RUNNERS = {"flashinfer_mxfp4": gates.FLASHINFER_MXFP4_MOE}
-_MXFP8_REMEDY = (
-    "Serve it with vLLM, which has weight-only kernels for it, or use an FP8 checkpoint."
-)
 
 
 def working_runner(experts: Format, *capabilities: Capability) -> str | None:
@@ -84,8 +81,11 @@ def _check_moe_runner(launch: Launch, field: str) -> None:
     if experts is None and not asked_for:
         return  # No layer will use it.
     other = working_runner(experts or Format.UNQUANTIZED, *launch.cards)
+    remedy = ""
+    if other is None and experts in MX_FORMATS:
+        problem = launch.mx_problem()
+        other, remedy = (None, _without_mx_kernel(problem)) if problem else ("triton", "")
     if other is None:
-        remedy = _MXFP8_REMEDY if experts is Format.MXFP8 else ""
         raise ValueError(f"sm12x: {refusal}. SGLang has no other for {experts} experts. {remedy}")
     if asked_for:
         raise ValueError(f"sm12x: {refusal}. Use {flag} {other}.")
@@ -101,4 +101,35 @@ def check_mxfp8_experts(launch: Launch) -> None:
     if launch.resolved.moe_runner_backend.startswith("lora_"):
         return  # Those lay out the weights themselves.
     if refusal := _refusal(launch, "SGLang's MXFP8 MoE", gates.SGLANG_MXFP8_MOE):
-        raise ValueError(f"sm12x: {refusal}. {_MXFP8_REMEDY}")
+        if problem := launch.mx_problem():
+            raise ValueError(f"sm12x: {refusal}. {_without_mx_kernel(problem)}")
+        if launch.resolved.moe_runner_backend not in ("auto", "triton"):
+            raise ValueError(f"sm12x: {refusal}. Use --moe-runner-backend triton.")
+
+
+def _without_mx_kernel(problem: str) -> str:
+    return (
+        f"Nor can the plugin's kernel run them: {problem}. Serve the model with vLLM, which has "
+        "weight-only kernels, or use an FP8 checkpoint."
+    )
+
+
+def native_mx_runner(runner: str, *cards: Capability) -> str | None:
+    """FlashInfer's MXFP4 runner is weight-only on Hopper."""
+    return runner if all(major >= 10 for major, _ in cards) else None
+
+
+def choose_mx_runner(launch: Launch) -> None:
+    """The plugin's kernels sit behind the Triton runner. A runner that was asked for stays."""
+    from sglang.srt.arg_groups.overrides import declare_resolution
+
+    runner, experts = launch.resolved.moe_runner_backend, launch.model.experts
+    is_default = launch.raw.moe_runner_backend == "auto" and runner in MOE_RUNNERS
+    if not (is_default and experts and experts.scheme.format in MX_FORMATS):
+        return
+    native = native_mx_runner(runner, *launch.cards)
+    if problem := launch.mx_problem() or ops.native_mx_problem(native, launch.options):
+        log_once(logging.INFO, f"SGLang's own kernel runs the MX experts: {problem}")
+    else:
+        declare_resolution(launch.raw, "sm12x", moe_runner_backend="triton")
+        log_once(logging.INFO, f"the plugin's kernels run the MX experts, in place of {runner}")

@@ -7,10 +7,12 @@ from typing import Any
 
 from sm12x_plugin.checkpoint import files
 from sm12x_plugin.checkpoint.fields import CheckpointError
+from sm12x_plugin.checkpoint.formats import MX_FORMATS
 from sm12x_plugin.checkpoint.model import Model, describe
 from sm12x_plugin.common.capability import Capability
-from sm12x_plugin.engines.sglang import selection
+from sm12x_plugin.engines.sglang import mx_loading, selection
 from sm12x_plugin.engines.sglang.log import log_once
+from sm12x_plugin.policy import ops
 from sm12x_plugin.policy.ops import Options
 
 
@@ -65,6 +67,21 @@ class Launch:
         if self.resolved.enable_deterministic_inference:
             return False  # The order of its sums depends on the batch size.
         return all(selection.serves_wo_a(capability, self.options) for capability in self.cards)
+
+    def mx_problem(self) -> str | None:
+        """Why the plugin's kernels would not take the checkpoint's experts as MX ones."""
+        flags, experts = self.resolved, self.model.experts
+        if experts is None or experts.scheme.format not in MX_FORMATS:
+            return "the checkpoint does not store its experts in that format"
+        for flag, used in (
+            ("--enable-deterministic-inference", flags.enable_deterministic_inference),
+            ("--enable-lora", flags.enable_lora or flags.lora_paths),
+            ("--moe-a2a-backend", flags.moe_a2a_backend != "none"),
+        ):
+            if used:
+                return f"it does not support {flag}"
+        problems = (ops.problem("moe", capability, self.options) for capability in self.cards)
+        return next(filter(None, problems), None) or mx_loading.seam_problem()
 
     def stored_wo_a_dtype(self) -> str | None:
         from sglang.srt.arg_groups import model_hook

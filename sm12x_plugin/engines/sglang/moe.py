@@ -9,9 +9,10 @@ from typing import Any
 import torch
 
 from sm12x_plugin.common.arguments import parse_block_shape
+from sm12x_plugin.common.limits import MX_BLOCK
 from sm12x_plugin.engines.sglang import worker
 from sm12x_plugin.engines.sglang.log import log_once
-from sm12x_plugin.engines.trust import Trust
+from sm12x_plugin.engines.trust import Trust, cannot_run_mx
 from sm12x_plugin.moe.execute import execute
 from sm12x_plugin.moe.layer import SILU_THEN_CLAMP, Activation, Batch, Layer
 from sm12x_plugin.moe.validate import parse_activation, validate
@@ -46,6 +47,8 @@ def try_fused_experts(
         layer, batch = _layer(call), _batch(call)
         validate(layer, batch, x if call["inplace"] else None)
     except (TypeError, ValueError, KeyError, AttributeError, ImportError) as error:
+        if _is_mx(_signature(original).bind(*args, **kwargs).arguments):
+            raise cannot_run_mx(error) from error
         log_once(logging.WARNING, f"SGLang's own kernel runs this MoE layer: {error}")
         return None
     out = x if call["inplace"] else torch.empty_like(batch.x)
@@ -54,6 +57,12 @@ def try_fused_experts(
             return None
         execute(layer, batch, out, plan)
     return out.unflatten(0, call["topk_ids"].shape) if call["no_combine"] else out
+
+
+def _is_mx(call: Call) -> bool:
+    """As `mx.quant_info` marks the layers that SGLang was kept from repacking."""
+    marked = getattr(call.get("w1_scale"), "dtype", None) == torch.float8_e8m0fnu
+    return marked and tuple(call.get("block_shape") or ()) == MX_BLOCK
 
 
 def _bind(original: Callable[..., Any], args: tuple[Any, ...], kwargs: Call) -> Call:
@@ -90,17 +99,17 @@ def _layer(call: Call) -> Layer:
         call["w2"],
         call["w1_scale"],
         call["w2_scale"],
-        block=parse_block_shape(call["block_shape"]),
+        block=parse_block_shape(call["block_shape"], mx=_is_mx(call)),
         per_token=call["per_channel_quant"],
         a1_scale=call["a1_scale"],
         a2_scale=call["a2_scale"],
-        activation=_activation(call),
+        activation=activation_of(call),
         weight_gate_up=call["apply_router_weight_on_input"],
         output_scale=None if call["no_combine"] or factor in (None, 1) else float(factor),
     )
 
 
-def _activation(call: Call) -> Activation:
+def activation_of(call: Call) -> Activation:
     name, alpha = call["activation"], call["gemm1_alpha"]
     gemm1_limit, swiglu_limit = call["gemm1_limit"], call["swiglu_limit"]
     if alpha is None and gemm1_limit is None:

@@ -16,7 +16,7 @@ def register() -> None:
     from vllm.platforms import current_platform
 
     from sm12x_plugin.engines import hooks, imports
-    from sm12x_plugin.engines.vllm import gates, selection, switch
+    from sm12x_plugin.engines.vllm import gates, mx, selection, switch
 
     def install(loss: str, *together: "Hook") -> None:
         switch.note_moved_seam(loss, hooks.install(*together))
@@ -31,11 +31,13 @@ def register() -> None:
     if current_platform.is_cuda():
         install("vLLM's own MoE kernels will run", *selection.hooks())
         install_on_import("vLLM's own linear kernels will run", selection.LINEAR)
+        for hook in mx.HOOKS:
+            install_on_import("vLLM's own kernels will run MX experts", hook)
         for hook in gates.HOOKS:
             install_on_import("a gate is missing", hook)
 
 
 def all_hooks() -> list["Hook"]:
-    from sm12x_plugin.engines.vllm import gates, selection, switch
+    from sm12x_plugin.engines.vllm import gates, mx, selection, switch
 
-    return [*switch.HOOKS.values(), *selection.hooks(), selection.LINEAR, *gates.HOOKS]
+    return [*switch.HOOKS.values(), *selection.hooks(), selection.LINEAR, *mx.HOOKS, *gates.HOOKS]

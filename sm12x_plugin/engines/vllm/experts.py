@@ -9,7 +9,8 @@ from vllm.model_executor.layers.fused_moe.topk_weight_and_reduce import TopKWeig
 
 from sm12x_plugin.common.arguments import parse_block_shape
 from sm12x_plugin.common.launch import ceil_div
-from sm12x_plugin.engines.trust import Trust
+from sm12x_plugin.common.limits import MX_BLOCK
+from sm12x_plugin.engines.trust import Trust, cannot_run_mx
 from sm12x_plugin.engines.vllm import support
 from sm12x_plugin.engines.vllm.fallback import apply_stock
 from sm12x_plugin.engines.vllm.log import log_once
@@ -85,9 +86,8 @@ class Sm12xExperts(mk.FusedMoEExpertsModular):
         activation: Any,
     ) -> tuple[tuple[int, ...], tuple[int, ...], tuple[int, ...]]:
         """vLLM may put the output in the first workspace, so all scratch goes in the second."""
-        block = tuple(self.block_shape) if self.block_shape else None
         dtype = self.moe_config.in_dtype
-        size = scratch_bytes(Shape(local_num_experts, topk, K, N // 2, block), M, dtype)
+        size = scratch_bytes(Shape(local_num_experts, topk, K, N // 2, self._block), M, dtype)
         return (0,), (ceil_div(size, dtype.itemsize),), (M, K)
 
     def apply(
@@ -114,6 +114,8 @@ class Sm12xExperts(mk.FusedMoEExpertsModular):
             layer = self._layer(w1, w2, activation, expert_map, a2_scale)
             validate(layer, batch, output)
         except (TypeError, ValueError) as error:
+            if self._block == MX_BLOCK:
+                raise cannot_run_mx(error) from error
             log_once(logging.WARNING, f"vLLM's TritonExperts runs this FP8 MoE layer: {error}")
         else:
             if plan := trust.moe_plan(layer, batch):
@@ -135,6 +137,12 @@ class Sm12xExperts(mk.FusedMoEExpertsModular):
             apply_router_weight_on_input=apply_router_weight_on_input,
         )
 
+    @property
+    def _block(self) -> Any:
+        if self.quant_config.weight_quant_dtype == "mxfp4":
+            return MX_BLOCK
+        return tuple(self.block_shape) if self.block_shape else None
+
     def _layer(
         self,
         w13: torch.Tensor,
@@ -152,7 +160,7 @@ class Sm12xExperts(mk.FusedMoEExpertsModular):
             w2,
             self.w1_scale,
             self.w2_scale,
-            block=parse_block_shape(self.block_shape),
+            block=parse_block_shape(self._block, mx=True),
             per_token=self.per_act_token_quant,
             a1_scale=self.a1_scale,
             a2_scale=a2_scale,

@@ -4,12 +4,13 @@ from collections.abc import Iterator
 
 from packaging.version import Version
 
-from sm12x_plugin.checkpoint.formats import Format
+from sm12x_plugin.checkpoint.formats import MX_FORMATS, Format
 from sm12x_plugin.checkpoint.model import Experts
 from sm12x_plugin.common.capability import is_sm12x
 from sm12x_plugin.engines import hooks
-from sm12x_plugin.engines.vllm import all_hooks, gates, selection, stock
+from sm12x_plugin.engines.vllm import all_hooks, gates, mx, selection, stock
 from sm12x_plugin.engines.vllm.stock import Stock
+from sm12x_plugin.policy import ops
 from sm12x_plugin.policy.deployment import NONE, OURS, Deployment, Pick, Setting, Trap
 
 __all__ = ["all_hooks"]
@@ -92,10 +93,16 @@ def _remedy(pick: Pick, flag: str) -> str:
 
 def _experts(deployment: Deployment, experts: Experts) -> Pick:
     theirs = Stock(deployment).experts(experts)
-    problem = deployment.moe_problem(experts) or hooks.first_problem(*selection.hooks())
+    problem = deployment.moe_problem(experts)
+    if experts.scheme.format in MX_FORMATS:
+        native = theirs if theirs in (stock.CUTLASS, stock.DEEP_GEMM, stock.FLASHINFER) else None
+        problem = problem or ops.native_mx_problem(native, deployment.options)
+        problem = problem or hooks.first_problem(*mx.HOOKS)
+    else:
+        problem = problem or hooks.first_problem(*selection.hooks())
     if problem or theirs == NONE:
         return Pick("moe", theirs, theirs, problem or "a rank's share splits a scale block")
-    return Pick("moe", theirs, OURS, "the plugin takes FP8 experts on this card")
+    return Pick("moe", theirs, OURS, deployment.moe_reason(experts))
 
 
 def _dense(deployment: Deployment) -> Pick:

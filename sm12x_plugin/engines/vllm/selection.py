@@ -30,7 +30,7 @@ def hooks() -> tuple[Hook, ...]:
     )
 
 
-def _experts_class() -> Any:
+def experts_class() -> Any:
     """Our class, or None if the plugin is off or vLLM's contract for it has changed."""
     if current_options() is None:
         return None
@@ -62,7 +62,7 @@ def _contract_problem(experts: Any) -> str | None:
 
 def _offer(original: Callable[..., Any], cls: type) -> dict[str, Any]:
     """vLLM logs the reason when the class declines a layer."""
-    experts = _experts_class()
+    experts = experts_class()
     return original(cls) if experts is None else {NAME: experts, **original(cls)}
 
 
@@ -78,7 +78,7 @@ def _promote_triton(
     from vllm import envs
 
     backends = original(moe_config, weight_key, activation_key, *args, **kwargs)
-    experts = _experts_class()
+    experts = experts_class()
     if experts is None or moe_config.moe_backend != "auto":
         return backends
     # Layers in any other activation format have a parallel config that we decline.
@@ -95,7 +95,7 @@ def _promote_triton(
 
 
 def _precede_triton_experts(original: Callable[..., Any], backend: Any) -> list[Any]:
-    experts = _experts_class() if backend.name == "TRITON" else None
+    experts = experts_class() if backend.name == "TRITON" else None
     return original(backend) if experts is None else [experts, *original(backend)]
 
 

@@ -123,7 +123,7 @@ class Stock:
         known_format = scheme.format not in (Format.UNQUANTIZED, Format.OTHER) and not (
             scheme.format in FP8_FORMATS and scheme.weight_only
         )
-        return known_card and known_format and self.model.producer != "mxfp4"
+        return known_card and known_format and self.model.model_type != "gpt_oss"
 
     def _is_refused(self, scheme: Scheme) -> bool:
         needs_ampere = scheme.format is Format.MXFP8 or (

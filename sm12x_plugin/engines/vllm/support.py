@@ -1,4 +1,4 @@
-"""Which of vLLM's FP8 MoE layers the op computes exactly, and if not, why."""
+"""Which of vLLM's MoE layers the op computes exactly, and if not, why."""
 
 import dataclasses
 from typing import Any
@@ -6,7 +6,12 @@ from typing import Any
 import torch
 from vllm.model_executor.layers.fused_moe.activation import ApplyMoEActivationConfig
 from vllm.model_executor.layers.fused_moe.config import FUSED_MOE_UNQUANTIZED_CONFIG
-from vllm.model_executor.layers.quantization.utils.quant_utils import GroupShape
+from vllm.model_executor.layers.quantization.utils.quant_utils import (
+    GroupShape,
+    kMxfp4Static,
+    kMxfp8Dynamic,
+    kMxfp8Static,
+)
 
 from sm12x_plugin.common.arguments import ACTIVATION_DTYPES
 from sm12x_plugin.common.limits import BLOCK_SIZES
@@ -67,6 +72,8 @@ def activation_of(kind: Any, options: Any) -> Activation:
 
 
 def supports_scheme(weight_key: Any, activation_key: Any) -> bool:
+    if weight_key in (kMxfp4Static, kMxfp8Static):
+        return activation_key == kMxfp8Dynamic
     if not all(is_plain_fp8(key) for key in (weight_key, activation_key)):
         return False
     weights, inputs = weight_key.scale.group_shape, activation_key.scale.group_shape

@@ -13,26 +13,29 @@ from sm12x_plugin.engines.vllm.log import log_once
 from sm12x_plugin.policy.ops import Options
 
 _moved_seams: list[str] = []
-_enabled_by_config = False
+_carried: Options | None = None
 
 
 def current_options() -> Options | None:
     """What the user asked of the plugin, or None if it is not enabled."""
     from vllm.config import get_current_vllm_config_or_none
 
-    global _enabled_by_config
-    extra = getattr(get_current_vllm_config_or_none(), "additional_config", None)
+    global _carried
+    if (config := get_current_vllm_config_or_none()) is None and _carried:
+        return _carried  # vLLM asks about a layer again when it reloads weights.
+    extra = getattr(config, "additional_config", None)
     carried = extra.get(NAME) if isinstance(extra, dict) else None
     if isinstance(carried, dict):
-        _enabled_by_config = True
+        ops = tuple(carried.get("ops", settings.ALL_OPS))
+        _carried = Options(bool(carried.get("force")), ops, bool(carried.get("named")))
         _report_moved_seams()
-        return Options(bool(carried.get("force")), tuple(carried.get("ops", settings.ALL_OPS)))
+        return _carried
     return Options.if_enabled()
 
 
 def was_enabled() -> bool:
     """For hooks that fire in a forward pass, when no config is current."""
-    return _enabled_by_config or settings.is_on(settings.PLUGIN)
+    return _carried is not None or settings.is_on(settings.PLUGIN)
 
 
 def note_moved_seam(loss: str, problem: str | None) -> None:
@@ -57,8 +60,8 @@ def _add_flag(original: Callable[..., Any], parser: Any, *args: Any, **kwargs: A
 def _carry_to_workers(original: Callable[..., Any], self: Any, *args: Any, **kwargs: Any) -> Any:
     """Ray may drop our variables, but every worker gets the config. It keys compile caches too."""
     if settings.is_on(settings.PLUGIN):
-        force, ops = Options.from_environment()
-        carried = {"version": __version__, "force": force, "ops": list(ops)}
+        force, ops, named = Options.from_environment()
+        carried = {"version": __version__, "force": force, "ops": list(ops), "named": named}
         if isinstance(self.additional_config, dict):
             self.additional_config = {**self.additional_config, NAME: carried}
         else:

@@ -39,6 +39,32 @@ def enabled(scheduler, monkeypatch):
     monkeypatch.setenv("SM12X_PLUGIN", "1")
 
 
+class ReachedStockError(Exception):
+    pass
+
+
+@pytest.fixture
+def stock(scheduler, monkeypatch):
+    """SGLang's module, whose ops now take CPU tensors and whose own kernel says it was reached."""
+    import torch
+    from sglang.srt.layers.moe.moe_runner.triton_utils import fused_moe
+
+    from sm12x_plugin.engines.sglang import moe as adapter
+
+    def on_cpu(op):
+        cuda = torch.DispatchKeySet(torch.DispatchKey.CUDA)
+        return lambda *args, **kwargs: op.default.redispatch(cuda, *args, **kwargs)
+
+    def needs_a_card(*args, **kwargs):
+        raise ReachedStockError
+
+    for name in ("inplace_fused_experts", "outplace_fused_experts"):
+        monkeypatch.setattr(fused_moe, name, on_cpu(getattr(torch.ops.sglang, name)))
+    monkeypatch.setattr(fused_moe, "_prepare_fused_moe_run", needs_a_card)
+    monkeypatch.setattr(adapter.trust, "checked", {})
+    return fused_moe
+
+
 @pytest.fixture
 def log(caplog):
     """A function that returns the plugin's lines so far."""

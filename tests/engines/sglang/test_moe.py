@@ -7,39 +7,16 @@ import pytest
 import torch
 import torch.nn.functional as F
 
-from sm12x_plugin.engines.sglang import moe as adapter
 from sm12x_plugin.engines.sglang import selection
 from sm12x_plugin.moe import selfcheck
 from sm12x_plugin.moe.execute import execute
 from sm12x_plugin.moe.layer import SILU_THEN_CLAMP, Activation, Shape
 from sm12x_plugin.moe.reference import _activate, reference_moe
 from sm12x_plugin.moe.synthetic import SCHEMES
+from tests.engines.sglang.conftest import ReachedStockError
 from tests.layers import assert_rows_match, exact_case, worst_row_error
 
 SHAPE = Shape(4, 2, 128, 32)
-
-
-class ReachedStockError(Exception):
-    pass
-
-
-@pytest.fixture
-def stock(scheduler, monkeypatch):
-    """SGLang's module, whose ops now take CPU tensors and whose own kernel says it was reached."""
-    from sglang.srt.layers.moe.moe_runner.triton_utils import fused_moe
-
-    def on_cpu(op):
-        cuda = torch.DispatchKeySet(torch.DispatchKey.CUDA)
-        return lambda *args, **kwargs: op.default.redispatch(cuda, *args, **kwargs)
-
-    def needs_a_card(*args, **kwargs):
-        raise ReachedStockError
-
-    for name in ("inplace_fused_experts", "outplace_fused_experts"):
-        monkeypatch.setattr(fused_moe, name, on_cpu(getattr(torch.ops.sglang, name)))
-    monkeypatch.setattr(fused_moe, "_prepare_fused_moe_run", needs_a_card)
-    monkeypatch.setattr(adapter.trust, "checked", {})
-    return fused_moe
 
 
 @pytest.fixture

@@ -8,6 +8,7 @@ import torch
 
 from sm12x_plugin.cli import main
 from sm12x_plugin.engines.sglang import forecast
+from tests.checkpoints import write_config
 from tests.engines.sglang.conftest import on_card
 from tests.formats import write_format, write_wo_a
 from tests.sglang_launches import WO_A, Launch, launch_each
@@ -29,6 +30,11 @@ FORCED = [
     *(f"--moe-runner-backend flashinfer_{name}" for name in ("trtllm", "trtllm_routed", "cutlass")),
     "--moe-runner-backend marlin",
 ]
+MX_CASES = {
+    "mxfp8 on triton": "--quantization mxfp8 --moe-runner-backend triton",
+    "mxfp8 on cutlass": "--moe-runner-backend cutlass",
+    "mxfp8, deterministic": "--enable-deterministic-inference --attention-backend triton",
+}
 
 
 @pytest.fixture(scope="module")
@@ -48,6 +54,14 @@ def launches(tmp_path_factory):
         cases[f"explicit {value}"] = Launch(folders["fp8 wo_a"], "", ((WO_A, value),))
         both = (WO_A, value), ("SM12X_OPS", "moe")
         cases[f"explicit {value}, moe only"] = Launch(folders["fp8 wo_a"], "", both)
+    for name, flags in MX_CASES.items():
+        cases[name] = Launch(folders["mxfp8"], flags)
+    cases["mxfp8 online"] = Launch(write_config(root / "bf16", None), "--quantization mxfp8")
+    asked = (("SM12X_OPS", "moe,linear"),)
+    cases["v4, ours asked for"] = Launch(folders["v4-flash"], "", asked)
+    cases["v4, marlin asked for"] = Launch(
+        folders["v4-flash"], "--moe-runner-backend marlin", asked
+    )
     cases["moe only"] = Launch(folders["fp8 wo_a"], "", (("SM12X_OPS", "moe"),))
     return {
         (name, enabled): case._replace(flags=f"{case.flags} {ON}") if enabled else case
@@ -118,12 +132,39 @@ def test_the_default_for_hybrid_v4_is_replaced(on, card, expected):
     assert any("replaces SGLang's default" in line for line in ours.log) is (card != "10.0")
 
 
-@pytest.mark.parametrize("case", ["mxfp8", "mxfp8 by flag"])
-def test_mxfp8_experts_stop_the_launch_off_sm10x(on, case):
+@pytest.mark.parametrize("case", ["mxfp8", "mxfp8 by flag", "mxfp8 on triton"])
+def test_mxfp8_experts_go_to_the_runner_that_our_kernels_are_behind(on, case):
     assert runner(on("12.0")["mxfp8 by flag", False]) == "flashinfer_trtllm"
-    assert on("12.0")[case, False].error is None
-    assert re.search("capability 12.0.*vLLM", on("12.0")[case, True].error)
+    assert runner(on("12.0")[case, True]) in ("auto", "triton")
     assert on("10.0")[case, True][:4] == on("10.0")[case, False][:4]
+
+
+@pytest.mark.parametrize(
+    ("card", "case", "message"),
+    [
+        ("8.9", "mxfp8", "capability 8.9, not 12.x.*vLLM"),
+        ("12.0", "mxfp8 online", "does not store its experts in that format.*vLLM"),
+        ("12.0", "mxfp8, deterministic", "--enable-deterministic-inference.*vLLM"),
+        ("12.0", "mxfp8 on cutlass", "Use --moe-runner-backend triton"),
+    ],
+)
+def test_mxfp8_experts_that_nothing_can_run_stop_the_launch(on, card, case, message):
+    assert on(card)[case, False].error is None
+    assert re.search(message, on(card)[case, True].error)
+
+
+@pytest.mark.parametrize(
+    ("card", "case", "stock", "ours"),
+    [
+        ("12.0", "v4-flash", "flashinfer_mxfp4", "flashinfer_mxfp4"),
+        ("12.0", "v4, ours asked for", "flashinfer_mxfp4", "triton"),
+        ("12.1", "v4, ours asked for", "flashinfer_mxfp4", "triton"),
+        ("12.0", "v4, marlin asked for", "marlin", "marlin"),
+        ("10.0", "v4, ours asked for", "flashinfer_mxfp4", "flashinfer_mxfp4"),
+    ],
+)
+def test_v4s_native_runner_stays_unless_ours_is_asked_for(on, card, case, stock, ours):
+    assert (runner(on(card)[case, False]), runner(on(card)[case, True])) == (stock, ours)
 
 
 @pytest.mark.parametrize(
@@ -161,7 +202,7 @@ def test_doctor_predicts_the_resolution(on, launches, card, monkeypatch, capsys)
     capable = MACHINES[card].get("FAKE_DEEP_GEMM") == "capable"
     monkeypatch.setattr(forecast, "_deep_gemm_exports", lambda *names: capable)
     by_switch = [name for name, on in launches if on and re.search("wo_a|explicit|only", name)]
-    for case in ("block", "mxfp8", "v4-nvfp4", *by_switch):
+    for case in ("block", "mxfp8", "v4-nvfp4", "v4-flash", "v4, ours asked for", *by_switch):
         stock, ours, launch = on(card)[case, False], on(card)[case, True], launches[case, True]
         with monkeypatch.context() as patch:
             for variable, value in launch.environment:
@@ -171,7 +212,8 @@ def test_doctor_predicts_the_resolution(on, launches, card, monkeypatch, capsys)
         moe = report["layers"][0]
         assert (moe["with_plugin"] == forecast.NONE) is (ours.error is not None)
         if ours.error is None and runner(stock) != "auto":
-            assert (moe["without_plugin"], moe["with_plugin"]) == (runner(stock), runner(ours))
+            served_by = runner(ours).replace("triton", forecast.OURS)
+            assert (moe["without_plugin"], moe["with_plugin"]) == (runner(stock), served_by)
         settings = {setting["variable"]: setting["value"] == "1" for setting in report["settings"]}
         if settings:
             assert settings.pop(WO_A) is ours.wo_a

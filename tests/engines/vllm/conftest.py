@@ -62,12 +62,27 @@ def _fresh_plugin(monkeypatch):
     monkeypatch.setenv("SM12X_PLUGIN", "0")
     load_general_plugins()
     log_once.cache_clear()
-    monkeypatch.setattr(switch, "_enabled_by_config", False)
+    monkeypatch.setattr(switch, "_carried", None)
 
 
 @pytest.fixture
 def enabled(monkeypatch):
     monkeypatch.setenv("SM12X_PLUGIN", "1")
+
+
+@pytest.fixture
+def worker(enabled, monkeypatch):
+    """This process as a worker is before its first layer runs."""
+    import torch
+    from vllm.v1.worker import workspace
+
+    from sm12x_plugin.engines.vllm import experts
+
+    monkeypatch.setattr(experts.trust, "checked", {})
+    monkeypatch.setattr(torch.accelerator, "empty_cache", lambda: None)
+    workspace.init_workspace_manager(torch.device("cpu"))
+    yield
+    workspace.reset_workspace_manager()
 
 
 @pytest.fixture

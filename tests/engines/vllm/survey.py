@@ -14,11 +14,13 @@ def survey(folders):
     from vllm.config import set_current_vllm_config
     from vllm.distributed import parallel_state
 
+    from tests.vllm_loading import config_of
+
     fake_torch_card()
     parallel_state._TP = SimpleNamespace(rank_in_group=0, world_size=1)
     picks = {}
     for name, folder in folders.items():
-        config = or_error(_config, folder)
+        config = or_error(config_of, folder)
         for enabled in (False, True):
             for layer, build in (("moe", _experts), ("dense", _dense)):
                 if isinstance(config, str):
@@ -28,17 +30,6 @@ def survey(folders):
                 with plugin(enabled), set_current_vllm_config(config), torch.device("meta"):
                     picks[name, layer, enabled] = or_error(build, config)
     return picks
-
-
-def _config(folder):
-    from vllm.config import VllmConfig
-    from vllm.engine.arg_utils import EngineArgs
-
-    model = EngineArgs(model=str(folder), skip_tokenizer_init=True).create_model_config()
-    config = VllmConfig()
-    config.model_config = model
-    config.quant_config = VllmConfig._get_quantization_config(model, config.load_config)
-    return config
 
 
 def _experts(config):

@@ -1,16 +1,11 @@
 """vLLM's own layers and weight loaders, down to our kernels in the interpreter."""
 
 import dataclasses
-from types import SimpleNamespace
 
 import pytest
 import torch
-from vllm.config import ParallelConfig, VllmConfig, set_current_vllm_config
-from vllm.distributed import parallel_state
 from vllm.model_executor.layers.fused_moe.activation import MoEActivation
 from vllm.model_executor.layers.fused_moe.experts.triton_moe import TritonExperts
-from vllm.model_executor.layers.fused_moe.layer import FusedMoEFactory
-from vllm.model_executor.layers.quantization import get_quantization_config
 from vllm.v1.worker import workspace
 
 from sm12x_plugin.engines.vllm import experts as adapter
@@ -19,20 +14,13 @@ from sm12x_plugin.moe.execute import execute
 from sm12x_plugin.moe.layer import Activation, Shape
 from sm12x_plugin.moe.reference import reference_moe
 from sm12x_plugin.moe.synthetic import SCHEMES
-from tests.checkpoints import QUANTIZATION_CONFIGS
 from tests.layers import assert_rows_match, exact_case, normal_case
 from tests.vllm_layers import modular_kernel
+from tests.vllm_loading import experts_of, forward, load
+
+pytestmark = pytest.mark.usefixtures("worker")
 
 SHAPE = Shape(4, 2, 128, 32)
-
-
-@pytest.fixture(autouse=True)
-def _worker(enabled, monkeypatch):
-    monkeypatch.setattr(adapter.trust, "checked", {})
-    monkeypatch.setattr(torch.accelerator, "empty_cache", lambda: None)
-    workspace.init_workspace_manager(torch.device("cpu"))
-    yield
-    workspace.reset_workspace_manager()
 
 
 @pytest.fixture
@@ -43,53 +31,14 @@ def stock_calls(monkeypatch):
     return calls
 
 
-def load(whole, scheme, rank, ranks, monkeypatch, expert_parallel=False):
-    """One rank's share of a layer, through vLLM's quantization method and weight loader."""
-    group = SimpleNamespace(rank_in_group=rank, world_size=ranks)
-    monkeypatch.setattr(parallel_state, "_TP", group)
-    config = VllmConfig(parallel_config=ParallelConfig(enable_expert_parallel=expert_parallel))
-    options = QUANTIZATION_CONFIGS[scheme]
-    quantization = get_quantization_config(options["quant_method"]).from_config(dict(options))
-    count, hidden, inner = whole.w2.shape
-    with set_current_vllm_config(config):
-        layer = FusedMoEFactory(
-            count,
-            2,
-            hidden,
-            inner,
-            params_dtype=torch.bfloat16,
-            quant_config=quantization,
-            dp_size=1,
-            pcp_size=1,
-            prefix="experts",
-        ).routed_experts
-        scale = "weight_scale_inv" if scheme == "block" else "weight_scale"
-        for e in range(count):
-            for kind, w13, w2 in [
-                ("weight", whole.w13, whole.w2),
-                (scale, whole.w13_scale, whole.w2_scale),
-            ]:
-                gate, up = w13[e].chunk(2)
-                for shard, tensor in {"w1": gate, "w3": up, "w2": w2[e]}.items():
-                    name = f"{'w2' if shard == 'w2' else 'w13'}_{kind}"
-                    layer.weight_loader(getattr(layer, name), tensor, name, shard, e)
-        layer.quant_method.process_weights_after_loading(layer)
-    assert isinstance(layer.quant_method.moe_kernel.fused_experts, adapter.Sm12xExperts)
-    return layer
-
-
-def forward(layer, batch):
-    return layer.quant_method.apply(layer, *batch, shared_experts=None, shared_experts_input=None)
-
-
 @pytest.mark.parametrize("scheme", ["block", "channel"])
-def test_a_loaded_checkpoint_is_served_byte_for_byte(scheme, monkeypatch, log):
+def test_a_loaded_checkpoint_is_served_byte_for_byte(scheme, log):
     whole, batch = normal_case(Shape(4, 2, 128, 128), scheme, 3)
-    layer = load(whole, scheme, 0, 1, monkeypatch)
+    layer = load(whole, scheme)
     assert_rows_match(forward(layer, batch), reference_moe(whole, batch))
     assert ["runs on Sm12xExperts" in line for line in log()] == [True]
 
-    experts = layer.quant_method.moe_kernel.fused_experts
+    experts = experts_of(layer)
     held = [layer.w13_weight, layer.w2_weight, experts.w1_scale, experts.w2_scale]
     for kept, loaded in zip(
         held, [whole.w13, whole.w2, whole.w13_scale, whole.w2_scale], strict=True
@@ -98,10 +47,11 @@ def test_a_loaded_checkpoint_is_served_byte_for_byte(scheme, monkeypatch, log):
 
 
 @pytest.mark.parametrize("expert_parallel", [False, True], ids=["tp", "ep"])
-def test_ranks_sum_to_the_whole_layer(expert_parallel, monkeypatch):
+def test_ranks_sum_to_the_whole_layer(expert_parallel):
     """Under tensor parallelism the shard splits a scale block, so vLLM refines the scales."""
     whole, batch = exact_case(Shape(4, 2, 128, 128), "block", 3)
-    layers = [load(whole, "block", rank, 2, monkeypatch, expert_parallel) for rank in range(2)]
+    layers = [load(whole, "block", 2, rank, 2, expert_parallel) for rank in range(2)]
+    assert all(isinstance(experts_of(layer), adapter.Sm12xExperts) for layer in layers)
     if not expert_parallel:
         w13_scale, w2_scale = (
             scale.repeat_interleave(2, 1).repeat_interleave(2, 2)

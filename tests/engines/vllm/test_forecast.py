@@ -27,6 +27,7 @@ MACHINES = {
     **{card: (card, {}) for card in ("7.5", "8.0", "8.9", "9.0", "10.0", "12.0", "12.1")},
     "10.0 without nvcc": ("10.0", NO_NVCC),
     "12.0 without nvcc": ("12.0", NO_NVCC),
+    "12.0, ours asked for": ("12.0", {"SM12X_OPS": "moe,linear"}),
     "9.0, forced, DeepGEMM off": ("9.0", {"SM12X_FORCE": "1", "VLLM_USE_DEEP_GEMM": "0"}),
 }
 
@@ -46,6 +47,11 @@ def test_every_format_is_predicted(machine, tmp_path, monkeypatch, capsys):
             predicted[name, row["layer"], False] = row["without_plugin"]
             predicted[name, row["layer"], True] = row["with_plugin"]
     assert predicted.keys() == actual.keys()
+    if card.startswith("12"):
+        native = actual["v4-flash", "moe", False].startswith("DeepGemm")
+        taken = not native or "SM12X_OPS" in environment
+        assert (actual["v4-flash", "moe", True] == "Sm12xExperts") is taken
+        assert actual["mxfp8", "moe", True] == "Sm12xExperts"
     assert {
         key: (predicted[key], kernel)
         for key, kernel in actual.items()

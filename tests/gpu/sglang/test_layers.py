@@ -82,6 +82,18 @@ def test_agrees_with_sglangs_triton_kernel(scheme, config, monkeypatch):
     assert any(moe.trust.checked.values())
 
 
+@pytest.mark.parametrize(("name", "scheme"), [("v4-flash", "mxfp4"), ("mxfp8", "mxfp8")])
+def test_two_ranks_of_mx_experts_through_the_loader(name, scheme):
+    from tests.sglang_layers import forward, load
+
+    shape = Shape(64, 6, 4096, 2048)
+    whole, batch = exact_case(shape, scheme, 300, activation=Activation(limit=10.0))
+    ranks = [load(whole, name, 6, rank, 2) for rank in range(2)]
+    for tokens in (300, 16, 1):
+        part = batch._make(tensor[:tokens] for tensor in batch)
+        assert_rows_match(sum(forward(layer, part) for layer in ranks), reference_moe(whole, part))
+
+
 def test_a_linear_layer_agrees_with_sglangs_triton_kernel():
     from sglang.srt.layers.quantization import fp8_utils
 

@@ -53,3 +53,16 @@ def test_served_log_probabilities_agree_with_stock(tmp_path):
     )
     assert not re.search("SELF-CHECK FAILED|sm12x: SGLang's|sm12x: this SGLang", log)
     assert "sm12x:" not in stock.log.read_text()
+
+
+def test_mxfp4_experts_agree_with_stock_on_the_same_values_in_fp8(tmp_path):
+    twin = write_checkpoint(tmp_path / "fp8", "block", "mxfp4 in fp8")
+    model = write_checkpoint(tmp_path / "fp4", "block", "mxfp4", "weight_scale_inv")
+    # Fused, the shared expert would be requantized to MXFP4.
+    apart = "--disable-shared-experts-fusion"
+    stock = Sglang(twin, tmp_path / "stock.log", apart)
+    ours = Sglang(model, tmp_path / "ours.log", apart, "--plugin", "sm12x")
+    assert_servers_agree(stock, ours)
+    log = ours.log.read_text()
+    assert re.search("MXFP4 MoE .* runs on the plugin's kernels", log)
+    assert not re.search("SELF-CHECK FAILED|sm12x: SGLang's|sm12x: this SGLang", log)

@@ -6,11 +6,12 @@ from vllm.v1.worker import workspace
 
 from sm12x_plugin.engines.vllm import experts as adapter
 from sm12x_plugin.moe import selfcheck
-from sm12x_plugin.moe.layer import Shape
+from sm12x_plugin.moe.layer import Activation, Shape
 from sm12x_plugin.moe.reference import reference_moe
 from sm12x_plugin.moe.synthetic import SCHEMES
 from tests.layers import DEVICE, assert_rows_match, exact_case, mean_relative_error, normal_case
 from tests.vllm_layers import modular_kernel
+from tests.vllm_loading import experts_of, forward, load
 
 SHAPE = Shape(32, 4, 1024, 256)
 
@@ -43,6 +44,26 @@ def test_the_start_up_check_leaves_nothing_to_compile(scheme, compiled):
     for tokens in (1, 15, 33, 257, 1999):
         part = batch._make(tensor[-tokens:] for tensor in batch)
         assert_rows_match(run(part), reference_moe(layer, part))
+    assert compiled == []
+
+
+@pytest.mark.parametrize(
+    ("name", "scheme", "expert_parallel"),
+    [("v4-flash", "mxfp4", False), ("v4-flash", "mxfp4", True), ("mxfp8", "mxfp8", False)],
+)
+def test_two_ranks_of_v4_flashs_size_through_the_loader(name, scheme, expert_parallel, compiled):
+    whole, batch = exact_case(
+        Shape(256, 6, 4096, 2048), scheme, 600, activation=Activation(limit=10.0)
+    )
+    ranks = [load(whole, name, 6, rank, 2, expert_parallel) for rank in range(2)]
+    assert all(isinstance(experts_of(layer), adapter.Sm12xExperts) for layer in ranks)
+    forward(ranks[0], batch)
+    compiled.clear()
+    for tokens in (600, 64, 4, 1):
+        part = batch._make(tensor[:tokens] for tensor in batch)
+        # vLLM's output may lie in the workspace, which the next rank reuses.
+        summed = sum(forward(layer, part).clone() for layer in ranks)
+        assert_rows_match(summed, reference_moe(whole, part))
     assert compiled == []
 
 

@@ -67,3 +67,15 @@ def test_served_log_probabilities_agree_with_stock(scheme, tmp_path):
         "SELF-CHECK FAILED|TritonExperts runs|own kernel runs|sm12x: this vLLM", log
     )
     assert "Sm12x" not in stock.log.read_text()
+
+
+def test_mxfp4_experts_agree_with_stock_on_the_same_values_in_fp8(tmp_path):
+    stock = Vllm(
+        write_checkpoint(tmp_path / "fp8", "block", "mxfp4 in fp8"), tmp_path / "stock.log"
+    )
+    model = write_checkpoint(tmp_path / "fp4", "block", "mxfp4")
+    ours = Vllm(model, tmp_path / "ours.log", "--plugin", "sm12x")
+    assert_servers_agree(stock, ours)
+    log = ours.log.read_text()
+    assert re.search("MXFP4 MoE .* runs on Sm12xExperts", log) and "Capturing CUDA graphs" in log
+    assert not re.search("SELF-CHECK FAILED|own kernel runs|sm12x: this vLLM", log)

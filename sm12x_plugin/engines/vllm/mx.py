@@ -1,0 +1,110 @@
+"""Hands MXFP4 and MXFP8 experts to our class before a backend of vLLM's repacks their weights.
+
+vLLM's oracles take no outside backend for these formats. So our class goes by the name of one
+that leaves the checkpoint's layout alone.
+"""
+
+import functools
+import logging
+from collections.abc import Callable
+from typing import Any
+
+from sm12x_plugin.engines.hooks import Hook
+from sm12x_plugin.engines.vllm.log import log_once
+from sm12x_plugin.engines.vllm.selection import experts_class
+from sm12x_plugin.engines.vllm.switch import current_options
+from sm12x_plugin.policy import ops
+
+_LAYERS = "vllm.model_executor.layers"
+# Backends that widen the weights to 16 bits. One that we do not know counts as native.
+_NOT_NATIVE = ("MARLIN", "BATCHED_MARLIN", "HUMMING", "EMULATION", "TRITON_MXFP8")
+# DeepSeek-V4's method on Hopper. Another subclass's constructor might undo half of our choice.
+_CHANGES_ONLY_MARLIN = "MarlinMxfp4MoEMethod"
+
+
+def _layer_problem(experts: Any, config: Any, weights: str) -> str | None:
+    from vllm.model_executor.layers.quantization.utils import quant_utils as keys
+
+    weight_key = keys.kMxfp4Static if weights == "MXFP4" else keys.kMxfp8Static
+    # Layers in any other activation format have a parallel config that we decline.
+    _, reason = experts.is_supported_config(
+        experts, config, weight_key, keys.kMxfp8Dynamic, experts.activation_format()
+    )
+    sizes = config.hidden_dim, config.intermediate_size_per_partition
+    return reason or ops.mx_size_problem(*sizes)
+
+
+def _takes(weights: str, problem: str | None, native: str | None) -> bool:
+    if problem:
+        log_once(logging.WARNING, f"vLLM's own kernel runs this {weights} MoE layer: {problem}")
+    elif (options := current_options()) and (problem := ops.native_mx_problem(native, options)):
+        log_once(logging.INFO, f"vLLM's own kernel runs this {weights} MoE layer: {problem}")
+    return problem is None
+
+
+def _offer_mxfp4(
+    owner: str, original: Callable[..., None], self: Any, moe: Any, *args: Any, **kwargs: Any
+) -> None:
+    original(self, moe, *args, **kwargs)
+    experts, backend = experts_class(), self.mxfp4_backend
+    # NONE marks weights that only pass through, to be requantized.
+    if experts is None or backend.name == "NONE":
+        return
+    weight_only = backend.name in _NOT_NATIVE and not getattr(self, "use_cutlass_mxfp4", False)
+    problem = _layer_problem(experts, moe, "MXFP4") or _method_problem(self, owner)
+    if _takes("MXFP4", problem, None if weight_only else self.experts_cls.__name__):
+        self.mxfp4_backend, self.experts_cls = backend.B12X_MXFP4_MXFP8, experts
+        self.use_cutlass_mxfp4 = False
+
+
+def _method_problem(method: Any, owner: str) -> str | None:
+    from vllm import envs
+
+    constructor = type(method).__init__.__qualname__
+    if constructor.partition(".")[0] not in (owner, _CHANGES_ONLY_MARLIN):
+        return f"{constructor} has the last word on the kernel"
+    if not hasattr(method.mxfp4_backend, "B12X_MXFP4_MXFP8"):
+        return "this vLLM version is not supported, as its MXFP4 backends have changed"
+    declared = getattr(method, "activation_key", None)
+    if getattr(envs, "VLLM_STRICT_QUANT_SCHEME", False) and "e4m3" not in str(declared):
+        return "VLLM_STRICT_QUANT_SCHEME is set, and the checkpoint has no FP8 activations"
+    return None
+
+
+def _offer_mxfp8(original: Callable[..., Any], backend: Any, config: Any) -> Any:
+    """vLLM asks about its backends in turn, until one does not raise ValueError."""
+    if (experts := experts_class()) is None:
+        return original(backend, config)
+    native = None if backend.name in _NOT_NATIVE else original(backend, config).__name__
+    if not _takes("MXFP8", _layer_problem(experts, config, "MXFP8"), native):
+        return original(backend, config)
+    if backend.name != "TRITON_MXFP8":
+        raise ValueError("sm12x takes this layer")
+    return experts
+
+
+MXFP4 = tuple(
+    Hook(
+        f"{_LAYERS}.quantization.{module}:{method}.__init__",
+        ("self", "moe"),
+        functools.partial(_offer_mxfp4, method),
+        f"MXFP4 experts in {layout} layout are offered to the plugin's kernels",
+    )
+    for layout, module, method in (
+        ("DeepSeek's", "mxfp4", "Mxfp4MoEMethod"),
+        (
+            "compressed-tensors'",
+            "compressed_tensors.compressed_tensors_moe.compressed_tensors_moe_w4a4_mxfp4",
+            "CompressedTensorsW4A4Mxfp4MoEMethod",
+        ),
+        ("AutoRound's", "inc.schemes.inc_mxfp4_moe", "INCMxfp4MoEMethod"),
+    )
+)
+# The oracle's entry point is imported by name wherever it is used. This is looked up each time.
+MXFP8 = Hook(
+    f"{_LAYERS}.fused_moe.oracle.mxfp8:_select_kernel_cls",
+    ("backend", "config"),
+    _offer_mxfp8,
+    "MXFP8 experts are offered to the plugin's kernels",
+)
+HOOKS = (*MXFP4, MXFP8)

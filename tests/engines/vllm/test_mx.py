@@ -1,0 +1,129 @@
+"""MXFP4 and MXFP8 checkpoints through vLLM's loaders, down to our kernels in the interpreter."""
+
+import dataclasses
+
+import pytest
+import torch
+from vllm import envs
+from vllm.model_executor.layers.quantization.inc.schemes.inc_mxfp4_moe import INCMxfp4MoEMethod
+from vllm.model_executor.layers.quantization.mxfp4 import Mxfp4MoEMethod
+
+from sm12x_plugin.engines.vllm import experts as adapter
+from sm12x_plugin.moe import selfcheck
+from sm12x_plugin.moe.execute import execute
+from sm12x_plugin.moe.layer import Activation, Shape
+from sm12x_plugin.moe.reference import reference_moe
+from tests.layers import assert_rows_match, exact_case, worst_row_error
+from tests.vllm_layers import moe_config, some_config
+from tests.vllm_loading import experts_of, forward, load
+
+pytestmark = pytest.mark.usefixtures("worker")
+
+CLAMP = Activation(limit=10.0)
+
+
+@pytest.fixture(autouse=True)
+def _asked_for(monkeypatch):
+    """Whether vLLM has DeepGEMM depends on the machine. test_forecast.py covers both."""
+    monkeypatch.setenv("SM12X_OPS", "moe")
+
+
+def case(scheme="mxfp4", inner=64):
+    return exact_case(Shape(4, 2, 128, inner), scheme, 3, activation=CLAMP)
+
+
+@pytest.mark.parametrize(
+    ("name", "scheme"),
+    [
+        ("v4-flash", "mxfp4"),
+        ("compressed-mxfp4", "mxfp4"),
+        ("mxfp8", "mxfp8"),
+        ("compressed-mxfp8", "mxfp8"),
+    ],
+)
+def test_a_loaded_checkpoint_is_served_byte_for_byte(name, scheme, log):
+    whole, batch = case(scheme, inner=96)
+    layer = load(whole, name)
+    expected = reference_moe(whole, batch)
+    assert_rows_match(forward(layer, batch), expected)
+    unclamped = reference_moe(dataclasses.replace(whole, activation=Activation()), batch)
+    assert worst_row_error(unclamped, expected) > 0.1
+    assert [f"{scheme.upper()} MoE (E=4, H=128, I=96) runs on" in line for line in log()] == [True]
+
+    experts = experts_of(layer)
+    held = [layer.w13_weight, layer.w2_weight, experts.w1_scale, experts.w2_scale]
+    loaded = [whole.w13, whole.w2, whole.w13_scale, whole.w2_scale]
+    for kept, tensor in zip(held, loaded, strict=True):
+        assert torch.equal(kept.view(torch.uint8), tensor.view(torch.uint8))
+
+
+@pytest.mark.parametrize("expert_parallel", [False, True], ids=["tp", "ep"])
+def test_two_ranks_of_v4_sum_to_the_whole_layer(expert_parallel):
+    whole, batch = case()
+    layers = [load(whole, "v4-flash", 2, rank, 2, expert_parallel) for rank in range(2)]
+    assert all(isinstance(experts_of(layer), adapter.Sm12xExperts) for layer in layers)
+    assert_rows_match(sum(forward(layer, batch) for layer in layers), reference_moe(whole, batch))
+
+
+def chosen(method=Mxfp4MoEMethod, **changes):
+    with some_config():
+        return method(moe_config(**changes)).experts_cls.__name__
+
+
+def test_autorounds_method_is_taken_too(monkeypatch):
+    assert chosen(INCMxfp4MoEMethod) == "Sm12xExperts"
+    monkeypatch.setenv("SM12X_PLUGIN", "0")
+    assert chosen(INCMxfp4MoEMethod) == "MarlinExperts"
+
+
+class OwnChoice(Mxfp4MoEMethod):
+    def __init__(self, moe):
+        super().__init__(moe)
+
+
+@pytest.mark.parametrize(
+    ("changes", "reason"),
+    [
+        (dict(has_bias=True), "biases"),
+        (dict(inner=80), "is 80, which splits a group of 32"),
+        (dict(moe_backend="marlin"), "--moe-backend marlin was asked for"),
+        (dict(is_lora_enabled=True), "LoRA"),
+        (dict(method=OwnChoice), "OwnChoice.__init__ has the last word"),
+    ],
+)
+def test_what_we_cannot_run_stays_with_vllm(changes, reason, log):
+    assert chosen(**changes) != "Sm12xExperts"
+    assert [reason in line for line in log()] == [True]
+
+
+def test_a_strict_scheme_keeps_16_bit_activations(monkeypatch, log):
+    monkeypatch.setattr(envs, "VLLM_STRICT_QUANT_SCHEME", True, raising=False)
+    assert chosen() != "Sm12xExperts"
+    assert ["VLLM_STRICT_QUANT_SCHEME" in line for line in log()] == [True]
+
+
+def test_another_variant_stands_in_for_one_that_fails_the_self_check(monkeypatch, log):
+    def faulty_card(layer, batch, out, plan, memory=None):
+        return execute(layer, batch, out, plan, memory).mul_(2 if plan.decode else 1)
+
+    for module in (selfcheck, adapter):
+        monkeypatch.setattr(module, "execute", faulty_card)
+    whole, batch = case()
+    one = batch._make(tensor[:1] for tensor in batch)
+    assert_rows_match(forward(load(whole, "v4-flash"), one), reference_moe(whole, one))
+    assert "decode: error 1" in log()[0] and "prefill-4 takes its batches" in log()[0]
+
+
+def test_if_no_variant_passes_the_start_fails_and_names_the_remedy(monkeypatch):
+    monkeypatch.setattr(selfcheck, "execute", lambda layer, batch, out, plan: out.zero_())
+    whole, batch = case()
+    with pytest.raises(RuntimeError, match=r"SELF-CHECK FAILED.*SM12X_OPS=linear"):
+        forward(load(whole, "v4-flash"), batch)
+
+
+def test_a_bias_attached_after_selection_is_an_error():
+    whole, batch = case()
+    layer = load(whole, "v4-flash")
+    experts_of(layer).quant_config._w2.bias = torch.ones(4, 128)
+    with pytest.raises(RuntimeError, match="w2_bias"):
+        forward(layer, batch)
