@@ -87,8 +87,6 @@ def write_checkpoint(folder, scheme, experts=None, mx_scale="weight_scale"):
     `experts` may be "mxfp4", stored as DeepSeek-V4's are, or "mxfp4 in fp8": the same values.
     """
     from safetensors.torch import save_file
-    from tokenizers import Tokenizer, models
-    from transformers import PreTrainedTokenizerFast
 
     generator = torch.Generator().manual_seed(0)
 
@@ -110,7 +108,7 @@ def write_checkpoint(folder, scheme, experts=None, mx_scale="weight_scale"):
             tensors[f"{prefix}.mlp.gate.e_score_correction_bias"] = torch.zeros(_EXPERTS)
         for name, size in _projections(has_experts=index > 0).items():
             if experts and ".experts." in name:
-                parts = _mxfp4(size, generator, mx_scale if experts == "mxfp4" else None)
+                parts = mxfp4(size, generator, mx_scale if experts == "mxfp4" else None)
             else:
                 parts = _quantized(normal(*size), scheme)
             tensors |= {f"{prefix}.{name}.{suffix}": part for suffix, part in parts.items()}
@@ -120,6 +118,13 @@ def write_checkpoint(folder, scheme, experts=None, mx_scale="weight_scale"):
         config = config | {"store_dtype": "mxfp4", "routed_experts_quant_method": "mxfp4"}
     write_config(folder, None, quantization_config=config)
     save_file(tensors, folder / "model.safetensors")
+    return write_tokenizer(folder)
+
+
+def write_tokenizer(folder):
+    from tokenizers import Tokenizer, models
+    from transformers import PreTrainedTokenizerFast
+
     words = models.WordLevel({f"w{n}": n for n in range(VOCABULARY)}, unk_token="w0")
     PreTrainedTokenizerFast(tokenizer_object=Tokenizer(words), eos_token="w1").save_pretrained(
         folder
@@ -151,7 +156,7 @@ def _projections(has_experts):
     return sizes
 
 
-def _mxfp4(size, generator, scale_name):
+def mxfp4(size, generator, scale_name):
     """Without a name for the scales, as FP8 blocks that hold every value exactly."""
     rows, columns = size
     codes = torch.randint(16, size, generator=generator)
@@ -167,7 +172,13 @@ def _mxfp4(size, generator, scale_name):
 
 def _quantized(weight, scheme):
     block = (128, 128) if scheme == "block" else (1, weight.shape[1])
+    values, scale = fp8_blocks(weight, block)
+    return {"weight": values, "weight_scale_inv" if scheme == "block" else "weight_scale": scale}
+
+
+def fp8_blocks(weight, block, ue8m0=False):
     scale = F.max_pool2d(weight.abs()[None], block, ceil_mode=True)[0] / FP8_MAX
-    spread = torch.kron(scale, torch.ones(block))[: len(weight)]
-    name = "weight_scale_inv" if scheme == "block" else "weight_scale"
-    return {"weight": (weight / spread).to(FP8), name: scale}
+    if ue8m0:
+        scale = scale.log2().ceil().exp2().to(torch.float8_e8m0fnu)
+    spread = torch.kron(scale.float(), torch.ones(block))[: len(weight)]
+    return (weight / spread).to(FP8), scale

@@ -4,7 +4,7 @@ from collections.abc import Sequence
 from typing import NamedTuple
 
 from sm12x_plugin.common import settings
-from sm12x_plugin.common.capability import Capability, dotted, has_fp8, is_sm12x
+from sm12x_plugin.common.capability import Capability, dotted, emulates_fp8, has_fp8, is_sm12x
 from sm12x_plugin.common.limits import BLOCK_SIZES, MAX_EXPERTS, MAX_TOP_K, MAX_WIDTH, MX_BLOCK
 
 # Above this many tokens, a linear layer goes to the engine's native kernel if it has one.
@@ -46,10 +46,19 @@ def native_mx_problem(native: str | None, options: Options) -> str | None:
 
     No measurement says that ours is faster than such a one.
     """
-    if native is None or options.named:
+    return _unless_named(f"{native} has this format natively", options) if native else None
+
+
+def emulated_mx_problem(capability: Capability, triton: str, options: Options) -> str | None:
+    """Without the block-scaled MMA, a large batch would be slower than on a weight-only kernel."""
+    if not emulates_fp8(capability, triton):
         return None
-    ours = ",".join(settings.ALL_OPS)
-    return f"{native} has this format natively ({settings.OPS}={ours} asks for the plugin's kernel)"
+    return _unless_named(f"Triton {triton} lacks this card's block-scaled MMA", options)
+
+
+def _unless_named(reason: str, options: Options) -> str | None:
+    ours = f"{settings.OPS}={','.join(settings.ALL_OPS)}"
+    return None if options.named else f"{reason} ({ours} asks for the plugin's kernel)"
 
 
 def mx_size_problem(hidden: int, inner: int) -> str | None:

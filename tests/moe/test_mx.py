@@ -44,6 +44,12 @@ def scales(*size, byte=127):
     return torch.full(size, byte, dtype=torch.uint8, device=DEVICE)
 
 
+def powers_of_two(scale_bytes):
+    """CUDA's pow is not exact."""
+    table = [2.0 ** (byte - 127) for byte in range(255)]
+    return torch.tensor(table, dtype=torch.float64, device=DEVICE)[scale_bytes.long()]
+
+
 def reading_w2(codes, w2_scale, scheme, columns):
     """A layer and a batch whose token t gives 32 times column `columns[t]` of w2."""
     hidden, inner = codes.shape
@@ -87,7 +93,7 @@ def test_any_spread_of_scales_within_a_row(scheme, inner):
     columns = [33 * group for group in range(groups)]
     layer, batch = reading_w2(codes, w2_scale, scheme, columns)
     values = torch.tensor(E2M1, device=DEVICE).double()[codes[:, columns]]
-    expected = (32 * values * 2 ** (w2_scale.double() - 127)).T
+    expected = (32 * values * powers_of_two(w2_scale)).T
     assert torch.equal(reference_moe(layer, batch).double(), expected)
     for plan in plans_of(layer, batch):
         rows = w2_scale.T >= 0
@@ -128,26 +134,37 @@ def test_rows_that_end_inside_a_step(scheme, hidden, inner):
 
 
 @pytest.mark.parametrize("scheme", MX_SCHEMES)
-def test_the_call_is_the_dequantized_layer_up_to_fp8_noise(scheme):
-    layer, (x, weights, ids) = normal_case(Shape(4, 2, 256, 128), scheme, 6)
-    x *= 12  # Gate and up now span some 30 each way.
+def test_the_call_beside_the_layer_written_out(scheme):
+    layer, batch = normal_case(Shape(4, 2, 256, 128), scheme, 6)
 
     def dequantized(weight, scale):
         if scheme == "mxfp4":
             codes = torch.stack([weight % 16, weight // 16], -1).flatten(1).long()
             weight = torch.tensor(E2M1, device=DEVICE)[codes]
-        return weight.double() * 2 ** (scale.double() - 127).repeat_interleave(32, 1)
+        return weight.double() * powers_of_two(scale).repeat_interleave(32, 1)
 
-    expected = torch.zeros_like(x, dtype=torch.float64)
-    for token in range(len(x)):
-        for weight, e in zip(weights[token], ids[token], strict=True):
-            gate, up = (dequantized(layer.w13[e], layer.w13_scale[e]) @ x[token].double()).chunk(2)
-            h = F.silu(gate.clamp(max=10)) * up.clamp(-10, 10)
-            expected[token] += weight * (dequantized(layer.w2[e], layer.w2_scale[e]) @ h)
+    def as_mxfp8(row):
+        groups = row.bfloat16().double().view(-1, 32)
+        scale = powers_of_two((groups.abs().amax(1, keepdim=True) / 448).log2().ceil() + 127)
+        return ((groups / scale).to(FP8).double() * scale).flatten()
 
-    batch = Batch(x, weights, ids)
-    assert mean_relative_error(call(layer, batch, swiglu_limit=10.0), expected) < 0.06
-    assert mean_relative_error(call(layer, batch), expected) > 1
+    def written_out(x, limit, rounded):
+        out = torch.zeros_like(x, dtype=torch.float64)
+        for token, ids in enumerate(batch.topk_ids):
+            for weight, e in zip(batch.topk_weights[token], ids, strict=True):
+                w13 = dequantized(layer.w13[e], layer.w13_scale[e])
+                gate, up = (w13 @ rounded(x[token])).bfloat16().chunk(2)
+                h = F.silu(gate.clamp(max=limit)) * up.clamp(-limit, limit)
+                out[token] += weight * (dequantized(layer.w2[e], layer.w2_scale[e]) @ rounded(h))
+        return out
+
+    # Unquantized activations: gate, up and h each carry the 2.7% error of an e4m3 rounding.
+    exact = written_out(batch.x, torch.inf, torch.Tensor.double)
+    assert mean_relative_error(call(layer, batch), exact) < 0.06
+    loud = batch.x * 12  # Gate and up now span some 30 each way.
+    clamped = written_out(loud, 10, as_mxfp8)
+    assert mean_relative_error(call(layer, batch, x=loud, swiglu_limit=10.0), clamped) < 0.02
+    assert mean_relative_error(call(layer, batch, x=loud), clamped) > 1
 
 
 def test_every_route_to_one_expert():

@@ -97,6 +97,10 @@ def _experts(deployment: Deployment, experts: Experts) -> Pick:
     if experts.scheme.format in MX_FORMATS:
         native = theirs if theirs in (stock.CUTLASS, stock.DEEP_GEMM, stock.FLASHINFER) else None
         problem = problem or ops.native_mx_problem(native, deployment.options)
+        if triton := deployment.software.versions.get("triton"):
+            problem = problem or ops.emulated_mx_problem(
+                deployment.capability, triton, deployment.options
+            )
         problem = problem or hooks.first_problem(*mx.HOOKS)
     else:
         problem = problem or hooks.first_problem(*selection.hooks())

@@ -10,6 +10,7 @@ from collections.abc import Callable
 from typing import Any
 
 from sm12x_plugin.engines.hooks import Hook
+from sm12x_plugin.engines.vllm.card import own_capability
 from sm12x_plugin.engines.vllm.log import log_once
 from sm12x_plugin.engines.vllm.selection import experts_class
 from sm12x_plugin.engines.vllm.switch import current_options
@@ -34,11 +35,17 @@ def _layer_problem(experts: Any, config: Any, weights: str) -> str | None:
     return reason or ops.mx_size_problem(*sizes)
 
 
-def _takes(weights: str, problem: str | None, native: str | None) -> bool:
+def _takes(config: Any, weights: str, problem: str | None, native: str | None) -> bool:
+    import torch
+    import triton
+
+    level = logging.WARNING
+    if problem is None and (options := current_options()):
+        level, capability = logging.INFO, own_capability(torch.device(config.device).index)
+        problem = ops.native_mx_problem(native, options)
+        problem = problem or ops.emulated_mx_problem(capability, triton.__version__, options)
     if problem:
-        log_once(logging.WARNING, f"vLLM's own kernel runs this {weights} MoE layer: {problem}")
-    elif (options := current_options()) and (problem := ops.native_mx_problem(native, options)):
-        log_once(logging.INFO, f"vLLM's own kernel runs this {weights} MoE layer: {problem}")
+        log_once(level, f"vLLM's own kernel runs this {weights} MoE layer: {problem}")
     return problem is None
 
 
@@ -52,7 +59,7 @@ def _offer_mxfp4(
         return
     weight_only = backend.name in _NOT_NATIVE and not getattr(self, "use_cutlass_mxfp4", False)
     problem = _layer_problem(experts, moe, "MXFP4") or _method_problem(self, owner)
-    if _takes("MXFP4", problem, None if weight_only else self.experts_cls.__name__):
+    if _takes(moe, "MXFP4", problem, None if weight_only else self.experts_cls.__name__):
         self.mxfp4_backend, self.experts_cls = backend.B12X_MXFP4_MXFP8, experts
         self.use_cutlass_mxfp4 = False
 
@@ -76,7 +83,7 @@ def _offer_mxfp8(original: Callable[..., Any], backend: Any, config: Any) -> Any
     if (experts := experts_class()) is None:
         return original(backend, config)
     native = None if backend.name in _NOT_NATIVE else original(backend, config).__name__
-    if not _takes("MXFP8", _layer_problem(experts, config, "MXFP8"), native):
+    if not _takes(config, "MXFP8", _layer_problem(experts, config, "MXFP8"), native):
         return original(backend, config)
     if backend.name != "TRITON_MXFP8":
         raise ValueError("sm12x takes this layer")

@@ -47,7 +47,7 @@ def test_every_format_is_predicted(machine, tmp_path, monkeypatch, capsys):
             predicted[name, row["layer"], False] = row["without_plugin"]
             predicted[name, row["layer"], True] = row["with_plugin"]
     assert predicted.keys() == actual.keys()
-    if card.startswith("12"):
+    if card == "12.0":
         native = actual["v4-flash", "moe", False].startswith("DeepGemm")
         taken = not native or "SM12X_OPS" in environment
         assert (actual["v4-flash", "moe", True] == "Sm12xExperts") is taken

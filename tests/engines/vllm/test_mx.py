@@ -4,6 +4,7 @@ import dataclasses
 
 import pytest
 import torch
+import triton
 from vllm import envs
 from vllm.model_executor.layers.quantization.inc.schemes.inc_mxfp4_moe import INCMxfp4MoEMethod
 from vllm.model_executor.layers.quantization.mxfp4 import Mxfp4MoEMethod
@@ -94,6 +95,15 @@ class OwnChoice(Mxfp4MoEMethod):
 def test_what_we_cannot_run_stays_with_vllm(changes, reason, log):
     assert chosen(**changes) != "Sm12xExperts"
     assert [reason in line for line in log()] == [True]
+
+
+@pytest.mark.parametrize(("version", "taken"), [("3.7.1", False), ("3.8.0", True)])
+def test_marlin_stays_where_triton_lacks_the_block_scaled_mma(version, taken, monkeypatch):
+    monkeypatch.setattr(triton, "__version__", version)
+    on_sm121 = dict(method=INCMxfp4MoEMethod, device="cuda:1")
+    assert chosen(**on_sm121) == "Sm12xExperts"
+    monkeypatch.delenv("SM12X_OPS")
+    assert chosen(**on_sm121) == ("Sm12xExperts" if taken else "MarlinExperts")
 
 
 def test_a_strict_scheme_keeps_16_bit_activations(monkeypatch, log):
