@@ -65,6 +65,7 @@ def write_v4_checkpoint(folder):
         folder,
         "v4-flash",
         hidden_size=_HIDDEN,
+        intermediate_size=_INNER,
         q_lora_rank=_RANK,
         o_groups=_GROUPS,
         num_hidden_layers=_LAYERS,

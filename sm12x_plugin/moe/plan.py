@@ -26,7 +26,7 @@ class Plan(NamedTuple):
         """What stands in for this plan where the block-scaled MMA fails."""
         plan = self._replace(block_scaled_mma=False)
         if self.block_scaled_mma and self.down.groups > 1 and not self.decode:
-            gate_up, down = plain_mx_tiles(self.down.sweep)
+            gate_up, down = plain_mx_tiles()
             return plan._replace(gate_up=gate_up, down=down)
         return plan
 

@@ -74,13 +74,13 @@ def _plain_mx_ladder(shape: Shape, device: Device) -> list[Rung]:
     return [
         (0.25, (Tile(2, 32, 256, 4, 3, groups=4), _mx_decode_down(shape))),
         (4, (gate_up, down)),
-        (math.inf, plain_mx_tiles(_sweep(shape, 128, device))),
+        (math.inf, plain_mx_tiles(sweep)),
     ]
 
 
-def plain_mx_tiles(sweep: int) -> tuple[Tile, Tile]:
-    """The tallest whose sums the registers hold."""
-    return _mx(16, 128, 128, 4), _mx(16, 128, 128, 4, sweep=sweep)
+def plain_mx_tiles(sweep: int = 1) -> tuple[Tile, Tile]:
+    """The largest whose sums the registers hold."""
+    return _mx(16, 64, 128, 4), _mx(16, 64, 128, 4, sweep=sweep)
 
 
 def _mx_decode_down(shape: Shape) -> Tile:

@@ -6,7 +6,8 @@ import torch
 from sm12x_plugin.common.device import device_of
 from sm12x_plugin.common.launch import chain
 from sm12x_plugin.common.quantize import quantize
-from sm12x_plugin.common.scales import FP8
+from sm12x_plugin.common.reference import to_fp8
+from sm12x_plugin.common.scales import FP8, scale_values
 from tests.layers import DEVICE, seeded
 
 
@@ -35,3 +36,17 @@ def test_dynamic_scales(group):
     values, scales = run(x, group)
     assert torch.equal(scales, scale[..., 0])
     assert torch.equal(values, (groups / scale).to(FP8).float().flatten(1))
+
+
+@pytest.mark.parametrize("for_mxfp4", [False, True])
+def test_ue8m0_scales_are_the_least_power_of_two_that_fits(for_mxfp4):
+    x = torch.randn(4, 64, generator=seeded(), device=DEVICE).bfloat16()
+    x[:, 0] = torch.tensor([448, 450, 2.0**100, 7])
+    values, scales = torch.empty_like(x, dtype=FP8), x.new_empty(4, 2, dtype=torch.uint8)
+    launch = quantize(x, values, scales, group=32, for_mxfp4=for_mxfp4)
+    chain([launch], device_of(DEVICE))[0].run()
+    assert scales[:, 0].tolist() == [127, 128, 219, 121]
+    expected, expected_scales = to_fp8(x, 32, ue8m0=True)
+    assert torch.equal(scale_values(scales), expected_scales)
+    order = [*range(0, 32, 2), *range(1, 32, 2)] if for_mxfp4 else list(range(32))
+    assert torch.equal(values.float().view(8, 32), expected.float().view(8, 32)[:, order])

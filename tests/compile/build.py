@@ -50,13 +50,10 @@ class AbsentCard:
 def build(model, capability, plain_mma=False):
     """Every kernel of every reachable plan."""
     pipeline, device = _pipeline(model, 4), _card(capability)
+    plans = reachable_plans(pipeline.shape, device)
     if plain_mma:
-        device = dataclasses.replace(device, block_scaled_mma=False)
-    return [
-        _inspect(launch, plan)
-        for plan in reachable_plans(pipeline.shape, device)
-        for launch in pipeline.launches(plan, device)
-    ]
+        plans = dict.fromkeys(plan.plain() for plan in plans)
+    return [_inspect(launch, plan) for plan in plans for launch in pipeline.launches(plan, device)]
 
 
 def build_linear(shape, capability, fused_epilogue=False):

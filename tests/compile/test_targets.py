@@ -66,9 +66,16 @@ def on_targets(**names_by_target):
 
 
 # The two sm_12x targets share their instructions, so only some layers are built for both.
-@pytest.mark.parametrize(
-    ("model", "capability"), on_targets(sm_120=LAYERS, sm_121=list(MODELS)[::2])
-)
+ON_SM121 = [
+    "deepseek-v3-tp8",
+    "gemma-4-26b",
+    "blocks-of-32",
+    "deepseek-v4-flash-tp2-mxfp4",
+    "deepseek-v4-flash-ep2-mxfp8",
+]
+
+
+@pytest.mark.parametrize(("model", "capability"), on_targets(sm_120=LAYERS, sm_121=ON_SM121))
 def test_kernels_fit_and_use_the_block_scaled_fp8_mma(compiler, model, capability):
     assert_fit_and_use(compiler(build, LAYERS[model], capability), mma_of(capability))
 
@@ -80,7 +87,15 @@ def test_the_plain_mma_variants_fit_too(compiler, model, capability):
     assert_fit_and_use(kernels, PLAIN_MMA)
 
 
-@pytest.mark.parametrize("model", ["deepseek-v3-shared-expert", "deepseek-v3-tp8-tensor"])
+def test_the_plain_stand_ins_for_mxfp4_fit_too(compiler):
+    kernels = compiler(build, MODELS["deepseek-v4.1-flash-tp8-mxfp4"], (12, 0), True)
+    assert_fit_and_use(kernels, PLAIN_MMA, fewest_gemms=4)
+
+
+@pytest.mark.parametrize(
+    "model",
+    ["deepseek-v3-shared-expert", "deepseek-v3-tp8-tensor", "deepseek-v4.1-flash-tp8-mxfp4"],
+)
 def test_no_batch_size_needs_a_new_build(compiler, model):
     sizes = [1, 2, 15, 16, 17, 33, 255, 257, 4097, 80_000]
     hashes = compiler(builds_by_batch_size, MODELS[model], (12, 0), sizes)

@@ -167,6 +167,13 @@ def test_the_call_beside_the_layer_written_out(scheme):
     assert mean_relative_error(call(layer, batch, x=loud), clamped) > 1
 
 
+def test_the_stand_ins_for_the_block_scaled_plans():
+    layer, batch = exact_case(Shape(2, 2, 128, 32), "mxfp4", 2, activation=CLAMP)
+    expected = reference_moe(layer, batch)
+    for plan in {plan.plain() for plan in plans_of(layer, batch) if plan.block_scaled_mma}:
+        assert_rows_match(run_poisoned(layer, batch, plan), expected, plan)
+
+
 def test_every_route_to_one_expert():
     layer, batch = exact_case(Shape(8, 2, 32, 32), "mxfp4", 65, activation=CLAMP)
     batch.topk_ids.fill_(5)

@@ -7,6 +7,7 @@ from sm12x_plugin.moe.plan import plan_for, reachable_plans
 
 RTX_PRO_6000 = describe((12, 0), 188, "3.8.0")
 DEEPSEEK = Shape(256, 8, 7168, 256, (128, 128))
+V4_FLASH = Shape(256, 6, 4096, 1024, (1, 32), packed=True)
 
 
 @pytest.mark.parametrize(
@@ -34,10 +35,21 @@ def test_expert_parallel_ranks_count_routes_against_all_experts():
     ]
 
 
-@pytest.mark.parametrize("hidden", [1, 128, 2816, 2880, 3072, 7168, 11 * 128])
-def test_sweeps_cover_the_output_exactly(hidden):
-    for plan in reachable_plans(DEEPSEEK._replace(hidden=hidden), RTX_PRO_6000):
-        assert -(-hidden // plan.down.n) % plan.down.sweep == 0
+@pytest.mark.parametrize("device", [RTX_PRO_6000, describe((9, 0), 132, "3.8.0")])
+@pytest.mark.parametrize("shape", [DEEPSEEK, V4_FLASH])
+@pytest.mark.parametrize("hidden", [32, 128, 2816, 2880, 3072, 7168, 11 * 128])
+def test_sweeps_cover_the_output_exactly(hidden, shape, device):
+    for chosen in reachable_plans(shape._replace(hidden=hidden), device):
+        for plan in (chosen, chosen.plain()):
+            assert -(-hidden // plan.down.n) % plan.down.sweep == 0
+
+
+def test_mx_plans_and_what_stands_in_for_them():
+    plans = reachable_plans(V4_FLASH, RTX_PRO_6000)
+    assert {str(plan): str(plan.plain()) for plan in plans} == {
+        "decode/scaled-mma": "decode",
+        **{f"prefill-{rows}/scaled-mma": "prefill-16" for rows in (16, 64, 128)},
+    }
 
 
 def test_few_experts_get_short_sweeps_to_fill_the_card():

@@ -77,6 +77,26 @@ def test_the_plain_mma_stands_in_for_a_faulty_block_scaled_one(monkeypatch):
     assert str(verdicts[0]) == "decode/scaled-mma: RuntimeError: ptxas fatal"
 
 
+@pytest.mark.parametrize(
+    "faulty",
+    [
+        with_layer(w2=lambda packed: packed << 4 | packed >> 4),
+        with_layer(w13=lambda packed: torch.where(packed & 7 == 1, packed - 1, packed)),
+        with_layer(w13_scale=lambda scale: scale.roll(1, 2)),
+        with_layer(activation=lambda _: Activation()),
+    ],
+    ids=["nibble order", "subnormal flushed", "scale order", "clamp dropped"],
+)
+def test_faults_of_mxfp4_are_caught(monkeypatch, faulty):
+    shape = Shape(2, 2, 256, 32)
+    layer = dataclasses.replace(outline(shape, "mxfp4"), activation=LAYER.activation)
+    plan = plans_of(layer, BATCH)[1]
+    monkeypatch.setattr(selfcheck, "reachable_plans", lambda *_: [plan])
+    monkeypatch.setattr(selfcheck, "execute", faulty)
+    (verdict,) = selfcheck.audit(layer, BATCH).verdicts
+    assert verdict.failure is None and not verdict.passed
+
+
 def test_one_bad_row_is_not_averaged_away():
     expected = torch.ones(1000, 8)
     expected[0] = 0

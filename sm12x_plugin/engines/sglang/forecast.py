@@ -110,7 +110,9 @@ def _experts(deployment: Deployment, experts: Experts) -> Pick:
 def _mx_experts(deployment: Deployment, experts: Experts, theirs: str) -> Pick:
     native = gates.native_mx_runner(theirs, deployment.capability)
     problem = deployment.moe_problem(experts) or mx_loading.seam_problem()
-    if theirs in gates.MOE_RUNNERS:
+    if experts.scheme.format is Format.MXFP8 and deployment.capability < (10, 0):
+        problem = problem or "it refuses MXFP8 checkpoints below capability 10.0"
+    elif theirs in gates.MOE_RUNNERS:
         problem = problem or ops.native_mx_problem(native, deployment.options)
     elif theirs == UNKNOWN:
         problem = problem or "SGLang's default for these experts is not restated here"

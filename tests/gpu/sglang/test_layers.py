@@ -83,9 +83,13 @@ def test_agrees_with_sglangs_triton_kernel(scheme, config, monkeypatch):
 
 
 @pytest.mark.parametrize(("name", "scheme"), [("v4-flash", "mxfp4"), ("mxfp8", "mxfp8")])
-def test_two_ranks_of_mx_experts_through_the_loader(name, scheme):
+def test_two_ranks_of_mx_experts_through_the_loader(name, scheme, monkeypatch):
+    from sglang.srt.layers.quantization.fp8 import Fp8Config
+
     from tests.sglang_layers import forward, load
 
+    # SGLang refuses a whole MXFP8 model below 10.0, for its dense layers' sake.
+    monkeypatch.setattr(Fp8Config, "get_min_capability", lambda self: 89)
     shape = Shape(64, 6, 4096, 2048)
     whole, batch = exact_case(shape, scheme, 300, activation=Activation(limit=10.0))
     ranks = [load(whole, name, 6, rank, 2) for rank in range(2)]

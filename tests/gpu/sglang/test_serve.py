@@ -55,7 +55,9 @@ def test_served_log_probabilities_agree_with_stock(tmp_path):
     assert "sm12x:" not in stock.log.read_text()
 
 
-def test_mxfp4_experts_agree_with_stock_on_the_same_values_in_fp8(tmp_path):
+def test_mxfp4_experts_agree_with_stock_on_the_same_values_in_fp8(tmp_path, monkeypatch):
+    # Any change in the dense layers alone moves this random model as far as the yardstick.
+    monkeypatch.setenv("SM12X_OPS", "moe")
     twin = write_checkpoint(tmp_path / "fp8", "block", "mxfp4 in fp8")
     model = write_checkpoint(tmp_path / "fp4", "block", "mxfp4", "weight_scale_inv")
     # Fused, the shared expert would be requantized to MXFP4.

@@ -16,7 +16,7 @@ from tests.v4_checkpoint import write_v4_checkpoint
 
 
 class Vllm(Server):
-    def __init__(self, model, log, *flags):
+    def __init__(self, model, log, *flags, deep_gemm=False):
         command = [sys.executable, "-m", "vllm.entrypoints.cli.main", "serve", model, *flags]
         command += shlex.split(
             "--max-model-len 2048 --max-num-seqs 16 --gpu-memory-utilization 0.05 "
@@ -25,7 +25,9 @@ class Vllm(Server):
         )
         # DeepGEMM would requantize stock's weights, and warm up for minutes.
         environment = dict(
-            VLLM_USE_DEEP_GEMM="0", VLLM_NO_USAGE_STATS="1", VLLM_HOST_IP="127.0.0.1"
+            VLLM_USE_DEEP_GEMM=str(int(deep_gemm)),
+            VLLM_NO_USAGE_STATS="1",
+            VLLM_HOST_IP="127.0.0.1",
         )
         super().__init__(command, environment, log)
 
@@ -85,8 +87,14 @@ def test_mxfp4_experts_agree_with_stock_on_the_same_values_in_fp8(tmp_path):
 def test_deepseek_v4_agrees_with_vllms_triton_mxfp4_kernel(tmp_path):
     model = write_v4_checkpoint(tmp_path)
     flags = ("--kv-cache-dtype", "fp8", "--tokenizer-mode", "hf")
-    stock = Vllm(model, tmp_path / "stock.log", *flags, "--moe-backend", "triton_unfused")
-    ours = Vllm(model, tmp_path / "ours.log", *flags, "--plugin", "sm12x")
+    # Only DeepGEMM runs its wo_a.
+    stock, ours = (
+        Vllm(model, tmp_path / f"{name}.log", *flags, *more, deep_gemm=True)
+        for name, more in [
+            ("stock", ("--moe-backend", "triton_unfused")),
+            ("ours", ("--plugin", "sm12x")),
+        ]
+    )
     assert_servers_agree(stock, ours)
     log = ours.log.read_text()
     assert re.search("MXFP4 MoE .* runs on Sm12xExperts", log) and "Capturing CUDA graphs" in log
