@@ -55,7 +55,7 @@ class Server:
         def one(body):
             headers = {"Content-Type": "application/json"}
             request = urllib.request.Request(self.url + path, json.dumps(body).encode(), headers)
-            with urllib.request.urlopen(request, timeout=120) as response:
+            with urllib.request.urlopen(request, timeout=START_SECONDS) as response:
                 return json.load(response)
 
         with ThreadPoolExecutor(len(bodies)) as clients:

@@ -67,4 +67,4 @@ def test_mxfp4_experts_agree_with_stock_on_the_same_values_in_fp8(tmp_path, monk
     assert_servers_agree(stock, ours)
     log = ours.log.read_text()
     assert re.search("MXFP4 MoE .* runs on the plugin's kernels", log)
-    assert not re.search("SELF-CHECK FAILED|sm12x: SGLang's|sm12x: this SGLang", log)
+    assert not re.search("SELF-CHECK FAILED|own kernel runs this (MX )?MoE|sm12x: this SGLang", log)

@@ -87,6 +87,7 @@ def test_mxfp4_experts_agree_with_stock_on_the_same_values_in_fp8(tmp_path):
 def test_deepseek_v4_agrees_with_vllms_triton_mxfp4_kernel(tmp_path):
     model = write_v4_checkpoint(tmp_path)
     flags = ("--kv-cache-dtype", "fp8", "--tokenizer-mode", "hf")
+    flags += ("--kernel-config", '{"enable_jit_warmup": false}')  # It takes many minutes.
     # Only DeepGEMM runs its wo_a.
     stock, ours = (
         Vllm(model, tmp_path / f"{name}.log", *flags, *more, deep_gemm=True)
