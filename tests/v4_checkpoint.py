@@ -5,8 +5,9 @@ Its attention is sliding-window only. The first layer routes by a hash of the to
 
 import torch
 
+from sm12x_plugin.common.reference import dequantize
 from tests.checkpoints import VOCABULARY, fp8_blocks, mxfp4, write_tokenizer
-from tests.formats import write_format
+from tests.formats import CHANGES, write_format
 
 _HIDDEN, _RANK, _HEADS, _HEAD, _GROUPS, _STREAMS = 4096, 1024, 16, 512, 2, 4
 _EXPERTS, _TOP_K, _INNER, _LAYERS = 32, 6, 256, 2
@@ -21,7 +22,7 @@ _MLP = {"w1": (_INNER, _HIDDEN), "w3": (_INNER, _HIDDEN), "w2": (_HIDDEN, _INNER
 _NORMS = {"attn_norm": _HIDDEN, "ffn_norm": _HIDDEN, "attn.q_norm": _RANK, "attn.kv_norm": _HEAD}
 
 
-def write_v4_checkpoint(folder):
+def write_v4_checkpoint(folder, fp8_wo_a):
     from safetensors.torch import save_file
 
     generator = torch.Generator().manual_seed(0)
@@ -55,15 +56,21 @@ def write_v4_checkpoint(folder):
         for name, size in dense.items():
             values, scale = fp8_blocks(normal(*size), (128, 128), ue8m0=True)
             layer |= {f"{name}.weight": values, f"{name}.scale": scale}
+        if not fp8_wo_a:
+            wo_a = dequantize(layer["attn.wo_a.weight"], layer.pop("attn.wo_a.scale"), (128, 128))
+            layer["attn.wo_a.weight"] = wo_a.bfloat16()
         for expert in range(_EXPERTS):
             for name, size in _MLP.items():
                 for suffix, tensor in mxfp4(size, generator, "scale").items():
                     layer[f"ffn.experts.{expert}.{name}.{suffix}"] = tensor
         tensors |= {f"layers.{index}.{name}": tensor for name, tensor in layer.items()}
 
+    unquantized = [f"{root}layers.{i}.attn.wo_a" for i in range(_LAYERS) for root in ("", "model.")]
+    ignored = {} if fp8_wo_a else {"ignored_layers": unquantized}
     folder = write_format(
         folder,
         "v4-flash",
+        quantization_config=CHANGES["v4-flash"]["quantization_config"] | ignored,
         hidden_size=_HIDDEN,
         intermediate_size=_INNER,
         q_lora_rank=_RANK,

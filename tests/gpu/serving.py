@@ -73,7 +73,8 @@ def distance(first, second):
     return statistics.mean(differences)
 
 
-def assert_servers_agree(stock, ours):
+def compare_servers(stock, ours):
+    """Ours against stock, the worst way, and stock against itself."""
     rng = random.Random(0)
     lengths = [1, 2, 5, 9, 17, 30, 60, 100, 150, 300, 500, 900]
     prompts = [rng.choices(range(2, VOCABULARY), k=length) for length in lengths]
@@ -95,4 +96,9 @@ def assert_servers_agree(stock, ours):
     # Stock against itself: the same tokens through its decode and through its prefill.
     noise = distance(decoded, scored)
     print(f"Stock against itself {noise:.4f}; ours against stock {distances}")
-    assert max(distances.values()) <= noise
+    return max(distances.values()), noise
+
+
+def assert_servers_agree(stock, ours):
+    worst, noise = compare_servers(stock, ours)
+    assert worst <= noise

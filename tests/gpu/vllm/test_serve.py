@@ -12,7 +12,6 @@ import pytest
 
 from tests.checkpoints import write_checkpoint
 from tests.gpu.serving import NEW_TOKENS, Server, assert_servers_agree
-from tests.v4_checkpoint import write_v4_checkpoint
 
 
 class Vllm(Server):
@@ -82,21 +81,3 @@ def test_mxfp4_experts_agree_with_stock_on_the_same_values_in_fp8(tmp_path):
     log = ours.log.read_text()
     assert re.search("MXFP4 MoE .* runs on Sm12xExperts", log) and "Capturing CUDA graphs" in log
     assert not re.search("SELF-CHECK FAILED|own kernel runs|sm12x: this vLLM", log)
-
-
-def test_deepseek_v4_agrees_with_vllms_triton_mxfp4_kernel(tmp_path):
-    model = write_v4_checkpoint(tmp_path)
-    flags = ("--kv-cache-dtype", "fp8", "--tokenizer-mode", "hf")
-    flags += ("--kernel-config", '{"enable_jit_warmup": false}')  # It takes many minutes.
-    # Only DeepGEMM runs its wo_a.
-    stock, ours = (
-        Vllm(model, tmp_path / f"{name}.log", *flags, *more, deep_gemm=True)
-        for name, more in [
-            ("stock", ("--moe-backend", "triton_unfused")),
-            ("ours", ("--plugin", "sm12x")),
-        ]
-    )
-    assert_servers_agree(stock, ours)
-    log = ours.log.read_text()
-    assert re.search("MXFP4 MoE .* runs on Sm12xExperts", log) and "Capturing CUDA graphs" in log
-    assert not re.search("SELF-CHECK FAILED|sm12x: this vLLM", log)
