@@ -32,6 +32,7 @@ def _values(like: torch.Tensor, generator: torch.Generator) -> torch.Tensor:
 
 def _typical_exponent(weights: torch.Tensor) -> int:
     """Of a scale large enough that gate and up reach the limits that models set."""
+    # A byte of MXFP4 is two values, each about twice as large as the FP8 ones here.
     columns = weights.shape[2] * (1 if weights.dtype == FP8 else 8)
     return -round(math.log2(columns) / 2)
 

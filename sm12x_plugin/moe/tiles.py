@@ -55,14 +55,12 @@ def _mx_ladder(shape: Shape, device: Device) -> list[Rung]:
     gate_up = _mx(64, 128, line, 8, band=_band(shape))
     down = _mx(64, 128, down_line, 8, sweep=_sweep(shape, 128, device))
     tall = _mx(128, 128, 128, 8)
+    tall_down = tall if shape.inner >= _LONG_INNER else down
     return [
         (0.25, (_mx(8, 16, 128, 4), _mx_decode_down(shape))),
         (12, (_mx(16, 64, 256, 4), _mx(16, 128, down_line, 4))),
         (96, (gate_up, down)),
-        (
-            math.inf,
-            (tall._replace(band=gate_up.band), tall if shape.inner >= _LONG_INNER else down),
-        ),
+        (math.inf, (tall._replace(band=gate_up.band), tall_down)),
     ]
 
 

@@ -24,6 +24,7 @@ EXPECTED = {
     "compressed-nvfp4": ["NVFP4"],
     "compressed-nvfp4-weights": ["NVFP4, weight-only"],
     "compressed-mxfp4": ["MXFP4"],
+    "compressed-mxfp8": ["MXFP8"],
     "modelopt-fp8": [STATIC],
     "modelopt-nvfp4": ["NVFP4"],
     "v4-flash": ["MXFP4", UE8M0],

@@ -1,5 +1,6 @@
 import json
 import os
+import re
 import shlex
 import subprocess
 import sys
@@ -205,3 +206,19 @@ def test_an_sglang_without_the_wo_a_helper_is_supported_but_keeps_wo_a_off_our_k
     monkeypatch.setattr(selection.metadata, "version", lambda name: "0.5.21")
     assert hooks.status(selection.WO_A).problem is None
     assert not selection.serves_wo_a((12, 0), Options(force=False))
+
+
+@pytest.mark.parametrize(
+    ("name", "changes", "ranks", "why"),
+    [
+        ("mxfp8", {}, 2, "the plugin takes MXFP8 experts"),
+        ("compressed-mxfp4", {"moe_intermediate_size": 2304}, 8, "takes MXFP4|by a path"),
+        ("mxfp8", {"moe_intermediate_size": 2304}, 16, "is 144, which splits a group of 32"),
+        ("compressed-mxfp4", {"model_type": "gpt_oss"}, 1, "biases"),
+    ],
+)
+def test_mx_experts(name, changes, ranks, why, tmp_path, capsys):
+    folder = write_format(tmp_path, name, **changes)
+    assert main(["doctor", str(folder), "--gpu", "12.0", "--tp", str(ranks), "--json"]) == 0
+    engines = json.loads(capsys.readouterr().out)["engines"].values()
+    assert engines and all(re.search(why, engine["layers"][0]["why"]) for engine in engines)

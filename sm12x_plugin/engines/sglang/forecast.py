@@ -9,7 +9,7 @@ from sm12x_plugin.checkpoint.model import Experts
 from sm12x_plugin.common.capability import has_fp8, is_sm12x
 from sm12x_plugin.engines import source
 from sm12x_plugin.engines.hooks import first_problem
-from sm12x_plugin.engines.sglang import all_hooks, gates, mx_loading, selection
+from sm12x_plugin.engines.sglang import all_hooks, gates, mx_loading, mx_runner, selection
 from sm12x_plugin.policy import gates as table
 from sm12x_plugin.policy import ops, switches
 from sm12x_plugin.policy.deployment import NONE, OURS, UNKNOWN, Deployment, Pick, Setting, Trap
@@ -108,8 +108,9 @@ def _experts(deployment: Deployment, experts: Experts) -> Pick:
 
 
 def _mx_experts(deployment: Deployment, experts: Experts, theirs: str) -> Pick:
-    native = gates.native_mx_runner(theirs, deployment.capability)
-    problem = deployment.moe_problem(experts) or mx_loading.seam_problem()
+    native = mx_runner.if_native(theirs, deployment.capability)
+    problem = deployment.moe_problem(experts) or mx_loading.producer_problem(deployment.model)
+    problem = problem or mx_loading.seam_problem()
     if experts.scheme.format is Format.MXFP8 and deployment.capability < (10, 0):
         problem = problem or "it refuses MXFP8 checkpoints below capability 10.0"
     elif theirs in gates.MOE_RUNNERS:
@@ -129,7 +130,7 @@ def _stock_runner(deployment: Deployment, experts: Experts) -> str:
             return "flashinfer_trtllm_routed"
         if kind is Format.MXFP4 and table.FLASHINFER_MXFP4_MOE.runs_on(capability):
             return "flashinfer_mxfp4"
-    if kind is Format.MXFP8 and model.producer in ("native", "modelopt"):
+    if kind is Format.MXFP8 and not mx_loading.producer_problem(model):
         runs = gates.converts_mxfp8() or table.SGLANG_MXFP8_MOE.runs_on(capability)
         return UNKNOWN if runs else NONE
     is_fp8 = kind in FP8_FORMATS and not experts.scheme.weight_only and has_fp8(capability)

@@ -8,7 +8,7 @@ from sm12x_plugin.checkpoint.model import Model
 from sm12x_plugin.common.capability import Capability
 from sm12x_plugin.engines.sglang.launcher import Launch
 from sm12x_plugin.engines.sglang.log import log_once
-from sm12x_plugin.policy import gates, ops
+from sm12x_plugin.policy import gates
 
 FP4_GEMMS = {
     "flashinfer_cutlass": gates.CUTLASS_FP4_GEMM,
@@ -112,24 +112,3 @@ def _without_mx_kernel(problem: str) -> str:
         f"Nor can the plugin's kernel run them: {problem}. Serve the model with vLLM, which has "
         "weight-only kernels, or use an FP8 checkpoint."
     )
-
-
-def native_mx_runner(runner: str, *cards: Capability) -> str | None:
-    """FlashInfer's MXFP4 runner is weight-only on Hopper."""
-    return runner if all(major >= 10 for major, _ in cards) else None
-
-
-def choose_mx_runner(launch: Launch) -> None:
-    """The plugin's kernels sit behind the Triton runner. A runner that was asked for stays."""
-    from sglang.srt.arg_groups.overrides import declare_resolution
-
-    runner, experts = launch.resolved.moe_runner_backend, launch.model.experts
-    is_default = launch.raw.moe_runner_backend == "auto" and runner in MOE_RUNNERS
-    if not (is_default and experts and experts.scheme.format in MX_FORMATS):
-        return
-    native = native_mx_runner(runner, *launch.cards)
-    if problem := launch.mx_problem() or ops.native_mx_problem(native, launch.options):
-        log_once(logging.INFO, f"SGLang's own kernel runs the MX experts: {problem}")
-    else:
-        declare_resolution(launch.raw, "sm12x", moe_runner_backend="triton")
-        log_once(logging.INFO, f"the plugin's kernels run the MX experts, in place of {runner}")

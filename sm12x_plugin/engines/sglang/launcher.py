@@ -73,6 +73,8 @@ class Launch:
         flags, experts = self.resolved, self.model.experts
         if experts is None or experts.scheme.format not in MX_FORMATS:
             return "the checkpoint does not store its experts in that format"
+        if problem := mx_loading.producer_problem(self.model):
+            return problem
         for flag, used in (
             ("--enable-deterministic-inference", flags.enable_deterministic_inference),
             ("--enable-lora", flags.enable_lora or flags.lora_paths),

@@ -3,6 +3,7 @@
 from collections.abc import Callable
 from typing import Any
 
+from sm12x_plugin.checkpoint.model import Model
 from sm12x_plugin.engines.hooks import Hook, first_problem
 from sm12x_plugin.engines.sglang import selection
 from sm12x_plugin.policy.ops import Options
@@ -46,6 +47,12 @@ def _quant_info(original: Callable[..., Any], self: Any, layer: Any) -> Any:
 
     scales = layer.w13_weight_scale_inv, layer.w2_weight_scale_inv
     return mx.quant_info(layer.w13_weight, layer.w2_weight, *scales)
+
+
+def producer_problem(model: Model) -> str | None:
+    if model.producer in ("native", "modelopt"):
+        return None
+    return f"SGLang loads {model.producer} checkpoints by a path that the plugin does not take"
 
 
 def seam_problem() -> str | None:

@@ -8,6 +8,7 @@ from sm12x_plugin.engines.hooks import Hook
 from sm12x_plugin.engines.sglang import config, gates
 from sm12x_plugin.engines.sglang.launcher import Launch
 from sm12x_plugin.engines.sglang.log import log_once
+from sm12x_plugin.engines.sglang.mx_runner import choose_mx_runner
 
 Step = Callable[[Any], None]
 
@@ -27,12 +28,12 @@ def _model_defaults(original: Step, server_args: Any) -> None:
     """Gated at once, because the steps that follow size memory and graphs by the runner."""
     _act(server_args, config.note_explicit_settings)
     original(server_args)
-    _act(server_args, gates.check_fp4_gemm, gates.check_moe_runners, gates.choose_mx_runner)
+    _act(server_args, gates.check_fp4_gemm, gates.check_moe_runners, choose_mx_runner)
 
 
 def _format_defaults(original: Step, server_args: Any) -> None:
     original(server_args)
-    _act(server_args, gates.check_moe_runners, gates.check_mxfp8_experts, gates.choose_mx_runner)
+    _act(server_args, gates.check_moe_runners, gates.check_mxfp8_experts, choose_mx_runner)
 
 
 def _environment(original: Step, server_args: Any) -> None:

@@ -1,7 +1,7 @@
 """Hands MXFP4 and MXFP8 experts to our class before a backend of vLLM's repacks their weights.
 
 vLLM's oracles take no outside backend for these formats. So our class goes by the name of one
-that leaves the checkpoint's layout alone.
+that leaves the checkpoint's layout alone: b12x's for MXFP4, and Triton's for MXFP8.
 """
 
 import functools
@@ -65,6 +65,7 @@ def _offer_mxfp4(
 
 
 def _method_problem(method: Any, owner: str) -> str | None:
+    import torch
     from vllm import envs
 
     constructor = type(method).__init__.__qualname__
@@ -72,8 +73,8 @@ def _method_problem(method: Any, owner: str) -> str | None:
         return f"{constructor} has the last word on the kernel"
     if not hasattr(method.mxfp4_backend, "B12X_MXFP4_MXFP8"):
         return "this vLLM version is not supported, as its MXFP4 backends have changed"
-    declared = getattr(method, "activation_key", None)
-    if getattr(envs, "VLLM_STRICT_QUANT_SCHEME", False) and "e4m3" not in str(declared):
+    declared = getattr(getattr(method, "activation_key", None), "dtype", None)
+    if getattr(envs, "VLLM_STRICT_QUANT_SCHEME", False) and declared != torch.float8_e4m3fn:
         return "VLLM_STRICT_QUANT_SCHEME is set, and the checkpoint has no FP8 activations"
     return None
 
@@ -83,11 +84,20 @@ def _offer_mxfp8(original: Callable[..., Any], backend: Any, config: Any) -> Any
     if (experts := experts_class()) is None:
         return original(backend, config)
     native = None if backend.name in _NOT_NATIVE else original(backend, config).__name__
-    if not _takes(config, "MXFP8", _layer_problem(experts, config, "MXFP8"), native):
+    problem = _layer_problem(experts, config, "MXFP8") or _mxfp8_oracle_problem()
+    if not _takes(config, "MXFP8", problem, native):
         return original(backend, config)
     if backend.name != "TRITON_MXFP8":
         raise ValueError("sm12x takes this layer")
     return experts
+
+
+def _mxfp8_oracle_problem() -> str | None:
+    from vllm.model_executor.layers.fused_moe.oracle import mxfp8
+
+    if any(backend.name == "TRITON_MXFP8" for backend in getattr(mxfp8, "_SUPPORTED_BACKENDS", ())):
+        return None
+    return "this vLLM version is not supported, as its MXFP8 backends have changed"
 
 
 MXFP4 = tuple(

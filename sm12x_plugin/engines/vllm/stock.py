@@ -126,8 +126,9 @@ class Stock:
         return known_card and known_format and self.model.model_type != "gpt_oss"
 
     def _is_refused(self, scheme: Scheme) -> bool:
-        needs_ampere = scheme.format is Format.MXFP8 or (
-            self.model.producer == "modelopt" and scheme.format in FP8_FORMATS
+        producer = self.model.producer
+        needs_ampere = (scheme.format is Format.MXFP8 and producer != "compressed-tensors") or (
+            scheme.format in FP8_FORMATS and producer == "modelopt"
         )
         return needs_ampere and self.capability < (8, 0)
 

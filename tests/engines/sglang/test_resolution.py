@@ -21,6 +21,11 @@ MACHINES = {
     "10.0": dict(FAKE_DEEP_GEMM="capable"),
 }
 LLAMA = dict(model_type="llama", architectures=["LlamaForCausalLM"], n_routed_experts=None)
+GPT_OSS = dict(
+    model_type="gpt_oss",
+    architectures=["GptOssForCausalLM"],
+    quantization_config={"quant_method": "mxfp4"},
+)
 FORCED = [
     *(
         f"--fp4-gemm-backend flashinfer_{name}"
@@ -62,6 +67,8 @@ def launches(tmp_path_factory):
     cases["v4, marlin asked for"] = Launch(
         folders["v4-flash"], "--moe-runner-backend marlin", asked
     )
+    gpt_oss = write_config(root / "gpt-oss", None, **GPT_OSS)
+    cases["gpt-oss, ours asked for"] = Launch(gpt_oss, "", asked)
     cases["moe only"] = Launch(folders["fp8 wo_a"], "", (("SM12X_OPS", "moe"),))
     return {
         (name, enabled): case._replace(flags=f"{case.flags} {ON}") if enabled else case
@@ -160,10 +167,13 @@ def test_mxfp8_experts_that_nothing_can_run_stop_the_launch(on, card, case, mess
         ("12.0", "v4, ours asked for", "flashinfer_mxfp4", "triton"),
         ("12.1", "v4, ours asked for", "flashinfer_mxfp4", "triton"),
         ("12.0", "v4, marlin asked for", "marlin", "marlin"),
+        ("12.0", "gpt-oss, ours asked for", "flashinfer_mxfp4", "flashinfer_mxfp4"),
         ("10.0", "v4, ours asked for", "flashinfer_mxfp4", "flashinfer_mxfp4"),
     ],
 )
-def test_v4s_native_runner_stays_unless_ours_is_asked_for(on, card, case, stock, ours):
+def test_a_native_mx_runner_stays_unless_ours_is_asked_for_and_can_serve(
+    on, card, case, stock, ours
+):
     assert (runner(on(card)[case, False]), runner(on(card)[case, True])) == (stock, ours)
 
 

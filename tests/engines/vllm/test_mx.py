@@ -1,19 +1,25 @@
 """MXFP4 and MXFP8 checkpoints through vLLM's loaders, down to our kernels in the interpreter."""
 
 import dataclasses
+import inspect
 
 import pytest
 import torch
 import triton
 from vllm import envs
+from vllm.config import VllmConfig, set_current_vllm_config
+from vllm.model_executor.layers.fused_moe.oracle import mxfp8
 from vllm.model_executor.layers.quantization.inc.schemes.inc_mxfp4_moe import INCMxfp4MoEMethod
 from vllm.model_executor.layers.quantization.mxfp4 import Mxfp4MoEMethod
+from vllm.model_executor.layers.quantization.utils.quant_utils import kMxfp8Dynamic
 
 from sm12x_plugin.engines.vllm import experts as adapter
+from sm12x_plugin.engines.vllm.switch import current_options
 from sm12x_plugin.moe import selfcheck
 from sm12x_plugin.moe.execute import execute
 from sm12x_plugin.moe.layer import Activation, Shape
 from sm12x_plugin.moe.reference import reference_moe
+from sm12x_plugin.policy.ops import Options
 from tests.layers import assert_rows_match, exact_case, worst_row_error
 from tests.vllm_layers import moe_config, some_config
 from tests.vllm_loading import experts_of, forward, load
@@ -110,6 +116,27 @@ def test_a_strict_scheme_keeps_16_bit_activations(monkeypatch, log):
     monkeypatch.setattr(envs, "VLLM_STRICT_QUANT_SCHEME", True, raising=False)
     assert chosen() != "Sm12xExperts"
     assert ["VLLM_STRICT_QUANT_SCHEME" in line for line in log()] == [True]
+    if "activation_key" in inspect.signature(Mxfp4MoEMethod).parameters:
+        assert chosen(lambda moe: Mxfp4MoEMethod(moe, kMxfp8Dynamic)) == "Sm12xExperts"
+
+
+def test_an_oracle_that_lost_the_backend_that_we_go_by_keeps_its_choice(monkeypatch, log):
+    others = [backend for backend in mxfp8._SUPPORTED_BACKENDS if backend.name != "TRITON_MXFP8"]
+    monkeypatch.setattr(mxfp8, "_SUPPORTED_BACKENDS", tuple(others))
+    with some_config():
+        assert mxfp8.select_mxfp8_moe_backend(moe_config())[1].__name__ == "MarlinExperts"
+    assert ["MXFP8 backends have changed" in line for line in log()] == [True]
+
+
+def test_settings_that_came_in_the_config_outlast_it(monkeypatch):
+    """vLLM checks the class again when it reloads weights, perhaps with no config current."""
+    monkeypatch.setenv("SM12X_PLUGIN", "0")
+    carried = VllmConfig(additional_config={"sm12x": {"ops": ["moe"], "named": True}})
+    with set_current_vllm_config(carried):
+        assert current_options() == Options(False, ("moe",), named=True)
+    assert current_options() == Options(False, ("moe",), named=True)
+    with set_current_vllm_config(VllmConfig()):
+        assert current_options() is None
 
 
 def test_another_variant_stands_in_for_one_that_fails_the_self_check(monkeypatch, log):
