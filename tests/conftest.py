@@ -2,6 +2,7 @@
 
 import importlib.util
 import os
+import tempfile
 
 import pytest
 import torch
@@ -19,6 +20,9 @@ if not ON_GPU:
     os.environ["TRITON_INTERPRET"] = "1"
 for variable in ("SM12X_PLUGIN", "SM12X_FORCE", "SM12X_OPS"):
     os.environ.pop(variable, None)
+# So that no test reads, or writes, the user's own tuning.
+_cache = tempfile.TemporaryDirectory()
+os.environ["SM12X_CACHE_DIR"] = _cache.name
 torch.set_num_threads(1)
 
 # A path named on the command line is collected regardless, and fails if it cannot run.
@@ -41,6 +45,21 @@ def tracing(monkeypatch):
     if not ON_GPU:
         monkeypatch.setattr(torch.cuda, "is_available", lambda: False)
     torch.compiler.reset()
+
+
+@pytest.fixture
+def cache(tmp_path, monkeypatch):
+    """An empty cache folder, and a function after which tuning is read as by a new process."""
+    from sm12x_plugin.common import device, tuning
+
+    def restart():
+        device.device_of.cache_clear()
+        tuning.load.cache_clear()
+
+    monkeypatch.setenv("SM12X_CACHE_DIR", str(tmp_path / "cache"))
+    restart()
+    yield restart
+    restart()
 
 
 def pytest_report_header():

@@ -8,8 +8,8 @@ from typing import Any, NamedTuple
 
 from sm12x_plugin.checkpoint.fields import CheckpointError
 from sm12x_plugin.checkpoint.model import Model, describe
+from sm12x_plugin.common.json_file import read_object
 
-MAX_CONFIG_BYTES = 16 * 2**20
 # The limit of the safetensors format.
 _MAX_HEADER_BYTES = 100_000_000
 _HUB_NAME = re.compile(r"(\w[\w.-]{0,95}/)?\w[\w.-]{0,95}(?<!\.json)", re.ASCII)
@@ -58,21 +58,10 @@ def stored_dtype(folder: Path, suffix: str) -> str | None:
 
 
 def _read(file: Path) -> dict[str, Any]:
-    def refuse(problem: str) -> CheckpointError:
-        return CheckpointError(f"{str(file)!r}: {problem}")
-
-    if not file.is_file():
-        raise refuse("not a regular file" if file.exists() else "no such file")
-    if file.stat().st_size > MAX_CONFIG_BYTES:
-        raise refuse(f"over the limit of {MAX_CONFIG_BYTES // 2**20} MiB for a config")
     try:
-        # Given bytes, json works out the encoding and drops a byte-order mark.
-        config = json.loads(file.read_bytes())
-    except (ValueError, RecursionError) as error:
-        raise refuse(f"not valid JSON ({error})") from error
-    if not isinstance(config, dict):
-        raise refuse("not a JSON object")
-    return config
+        return read_object(file)
+    except ValueError as error:
+        raise CheckpointError(f"{str(file)!r}: {error}") from error
 
 
 def _download(name: str) -> Path:

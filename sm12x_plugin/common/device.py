@@ -2,12 +2,13 @@
 
 import functools
 import warnings
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import torch
 import triton
 
 from sm12x_plugin.common.capability import Capability, emulates_fp8, has_fp8, is_sm12x
+from sm12x_plugin.common.tuning import UNTUNED, Tuning, load, path_for
 
 
 @dataclass(frozen=True)
@@ -22,6 +23,7 @@ class Device:
     # Left alone, ptxas spills a few registers so that one more program fits on an SM. That is
     # no gain where shared memory runs out first, and naming the hardware's limit stops it.
     gemm_registers: int | None = None
+    tuning: Tuning = UNTUNED
 
 
 # The interpreter follows the same plans as a card, less the instructions that it lacks.
@@ -38,6 +40,12 @@ def describe(capability: Capability, sm_count: int, triton_version: str) -> Devi
     )
 
 
+def allows(device: Device, block_scaled_mma: bool, registers: int | None) -> bool:
+    """Whether a plan may ask these of the device."""
+    has_mma = device.block_scaled_mma or not block_scaled_mma
+    return has_mma and (registers is None or 32 <= registers <= 255)
+
+
 def interpreting() -> bool:
     return bool(triton.knobs.runtime.interpret)
 
@@ -46,7 +54,7 @@ def interpreting() -> bool:
 def device_of(device: torch.device) -> Device:
     """Describe the GPU that holds a tensor, or raise if the kernels cannot run there."""
     if interpreting():
-        return INTERPRETER
+        return _with_tuning(INTERPRETER)
     if device.type != "cuda" or torch.version.hip:
         raise ValueError(
             f"x is on {device}; expected an NVIDIA GPU, or TRITON_INTERPRET=1 set before "
@@ -65,4 +73,9 @@ def device_of(device: torch.device) -> Device:
             "right but slower; Triton 3.8 uses the FP8 tensor cores.",
             stacklevel=2,
         )
-    return describe(capability, properties.multi_processor_count, triton.__version__)
+    return _with_tuning(describe(capability, properties.multi_processor_count, triton.__version__))
+
+
+def _with_tuning(device: Device) -> Device:
+    path = path_for(device.capability, device.sm_count, triton.__version__)
+    return replace(device, tuning=load(path))

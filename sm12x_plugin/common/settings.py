@@ -1,10 +1,12 @@
 """Every environment variable that the plugin reads."""
 
 import os
+from pathlib import Path
 
 PLUGIN = "SM12X_PLUGIN"
 FORCE = "SM12X_FORCE"
 OPS = "SM12X_OPS"
+CACHE_DIR = "SM12X_CACHE_DIR"
 
 ALL_OPS = ("moe", "linear")
 
@@ -17,6 +19,11 @@ def is_on(variable: str) -> bool:
     if value not in _ON + _OFF:
         raise ValueError(f"{variable} is {os.environ[variable]!r}; expected 1 or 0")
     return value in _ON
+
+
+def cache_folder() -> Path:
+    caches = os.environ.get("XDG_CACHE_HOME") or "~/.cache"
+    return Path(os.path.expanduser(os.environ.get(CACHE_DIR) or f"{caches}/sm12x-plugin"))
 
 
 def names_ops() -> bool:

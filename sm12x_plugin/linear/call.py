@@ -13,6 +13,12 @@ class Shape(NamedTuple):
     block: tuple[int, int] = (128, 128)
     groups: int = 1
 
+    @property
+    def name(self) -> str:
+        """Its key in tuning files."""
+        name = f"linear N={self.n} K={self.k} blocks={self.block[0]}x{self.block[1]}"
+        return f"{name} groups={self.groups}" if self.groups > 1 else name
+
 
 class Call(NamedTuple):
     x: torch.Tensor  # [T, G, K]

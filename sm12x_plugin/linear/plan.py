@@ -8,14 +8,16 @@ has a share of them.
 import functools
 from typing import NamedTuple
 
-from sm12x_plugin.common.device import Device
+from sm12x_plugin.common.device import Device, allows
 from sm12x_plugin.common.launch import ceil_div, next_power_of_2
 from sm12x_plugin.common.limits import MAX_LINEAR_ROWS
+from sm12x_plugin.common.schedules import Schedule, plan_at, plans_up_to, powers_of_2, with_tuning
 from sm12x_plugin.linear.call import Shape
 
 _MOST_PARTS = 16
 # Summing the parts takes another launch, which two parts do not earn back.
 _FEWEST_PARTS = 3
+_MOST_PARTIAL_BYTES = 64 * 2**20
 
 
 class Plan(NamedTuple):
@@ -44,20 +46,38 @@ class Plan(NamedTuple):
         """What stands in for this plan where the block-scaled MMA fails."""
         return self._replace(block_scaled_mma=False)
 
+    def is_sound(self, shape: Shape, device: Device, most_tokens: int) -> bool:
+        """Whether the kernels compute it rightly. It may still be too large for the card."""
+        return (
+            allows(device, self.block_scaled_mma, self.registers)
+            and self.lanes in powers_of_2(1, 32)
+            and self.m in powers_of_2(8 // self.lanes, 256 // self.lanes)
+            and self.n in powers_of_2(16 // self.lanes, 256 // self.lanes)
+            and self.k in powers_of_2(shape.block[1], 512)
+            and self.warps in powers_of_2(2, 16)
+            and self.stages in range(2, 9)
+            and self.parts in range(1, 2 * _MOST_PARTS + 1)
+            and self.band in range(1, 65)
+            and (self.parts == 1 or 4 * self.parts * most_tokens * shape.n <= _MOST_PARTIAL_BYTES)
+        )
+
+    def stage_bytes(self, shape: Shape) -> int:
+        """The operands that the kernel keeps in flight: a floor on its shared memory."""
+        has_pipeline = self.span(shape.k) > self.k * self.lanes
+        return has_pipeline * (self.stages - 1) * self.k * self.lanes * (self.m + self.n)
+
 
 def plan_for(shape: Shape, tokens: int, device: Device) -> Plan:
-    return next(plan for most, plan in schedule(shape, device) if tokens <= most)
+    return plan_at(schedule(shape, device), tokens)
 
 
 def reachable_plans(shape: Shape, device: Device, tokens: int | None = None) -> list[Plan]:
     """For batches of up to `tokens`."""
-    plans = [plan for _, plan in schedule(shape, device)]
-    return plans[: plans.index(plan_for(shape, tokens or MAX_LINEAR_ROWS, device)) + 1]
+    return plans_up_to(schedule(shape, device), tokens)
 
 
 @functools.cache
-def schedule(shape: Shape, device: Device) -> tuple[tuple[int, Plan], ...]:
-    """Each plan, after the most tokens that it serves, in rising order."""
+def schedule(shape: Shape, device: Device) -> Schedule[Plan]:
     single, wide = _single_token(shape), _wide(shape)
     # The wide tile takes over once it gives each SM a program and a half.
     too_few = max(128, 3 * device.sm_count * wide.m // (2 * _strips(shape, wide.n)))
@@ -73,7 +93,7 @@ def schedule(shape: Shape, device: Device) -> tuple[tuple[int, Plan], ...]:
         unlimited = device.capability == (8, 9)
         registers = None if unlimited else device.gemm_registers or plan.registers
         plans[plan._replace(registers=registers, block_scaled_mma=device.block_scaled_mma)] = most
-    return tuple((most, plan) for plan, most in plans.items())
+    return with_tuning(tuple((most, plan) for plan, most in plans.items()), shape, device)
 
 
 def _single_token(shape: Shape) -> Plan:

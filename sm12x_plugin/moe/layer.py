@@ -25,6 +25,14 @@ class Shape(NamedTuple):
     # Two e2m1 weights a byte: MXFP4.
     packed: bool = False
 
+    @property
+    def name(self) -> str:
+        """Its key in tuning files."""
+        name = f"moe E={self.experts} k={self.top_k} H={self.hidden} I={self.inner}"
+        name += f" blocks={self.block[0]}x{self.block[1]}" if self.block else ""
+        name += f" of={self.global_experts}" if self.global_experts else ""
+        return f"{name} packed" if self.packed else name
+
 
 class Activation(NamedTuple):
     name: str = "silu"

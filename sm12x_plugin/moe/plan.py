@@ -3,8 +3,10 @@
 import functools
 from typing import NamedTuple
 
-from sm12x_plugin.common.device import Device
-from sm12x_plugin.common.limits import MAX_ROUTES
+from sm12x_plugin.common.device import Device, allows
+from sm12x_plugin.common.launch import ceil_div, next_power_of_2
+from sm12x_plugin.common.limits import MAX_ROUTES, MX_BLOCK
+from sm12x_plugin.common.schedules import Schedule, plan_at, plans_up_to, with_tuning
 from sm12x_plugin.moe.layer import Shape
 from sm12x_plugin.moe.tiles import Tile, ladder, plain_mx_tiles
 
@@ -30,19 +32,51 @@ class Plan(NamedTuple):
             return plan._replace(gate_up=gate_up, down=down)
         return plan
 
+    def is_sound(self, shape: Shape, device: Device, most_tokens: int) -> bool:
+        """Whether the kernels compute it rightly. It may still be too large for the card."""
+        tiles, mx = (self.gate_up, self.down), shape.block == MX_BLOCK
+        if not (
+            allows(device, self.block_scaled_mma, self.registers)
+            and all(tile.is_sound(mx, self.block_scaled_mma) for tile in tiles)
+            and self.gate_up.sweep == 1
+        ):
+            return False
+        if not self.decode:
+            whole_sweeps = ceil_div(shape.hidden, self.down.n) % self.down.sweep == 0
+            return whole_sweeps and min(tile.n for tile in tiles) >= 16
+        return (
+            next_power_of_2(shape.top_k) <= self.down.m
+            and all(tile.weights_first and tile.sweep == tile.band == 1 for tile in tiles)
+            # These kernels' offsets into the activations are 32-bit.
+            and most_tokens * max(shape.hidden, shape.top_k * shape.inner) < 2**31
+        )
+
+    def stage_bytes(self, shape: Shape) -> int:
+        """The operands that the hungrier kernel keeps in flight: a floor on its shared memory."""
+        lanes, slots = (self.gate_up.m, next_power_of_2(shape.top_k)) if self.decode else (1, 1)
+        return max(
+            (tile.stages - 1)
+            * tile.k
+            * (tile.m + stacked * tile.n // (2 if shape.packed else 1))
+            # A loop of one step has no pipeline.
+            * (columns > tile.k * dealt)
+            for tile, stacked, dealt, columns in (
+                (self.gate_up, lanes, lanes, shape.hidden),
+                (self.down, slots, 1, shape.inner),
+            )
+        )
+
 
 def plan_for(shape: Shape, tokens: int, device: Device) -> Plan:
-    return next(plan for most, plan in schedule(shape, device) if tokens <= most)
+    return plan_at(schedule(shape, device), tokens)
 
 
 def reachable_plans(shape: Shape, device: Device) -> list[Plan]:
-    return [plan for _, plan in schedule(shape, device)]
+    return plans_up_to(schedule(shape, device))
 
 
 @functools.cache
-def schedule(shape: Shape, device: Device) -> tuple[tuple[int, Plan], ...]:
-    """Each plan, after the most tokens that it serves, in rising order."""
-
+def schedule(shape: Shape, device: Device) -> Schedule[Plan]:
     def tokens_at(routes_per_expert: float) -> int:
         experts = shape.global_experts or shape.experts
         return int(min(MAX_ROUTES, routes_per_expert * experts / shape.top_k))
@@ -58,4 +92,4 @@ def schedule(shape: Shape, device: Device) -> tuple[tuple[int, Plan], ...]:
         if most > (plans[-1][0] if plans else 0):
             plan = Plan(decode, *tiles, device.block_scaled_mma, device.gemm_registers)
             plans.append((most, plan))
-    return tuple(plans)
+    return with_tuning(tuple(plans), shape, device)

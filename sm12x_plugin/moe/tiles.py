@@ -10,6 +10,7 @@ from typing import NamedTuple
 from sm12x_plugin.common.device import Device
 from sm12x_plugin.common.launch import ceil_div, next_power_of_2
 from sm12x_plugin.common.limits import MX_BLOCK
+from sm12x_plugin.common.schedules import powers_of_2
 from sm12x_plugin.moe.layer import Shape
 
 _LONGEST_SWEEP = 8
@@ -30,6 +31,24 @@ class Tile(NamedTuple):
     @property
     def weights_first(self) -> bool:
         return self.m < 64
+
+    def is_sound(self, mx: bool, block_scaled_mma: bool) -> bool:
+        if not (
+            self.m in powers_of_2(1, 256)
+            and self.n in powers_of_2(8, 256)
+            and self.k in powers_of_2(32, 512)
+            and self.warps in powers_of_2(2, 16)
+            and self.stages in range(2, 9)
+            and self.sweep in range(1, 65)
+            and self.band in range(1, 65)
+            and self.groups in ((4, 8, 16) if mx else (1,))
+        ):
+            return False
+        if not mx:
+            return self.m >= 8
+        # The plain MMA gives each group of a row a column, in its narrow operand.
+        rows_fit = self.m >= 8 if block_scaled_mma else self.m >= 2 and self.weights_first
+        return rows_fit and self.groups * MX_BLOCK[1] <= self.k
 
 
 # The most routes an expert that it serves, the gate/up tile and the down tile.

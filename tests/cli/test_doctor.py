@@ -9,8 +9,9 @@ from pathlib import Path
 import pytest
 import torch
 
-from sm12x_plugin.checkpoint import files
+
 from sm12x_plugin.cli import main
+from sm12x_plugin.common import json_file
 from sm12x_plugin.doctor import machine
 from sm12x_plugin.engines import hooks
 from sm12x_plugin.engines.sglang import selection
@@ -156,7 +157,7 @@ def test_a_name_on_the_hub(tmp_path):
 
 def too_large(path):
     with path.open("wb") as file:
-        file.truncate(files.MAX_CONFIG_BYTES + 1)
+        file.truncate(json_file.MAX_BYTES + 1)
 
 
 def with_fields(**fields):
