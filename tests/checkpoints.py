@@ -7,25 +7,11 @@ import torch
 import torch.nn.functional as F
 
 from sm12x_plugin.common.scales import E2M1_VALUES, FP8, FP8_MAX
+from sm12x_plugin.engines.stand_in import compressed_tensors
 
 VOCABULARY = 512
 _HIDDEN, _RANK, _HEADS, _EXPERTS, _INNER, _LAYERS = 1024, 512, 16, 32, 256, 3
 _NOPE, _ROPE, _VALUE = 128, 64, 128
-
-
-def compressed_tensors(weights, inputs, dynamic=True):
-    fp8 = {"num_bits": 8, "type": "float", "symmetric": True}
-    group = {
-        "targets": ["Linear"],
-        "weights": {**fp8, "strategy": weights, "dynamic": False},
-        "input_activations": {**fp8, "strategy": inputs, "dynamic": dynamic},
-    }
-    return {
-        "quant_method": "compressed-tensors",
-        "format": "float-quantized",
-        "config_groups": {"group_0": group},
-        "ignore": ["lm_head"],
-    }
 
 
 QUANTIZATION_CONFIGS = {

@@ -2,7 +2,8 @@
 
 import json
 
-from tests.checkpoints import QUANTIZATION_CONFIGS, compressed_tensors, write_config
+from sm12x_plugin.engines.stand_in import compressed_tensors
+from tests.checkpoints import QUANTIZATION_CONFIGS, write_config
 
 _BLOCK = QUANTIZATION_CONFIGS["block"]
 _UE8M0 = _BLOCK | {"scale_fmt": "ue8m0"}
@@ -86,25 +87,6 @@ CHANGES = {name: {"quantization_config": config} for name, config in _QUANTIZED.
 
 def write_format(folder, name, **changes):
     return write_config(folder / name, None, **CHANGES[name] | changes)
-
-
-def expert_tensors(whole, name, layer):
-    """As a checkpoint stores them: (the engine's parameter, tensor, shard, expert)."""
-    import torch
-
-    parameters = dict(layer.named_parameters())
-    for matrix, weights, scales in [
-        ("w13", whole.w13, whole.w13_scale),
-        ("w2", whole.w2, whole.w2_scale),
-    ]:
-        if name == "v4-flash":
-            weights, scales = weights.view(torch.int8), scales.view(torch.float8_e8m0fnu)
-        for stack, kinds in [(weights, ("", "_packed")), (scales, ("_scale", "_scale_inv"))]:
-            (parameter,) = parameters.keys() & {f"{matrix}_weight{kind}" for kind in kinds}
-            for expert, tensor in enumerate(stack):
-                shards = ("w1", "w3") if matrix == "w13" else ("w2",)
-                for shard, part in zip(shards, tensor.chunk(len(shards)), strict=True):
-                    yield parameter, part, shard, expert
 
 
 def write_wo_a(folder, dtype):

@@ -4,8 +4,6 @@ import torch
 
 import sm12x_plugin
 from sm12x_plugin.common.device import describe, device_of
-from sm12x_plugin.common.reference import to_fp8
-from sm12x_plugin.common.scales import FP8, FP8_MAX
 from sm12x_plugin.linear import synthetic
 from sm12x_plugin.linear.execute import execute
 from sm12x_plugin.linear.plan import reachable_plans
@@ -20,22 +18,7 @@ def exact_call(shape, tokens, dtype=torch.bfloat16, seed=0, **pattern):
 
 
 def normal_call(shape, tokens, dtype=torch.bfloat16, seed=0):
-    """Normal values that keep unit variance, and scales that use their whole mantissa."""
-    pattern, generator = synthetic.outline(shape), seeded(seed)
-
-    def normal(size):
-        return torch.randn(size, generator=generator, device=DEVICE)
-
-    x, x_scale = normal((tokens, shape.groups, shape.k)), None
-    if dtype == FP8:
-        x, x_scale = to_fp8(x, shape.block[1])
-    scale = torch.rand(pattern.weight_scale.shape, generator=generator, device=DEVICE) + 0.5
-    return pattern._replace(
-        x=x.to(dtype).contiguous(),
-        x_scale=x_scale,
-        weight=normal(pattern.weight.shape).mul_(FP8_MAX / 4).clamp_(-FP8_MAX, FP8_MAX).to(FP8),
-        weight_scale=scale / (FP8_MAX / 4 * shape.k**0.5),
-    )
+    return synthetic.normal_call(shape, tokens, seeded(seed), dtype)
 
 
 def arguments(call):

@@ -1,15 +1,14 @@
 """Takes real SGLang through its start-up, as far as it goes without a card."""
 
-import contextlib
 import logging.handlers
 import os
 from typing import NamedTuple
 from unittest import mock
 
+from sm12x_plugin.engines.sglang import standalone
 from tests.engines.processes import or_error
 
 WO_A = "SGLANG_OPT_FP8_WO_A_GEMM"
-_until_exit = contextlib.ExitStack()
 
 
 class Launch(NamedTuple):
@@ -26,16 +25,6 @@ class Outcome(NamedTuple):
     log: list
 
 
-def resolve(folder, *flags):
-    from sglang.srt.plugins import load_plugins
-    from sglang.srt.server_args import prepare_server_args
-
-    load_plugins()
-    server_args = prepare_server_args(["--model-path", str(folder), *flags])
-    server_args.resolve_once()
-    return server_args
-
-
 def launch_each(launches):
     """An Outcome for each Launch, by the same keys."""
     from sglang.srt.environ import envs
@@ -50,7 +39,7 @@ def launch_each(launches):
         lines.flush()
         getattr(envs, WO_A).clear()
         with mock.patch.dict(os.environ, launch.environment):
-            result = or_error(resolve, launch.folder, *launch.flags.split())
+            result = or_error(standalone.resolve, launch.folder, *launch.flags.split())
             failed = isinstance(result, str)
             resolved = {} if failed else result.resolved_dict()
             outcomes[name] = Outcome(
@@ -65,17 +54,5 @@ def launch_each(launches):
 
 def become_scheduler(folder, *flags):
     """Needs no fake: the GPU tests use it too."""
-    # A scheduler has imported the layers by the time that it loads plugins.
-    import sglang.srt.layers.moe.moe_runner.triton_utils.fused_moe
-    import sglang.srt.layers.quantization  # noqa: F401
-    from sglang.srt.layers.moe.utils import initialize_moe_config
-    from sglang.srt.layers.quantization import fp4_utils, fp8_utils
-    from sglang.srt.runtime_context import get_parallel, publish
-
     with mock.patch.dict(os.environ):
-        publish(resolve(folder, *flags), role="test")
-    # One rank has no group. SGLang's kernel asks for it, for symmetric memory that is off.
-    _until_exit.enter_context(get_parallel().override(tp_group=None))
-    initialize_moe_config()
-    fp8_utils.initialize_fp8_gemm_config()
-    fp4_utils.initialize_fp4_gemm_config()
+        standalone.become_scheduler(folder, *flags)

@@ -3,55 +3,21 @@
 import tempfile
 from pathlib import Path
 
-import torch
 from sglang.srt.layers.moe.moe_runner import MoeRunner, MoeRunnerConfig
 from sglang.srt.layers.moe.moe_runner.triton import TritonMoeQuantInfo
 from sglang.srt.layers.moe.token_dispatcher.standard import StandardDispatchOutput
 from sglang.srt.layers.moe.topk import StandardTopKOutput
 from sglang.srt.layers.moe.utils import MoeRunnerBackend
 
-from tests.formats import expert_tensors, write_format
+from sm12x_plugin.engines.sglang import standalone
+from tests.formats import write_format
 
 
 def load(whole, name, top_k=2, rank=0, ranks=1, **options):
     """One rank's FusedMoE. `name` is one of `tests.formats.CHANGES`."""
-    from sglang.srt.configs.load_config import LoadConfig
-    from sglang.srt.configs.model_config import ModelConfig
-    from sglang.srt.layers.moe.fused_moe_triton import FusedMoE
-    from sglang.srt.model_loader.loader import _get_quantization_config
-    from sglang.srt.runtime_context import get_parallel
-
     with tempfile.TemporaryDirectory() as root:
-        model = ModelConfig(str(write_format(Path(root), name)))
-        quantization = _get_quantization_config(model, LoadConfig())
-    parallel = dict(moe_ep_size=1, moe_ep_rank=0)
-    for group in ("tp", "attn_tp", "moe_tp"):
-        parallel |= {f"{group}_size": ranks, f"{group}_rank": rank}
-    count, _, hidden, inner, *_ = whole.shape(top_k)
-    with get_parallel().override(**parallel):
-        with torch.device(whole.w2.device):
-            layer = FusedMoE(
-                num_experts=count,
-                hidden_size=hidden,
-                intermediate_size=inner,
-                layer_id=1,
-                top_k=top_k,
-                params_dtype=torch.bfloat16,
-                quant_config=quantization,
-                prefix="model.layers.1.mlp.experts",
-                swiglu_limit=whole.activation.limit,
-                **options,
-            )
-        for parameter, tensor, shard, expert in expert_tensors(whole, name, layer):
-            layer.weight_loader(getattr(layer, parameter), tensor, parameter, shard, expert)
-        layer.quant_method.process_weights_after_loading(layer)
-    return layer
-
-
-def forward(layer, batch):
-    routing = StandardTopKOutput(batch.topk_weights, batch.topk_ids, None)
-    dispatched = StandardDispatchOutput(batch.x.clone(), None, routing)
-    return layer.quant_method.apply(layer, dispatched).hidden_states
+        quantization = standalone.quantization_of(write_format(Path(root), name))
+    return standalone.load_experts(quantization, whole, top_k, rank, ranks, **options)
 
 
 def runner_for(layer, top_k, quant=(), **config):

@@ -1,16 +1,13 @@
 """Ask real vLLM to build and load a linear layer."""
 
 from types import SimpleNamespace
-from unittest import mock
 
 import torch
 from transformers import DeepseekV3Config
-from vllm.config import CompilationConfig, KernelConfig, VllmConfig, set_current_vllm_config
-from vllm.distributed import parallel_state
-from vllm.model_executor.layers.linear import ReplicatedLinear
+from vllm.config import CompilationConfig, KernelConfig, VllmConfig
 from vllm.model_executor.layers.quantization import get_quantization_config
-from vllm.utils.torch_utils import set_default_torch_dtype
 
+from sm12x_plugin.engines.vllm import standalone
 from tests.conftest import ON_GPU
 from tests.formats import CHANGES
 from tests.layers import DEVICE
@@ -27,33 +24,9 @@ def load(call, checkpoint="block", backend="auto", before_processing=lambda laye
     config.model_config = SimpleNamespace(
         dtype=torch.bfloat16, hf_config=hf_config, hf_text_config=hf_config
     )
-    with (
-        set_current_vllm_config(config),
-        set_default_torch_dtype(torch.bfloat16),
-        DEVICE,
-        _one_rank(),
-    ):
-        layer = ReplicatedLinear(
-            call.shape.k,
-            call.shape.n,
-            bias=call.bias is not None,
-            return_bias=False,
-            quant_config=get_quantization_config(options["quant_method"]).from_config(
-                dict(options)
-            ),
-            prefix="proj",
-            disable_tp=True,
-        )
-        for name, parameter in layer.named_parameters():
-            parameter.weight_loader(parameter, getattr(call, name.removesuffix("_inv"))[0])
+    quantization = get_quantization_config(options["quant_method"]).from_config(dict(options))
+    with standalone.as_worker(config), DEVICE:
+        layer = standalone.fill_linear(quantization, call)
         before_processing(layer)
         layer.quant_method.process_weights_after_loading(layer)
     return layer
-
-
-def _one_rank():
-    return mock.patch.object(parallel_state, "_TP", SimpleNamespace(rank_in_group=0, world_size=1))
-
-
-def kernel_of(layer):
-    return getattr(layer, "scheme", layer.quant_method).fp8_linear

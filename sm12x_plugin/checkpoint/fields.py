@@ -48,6 +48,13 @@ class Fields:
         _expect(all(map(_is_count, values)), name, value, "a whole number")
         return max(values) or None
 
+    def number(self, name: str) -> float | None:
+        """Zero is as good as none."""
+        value = self.get(name)
+        is_number = type(value) in (int, float) and 0 <= value < _LARGEST_COUNT
+        _expect(value is None or is_number, name, value, "a positive number")
+        return float(value) if value else None
+
     def pair(self, name: str) -> tuple[int, int] | None:
         value = self.get(name)
         if value is None:

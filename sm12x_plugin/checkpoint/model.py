@@ -6,6 +6,14 @@ from typing import Any, NamedTuple
 from sm12x_plugin.checkpoint.fields import CheckpointError, Fields
 from sm12x_plugin.checkpoint.formats import Scheme, schemes_of
 
+_OP_ACTIVATIONS = {
+    "silu": "silu",
+    "swish": "silu",
+    "gelu": "gelu",
+    "gelu_tanh": "gelu_tanh",
+    "gelu_pytorch_tanh": "gelu_tanh",
+}
+
 
 class Experts(NamedTuple):
     scheme: Scheme
@@ -13,6 +21,11 @@ class Experts(NamedTuple):
     top_k: int
     inner: int
     activation: str
+
+    @property
+    def op_activation(self) -> str | None:
+        """The MoE op's name for the activation, if it has it."""
+        return _OP_ACTIVATIONS.get(self.activation)
 
 
 class Model(NamedTuple):
@@ -27,6 +40,8 @@ class Model(NamedTuple):
     experts: Experts | None
     # Sparse attention, as in DeepSeek-V3.2 and V4.
     has_indexer: bool
+    # For what only some commands need, so that an odd value there stops no other.
+    config: Fields
 
 
 def describe(config: Mapping[str, Any], modelopt: Mapping[str, Any] | None = None) -> Model:
@@ -50,6 +65,7 @@ def describe(config: Mapping[str, Any], modelopt: Mapping[str, Any] | None = Non
         mlp_widths=_mlp_widths(fields, experts),
         experts=experts,
         has_indexer=fields.get("index_topk") is not None,
+        config=fields,
     )
 
 

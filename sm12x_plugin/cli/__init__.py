@@ -4,7 +4,7 @@ import argparse
 from collections.abc import Sequence
 
 from sm12x_plugin import __version__
-from sm12x_plugin.cli import check, doctor
+from sm12x_plugin.cli import bench, check, doctor, tune
 
 
 def main(argv: Sequence[str] | None = None) -> int:
@@ -14,7 +14,11 @@ def main(argv: Sequence[str] | None = None) -> int:
     summary = "compare the kernels with the reference, on the GPU or else in the interpreter"
     command = commands.add_parser("check", help=summary, description=summary)
     command.set_defaults(run=lambda _: check.run())
-    summary = "say which kernels will serve a model on a card, and what may go wrong"
-    doctor.configure(commands.add_parser("doctor", help=summary, description=summary))
+    for name, module, summary in (
+        ("doctor", doctor, "say which kernels will serve a model on a card, and what may go wrong"),
+        ("bench", bench, "time the kernels on this GPU, beside the engine's and the floor"),
+        ("tune", tune, "find the fastest plans for a model on this GPU, for a server to use"),
+    ):
+        module.configure(commands.add_parser(name, help=summary, description=summary))
     arguments = parser.parse_args(argv)
     return int(arguments.run(arguments))

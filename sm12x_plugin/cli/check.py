@@ -6,8 +6,6 @@ Imports wait for `run`, because Triton reads TRITON_INTERPRET as it is imported.
 import os
 from functools import partial
 
-from sm12x_plugin.common.capability import has_fp8
-
 # Experts, top-k, hidden size and intermediate size.
 _DEEPSEEK_V3_AT_TP8 = (256, 8, 7168, 256)
 _SMALL = (4, 2, 256, 64)
@@ -16,20 +14,10 @@ _LINEAR = {"linear": (2112, 7168), "linear-narrow": (512, 7168), "linear-grouped
 _SMALL_LINEAR = {"linear": (72, 384), "linear-grouped": (64, 256)}
 
 
-def _why_not_the_gpu() -> str | None:
-    import torch
-
-    if os.environ.get("TRITON_INTERPRET") == "1":
-        return "TRITON_INTERPRET=1"
-    if not torch.cuda.is_available() or torch.version.hip:
-        return "no NVIDIA GPU found"
-    if not has_fp8(torch.cuda.get_device_capability()):
-        return f"{torch.cuda.get_device_name()} has no FP8"
-    return None
-
-
 def run() -> int:
-    reason = _why_not_the_gpu()
+    from sm12x_plugin.measure.card import why_not_the_gpu
+
+    reason = why_not_the_gpu()
     os.environ["TRITON_INTERPRET"] = "1" if reason else "0"
 
     import torch

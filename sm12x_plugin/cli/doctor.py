@@ -6,16 +6,15 @@ import re
 import sys
 
 from sm12x_plugin.checkpoint import files
+from sm12x_plugin.cli import options
 from sm12x_plugin.doctor import machine, report, text
 from sm12x_plugin.policy.ops import Options
-
-_MOST_RANKS = 4096
 
 
 def configure(parser: argparse.ArgumentParser) -> None:
     add = parser.add_argument
-    add("model", nargs="?", metavar="MODEL", help="a folder, a config.json or a Hugging Face name")
-    add("--tp", type=_ranks, default=1, metavar="N", help="the tensor parallel size (default 1)")
+    add("model", nargs="?", metavar="MODEL", help=options.MODEL_HELP)
+    options.add_ranks(parser, 1)
     add(
         "--gpu",
         type=_card,
@@ -29,21 +28,15 @@ def configure(parser: argparse.ArgumentParser) -> None:
 
 def run(arguments: argparse.Namespace) -> int:
     try:
-        options = Options.from_environment()
+        wanted = Options.from_environment()
         checkpoint = None if arguments.model is None else files.load(arguments.model)
     except ValueError as error:
         print(f"sm12x doctor: {error}", file=sys.stderr)
         return 1
     cards = arguments.gpu or machine.find_cards()
-    found = report.build(checkpoint, arguments.tp, cards, machine.find_software(), options)
+    found = report.build(checkpoint, arguments.tp, cards, machine.find_software(), wanted)
     print(json.dumps(found, indent=2) if arguments.json else text.render(found).rstrip())
     return 0
-
-
-def _ranks(value: str) -> int:
-    if not (re.fullmatch(r"[0-9]{1,4}", value) and 1 <= int(value) <= _MOST_RANKS):
-        raise argparse.ArgumentTypeError(f"{value!r} is not a number from 1 to {_MOST_RANKS}")
-    return int(value)
 
 
 def _card(value: str) -> machine.Card:

@@ -9,6 +9,7 @@ from importlib import metadata
 from pathlib import Path
 from typing import NamedTuple
 
+from sm12x_plugin.common import tuning
 from sm12x_plugin.common.capability import Capability
 from sm12x_plugin.policy.deployment import Software
 
@@ -18,6 +19,8 @@ DISTRIBUTIONS = ("torch", "triton", "vllm", "sglang", "flashinfer-python", "flas
 class Card(NamedTuple):
     name: str
     capability: Capability
+    # Not known of a card that is only asked about.
+    sm_count: int | None = None
 
 
 def find_cards() -> list[Card]:
@@ -26,10 +29,16 @@ def find_cards() -> list[Card]:
 
     if torch.version.hip or not torch.cuda.is_available():
         return []
-    return [
-        Card(torch.cuda.get_device_name(index), torch.cuda.get_device_capability(index))
-        for index in range(torch.cuda.device_count())
-    ]
+    found = map(torch.cuda.get_device_properties, range(torch.cuda.device_count()))
+    return [Card(card.name, (card.major, card.minor), card.multi_processor_count) for card in found]
+
+
+def find_tuning(card: Card) -> tuning.Tuning:
+    if card.sm_count is None:
+        return tuning.UNTUNED
+    import triton  # Its distribution's version may have a suffix that this lacks.
+
+    return tuning.load(tuning.path_for(card.capability, card.sm_count, triton.__version__))
 
 
 def find_software() -> Software:

@@ -8,8 +8,9 @@ from typing import Any
 from sm12x_plugin import __version__
 from sm12x_plugin.checkpoint.files import Checkpoint
 from sm12x_plugin.common.capability import dotted
+from sm12x_plugin.common.tuning import Tuning
 from sm12x_plugin.doctor import traps
-from sm12x_plugin.doctor.machine import DISTRIBUTIONS, Card
+from sm12x_plugin.doctor.machine import DISTRIBUTIONS, Card, find_tuning
 from sm12x_plugin.engines import hooks
 from sm12x_plugin.engines.sglang import forecast as sglang
 from sm12x_plugin.engines.vllm import forecast as vllm
@@ -29,10 +30,11 @@ def build(
     options: Options,
 ) -> Report:
     """Covers the engines that are installed, or both if neither is."""
-    capabilities = list(dict.fromkeys(card.capability for card in cards))
+    tunings = {card.capability: find_tuning(card) for card in cards}
+    capabilities = list(tunings)
     deployments = [
-        Deployment(checkpoint, ranks, capability, software, options)
-        for capability in capabilities
+        Deployment(checkpoint, ranks, capability, software, options, tuning)
+        for capability, tuning in tunings.items()
         if checkpoint
     ]
     installed = [engine for engine in _ENGINES if engine.PACKAGE in software.versions]
@@ -42,6 +44,7 @@ def build(
         | {name: software.versions.get(name) for name in DISTRIBUTIONS}
         | {"nvcc": software.nvcc and dotted(software.nvcc)},
         "model": checkpoint and _model(checkpoint, ranks),
+        "tuning": [_tuning(tuning) for tuning in tunings.values() if tuning.path],
         "traps": _traps(traps.of_machine(capabilities, software)),
         "engines": {
             engine.PACKAGE: _engine(engine, checkpoint, ranks, deployments, software)
@@ -67,6 +70,11 @@ def _model(checkpoint: Checkpoint, ranks: int) -> Report:
             "intermediate_size": experts.inner,
         },
     }
+
+
+def _tuning(tuning: Tuning) -> Report:
+    peers = {key: peer._asdict() for key, peer in tuning.faster_peers.items()}
+    return {"file": str(tuning.path), "shapes": list(tuning.plans), "faster_peers": peers}
 
 
 def _engine(

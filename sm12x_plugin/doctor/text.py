@@ -21,6 +21,11 @@ def _lines(report: Report) -> Iterator[str]:
             rows.insert(0, ["moe", f"{moe['format']}; {shape.format_map(moe)}"])
         title = "Model: {architecture} in {dtype}, TP {tensor_parallel_size}".format_map(model)
         yield from _section(title, rows)
+    for tuning in report["tuning"]:
+        rows = [[shape, "tuned"] for shape in tuning["shapes"]]
+        for key, peer in tuning["faster_peers"].items():
+            rows.append([key, "{kernel} was {speedup:.2f}x as fast".format_map(peer)])
+        yield from _section(f"Tuning in {tuning['file']}", rows)
     yield from _section("Traps", _traps(report["traps"]))
     for engine in report["engines"].values():
         yield from _engine(engine)

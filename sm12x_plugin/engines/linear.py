@@ -9,16 +9,19 @@ from sm12x_plugin.linear.call import Call
 from sm12x_plugin.linear.execute import execute
 from sm12x_plugin.linear.validate import validate
 from sm12x_plugin.policy.ops import MOST_TOKENS_BEFORE_HANDOVER
+from sm12x_plugin.policy.rivals import Rival
 
 
 def try_linear(
-    trust: Trust, call: Call, dtype: torch.dtype, hands_over: bool
+    trust: Trust, call: Call, dtype: torch.dtype, rival: Rival | None
 ) -> torch.Tensor | None:
     """The layer's output, or None if the engine's own kernel is to compute it.
 
-    `hands_over` says that the engine has a native one. That gets the large batches, and those
-    outside a CUDA graph: there a launch from Python costs more than our kernel saves.
+    `rival` is that kernel. A native one gets the large batches, and those outside a CUDA graph:
+    there a launch from Python costs more than our kernel saves. One that was measured faster
+    gets them all. That is decided here, inside the op, so no compiled graph depends on it.
     """
+    hands_over = rival is not None and rival.is_native
     x, weight = call.x, call.weight
     if hands_over and x.numel() > MOST_TOKENS_BEFORE_HANDOVER * weight.shape[-1]:
         return None
@@ -37,6 +40,9 @@ def try_linear(
     if out.numel() == 0:
         return out
     call = call.as_grouped()
+    if rival and trust.leaves_to(rival, call.shape.name, x.device):
+        trust.layers_seen.add(layer)
+        return None
     rows = out.view(*call.x.shape[:2], -1)
     plan = trust.linear_plan(call, rows, MOST_TOKENS_BEFORE_HANDOVER if hands_over else None)
     trust.layers_seen.add(layer)

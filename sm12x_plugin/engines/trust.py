@@ -7,7 +7,7 @@ from dataclasses import dataclass, field
 import torch
 
 from sm12x_plugin.common import settings
-from sm12x_plugin.common.device import device_of
+from sm12x_plugin.common.device import Device, device_of
 from sm12x_plugin.common.limits import MX_BLOCK
 from sm12x_plugin.common.verdict import Audit, Plan
 from sm12x_plugin.engines.log import Log
@@ -19,6 +19,8 @@ from sm12x_plugin.moe import execute as moe_execute
 from sm12x_plugin.moe import layer as moe_layer
 from sm12x_plugin.moe import plan as moe_plan
 from sm12x_plugin.moe import selfcheck as moe_selfcheck
+from sm12x_plugin.policy.ops import Options
+from sm12x_plugin.policy.rivals import Rival
 
 
 def cannot_run_mx(why: object) -> RuntimeError:
@@ -36,15 +38,25 @@ class Trust:
     # What the log calls our kernels in this engine, and the engine's own.
     ours: str
     theirs: str
+    options: Callable[[], Options | None] = Options.if_enabled
     # By call signature, so that a model's identical layers are checked once.
     checked: dict[Hashable, dict[Plan, Plan]] = field(default_factory=dict)
     # A cheaper key than the signature, for calls that go to the engine once they are checked.
     layers_seen: set[Hashable] = field(default_factory=set)
 
+    def leaves_to(self, rival: Rival, layer: str, device: torch.device) -> bool:
+        """Whether tuning found the engine's kernel the faster. The log then says so."""
+        tuning = device_of(device).tuning
+        options = self.options() if tuning.faster_peers else None
+        if problem := options and rival.problem(layer, tuning, options):
+            self.log(logging.INFO, f"{self.theirs} runs this layer: {problem}")
+        return bool(problem)
+
     def moe_plan(self, layer: moe_layer.Layer, batch: moe_layer.Batch) -> moe_plan.Plan | None:
         """The engine has no kernel for MX weights in our layout, so for them it is never None."""
 
         def check() -> dict[Plan, Plan]:
+            self._note_tuning(shape.name, device)
             audit = moe_selfcheck.audit(layer, batch)
             sizes = f"E={shape.experts}, H={shape.hidden}, I={shape.inner}"
             if shape.block != MX_BLOCK:
@@ -71,15 +83,18 @@ class Trust:
         """Variants that serve only batches over `most_tokens` are neither built nor checked."""
 
         def check() -> dict[Plan, Plan]:
+            self._note_tuning(call.shape.name, device)
             n, k, block, groups = call.shape
             grouped = f"{groups} groups, " if groups > 1 else ""
             which = f"FP8 linear ({grouped}N={n}, K={k}, blocks of {block[0]}x{block[1]})"
             when = f" in CUDA graphs of up to {most_tokens} tokens" if most_tokens else ""
-            audit = linear_selfcheck.audit(call, out.dtype, most_tokens)
+            plans = linear_plan.reachable_plans(call.shape, device, most_tokens)
+            audit = linear_selfcheck.audit(call, out.dtype, plans)
             return self._report(which, audit, self.theirs, when)
 
+        device = device_of(out.device)
         trusted = self._trusted((linear_execute.signature(call, out), most_tokens), out, check)
-        return trusted.get(linear_plan.plan_for(call.shape, len(out), device_of(out.device)))
+        return trusted.get(linear_plan.plan_for(call.shape, len(out), device))
 
     def _trusted(
         self, key: Hashable, x: torch.Tensor, check: Callable[[], dict[Plan, Plan]]
@@ -91,6 +106,10 @@ class Trust:
                 return {}
             self.checked[key] = check()
         return self.checked[key]
+
+    def _note_tuning(self, shape: str, device: Device) -> None:
+        if shape in device.tuning.plans:
+            self.log(logging.INFO, f"{shape} was tuned; its plans are in {device.tuning.path}")
 
     def _report(self, which: str, audit: Audit, stand_in: str, when: str = "") -> dict[Plan, Plan]:
         verdicts, trusted = audit

@@ -16,12 +16,12 @@ from sm12x_plugin.linear.synthetic import exact_call
 def audit(
     call: Call,
     dtype: torch.dtype,
-    most_tokens: int | None = None,
+    plans: list[Plan] | None = None,
     device: torch.device | None = None,
 ) -> Audit:
-    """Compile and check every variant that calls like this one can reach, on made-up values."""
+    """Compile and check these variants, or else all that the call can reach, on made-up values."""
     device = device or call.x.device
-    plans = reachable_plans(call.shape, device_of(device), most_tokens)
+    plans = plans or reachable_plans(call.shape, device_of(device))
     # Each plan gets a full tile of tokens and a partial one.
     probe = exact_call(call, max(p.m for p in plans) + 1, torch.Generator(device).manual_seed(0))
     expected, result = reference_linear(probe, dtype), Audit([], {})

@@ -5,7 +5,7 @@ import torch
 from sm12x_plugin.common.exact import exact_activations, exact_weights, stored_like
 from sm12x_plugin.common.launch import ceil_div
 from sm12x_plugin.common.reference import to_fp8
-from sm12x_plugin.common.scales import FP8
+from sm12x_plugin.common.scales import FP8, FP8_MAX
 from sm12x_plugin.linear.call import Call, Shape
 
 
@@ -23,6 +23,27 @@ def outline(
             block,
             torch.empty(1, groups, blocks[1]) if dtype == FP8 else None,
         )
+
+
+def normal_call(
+    shape: Shape, tokens: int, generator: torch.Generator, dtype: torch.dtype = torch.bfloat16
+) -> Call:
+    """Normal values that keep unit variance, and scales that use their whole mantissa."""
+    pattern, device, spread = outline(shape), generator.device, FP8_MAX / 4
+
+    def normal(size: tuple[int, ...]) -> torch.Tensor:
+        return torch.randn(size, generator=generator, device=device)
+
+    x, x_scale = normal((tokens, shape.groups, shape.k)), None
+    if dtype == FP8:
+        x, x_scale = to_fp8(x, shape.block[1])
+    scale = torch.rand(pattern.weight_scale.shape, generator=generator, device=device) + 0.5
+    return pattern._replace(
+        x=x.to(dtype).contiguous(),
+        x_scale=x_scale,
+        weight=normal(pattern.weight.shape).mul_(spread).clamp_(-FP8_MAX, FP8_MAX).to(FP8),
+        weight_scale=scale / (spread * shape.k**0.5),
+    )
 
 
 def exact_call(pattern: Call, tokens: int, generator: torch.Generator) -> Call:

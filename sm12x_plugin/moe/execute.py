@@ -22,7 +22,7 @@ def execute(
     `memory` is uint8 scratch of at least `scratch_bytes`, apart from every other tensor.
     """
     with on_device(out.device):
-        for launch in _pipeline(layer, batch, out, memory).launches(plan, device_of(out.device)):
+        for launch in pipeline(layer, batch, out, memory).launches(plan, device_of(out.device)):
             launch.run()
     return out
 
@@ -33,10 +33,10 @@ def warm_up(layer: Layer, batch: Batch, out: torch.Tensor) -> None:
     if key in _warm:
         return
     device = device_of(out.device)
-    pipeline = _pipeline(layer, batch, out, None)
+    steps = pipeline(layer, batch, out)
     with on_device(out.device):
-        for plan in reachable_plans(pipeline.shape, device):
-            for launch in pipeline.launches(plan, device):
+        for plan in reachable_plans(steps.shape, device):
+            for launch in steps.launches(plan, device):
                 launch.compile()
     _warm.add(key)
 
@@ -55,8 +55,8 @@ def signature(layer: Layer, batch: Batch) -> Hashable:
     )
 
 
-def _pipeline(
-    layer: Layer, batch: Batch, out: torch.Tensor, memory: torch.Tensor | None
+def pipeline(
+    layer: Layer, batch: Batch, out: torch.Tensor, memory: torch.Tensor | None = None
 ) -> Pipeline:
     if memory is None:
         tokens, top_k = batch.topk_ids.shape

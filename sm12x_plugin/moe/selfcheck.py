@@ -15,8 +15,8 @@ from sm12x_plugin.moe.reference import reference_moe
 from sm12x_plugin.moe.synthetic import exact_layer
 
 
-def audit(layer: Layer, batch: Batch) -> Audit:
-    """Compile and check every variant that calls like this one can reach.
+def audit(layer: Layer, batch: Batch, plans: list[Plan] | None = None) -> Audit:
+    """Compile and check these variants, or else all that calls like this one can reach.
 
     The arguments are only patterns: the values are made up, as an engine's may not be loaded.
     """
@@ -24,7 +24,7 @@ def audit(layer: Layer, batch: Batch) -> Audit:
     generator = torch.Generator(device).manual_seed(0)
     layer = exact_layer(layer, generator)
     result = Audit([], {})
-    for plan in reachable_plans(layer.shape(batch.topk_ids.shape[1]), device_of(device)):
+    for plan in plans or reachable_plans(layer.shape(batch.topk_ids.shape[1]), device_of(device)):
         probe = _probe_batch(layer, batch, plan, generator)
         result.judge(plan, functools.partial(_run, layer, probe), reference_moe(layer, probe))
     return result

@@ -9,13 +9,12 @@ from sm12x_plugin.checkpoint.files import Checkpoint
 from sm12x_plugin.checkpoint.formats import FP8_FORMATS, MX_FORMATS, Scheme
 from sm12x_plugin.checkpoint.model import Experts, Model
 from sm12x_plugin.common.capability import Capability
+from sm12x_plugin.common.tuning import UNTUNED, Tuning
 from sm12x_plugin.policy import ops
 
 OURS = "sm12x"
 UNKNOWN = "not known"
 NONE = "none: it fails to load"
-# Hugging Face's names for the gated activations that the MoE op has.
-_ACTIVATIONS = ("silu", "swish", "gelu", "gelu_tanh", "gelu_pytorch_tanh")
 
 
 class Software(NamedTuple):
@@ -53,6 +52,7 @@ class Deployment:
     capability: Capability
     software: Software
     options: ops.Options
+    tuning: Tuning = UNTUNED
 
     @property
     def model(self) -> Model:
@@ -79,7 +79,7 @@ class Deployment:
             return f"the plugin has no kernel for experts in {scheme}"
         if block and (problem := ops.block_problem(block)):
             return problem
-        if experts.activation not in _ACTIVATIONS:
+        if experts.op_activation is None:
             return f"the plugin has no kernel for the {experts.activation} activation"
         return ops.problem("moe", self.capability, self.options) or ops.moe_size_problem(*sizes)
 

@@ -9,6 +9,7 @@ from sm12x_plugin.common.limits import BLOCK_SIZES, MAX_EXPERTS, MAX_TOP_K, MAX_
 
 # Above this many tokens, a linear layer goes to the engine's native kernel if it has one.
 MOST_TOKENS_BEFORE_HANDOVER = 128
+ASKING_FOR_OURS = f"{settings.OPS}={','.join(settings.ALL_OPS)} asks for the plugin's kernel"
 
 
 class Options(NamedTuple):
@@ -46,19 +47,18 @@ def native_mx_problem(native: str | None, options: Options) -> str | None:
 
     No measurement says that ours is faster than such a one.
     """
-    return _unless_named(f"{native} has this format natively", options) if native else None
+    return unless_named(f"{native} has this format natively", options) if native else None
 
 
 def emulated_mx_problem(capability: Capability, triton: str, options: Options) -> str | None:
     """Without the block-scaled MMA, a large batch would be slower than on a weight-only kernel."""
     if not emulates_fp8(capability, triton):
         return None
-    return _unless_named(f"Triton {triton} lacks this card's block-scaled MMA", options)
+    return unless_named(f"Triton {triton} lacks this card's block-scaled MMA", options)
 
 
-def _unless_named(reason: str, options: Options) -> str | None:
-    ours = f"{settings.OPS}={','.join(settings.ALL_OPS)}"
-    return None if options.named else f"{reason} ({ours} asks for the plugin's kernel)"
+def unless_named(reason: str, options: Options) -> str | None:
+    return None if options.named else f"{reason} ({ASKING_FOR_OURS})"
 
 
 def mx_size_problem(hidden: int, inner: int) -> str | None:

@@ -4,7 +4,8 @@ import sys
 
 import torch
 
-from sm12x_plugin.cli import check, main
+from sm12x_plugin.cli import main
+from sm12x_plugin.measure.card import why_not_the_gpu
 from sm12x_plugin.moe import selfcheck
 from tests.conftest import ON_GPU
 
@@ -30,7 +31,7 @@ def test_check_uses_a_gpu_only_if_it_has_fp8(monkeypatch):
     monkeypatch.setattr(torch.cuda, "get_device_name", lambda: "A100")
     for capability, reason in [((8, 0), "A100 has no FP8"), ((8, 9), None), ((12, 0), None)]:
         monkeypatch.setattr(torch.cuda, "get_device_capability", lambda found=capability: found)
-        assert check._why_not_the_gpu() == reason
+        assert why_not_the_gpu() == reason
 
 
 def test_check_fails_on_a_mismatch(monkeypatch, capsys):

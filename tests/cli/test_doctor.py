@@ -5,18 +5,20 @@ import shlex
 import subprocess
 import sys
 from pathlib import Path
+from types import SimpleNamespace
 
 import pytest
 import torch
-
+import triton
 
 from sm12x_plugin.cli import main
-from sm12x_plugin.common import json_file
+from sm12x_plugin.common import json_file, tuning
 from sm12x_plugin.doctor import machine
 from sm12x_plugin.engines import hooks
 from sm12x_plugin.engines.sglang import selection
 from sm12x_plugin.policy.deployment import Software
 from sm12x_plugin.policy.ops import Options
+from sm12x_plugin.policy.rivals import Rival
 from tests.formats import write_format
 
 V3 = dict(hidden_size=7168, moe_intermediate_size=2048, intermediate_size=18432)
@@ -53,11 +55,41 @@ def test_it_imports_no_engine_and_prints_every_part(tmp_path):
         assert part in result.stdout
 
 
-def test_the_cards_at_hand(doctor, monkeypatch):
+def install_cards(monkeypatch, *capabilities):
+    cards = [
+        SimpleNamespace(name="A card", major=major, minor=minor, multi_processor_count=188)
+        for major, minor in capabilities
+    ]
     monkeypatch.setattr(torch.cuda, "is_available", lambda: True)
-    monkeypatch.setattr(torch.cuda, "device_count", lambda: 2)
-    monkeypatch.setattr(torch.cuda, "get_device_name", lambda index: f"card {index}")
-    monkeypatch.setattr(torch.cuda, "get_device_capability", [(12, 0), (8, 6)].__getitem__)
+    monkeypatch.setattr(torch.cuda, "device_count", lambda: len(cards))
+    monkeypatch.setattr(torch.cuda, "get_device_properties", cards.__getitem__)
+
+
+def test_it_says_which_layers_tuning_left_to_an_engine(
+    doctor, cache, monkeypatch, tmp_path, capsys
+):
+    install_cards(monkeypatch, (12, 0))
+    model, path = write_format(tmp_path, "block"), tuning.path_for((12, 0), 188, triton.__version__)
+    names = ["moe E=32 k=4 H=1024 I=256 block", "moe E=33 k=5 H=1024 I=256 block"]
+    keys = [Rival("sglang", "triton").key(name) for name in names]
+    keys += [Rival("vllm", "auto").key(names[0])]
+    peers = dict.fromkeys(keys, tuning.FasterPeer("Theirs", 1.25))
+    tuning.save(path, {"a shape": []}, peers)
+    report = doctor(model)
+    assert [(found["file"], found["shapes"]) for found in report["tuning"]] == [
+        (str(path), ["a shape"])
+    ]
+    for engine in report["engines"].values():
+        experts = engine["layers"][0]
+        assert experts["with_plugin"] == experts["without_plugin"]
+        assert "sm12x tune measured Theirs 1.25x as fast" in experts["why"]
+    assert doctor(model, "--tp", 2)["engines"]["vllm"]["layers"][0]["with_plugin"] == "sm12x"
+    assert doctor(model, "--gpu", "12.0")["tuning"] == []
+    assert main(["doctor"]) == 0 and "Theirs was 1.25x as fast" in capsys.readouterr().out
+
+
+def test_the_cards_at_hand(doctor, monkeypatch):
+    install_cards(monkeypatch, (12, 0), (8, 6))
     report = doctor()
     assert [card["capability"] for card in report["cards"]] == ["12.0", "8.6"]
     assert list(traps(report)) == ["mixed-cards"]

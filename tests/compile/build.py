@@ -8,7 +8,6 @@ from typing import NamedTuple
 
 import torch
 import triton
-from triton.backends.compiler import GPUTarget
 
 from sm12x_plugin.common.device import describe
 from sm12x_plugin.linear.pipeline import launches as linear_launches
@@ -19,6 +18,7 @@ from sm12x_plugin.moe.pipeline import Pipeline
 from sm12x_plugin.moe.plan import reachable_plans
 from sm12x_plugin.moe.scratch import scratch_bytes
 from sm12x_plugin.moe.synthetic import outline
+from sm12x_plugin.tune.compiler import AbsentCard
 
 SM_COUNTS = {(8, 9): 142, (12, 0): 188, (12, 1): 48}
 
@@ -29,22 +29,6 @@ class Kernel(NamedTuple):
     shared_bytes: int
     stack_bytes: int
     mma_instructions: set
-
-
-class AbsentCard:
-    """As much of a driver as Triton needs to specialize and compile a call."""
-
-    def __init__(self, capability):
-        self.arch = capability[0] * 10 + capability[1]
-
-    def get_current_target(self):
-        return GPUTarget("cuda", self.arch, 32)
-
-    def get_current_device(self):
-        return self.arch
-
-    def get_current_stream(self, device):
-        return 0
 
 
 def build(model, capability, plain_mma=False):

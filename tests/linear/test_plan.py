@@ -3,7 +3,7 @@ import itertools
 import pytest
 import torch
 
-from sm12x_plugin.common.device import describe
+from sm12x_plugin.common.device import describe, device_of
 from sm12x_plugin.common.launch import ceil_div
 from sm12x_plugin.linear import selfcheck
 from sm12x_plugin.linear.call import Shape
@@ -37,5 +37,7 @@ def test_the_self_check_distrusts_only_the_faulty_variant(monkeypatch):
         return execute(faulty if plan.m == 16 else call, out, plan)
 
     monkeypatch.setattr(selfcheck, "execute", card)
-    verdicts, trusted = selfcheck.audit(exact_call(Shape(64, 512), 1), torch.bfloat16, 128)
+    call = exact_call(Shape(64, 512), 1)
+    plans = reachable_plans(call.shape, device_of(call.x.device), 128)
+    verdicts, trusted = selfcheck.audit(call, torch.bfloat16, plans)
     assert [plan.m for plan in trusted] == [2, 64] and len(verdicts) >= 3

@@ -13,6 +13,7 @@ from sm12x_plugin.engines.sglang import all_hooks, gates, mx_loading, mx_runner,
 from sm12x_plugin.policy import gates as table
 from sm12x_plugin.policy import ops, switches
 from sm12x_plugin.policy.deployment import NONE, OURS, UNKNOWN, Deployment, Pick, Setting, Trap
+from sm12x_plugin.policy.rivals import Rival
 
 __all__ = ["all_hooks"]
 
@@ -102,6 +103,7 @@ def _experts(deployment: Deployment, experts: Experts) -> Pick:
     problem = deployment.moe_problem(experts) or first_problem(selection.MOE)
     if deployment.expert_block(experts) != experts.scheme.block:
         return Pick("moe", UNKNOWN, UNKNOWN, "a rank's share splits a scale block")
+    problem = problem or Rival(PACKAGE, "triton").forecast(deployment, experts, fuses_shared=True)
     if problem or theirs != "triton":
         return Pick("moe", theirs, theirs, problem or "the plugin serves only the Triton runner")
     return Pick("moe", theirs, OURS, deployment.moe_reason(experts))

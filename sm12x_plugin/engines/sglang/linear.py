@@ -11,10 +11,12 @@ from sm12x_plugin.common.scales import SCALE_DTYPES
 from sm12x_plugin.engines.linear import try_linear
 from sm12x_plugin.engines.sglang import worker
 from sm12x_plugin.engines.sglang.log import log_once
+from sm12x_plugin.engines.sglang.peers import cutlass_takes
 from sm12x_plugin.engines.trust import Trust
 from sm12x_plugin.linear.call import Call
 from sm12x_plugin.linear.reference import reference_linear
 from sm12x_plugin.policy import ops
+from sm12x_plugin.policy.rivals import Rival
 
 Linear = Callable[..., torch.Tensor]
 
@@ -45,9 +47,8 @@ def in_place_of(stock: Linear, block: Sequence[int] | None, options: ops.Options
                 what = ", ".join(more) or f"{weight_scale.dtype} scales in blocks of {block_size}"
                 log_once(logging.WARNING, f"SGLang's own kernel runs a linear layer with {what}")
             return stock(input, weight, block_size, weight_scale, input_scale, bias, **more)
-        # For other shapes that function is SGLang's Triton kernel, which is never the faster.
-        whole_blocks = weight.shape[0] % 128 == weight.shape[1] % 128 == 0
-        has_cutlass = displaces_cutlass and whole_blocks and list(block_size) == [128, 128]
+        n, k = weight.shape
+        has_cutlass = displaces_cutlass and cutlass_takes(n, k, block_size)
         return _op(input, weight, list(block_size), weight_scale, input_scale, bias, has_cutlass)
 
     return sm12x_block_fp8_linear
@@ -78,7 +79,8 @@ def _block_linear(
     has_cutlass: bool,
 ) -> torch.Tensor:
     call = Call(x, weight, weight_scale, (block[0], block[1]), x_scale, bias)
-    if (out := try_linear(trust, call, call.natural_dtype, has_cutlass)) is not None:
+    rival = Rival("sglang", "cutlass" if has_cutlass else "triton")
+    if (out := try_linear(trust, call, call.natural_dtype, rival)) is not None:
         return out
     from sglang.srt.layers.quantization import fp8_utils
 
@@ -99,7 +101,7 @@ def _wo_a(
 ) -> torch.Tensor:
     """This build has no kernel of its own to fall back on."""
     call = Call(x, weight, weight_scale, (128, 128), x_scale)
-    out = try_linear(wo_a_trust, call, torch.bfloat16, hands_over=False)
+    out = try_linear(wo_a_trust, call, torch.bfloat16, rival=None)
     return reference_linear(call, torch.bfloat16) if out is None else out
 
 

@@ -8,8 +8,10 @@ from typing import Any
 
 import torch
 
+from sm12x_plugin.checkpoint.formats import Format, Scheme
 from sm12x_plugin.common.arguments import parse_block_shape
 from sm12x_plugin.common.limits import MX_BLOCK
+from sm12x_plugin.common.scales import Quantization
 from sm12x_plugin.engines.sglang import worker
 from sm12x_plugin.engines.sglang.log import log_once
 from sm12x_plugin.engines.trust import Trust, cannot_run_mx
@@ -17,10 +19,19 @@ from sm12x_plugin.moe.execute import execute
 from sm12x_plugin.moe.layer import SILU_THEN_CLAMP, Activation, Batch, Layer
 from sm12x_plugin.moe.validate import parse_activation, validate
 from sm12x_plugin.policy import ops
+from sm12x_plugin.policy.layers import MoeLayer
+from sm12x_plugin.policy.rivals import Rival
 
 Call = dict[str, Any]
 
 trust = Trust(log_once, ours="the plugin's kernels", theirs="SGLang's Triton kernel")
+_TRITON = Rival("sglang", "triton")
+_FORMATS = {
+    Quantization.GROUP: Format.FP8_BLOCK,
+    Quantization.TOKEN: Format.FP8_CHANNEL,
+    Quantization.TENSOR: Format.FP8_TENSOR,
+    Quantization.STATIC: Format.FP8_STATIC,
+}
 
 # Any other argument, such as one that a later SGLang adds, has to be at its default.
 _HONOURED = frozenset({
@@ -51,12 +62,20 @@ def try_fused_experts(
             raise cannot_run_mx(error) from error
         log_once(logging.WARNING, f"SGLang's own kernel runs this MoE layer: {error}")
         return None
+    if layer.block != MX_BLOCK and trust.leaves_to(_TRITON, _name(layer, batch), x.device):
+        return None
     out = x if call["inplace"] else torch.empty_like(batch.x)
     if len(x):
         if (plan := trust.moe_plan(layer, batch)) is None:
             return None
         execute(layer, batch, out, plan)
     return out.unflatten(0, call["topk_ids"].shape) if call["no_combine"] else out
+
+
+def _name(layer: Layer, batch: Batch) -> str:
+    """As `sm12x tune` knows an FP8 layer."""
+    kind = _FORMATS[layer.quantization(layer.a1_scale)]
+    return MoeLayer(*layer.shape(batch.topk_ids.shape[1])[:4], Scheme(kind)).name
 
 
 def _is_mx(call: Call) -> bool:

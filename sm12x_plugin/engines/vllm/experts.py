@@ -34,9 +34,12 @@ class Sm12xExperts(mk.FusedMoEExpertsModular):
     ) -> tuple[bool, str | None]:
         if problem := support.layer_problem(moe_config):
             return False, problem
-        return mk.FusedMoEExperts.is_supported_config(
+        supported, reason = mk.FusedMoEExperts.is_supported_config(
             cls, moe_config, weight_key, activation_key, activation_format
         )
+        if supported and (slower := support.tuning_problem(moe_config, weight_key, activation_key)):
+            return False, slower
+        return supported, reason
 
     @staticmethod
     def activation_format() -> Any:

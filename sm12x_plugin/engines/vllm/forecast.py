@@ -12,6 +12,7 @@ from sm12x_plugin.engines.vllm import all_hooks, gates, mx, selection, stock
 from sm12x_plugin.engines.vllm.stock import Stock
 from sm12x_plugin.policy import ops
 from sm12x_plugin.policy.deployment import NONE, OURS, Deployment, Pick, Setting, Trap
+from sm12x_plugin.policy.rivals import Rival
 
 __all__ = ["all_hooks"]
 
@@ -104,6 +105,7 @@ def _experts(deployment: Deployment, experts: Experts) -> Pick:
         problem = problem or hooks.first_problem(*mx.HOOKS)
     else:
         problem = problem or hooks.first_problem(*selection.hooks())
+    problem = problem or Rival(PACKAGE, "auto").forecast(deployment, experts, fuses_shared=False)
     if problem or theirs == NONE:
         return Pick("moe", theirs, theirs, problem or "a rank's share splits a scale block")
     return Pick("moe", theirs, OURS, deployment.moe_reason(experts))

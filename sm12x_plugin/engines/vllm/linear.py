@@ -23,10 +23,15 @@ from sm12x_plugin.engines.trust import Trust
 from sm12x_plugin.engines.vllm.card import own_capability
 from sm12x_plugin.engines.vllm.log import log_once
 from sm12x_plugin.engines.vllm.support import is_plain_fp8
+from sm12x_plugin.engines.vllm.switch import current_options
 from sm12x_plugin.linear.call import Call
 from sm12x_plugin.policy import ops
+from sm12x_plugin.policy.rivals import Rival
 
-trust = Trust(log_once, ours="Sm12xLinearKernel", theirs="vLLM's own kernel")
+trust = Trust(
+    log_once, ours="Sm12xLinearKernel", theirs="vLLM's own kernel", options=current_options
+)
+_CUTLASS, _TRITON = Rival("vllm", "cutlass"), Rival("vllm", "triton")
 
 
 class Sm12xLinearKernel(Fp8BlockScaledMMLinearKernel):
@@ -69,7 +74,7 @@ class Sm12xLinearKernel(Fp8BlockScaledMMLinearKernel):
         """Now, because vLLM's warm-up may never give this layer a small batch."""
         x, x_scale = weight.new_zeros(1, weight.shape[1]), scale.new_ones(1, scale.shape[1])
         call = Call(x, weight, scale, (self.block[0], self.block[1]), x_scale)
-        try_linear(trust, call, self.config.out_dtype, self.cutlass is not None)
+        try_linear(trust, call, self.config.out_dtype, _CUTLASS if self.cutlass else _TRITON)
 
     def apply_block_scaled_mm(
         self, A: torch.Tensor, B: torch.Tensor, As: torch.Tensor, Bs: torch.Tensor
@@ -123,7 +128,7 @@ def _block_linear(
 ) -> torch.Tensor:
     """One op for both kernels, as vLLM compiles one graph for every batch size."""
     call = Call(x, weight, weight_scale, (block[0], block[1]), x_scale)
-    if (out := try_linear(trust, call, dtype, has_cutlass)) is not None:
+    if (out := try_linear(trust, call, dtype, _CUTLASS if has_cutlass else _TRITON)) is not None:
         return out
     if has_cutlass:
         return _custom_ops.cutlass_scaled_mm(x, weight.T, x_scale, weight_scale.T, dtype)

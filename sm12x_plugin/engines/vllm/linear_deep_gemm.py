@@ -7,20 +7,20 @@ import logging
 from typing import Any, ClassVar
 
 import torch
-from vllm.config import get_current_vllm_config_or_none
 from vllm.model_executor.kernels.linear import DeepGemmFp8BlockScaledMMKernel
 from vllm.model_executor.utils import replace_parameter
 
-from sm12x_plugin.checkpoint.fields import CheckpointError
-from sm12x_plugin.checkpoint.model import describe
 from sm12x_plugin.common.library import custom_op
 from sm12x_plugin.common.scales import scale_values
 from sm12x_plugin.engines.linear import try_linear
 from sm12x_plugin.engines.vllm.linear import accepts, scale_name, trust
 from sm12x_plugin.engines.vllm.log import log_once
+from sm12x_plugin.engines.vllm.support import has_ue8m0_scales
 from sm12x_plugin.linear.call import Call
+from sm12x_plugin.policy.rivals import Rival
 
 _BLOCK = (128, 128)
+_DEEP_GEMM = Rival("vllm", "deep_gemm")
 
 
 class Sm12xDeepGemmLinearKernel(DeepGemmFp8BlockScaledMMKernel):
@@ -53,7 +53,7 @@ class Sm12xDeepGemmLinearKernel(DeepGemmFp8BlockScaledMMKernel):
             # In this type vLLM does not requantize the weights. This may write over `plain`.
             replace_parameter(layer, name, as_ue8m0)
             x = layer.weight.new_zeros(1, layer.weight.shape[1], dtype=torch.bfloat16)
-            try_linear(trust, Call(x, layer.weight, kept, _BLOCK), x.dtype, hands_over=True)
+            try_linear(trust, Call(x, layer.weight, kept, _BLOCK), x.dtype, _DEEP_GEMM)
         super().process_weights_after_loading(layer)
 
     def apply_block_scaled_mm(
@@ -63,15 +63,10 @@ class Sm12xDeepGemmLinearKernel(DeepGemmFp8BlockScaledMMKernel):
 
 
 def suits(config: Any) -> bool:
-    model = getattr(get_current_vllm_config_or_none(), "model_config", None)
-    if (hf_config := getattr(model, "hf_config", None)) is None:
-        return False
-    try:
-        is_ue8m0 = describe(hf_config.to_dict()).dense.ue8m0
-    except CheckpointError:
-        return False
     blocks = tuple(config.weight_quant_key.scale.group_shape)
-    return is_ue8m0 and blocks == _BLOCK and accepts(DeepGemmFp8BlockScaledMMKernel, config)
+    return (
+        blocks == _BLOCK and has_ue8m0_scales() and accepts(DeepGemmFp8BlockScaledMMKernel, config)
+    )
 
 
 def _linear(
@@ -81,7 +76,7 @@ def _linear(
     plain_scale: torch.Tensor | None,
 ) -> torch.Tensor:
     if plain_scale is not None:
-        out = try_linear(trust, Call(x, weight, plain_scale, _BLOCK), x.dtype, hands_over=True)
+        out = try_linear(trust, Call(x, weight, plain_scale, _BLOCK), x.dtype, _DEEP_GEMM)
         if out is not None:
             return out
     stock = Sm12xDeepGemmLinearKernel.stock

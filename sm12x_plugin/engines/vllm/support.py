@@ -4,6 +4,7 @@ import dataclasses
 from typing import Any
 
 import torch
+from vllm.config import get_current_vllm_config_or_none
 from vllm.model_executor.layers.fused_moe.activation import ApplyMoEActivationConfig
 from vllm.model_executor.layers.fused_moe.config import FUSED_MOE_UNQUANTIZED_CONFIG
 from vllm.model_executor.layers.quantization.utils.quant_utils import (
@@ -13,7 +14,11 @@ from vllm.model_executor.layers.quantization.utils.quant_utils import (
     kMxfp8Static,
 )
 
+from sm12x_plugin.checkpoint.fields import CheckpointError
+from sm12x_plugin.checkpoint.formats import Format, Scheme
+from sm12x_plugin.checkpoint.model import describe
 from sm12x_plugin.common.arguments import ACTIVATION_DTYPES
+from sm12x_plugin.common.device import device_of
 from sm12x_plugin.common.limits import BLOCK_SIZES
 from sm12x_plugin.common.scales import FP8, SCALE_DTYPES
 from sm12x_plugin.engines.flag import NAME
@@ -22,6 +27,8 @@ from sm12x_plugin.engines.vllm.switch import current_options
 from sm12x_plugin.moe.layer import Activation
 from sm12x_plugin.moe.validate import parse_activation
 from sm12x_plugin.policy import ops
+from sm12x_plugin.policy.layers import MoeLayer
+from sm12x_plugin.policy.rivals import Rival
 
 # vLLM's name for each activation that we have. Its plain "swigluoai" interleaves gate and up.
 ACTIVATIONS = {
@@ -57,6 +64,42 @@ def layer_problem(moe_config: Any) -> str | None:
     except (TypeError, ValueError) as error:
         return str(error)
     return None
+
+
+def tuning_problem(moe_config: Any, weight_key: Any, activation_key: Any) -> str | None:
+    """For a layer that we could run: that vLLM's own choice was measured faster."""
+    card = torch.device("cuda", torch.device(moe_config.device).index)
+    options, tuning = current_options(), device_of(card).tuning
+    if not (options and tuning.faster_peers and moe_config.moe_backend == "auto"):
+        return None
+    layer = MoeLayer(
+        moe_config.num_local_experts,
+        moe_config.experts_per_token,
+        moe_config.hidden_dim,
+        moe_config.intermediate_size_per_partition,
+        Scheme(_format_of(weight_key, activation_key), ue8m0=has_ue8m0_scales()),
+    )
+    return Rival("vllm", "auto").problem(layer.name, tuning, options, layer.scheme)
+
+
+def _format_of(weight_key: Any, activation_key: Any) -> Format:
+    if weight_key in (kMxfp4Static, kMxfp8Static):
+        return Format.MXFP4 if weight_key == kMxfp4Static else Format.MXFP8
+    if weight_key.scale.group_shape == GroupShape.PER_TENSOR:
+        return Format.FP8_STATIC if activation_key.scale.static else Format.FP8_TENSOR
+    by_channel = weight_key.scale.group_shape == GroupShape.PER_CHANNEL
+    return Format.FP8_CHANNEL if by_channel else Format.FP8_BLOCK
+
+
+def has_ue8m0_scales() -> bool:
+    """Whether the checkpoint that is being loaded says so."""
+    model = getattr(get_current_vllm_config_or_none(), "model_config", None)
+    if (hf_config := getattr(model, "hf_config", None)) is None:
+        return False
+    try:
+        return describe(hf_config.to_dict()).dense.ue8m0
+    except CheckpointError:
+        return False
 
 
 def activation_of(kind: Any, options: Any) -> Activation:

@@ -13,6 +13,7 @@ from sm12x_plugin.cli import main
 from sm12x_plugin.common.scales import FP8
 from sm12x_plugin.engines.sglang import linear as adapter
 from sm12x_plugin.engines.sglang.launcher import Launch
+from sm12x_plugin.engines.sglang.standalone import resolve
 from sm12x_plugin.linear import selfcheck
 from sm12x_plugin.linear.call import Shape
 from sm12x_plugin.linear.reference import reference_linear
@@ -20,7 +21,6 @@ from sm12x_plugin.policy.ops import Options
 from tests.formats import CHANGES, write_format
 from tests.layers import assert_rows_match
 from tests.linears import exact_call
-from tests.sglang_launches import resolve
 
 OURS = "sm12x_block_fp8_linear"
 CUTLASS = "cutlass_w8a8_block_fp8_linear_with_fallback"

@@ -6,6 +6,7 @@ import pytest
 import torch
 
 from sm12x_plugin.engines.sglang import worker
+from sm12x_plugin.engines.sglang.standalone import forward
 from sm12x_plugin.moe import selfcheck
 from sm12x_plugin.moe.layer import Activation, Shape
 from sm12x_plugin.moe.reference import reference_moe
@@ -31,7 +32,7 @@ def test_a_loaded_checkpoint_is_served_in_its_own_size(layers, name, log):
     layer = layers.load(whole, name, routed_scaling_factor=1.5)
     assert not layer.should_fuse_routed_scaling_factor_in_topk
     expected = reference_moe(dataclasses.replace(whole, output_scale=1.5), batch)
-    assert_rows_match(layers.forward(layer, batch), expected)
+    assert_rows_match(forward(layer, batch), expected)
     assert [f"{FORMATS[name].upper()} MoE (E=4" in line for line in log()] == [True]
     stored = whole.w13, whole.w2, whole.w13_scale, whole.w2_scale
     assert sum(held.nbytes for held in layer.parameters()) == sum(t.numel() for t in stored)
@@ -41,7 +42,7 @@ def test_a_loaded_checkpoint_is_served_in_its_own_size(layers, name, log):
 def test_two_ranks_sum_to_the_whole_layer(layers, name):
     whole, batch = case(name, inner=256)
     ranks = [layers.load(whole, name, rank=rank, ranks=2) for rank in range(2)]
-    assert_rows_match(sum(layers.forward(r, batch) for r in ranks), reference_moe(whole, batch))
+    assert_rows_match(sum(forward(r, batch) for r in ranks), reference_moe(whole, batch))
 
 
 def test_not_enabled_the_layers_load_as_they_did(layers, monkeypatch, log):
@@ -64,7 +65,7 @@ def test_sglangs_kernel_never_gets_weights_that_it_cannot_read(layers, monkeypat
     with monkeypatch.context() as patch:
         patch.setattr(worker, "determinism_problem", lambda: "deterministic inference is on")
         with pytest.raises(RuntimeError, match=r"deterministic inference is on.*SM12X_OPS=linear"):
-            layers.forward(layer, batch)
+            forward(layer, batch)
     monkeypatch.setattr(selfcheck, "execute", lambda layer, batch, out, plan: out.zero_())
     with pytest.raises(RuntimeError, match="SELF-CHECK FAILED"):
-        layers.forward(layer, batch)
+        forward(layer, batch)

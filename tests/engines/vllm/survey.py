@@ -14,7 +14,7 @@ def survey(folders):
     from vllm.config import set_current_vllm_config
     from vllm.distributed import parallel_state
 
-    from tests.vllm_loading import config_of
+    from sm12x_plugin.engines.vllm.standalone import config_of
 
     fake_torch_card()
     parallel_state._TP = SimpleNamespace(rank_in_group=0, world_size=1)

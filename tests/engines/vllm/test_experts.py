@@ -9,6 +9,7 @@ from vllm.model_executor.layers.fused_moe.experts.triton_moe import TritonExpert
 from vllm.v1.worker import workspace
 
 from sm12x_plugin.engines.vllm import experts as adapter
+from sm12x_plugin.engines.vllm.standalone import experts_of, forward
 from sm12x_plugin.moe import selfcheck
 from sm12x_plugin.moe.execute import execute
 from sm12x_plugin.moe.layer import Activation, Shape
@@ -16,7 +17,7 @@ from sm12x_plugin.moe.reference import reference_moe
 from sm12x_plugin.moe.synthetic import SCHEMES
 from tests.layers import assert_rows_match, exact_case, normal_case
 from tests.vllm_layers import modular_kernel
-from tests.vllm_loading import experts_of, forward, load
+from tests.vllm_loading import load
 
 pytestmark = pytest.mark.usefixtures("worker")
 

@@ -10,12 +10,13 @@ from vllm.model_executor.layers.quantization.utils.quant_utils import get_and_ma
 
 from sm12x_plugin.common.reference import dequantize
 from sm12x_plugin.engines.vllm import linear as adapter
+from sm12x_plugin.engines.vllm.standalone import linear_kernel_of
 from sm12x_plugin.linear import selfcheck
 from sm12x_plugin.linear.call import Shape
 from sm12x_plugin.linear.reference import reference_linear
 from tests.layers import assert_rows_match
 from tests.linears import exact_call
-from tests.vllm_linears import kernel_of, load
+from tests.vllm_linears import load
 
 SHAPE = Shape(128, 256)
 OURS = adapter.Sm12xLinearKernel
@@ -107,7 +108,7 @@ def test_a_ue8m0_checkpoints_large_batches_go_to_deep_gemm(deep_gemm_calls, trac
     ue8m0 = torch.empty(1, 2, 4, dtype=torch.float8_e8m0fnu)
     call, expected = case(129, Shape(256, 512), weight_scale=ue8m0)
     layer = load(call._replace(weight_scale=call.weight_scale.float()), "block-ue8m0")
-    assert isinstance(kernel_of(layer), kernels.DeepGemmFp8BlockScaledMMKernel)
+    assert isinstance(linear_kernel_of(layer), kernels.DeepGemmFp8BlockScaledMMKernel)
     traced = torch.compile(layer, fullgraph=True, backend="aot_eager", dynamic=True)
     assert_rows_match(traced(call.x[:5, 0]), expected[:5])
     traced(call.x[:, 0])
@@ -131,7 +132,7 @@ def test_large_batches_go_to_cutlass_and_the_check_runs_at_load(cutlass_calls, l
 
 def test_a_fused_producer_may_quantize_the_input_as_it_would_for_cutlass():
     call, _ = case()
-    ours, cutlass = (kernel_of(load(call, backend=name)) for name in ("auto", "cutlass"))
+    ours, cutlass = (linear_kernel_of(load(call, backend=name)) for name in ("auto", "cutlass"))
     assert type(cutlass) is kernels.CutlassFp8BlockScaledMMKernel
     assert ours.input_quant_key() == cutlass.input_quant_key()
     for setting in ("group_shape", "column_major_scales", "use_ue8m0"):
@@ -170,5 +171,5 @@ def test_left_to_vllm_with_one_line(monkeypatch, log, backend, environment, reas
         environment | {"VLLM_DISABLED_KERNELS": "DeepGemmFp8BlockScaledMMKernel"}
     ).items():
         monkeypatch.setenv(variable, value)
-    assert type(kernel_of(load(case()[0], backend=backend))) is not OURS
+    assert type(linear_kernel_of(load(case()[0], backend=backend))) is not OURS
     assert [reason in line for line in log()] == ([True] if reason else [])

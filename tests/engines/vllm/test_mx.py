@@ -14,6 +14,7 @@ from vllm.model_executor.layers.quantization.mxfp4 import Mxfp4MoEMethod
 from vllm.model_executor.layers.quantization.utils.quant_utils import kMxfp8Dynamic
 
 from sm12x_plugin.engines.vllm import experts as adapter
+from sm12x_plugin.engines.vllm.standalone import experts_of, forward
 from sm12x_plugin.engines.vllm.switch import current_options
 from sm12x_plugin.moe import selfcheck
 from sm12x_plugin.moe.execute import execute
@@ -22,7 +23,7 @@ from sm12x_plugin.moe.reference import reference_moe
 from sm12x_plugin.policy.ops import Options
 from tests.layers import assert_rows_match, exact_case, worst_row_error
 from tests.vllm_layers import moe_config, some_config
-from tests.vllm_loading import experts_of, forward, load
+from tests.vllm_loading import load
 
 pytestmark = pytest.mark.usefixtures("worker")
 

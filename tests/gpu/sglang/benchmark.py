@@ -14,10 +14,10 @@ from pathlib import Path
 
 import torch
 
+from sm12x_plugin.measure.timing import microseconds
 from sm12x_plugin.moe.synthetic import normal_batch
 from tests.engines.processes import plugin
 from tests.formats import write_format
-from tests.gpu.timing import microseconds
 from tests.layers import mean_relative_error, normal_case, seeded
 from tests.models import MODELS
 from tests.sglang_launches import become_scheduler

@@ -86,7 +86,8 @@ def test_agrees_with_sglangs_triton_kernel(scheme, config, monkeypatch):
 def test_two_ranks_of_mx_experts_through_the_loader(name, scheme, monkeypatch):
     from sglang.srt.layers.quantization.fp8 import Fp8Config
 
-    from tests.sglang_layers import forward, load
+    from sm12x_plugin.engines.sglang.standalone import forward
+    from tests.sglang_layers import load
 
     # SGLang refuses a whole MXFP8 model below 10.0, for its dense layers' sake.
     monkeypatch.setattr(Fp8Config, "get_min_capability", lambda self: 89)

@@ -16,8 +16,8 @@ import vllm
 from vllm.v1.worker import workspace
 
 from sm12x_plugin.engines.vllm import register
+from sm12x_plugin.measure.timing import microseconds
 from sm12x_plugin.moe.synthetic import SCHEMES, normal_batch
-from tests.gpu.timing import microseconds
 from tests.layers import DEVICE, mean_relative_error, normal_case, seeded
 from tests.models import MODELS
 from tests.vllm_layers import modular_kernel

@@ -7,7 +7,6 @@ By CUDA graph replay. Each call in a graph has its own weights, so that they com
 
 import argparse
 import statistics
-import time
 
 import torch
 import triton
@@ -19,7 +18,7 @@ from vllm.utils.deep_gemm import fp8_gemm_nt
 
 from sm12x_plugin import fp8_linear
 from sm12x_plugin.engines.vllm import linear as adapter
-from tests.gpu.timing import microseconds
+from sm12x_plugin.measure.timing import microseconds
 from tests.layers import mean_relative_error
 from tests.linears import normal_call
 from tests.models import LINEARS
@@ -67,10 +66,7 @@ KERNELS = {
 
 
 def rested_microseconds(kernel, calls):
-    """A card that has just worked hard runs the next kernel slower."""
-    torch.cuda.synchronize()
-    time.sleep(0.5)
-    return microseconds(lambda call: kernel(*call), calls)
+    return microseconds(lambda call: kernel(*call), calls, rest=0.5)
 
 
 def compare(name, sizes):

@@ -9,40 +9,24 @@ import argparse
 import dataclasses
 import os
 import statistics
-import time
 
 import torch
 import triton
-import triton.language as tl
 import vllm
 from vllm.v1.worker import workspace
 
 from sm12x_plugin.engines.vllm import register
+from sm12x_plugin.engines.vllm.standalone import experts_of, forward
+from sm12x_plugin.measure.floor import bytes_per_second
+from sm12x_plugin.measure.timing import microseconds
 from sm12x_plugin.moe.reference import reference_moe
 from sm12x_plugin.moe.synthetic import normal_batch
-from tests.gpu.timing import microseconds
 from tests.layers import DEVICE, mean_relative_error, normal_case, seeded
 from tests.models import MODELS
 from tests.vllm_layers import modular_kernel
-from tests.vllm_loading import experts_of, forward, load
+from tests.vllm_loading import load
 
 MXFP4 = [name for name, model in MODELS.items() if model.scheme == "mxfp4"]
-
-
-@triton.jit
-def _sum_blocks(words, sums, BLOCK: tl.constexpr):
-    block = tl.load(words + tl.program_id(0) * BLOCK + tl.arange(0, BLOCK))
-    tl.store(sums + tl.program_id(0), tl.sum(block))
-
-
-def bytes_per_microsecond():
-    words, block = torch.ones(2**29, dtype=torch.int32, device=DEVICE), 8192
-    sums = words.new_empty(len(words) // block)
-
-    def read(_):
-        _sum_blocks[(len(sums),)](words, sums, block, num_warps=8)
-
-    return words.nbytes / microseconds(read, range(4))
 
 
 def memory_floor(layer, batches, bandwidth):
@@ -83,18 +67,12 @@ def compare(name, sizes, bandwidth):
     rows = {}
     for label, layer, run in kernels:
         assert mean_relative_error(run(probe), reference_moe(layer, probe)) < 0.06, label
-        rows[label] = [rested(run, of_one_size) for of_one_size in batches]
+        rows[label] = [microseconds(run, of_one_size, rest=0.2) for of_one_size in batches]
     rows["memory floor"] = [memory_floor(mx, of_one_size, bandwidth) for of_one_size in batches]
     for label, times in rows.items():
         print(f"| {name} | {label} | {' | '.join(f'{t:.1f}' for t in times)} |")
     gains = (a / b for a, b in zip(rows["TritonExperts"], rows["Sm12xExperts"], strict=True))
     print(f"| {name} | speed-up | {' | '.join(f'{gain:.2f}x' for gain in gains)} |", flush=True)
-
-
-def rested(run, batches):
-    """A card that has just worked hard clocks lower."""
-    time.sleep(0.2)
-    return microseconds(run, batches)
 
 
 def main():
@@ -107,7 +85,7 @@ def main():
     os.environ.update(SM12X_PLUGIN="1", SM12X_FORCE="1", SM12X_OPS="moe", VLLM_USE_DEEP_GEMM="0")
     register()
     workspace.init_workspace_manager(DEVICE)
-    bandwidth = bytes_per_microsecond()
+    bandwidth = bytes_per_second() / 1e6
     print(f"{torch.cuda.get_device_name()}, vLLM {vllm.__version__}, Triton {triton.__version__}")
     print(f"Microseconds by token count. Memory reads {bandwidth / 1e6:.2f} TB/s.")
     print(f"| Layer | Kernel | {' | '.join(map(str, options.tokens))} |")

@@ -5,13 +5,14 @@ import torch
 from vllm.v1.worker import workspace
 
 from sm12x_plugin.engines.vllm import experts as adapter
+from sm12x_plugin.engines.vllm.standalone import experts_of, forward
 from sm12x_plugin.moe import selfcheck
 from sm12x_plugin.moe.layer import Activation, Shape
 from sm12x_plugin.moe.reference import reference_moe
 from sm12x_plugin.moe.synthetic import SCHEMES
 from tests.layers import DEVICE, assert_rows_match, exact_case, mean_relative_error, normal_case
 from tests.vllm_layers import modular_kernel
-from tests.vllm_loading import experts_of, forward, load
+from tests.vllm_loading import load
 
 SHAPE = Shape(32, 4, 1024, 256)
 

@@ -10,12 +10,13 @@ from vllm.model_executor.kernels.linear.scaled_mm import cutlass
 
 from sm12x_plugin.engines.vllm import linear as adapter
 from sm12x_plugin.engines.vllm import register
+from sm12x_plugin.engines.vllm.standalone import linear_kernel_of
 from sm12x_plugin.linear import selfcheck
 from sm12x_plugin.linear.call import Shape
 from sm12x_plugin.linear.reference import reference_linear
 from tests.layers import mean_relative_error
 from tests.linears import normal_call
-from tests.vllm_linears import kernel_of, load
+from tests.vllm_linears import load
 
 SHAPE = Shape(2112, 7168)
 
@@ -45,7 +46,7 @@ def test_agrees_with_vllm_and_compiles_nothing_later(has_cutlass, sound, monkeyp
     if not sound:
         monkeypatch.setattr(selfcheck, "execute", lambda call, out, plan: out.zero_())
     ours = load(call)
-    assert isinstance(kernel_of(ours), adapter.Sm12xLinearKernel)
+    assert isinstance(linear_kernel_of(ours), adapter.Sm12xLinearKernel)
     compiled.clear()
     for tokens in (1, 2, 16, 17, 128, 129, 999):
         x = call.x[-tokens:, 0]

@@ -1,0 +1,123 @@
+"""The measurements, as the data that `--json` prints."""
+
+import collections
+import statistics
+from collections.abc import Iterator, Sequence
+from types import ModuleType
+from typing import Any
+
+from tqdm import tqdm
+
+from sm12x_plugin import __version__
+from sm12x_plugin.common import tuning
+from sm12x_plugin.common.capability import dotted
+from sm12x_plugin.common.device import Device
+from sm12x_plugin.doctor.machine import find_software
+from sm12x_plugin.measure import floor, jobs
+from sm12x_plugin.measure.cases import case_of
+from sm12x_plugin.measure.jobs import Point, Timed
+from sm12x_plugin.measure.station import NoCardError, Station
+from sm12x_plugin.measure.subject import ENGINES, Subject
+from sm12x_plugin.measure.worker import Failure
+from sm12x_plugin.policy.deployment import OURS
+from sm12x_plugin.policy.layers import ModelLayer, MoeLayer
+
+Report = dict[str, Any]
+
+# FlashInfer builds for minutes the first time.
+_SECONDS_A_PEER = 1200
+
+
+def build(
+    subject: Subject, station: Station, sizes: Sequence[int], routings: Sequence[str]
+) -> Report:
+    card, peaks = station.card, _peaks(station)
+    device = station.device(tuning.load(station.tuning_path))
+    tables: list[Report] = []
+    for layer in tqdm(subject.layers, "Timing", unit="layer"):
+        tables += _tables(layer, subject.engines, station, device, peaks, sizes, routings)
+    absent = (engine for engine in ENGINES if engine not in subject.engines)
+    return {
+        "card": {"name": card.name, "capability": dotted(card.capability), "sms": card.sm_count},
+        "versions": {"sm12x-plugin": __version__, **find_software().versions},
+        "peaks": peaks._asdict(),
+        "model": subject.name,
+        "tensor_parallel_size": subject.ranks,
+        "left_out": [*subject.left_out, *(f"{engine.NAME} is not installed" for engine in absent)],
+        "tokens": list(sizes),
+        "layers": tables,
+        "speedups": list(_speedups(tables)),
+    }
+
+
+def ours_failed(report: Report) -> bool:
+    return any(table["kernels"][0]["problem"] for table in report["layers"])
+
+
+def _peaks(station: Station) -> floor.Peaks:
+    bandwidth = station.worker.call(floor.bytes_per_second)
+    if isinstance(bandwidth, Failure):
+        raise NoCardError(f"cannot time a plain read on {station.card}: {bandwidth.reason}")
+    rate = station.worker.call(floor.operations_per_second)
+    return floor.Peaks(bandwidth, None if isinstance(rate, Failure) else rate)
+
+
+def _tables(
+    layer: ModelLayer,
+    engines: Sequence[ModuleType],
+    station: Station,
+    device: Device,
+    peaks: floor.Peaks,
+    sizes: Sequence[int],
+    routings: Sequence[str],
+) -> Iterator[Report]:
+    """One for each routing, though a kernel is loaded once for all."""
+    case, is_routed = case_of(layer), isinstance(layer, MoeLayer)
+    routings = routings if is_routed else routings[:1]
+    points: list[Point] = [(size, routing) for routing in routings for size in sizes]
+    work = station.worker.call(jobs.work, layer, points)
+    results: dict[str, Timed | Failure]
+    if isinstance(work, Failure):
+        results, floors = {OURS: work}, []
+    else:
+        floors = [peaks.microseconds(each) for each in work]
+        results = {OURS: station.worker.call(jobs.time_ours, layer, device, points)}
+        for engine in engines:
+            for backend in engine.backends(layer):
+                timed = station.time_peer(layer, engine, backend, points, _SECONDS_A_PEER)
+                results[f"{engine.PACKAGE} {backend}"] = timed
+    for index, routing in enumerate(routings):
+        part = slice(index * len(sizes), (index + 1) * len(sizes))
+        yield {
+            "op": case.op,
+            "role": layer.role,
+            "shape": case.shape.name,
+            "format": str(layer.scheme),
+            "routing": routing if is_routed else None,
+            "tuned": case.shape.name in device.tuning.plans,
+            "floor": floors[part],
+            "kernels": [_row(name, result, part) for name, result in results.items()],
+        }
+
+
+def _row(name: str, result: Timed | Failure, part: slice) -> Report:
+    if isinstance(result, Failure):
+        return {"name": name, "problem": result.reason} | dict.fromkeys(Timed._fields)
+    timed = result._replace(microseconds=result.microseconds[part])
+    return {"name": name, "problem": None, **timed._asdict()}
+
+
+def _speedups(tables: Sequence[Report]) -> Iterator[Report]:
+    """Ours over each peer, as the geometric mean over the like layers on which both ran."""
+    ratios = collections.defaultdict(list)
+    for table in tables:
+        ours, *peers = table["kernels"]
+        for peer in peers:
+            if not (ours["problem"] or peer["problem"]):
+                pairs = zip(peer["microseconds"], ours["microseconds"], strict=True)
+                key = table["op"], table["format"], table["routing"], peer["name"]
+                ratios[key].append([theirs / mine for theirs, mine in pairs])
+    for key, rows in ratios.items():
+        means = [statistics.geometric_mean(column) for column in zip(*rows, strict=True)]
+        labels = zip(("op", "format", "routing", "against"), key, strict=True)
+        yield dict(labels, layers=len(rows), speedup=means)

@@ -1,0 +1,65 @@
+"""`sm12x bench`. Imports wait for `run`, so that other commands start without torch."""
+
+import argparse
+import json
+import os
+import sys
+from importlib import util
+from pathlib import Path
+
+from sm12x_plugin.checkpoint.fields import CheckpointError
+from sm12x_plugin.cli import options
+from sm12x_plugin.measure import presets, subject
+
+_SIZES = (1, 4, 16, 64, 1024, 8192)
+_ROUTINGS = ("uniform", "skewed")
+_MOST_TOKENS = 131072
+_CHART_SUFFIXES = (".png", ".svg", ".pdf")
+
+
+def configure(parser: argparse.ArgumentParser) -> None:
+    add, names = parser.add_argument, [*presets.MODELS, presets.SUITE]
+    model = f"{options.MODEL_HELP}; or a preset: {', '.join(names)} (default %(default)s)"
+    add("model", nargs="?", default=names[0], metavar="MODEL", help=model)
+    options.add_ranks(parser, None)
+    sizes = f"the batch sizes (default {' '.join(map(str, _SIZES))})"
+    tokens = options.number_up_to(_MOST_TOKENS)
+    add("--tokens", nargs="+", type=tokens, default=_SIZES, metavar="N", help=sizes)
+    add("--routing", nargs="+", choices=_ROUTINGS, default=_ROUTINGS, help="default: both")
+    add("--json", action="store_true", help="print the report as JSON")
+    add("--plot", type=_chart, metavar="FILE", help="draw it too, as .png, .svg or .pdf")
+    parser.set_defaults(run=run)
+
+
+def run(arguments: argparse.Namespace) -> int:
+    from sm12x_plugin.bench import report, text
+    from sm12x_plugin.measure.station import NoCardError, open_station
+
+    sizes, routings = sorted(set(arguments.tokens)), list(dict.fromkeys(arguments.routing))
+    try:
+        measured = subject.find(arguments.model, arguments.tp)
+        with open_station() as station:
+            found = report.build(measured, station, sizes, routings)
+        print(json.dumps(found, indent=2) if arguments.json else text.render(found), flush=True)
+        if arguments.plot:
+            from sm12x_plugin.bench import plot
+
+            plot.draw(found).savefig(arguments.plot)
+    except (CheckpointError, NoCardError, OSError) as error:
+        print(f"sm12x bench: {error}", file=sys.stderr)
+        return 1
+    except KeyboardInterrupt:
+        return 130
+    return int(report.ours_failed(found))
+
+
+def _chart(value: str) -> Path:
+    """Refuses now what would otherwise fail after minutes of timing."""
+    path = Path(value)
+    if path.suffix.lower() not in _CHART_SUFFIXES:
+        raise argparse.ArgumentTypeError(f"{value!r} does not end in {', '.join(_CHART_SUFFIXES)}")
+    if os.path.isdir(path) or not (os.path.isdir(path.parent) and os.access(path.parent, os.W_OK)):
+        raise argparse.ArgumentTypeError(f"{value!r} cannot be written")
+    if util.find_spec("matplotlib") is None:
+        raise argparse.ArgumentTypeError("a chart needs matplotlib: pip install matplotlib")
+    return path
