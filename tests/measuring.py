@@ -7,8 +7,8 @@ from unittest import mock
 import torch
 import triton
 
-from sm12x_plugin.common.errors import one_line
 from sm12x_plugin.measure import card, cases, floor, rig, station, subject, timing
+from sm12x_plugin.measure.errors import one_line
 from sm12x_plugin.measure.worker import Failure
 from tests.checkpoints import write_config
 from tests.layers import DEVICE

@@ -5,8 +5,6 @@ from typing import Any, NamedTuple
 
 import torch
 
-from sm12x_plugin.common.errors import one_line
-
 # On exact inputs only the output's own rounding differs: 2 ** -8 a value in bfloat16.
 TOLERANCE = 0.02
 
@@ -57,5 +55,6 @@ def _compare(plan: Plan, run: Callable[[Plan], torch.Tensor], expected: torch.Te
     except torch.OutOfMemoryError:
         raise
     except Exception as error:  # Triton's compiler and launcher share no exception type.
-        return Verdict(plan, torch.inf, one_line(error))
+        last_line = str(error).strip().rpartition("\n")[2]
+        return Verdict(plan, torch.inf, f"{type(error).__name__}: {last_line}")
     return Verdict(plan, worst_row_error(actual, expected))

@@ -9,7 +9,7 @@ import torch
 
 from sm12x_plugin.common import settings
 from sm12x_plugin.common.device import Device
-from sm12x_plugin.common.errors import one_line
+from sm12x_plugin.measure.errors import one_line
 from sm12x_plugin.measure.floor import Work
 from sm12x_plugin.measure.rig import Kernel, Rig, rig_for
 from sm12x_plugin.measure.worker import Failure

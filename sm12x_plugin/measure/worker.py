@@ -9,7 +9,7 @@ from multiprocessing.connection import Connection
 from multiprocessing.process import BaseProcess
 from typing import Any, NamedTuple, TypeVar
 
-from sm12x_plugin.common.errors import one_line
+from sm12x_plugin.measure.errors import one_line
 
 Result = TypeVar("Result")
 

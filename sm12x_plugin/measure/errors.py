@@ -1,4 +1,4 @@
-"""Another library's exception, fit for a line of a log or a report."""
+"""Another library's exception, fit for a line of a report."""
 
 import textwrap
 
