@@ -37,7 +37,8 @@ def load(
     from sm12x_plugin.engines.vllm import standalone
 
     with tempfile.TemporaryDirectory() as folder:
-        config = standalone.config_of(stand_in.write_config(Path(folder), layer.scheme))
+        # With them all, a layer's quantization is one kernel and not plain torch.
+        config = standalone.config_of(stand_in.write_config(Path(folder), layer.scheme), "all")
     is_moe = isinstance(layer, MoeLayer)
     setattr(config.kernel_config, "moe_backend" if is_moe else "linear_backend", backend)
     modules = []

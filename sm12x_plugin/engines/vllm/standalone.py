@@ -19,12 +19,13 @@ from sm12x_plugin.linear.call import Call
 from sm12x_plugin.moe.layer import Batch, Layer
 
 
-def config_of(folder: Path, custom_ops: str = "all", **parallel: Any) -> Any:
-    """Without torch.compile, so that a layer's quantization is a kernel of its own."""
+def config_of(folder: Path, custom_ops: str | None = None, **parallel: Any) -> Any:
+    """`custom_ops` is for layers that are to run without torch.compile."""
     model = EngineArgs(model=str(folder), skip_tokenizer_init=True).create_model_config()
+    uncompiled = {"custom_ops": [custom_ops], "mode": 0} if custom_ops else {}
     config = VllmConfig(
         parallel_config=ParallelConfig(**parallel),
-        compilation_config=CompilationConfig(custom_ops=[custom_ops], mode=0),
+        compilation_config=CompilationConfig(**uncompiled),
     )
     config.model_config = model
     config.quant_config = VllmConfig._get_quantization_config(model, config.load_config)

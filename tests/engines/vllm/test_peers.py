@@ -27,7 +27,7 @@ def _card(monkeypatch):
     """Without a card, vLLM quantizes in plain torch."""
     fake_card(monkeypatch)
     config_of = standalone.config_of
-    monkeypatch.setattr(standalone, "config_of", lambda folder: config_of(folder, "none"))
+    monkeypatch.setattr(standalone, "config_of", lambda folder, _: config_of(folder, "none"))
     monkeypatch.setattr(linear.trust, "checked", {})
 
 
