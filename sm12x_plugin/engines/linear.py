@@ -40,7 +40,7 @@ def try_linear(
     if out.numel() == 0:
         return out
     call = call.as_grouped()
-    if rival and trust.leaves_to(rival, call.shape.name, x.device):
+    if rival and trust.leaves_to(rival, lambda: call.shape.name, x.device):
         trust.layers_seen.add(layer)
         return None
     rows = out.view(*call.x.shape[:2], -1)

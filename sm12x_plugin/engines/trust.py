@@ -44,11 +44,14 @@ class Trust:
     # A cheaper key than the signature, for calls that go to the engine once they are checked.
     layers_seen: set[Hashable] = field(default_factory=set)
 
-    def leaves_to(self, rival: Rival, layer: str, device: torch.device) -> bool:
-        """Whether tuning found the engine's kernel the faster. The log then says so."""
+    def leaves_to(self, rival: Rival, name: Callable[[], str], device: torch.device) -> bool:
+        """Whether tuning found the engine's kernel the faster. The log then says so.
+
+        Every call asks, so the layer's name is made only if there is something to look up.
+        """
         tuning = device_of(device).tuning
         options = self.options() if tuning.faster_peers else None
-        if problem := options and rival.problem(layer, tuning, options):
+        if problem := options and rival.problem(name(), tuning, options):
             self.log(logging.INFO, f"{self.theirs} runs this layer: {problem}")
         return bool(problem)
 

@@ -62,7 +62,7 @@ def try_fused_experts(
             raise cannot_run_mx(error) from error
         log_once(logging.WARNING, f"SGLang's own kernel runs this MoE layer: {error}")
         return None
-    if layer.block != MX_BLOCK and trust.leaves_to(_TRITON, _name(layer, batch), x.device):
+    if layer.block != MX_BLOCK and trust.leaves_to(_TRITON, lambda: _name(layer, batch), x.device):
         return None
     out = x if call["inplace"] else torch.empty_like(batch.x)
     if len(x):
