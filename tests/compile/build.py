@@ -13,10 +13,9 @@ from sm12x_plugin.common.device import describe
 from sm12x_plugin.linear.pipeline import launches as linear_launches
 from sm12x_plugin.linear.plan import reachable_plans as linear_plans
 from sm12x_plugin.linear.synthetic import outline as linear_outline
+from sm12x_plugin.moe import execute
 from sm12x_plugin.moe.layer import Batch
-from sm12x_plugin.moe.pipeline import Pipeline
 from sm12x_plugin.moe.plan import reachable_plans
-from sm12x_plugin.moe.scratch import scratch_bytes
 from sm12x_plugin.moe.synthetic import outline
 from sm12x_plugin.tune.compiler import AbsentCard
 
@@ -95,8 +94,7 @@ def _pipeline(model, tokens):
         # The routing starts at a different alignment for each batch size.
         weights = torch.empty(2 * tokens, top_k)[tokens:]
         ids = torch.empty(2 * tokens, top_k, dtype=torch.int32)[tokens:]
-        size = scratch_bytes(layer.shape(top_k), tokens, model.dtype)
-        return Pipeline(layer, Batch(x, weights, ids), x, torch.empty(size, dtype=torch.uint8))
+    return execute.pipeline(layer, Batch(x, weights, ids), x)
 
 
 def _inspect(launch, plan):
