@@ -1,22 +1,86 @@
-"""The scaled FP8 tile product that every GEMM kernel is built on."""
+"""The scaled FP8 tile products that every GEMM kernel is built on."""
+
+from typing import NamedTuple
 
 import triton
 import triton.language as tl
 
 from sm12x_plugin.common import microscale
 from sm12x_plugin.common.mxfp4 import WIDENED_TOO_SMALL_BY
+from sm12x_plugin.common.overlap import await_previous
 from sm12x_plugin.common.tiles import load_scale, load_tile
 
 
+class Operand(NamedTuple):
+    """Rows of K values, each with one scale for every GROUP columns, or one if GROUP is None.
+
+    A GROUP under BLOCK_K means MX operands, whose activation scales lie in aligned rows.
+    """
+
+    rows: tl.tensor
+    # The other rows are not read.
+    live: tl.tensor
+    # Each row's first. If GROUP is None, the caller may keep the activations' to apply itself.
+    scales: tl.tensor
+    scale_stride: tl.tensor = 1
+    # Where all even weight rows share their scales and so do the odd, this and `scales` are two
+    # scalar pointers instead.
+    odd_scales: tl.tensor = None
+    # With LANES > 1, a row sums only every LANES-th run of BLOCK_K columns, starting at this one.
+    lane: tl.tensor = 0
+
+
 @triton.jit
-def _load_weight_scales(
-    scales: tl.tensor, odd_scales: tl.tensor, offset: tl.tensor, live: tl.tensor, inside: tl.tensor
-) -> tl.tensor:
-    if odd_scales is None:
-        return load_scale(scales + offset, live & inside)
+def _load_weight_scales(w: Operand, offset: tl.tensor, inside: tl.tensor) -> tl.tensor:
+    if w.odd_scales is None:
+        return load_scale(w.scales + offset, w.live & inside)
     else:
-        even, odd = load_scale(scales + offset, inside), load_scale(odd_scales + offset, inside)
-        return tl.where(tl.arange(0, live.shape[0]) % 2 == 0, even, odd)
+        even, odd = load_scale(w.scales + offset, inside), load_scale(w.odd_scales + offset, inside)
+        return tl.where(tl.arange(0, w.live.shape[0]) % 2 == 0, even, odd)
+
+
+@triton.jit
+def _load_activations(
+    a: Operand,
+    k: tl.tensor,
+    K: tl.constexpr,
+    GROUP: tl.constexpr,
+    BLOCK_K: tl.constexpr,
+    EVEN_K: tl.constexpr,
+    SCALED_MMA: tl.constexpr,
+) -> tuple[tl.tensor, tl.tensor]:
+    """One step's values, and their scales if those change along K."""
+    k = k + a.lane * BLOCK_K
+    if GROUP is None:
+        return load_tile(a.rows, a.live, k, K, BLOCK_K, EVEN_K), 1.0
+    elif GROUP < BLOCK_K:
+        values = microscale.load_activations(a.rows, a.live, k, K, BLOCK_K, EVEN_K, SCALED_MMA)
+        scales = a.scales.to(tl.pointer_type(tl.int32)) if K % (4 * GROUP) == 0 else a.scales
+        return values, microscale.load_scales(scales, a.live, k, K, BLOCK_K, EVEN_K)
+    else:
+        values = load_tile(a.rows, a.live, k, K, BLOCK_K, EVEN_K)
+        pointers = a.scales + k // GROUP * a.scale_stride
+        return values, load_scale(pointers, a.live & ((k < K) | EVEN_K))
+
+
+@triton.jit
+def _load_weights(
+    w: Operand,
+    k: tl.tensor,
+    K: tl.constexpr,
+    GROUP: tl.constexpr,
+    BLOCK_K: tl.constexpr,
+    EVEN_K: tl.constexpr,
+) -> tuple[tl.tensor, tl.tensor]:
+    k = k + w.lane * BLOCK_K
+    values = load_tile(w.rows, w.live, k, K, BLOCK_K, EVEN_K)
+    if GROUP is None:
+        return values, 1.0
+    elif GROUP < BLOCK_K:
+        scales = microscale.load_scales(w.scales, w.live, k, K, BLOCK_K, EVEN_K, w.scale_stride)
+        return values, scales
+    else:
+        return values, _load_weight_scales(w, k // GROUP * w.scale_stride, (k < K) | EVEN_K)
 
 
 @triton.jit
@@ -35,15 +99,30 @@ def _dot(lhs: tl.tensor, rhs: tl.tensor, acc: tl.tensor, SCALED_MMA: tl.constexp
 
 
 @triton.jit
+def _accumulate(
+    acc: tl.tensor,
+    activations: tl.tuple,
+    weights: tl.tuple,
+    GROUP: tl.constexpr,
+    SCALED_MMA: tl.constexpr,
+    WEIGHTS_FIRST: tl.constexpr,
+) -> tl.tensor:
+    a, a_scale = activations
+    w, w_scale = weights
+    if GROUP is None:
+        return _dot(w, a, acc, SCALED_MMA) if WEIGHTS_FIRST else _dot(a, w, acc, SCALED_MMA)
+    elif w.shape[1] > GROUP:
+        return microscale.accumulate(acc, a, a_scale, w, w_scale, SCALED_MMA, WEIGHTS_FIRST)
+    elif WEIGHTS_FIRST:
+        return acc + _dot(w, a, None, SCALED_MMA) * (w_scale[:, None] * a_scale[None, :])
+    else:
+        return acc + _dot(a, w, None, SCALED_MMA) * (a_scale[:, None] * w_scale[None, :])
+
+
+@triton.jit
 def tile_product(
-    a_rows: tl.tensor,
-    a_live: tl.tensor,
-    a_scales: tl.tensor,
-    w_rows: tl.tensor,
-    w_live: tl.tensor,
-    w_scales: tl.tensor,
-    w_odd_scales: tl.tensor,
-    w_scale_stride: tl.tensor,
+    a: Operand,
+    w: Operand,
     K: tl.constexpr,
     GROUP: tl.constexpr,
     BLOCK_K: tl.constexpr,
@@ -51,75 +130,112 @@ def tile_product(
     STAGES: tl.constexpr,
     SCALED_MMA: tl.constexpr,
     WEIGHTS_FIRST: tl.constexpr,
-    a_lane: tl.tensor = 0,
-    w_lane: tl.tensor = 0,
     LANES: tl.constexpr = 1,
-    a_scale_stride: tl.tensor = 1,
     start: tl.tensor = 0,
     SPAN: tl.constexpr = None,
+    AWAIT: tl.constexpr = False,
+    EARLY: tl.constexpr = 0,
+    SWEPT: tl.constexpr = False,
 ) -> tl.tensor:
     """The [M, N] float32 products of M activation rows with N weight rows, scales applied.
 
-    `a_rows` and `w_rows` point at rows of K values; those that are not live are not read.
-    Each row has one scale for every GROUP columns, or one in all if GROUP is None. `a_scales`
-    and `w_scales` point at each row's first. Where all even weight rows share their scales and
-    so do the odd, `w_scales` and `w_odd_scales` are two scalar pointers instead. A GROUP under
-    BLOCK_K means MX operands, whose activation scales lie in aligned, contiguous rows.
-
-    SPAN, a whole number of loop steps, limits the sum to that many columns from `start`.
-    With LANES > 1, a row sums only every LANES-th run of BLOCK_K columns, starting at its lane.
     WEIGHTS_FIRST makes the weights the MMA's left operand, whose right one may be 8 wide.
+    SPAN, a whole number of loop steps, limits the sum to that many columns from `start`.
+    AWAIT waits for the previous launch, once the weights of EARLY loop steps are on their way.
+    SWEPT says that the caller flattens the loop into one of its own.
     """
-    M: tl.constexpr = a_rows.shape[0]
-    N: tl.constexpr = w_rows.shape[0]
+    M: tl.constexpr = a.rows.shape[0]
+    N: tl.constexpr = w.rows.shape[0]
     STEP: tl.constexpr = BLOCK_K * LANES
     LENGTH: tl.constexpr = K if SPAN is None else SPAN
     EVEN_K: tl.constexpr = K % LENGTH == 0 and LENGTH % (STEP * UNROLL) == 0
-    MX: tl.constexpr = GROUP is not None and GROUP < BLOCK_K
-    if MX and K % (4 * GROUP) == 0:
-        a_scales = a_scales.to(tl.pointer_type(tl.int32))
-    if GROUP is None:
-        a_scale = load_scale(a_scales, a_live)
-    if MX and not SCALED_MMA:
+    HEAD: tl.constexpr = min(EARLY * UNROLL, (LENGTH + STEP - 1) // STEP)
+    BY_GROUP: tl.constexpr = GROUP is not None and GROUP < BLOCK_K and not SCALED_MMA
+    if BY_GROUP:
         acc = tl.zeros((N, M, BLOCK_K // GROUP), tl.float32)
     else:
         acc = tl.zeros((N, M) if WEIGHTS_FIRST else (M, N), tl.float32)
+
+    a_head: tl.tuple = ()
+    w_head: tl.tuple = ()
+    for part in tl.static_range(HEAD):
+        w_head += (_load_weights(w, start + part * STEP, K, GROUP, BLOCK_K, EVEN_K),)
+    if GROUP is None and HEAD > 0:
+        w_scale = _load_weight_scales(w, 0, True)
+    elif GROUP is None and SWEPT:
+        w_scale = tl.zeros((N,), tl.float32)
+    await_previous(AWAIT)
+    if GROUP is None and a.scales is not None:
+        a_scale = load_scale(a.scales, a.live)[:, None]
+    else:
+        a_scale = 1.0
+    for part in tl.static_range(HEAD):
+        k = start + part * STEP
+        a_head += (_load_activations(a, k, K, GROUP, BLOCK_K, EVEN_K, SCALED_MMA),)
+
     # Naming the stages here has Triton pipeline the scale loads too, not only the operands.
-    for base in tl.range(0, LENGTH, STEP * UNROLL, num_stages=STAGES):
+    for base in tl.range(HEAD * STEP, LENGTH, STEP * UNROLL, num_stages=STAGES):
         for part in tl.static_range(UNROLL):
-            a_k = start + base + part * STEP + a_lane * BLOCK_K
-            w_k = start + base + part * STEP + w_lane * BLOCK_K
-            if MX:
-                a = microscale.load_activations(a_rows, a_live, a_k, K, BLOCK_K, EVEN_K, SCALED_MMA)
-            else:
-                a = load_tile(a_rows, a_live, a_k, K, BLOCK_K, EVEN_K)
-            w = load_tile(w_rows, w_live, w_k, K, BLOCK_K, EVEN_K)
-            if GROUP is None:
-                acc = _dot(w, a, acc, SCALED_MMA) if WEIGHTS_FIRST else _dot(a, w, acc, SCALED_MMA)
-            elif MX:
-                a_scale = microscale.load_scales(a_scales, a_live, a_k, K, BLOCK_K, EVEN_K)
-                w_scale = microscale.load_scales(
-                    w_scales, w_live, w_k, K, BLOCK_K, EVEN_K, w_scale_stride
-                )
-                acc = microscale.accumulate(acc, a, a_scale, w, w_scale, SCALED_MMA, WEIGHTS_FIRST)
-            else:
-                pointers = a_scales + a_k // GROUP * a_scale_stride
-                a_scale = load_scale(pointers, a_live & ((a_k < K) | EVEN_K))
-                offset = w_k // GROUP * w_scale_stride
-                inside = (w_k < K) | EVEN_K
-                w_scale = _load_weight_scales(w_scales, w_odd_scales, offset, w_live, inside)
-                if WEIGHTS_FIRST:
-                    acc += _dot(w, a, None, SCALED_MMA) * (w_scale[:, None] * a_scale[None, :])
-                else:
-                    acc += _dot(a, w, None, SCALED_MMA) * (a_scale[:, None] * w_scale[None, :])
-    if MX and not SCALED_MMA:
+            column = start + base + part * STEP
+            a_tile = _load_activations(a, column, K, GROUP, BLOCK_K, EVEN_K, SCALED_MMA)
+            w_tile = _load_weights(w, column, K, GROUP, BLOCK_K, EVEN_K)
+            acc = _accumulate(acc, a_tile, w_tile, GROUP, SCALED_MMA, WEIGHTS_FIRST)
+        if GROUP is None and SWEPT:
+            w_scale = _load_weight_scales(w, 0, True)
+    for part in tl.static_range(HEAD):
+        acc = _accumulate(acc, a_head[part], w_head[part], GROUP, SCALED_MMA, WEIGHTS_FIRST)
+
+    if BY_GROUP:
         acc = tl.sum(acc, axis=2)
     if WEIGHTS_FIRST:
         acc = tl.trans(acc)
-    if w_rows.dtype.element_ty == tl.uint8:
+    if w.rows.dtype.element_ty == tl.uint8:
         acc *= WIDENED_TOO_SMALL_BY
     if GROUP is None:
-        # Loaded this late because channel scales would hold a quarter of the loop's registers.
-        w_scale = _load_weight_scales(w_scales, w_odd_scales, 0, w_live, True)
-        acc *= a_scale[:, None] * w_scale[None, :]
+        if HEAD == 0 and not SWEPT:
+            # Loaded this late because channel scales would hold a quarter of the loop's registers.
+            w_scale = _load_weight_scales(w, 0, True)
+        acc *= a_scale * w_scale[None, :]
     return acc
+
+
+@triton.jit
+def twin_products(
+    a: Operand,
+    w: Operand,
+    twin: Operand,
+    K: tl.constexpr,
+    GROUP: tl.constexpr,
+    SCALED_MMA: tl.constexpr,
+) -> tuple[tl.tensor, tl.tensor]:
+    """`tile_product` for two tiles of weights, each within one row of scale blocks.
+
+    A group's sum waits in registers of its own to be scaled. The two take turns with those, which
+    leaves room for twice the activation rows. The `scales` of both are scalar pointers.
+    """
+    EVEN_K: tl.constexpr = K % GROUP == 0
+    LAST: tl.constexpr = (K - 1) // GROUP
+    acc = tl.zeros((a.rows.shape[0], w.rows.shape[0]), tl.float32)
+    twin_acc = acc
+    scales = _load_twin_scales(a, w, twin, 0)
+    for group in range(LAST + 1):
+        a_tile = load_tile(a.rows, a.live, group * GROUP, K, GROUP, EVEN_K)
+        w_tile = load_tile(w.rows, w.live, group * GROUP, K, GROUP, EVEN_K)
+        twin_tile = load_tile(twin.rows, twin.live, group * GROUP, K, GROUP, EVEN_K)
+        a_scale, w_scale, twin_scale = scales
+        # A step ahead in registers, which is faster than the pipeline's way through shared memory.
+        scales = _load_twin_scales(a, w, twin, tl.minimum(group + 1, LAST))
+        acc += _dot(a_tile, w_tile, None, SCALED_MMA) * (a_scale * w_scale)[:, None]
+        twin_acc += _dot(a_tile, twin_tile, None, SCALED_MMA) * (a_scale * twin_scale)[:, None]
+    return acc, twin_acc
+
+
+@triton.jit
+def _load_twin_scales(
+    a: Operand, w: Operand, twin: Operand, group: tl.tensor
+) -> tuple[tl.tensor, tl.tensor, tl.tensor]:
+    return (
+        load_scale(a.scales + group * a.scale_stride, a.live),
+        load_scale(w.scales + group * w.scale_stride, True),
+        load_scale(twin.scales + group * twin.scale_stride, True),
+    )

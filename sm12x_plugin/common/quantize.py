@@ -46,6 +46,7 @@ def quantize_kernel(
     MAX_MAXIMA: tl.constexpr,
     SCALES_BY_COLUMN: tl.constexpr,
     EVENS_FIRST: tl.constexpr,
+    KEEP: tl.constexpr,
     PDL: tl.constexpr,
 ) -> None:
     release_next(PDL)
@@ -75,7 +76,8 @@ def quantize_kernel(
         quantized = _divide(x, scale).to(tl.float8e4nv)
     if EVENS_FIRST:
         quantized = evens_first(quantized, GROUP)
-    tl.store(values + row * WIDTH + column, quantized, mask=inside)
+    POLICY: tl.constexpr = "evict_last" if KEEP else ""
+    tl.store(values + row * WIDTH + column, quantized, mask=inside, eviction_policy=POLICY)
     position = group[:, None] % GROUPS_PER_ROW * rows + row if SCALES_BY_COLUMN else group[:, None]
     tl.store(value_scales + position, scale, mask=row < rows)
 
@@ -90,12 +92,14 @@ def quantize(
     maxima: torch.Tensor | None = None,
     scales_by_column: bool = False,
     for_mxfp4: bool = False,
+    keep: bool = False,
 ) -> Launch:
     """Fill `values` and `value_scales`, which has one entry a group, or a row without `group`.
 
     The scale is `static` if given, else comes from the largest of `maxima` if given, else
     from the values that share it. `scales_by_column` stores them as [groups, rows].
     Scales of uint8 are UE8M0. `for_mxfp4` orders each group's values as `mxfp4.widen` does.
+    `keep` asks L2 to hold the values while weights stream past, until they are overwritten.
     """
     rows, width = source.shape
     group = group or next_power_of_2(width)
@@ -118,6 +122,7 @@ def quantize(
             MAX_MAXIMA=MAX_MAXIMA,
             SCALES_BY_COLUMN=scales_by_column,
             EVENS_FIRST=for_mxfp4,
+            KEEP=keep,
             num_warps=min(16, max(4, group // 512)),
         ),
     )

@@ -4,7 +4,7 @@ import triton
 import triton.language as tl
 
 from sm12x_plugin.common.overlap import await_previous, release_next
-from sm12x_plugin.common.product import tile_product
+from sm12x_plugin.common.product import Operand, tile_product
 
 
 @triton.jit
@@ -106,17 +106,15 @@ def linear_kernel(
         scales = w_scales + row // SCALE_ROWS * w_scale_stride_n
         odd_scales = None
     w += group * w_stride_g + first_row.to(tl.int64) * W_STRIDE_N
+    a_rows = a + token * a_stride_t + group * a_stride_g
+    a_scales += token * a_scale_stride_t + group * a_scale_stride_g
+    w_rows = w + w_index // LANES * W_STRIDE_N
+    inside = (row < N) | (N % BLOCK_N == 0)
     total = tile_product(
-        a + token * a_stride_t + group * a_stride_g,
-        token < tokens,
-        a_scales + token * a_scale_stride_t + group * a_scale_stride_g,
-        w + w_index // LANES * W_STRIDE_N,
-        (row < N) | (N % BLOCK_N == 0),
-        scales,
-        odd_scales,
-        w_scale_stride_k,
+        Operand(a_rows, token < tokens, a_scales, a_scale_stride_k, lane=a_lane),
+        Operand(w_rows, inside, scales, w_scale_stride_k, odd_scales, w_lane),
         K, SCALE_COLUMNS, SCALE_COLUMNS, UNROLL, STAGES, SCALED_MMA, WEIGHTS_FIRST,
-        a_lane, w_lane, LANES, a_scale_stride_k, part * SPAN, SPAN,
+        LANES, part * SPAN, SPAN,
     )  # fmt: skip
     if LANES > 1:
         total = tl.where(a_index[:, None] % LANES == w_index[None, :] % LANES, total, 0.0)

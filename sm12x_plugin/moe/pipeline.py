@@ -1,5 +1,6 @@
 """The launches that compute a layer under a plan."""
 
+import functools
 from typing import Any
 
 import torch
@@ -12,7 +13,7 @@ from sm12x_plugin.common.scales import Quantization, as_kernel_argument
 from sm12x_plugin.moe.kernels import decode, prefill, routing
 from sm12x_plugin.moe.layer import Batch, Layer
 from sm12x_plugin.moe.plan import Plan
-from sm12x_plugin.moe.scratch import cut_scratch
+from sm12x_plugin.moe.scratch import Slab, cut_scratch, slabs
 from sm12x_plugin.moe.tiles import Tile
 
 Arguments = dict[str, Any]
@@ -39,8 +40,10 @@ class Pipeline:
         # A token counts toward a tensor-wide scale even if all its experts are on other ranks,
         # so that every rank quantizes x alike.
         anywhere = {**self.routing, "expert_map": None, "num_experts": self.routing["num_ids"]}
+        # Sorted routes come back to a token once for each of its experts, far apart.
+        keep = not plan.decode
         x = self._quantize(
-            self.batch.x, scratch.x_values, scratch.x_scales, layer.a1_scale, anywhere
+            self.batch.x, scratch.x_values, scratch.x_scales, layer.a1_scale, anywhere, keep
         )
         h = self._quantize(
             scratch.h, scratch.h_values, scratch.h_scales, layer.a2_scale, self.routing
@@ -48,8 +51,9 @@ class Pipeline:
         if plan.decode:
             steps = [*x, self._decode_gate_up(plan), *h, self._decode_down(plan)]
         else:
-            steps = [*x, self._sort(), self._prefill_gate_up(plan)]
-            steps += [*h, self._prefill_down(plan), self._combine()]
+            steps = [*x, self._sort(), self._prefill_gate_up(plan), *h]
+            for slab in slabs(self.shape, self.tokens):
+                steps += [self._prefill_down(plan, slab), self._combine(slab)]
         return chain(steps, device)
 
     def _quantize(
@@ -59,11 +63,12 @@ class Pipeline:
         scales: torch.Tensor,
         static: torch.Tensor | None,
         routes: Arguments,
+        keep: bool = False,
     ) -> list[Launch]:
+        store = functools.partial(quantize, source, values, scales, keep=keep)
         if self.layer.quantization(static) is not Quantization.TENSOR:
             group = self.layer.block[1] if self.layer.block else None
-            packed = self.shape.packed
-            return [quantize(source, values, scales, group=group, static=static, for_mxfp4=packed)]
+            return [store(group=group, static=static, for_mxfp4=self.shape.packed)]
         rows, width = source.shape
         block_width = next_power_of_2(width)
         block_rows = min(32, max(1, 4096 // block_width))
@@ -83,12 +88,14 @@ class Pipeline:
         )
         return [
             Launch(routing.live_maxima_kernel, maxima.numel(), arguments),
-            quantize(source, values, scales, group=None, maxima=maxima),
+            store(group=None, maxima=maxima),
         ]
 
     def _decode_gate_up(self, plan: Plan) -> Launch:
         programs = self.routes * ceil_div(2 * self.shape.inner, plan.gate_up.n)
-        arguments = dict(self._gate_up(plan), **self.routing, tokens=self.tokens)
+        arguments = dict(
+            self._gate_up(plan), **self.routing, tokens=self.tokens, EARLY=plan.gate_up.early
+        )
         return Launch(decode.decode_gate_up_kernel, programs, arguments)
 
     def _decode_down(self, plan: Plan) -> Launch:
@@ -101,6 +108,7 @@ class Pipeline:
             tokens=self.tokens,
             TOP_K=self.shape.top_k,
             SLOTS=next_power_of_2(self.shape.top_k),
+            EARLY=plan.down.early,
         )
         programs = self.tokens * ceil_div(self.shape.hidden, plan.down.n)
         return Launch(decode.decode_down_kernel, programs, arguments)
@@ -122,15 +130,21 @@ class Pipeline:
         arguments = dict(self._gate_up(plan), **self._sorted(tile))
         return Launch(prefill.prefill_gate_up_kernel, programs, arguments)
 
-    def _prefill_down(self, plan: Plan) -> Launch:
+    def _prefill_down(self, plan: Plan, slab: Slab) -> Launch:
         tile = plan.down
-        programs = self._most_tiles(tile) * ceil_div(self.shape.hidden, tile.n * tile.sweep)
+        strips = ceil_div(min(slab.width, self.shape.hidden - slab.start), tile.n * tile.sweep)
         arguments = dict(
-            self._down(plan), **self._sorted(tile), out=self.scratch.route_outputs, SWEEP=tile.sweep
+            self._down(plan),
+            **self._sorted(tile),
+            out=self.scratch.route_outputs,
+            slab_start=slab.start,
+            slab_width=slab.width,
+            strips=strips,
+            SWEPT=tile.sweep > 1,
         )
-        return Launch(prefill.prefill_down_kernel, programs, arguments)
+        return Launch(prefill.prefill_down_kernel, self._most_tiles(tile) * strips, arguments)
 
-    def _combine(self) -> Launch:
+    def _combine(self, slab: Slab) -> Launch:
         block = 1024
         arguments = dict(
             self.routing,
@@ -138,11 +152,13 @@ class Pipeline:
             out=self.out,
             out_stride=self.out.stride(0),
             output_scale=self.layer.output_scale,
+            slab_start=slab.start,
+            slab_width=slab.width,
             HIDDEN=self.shape.hidden,
             TOP_K=self.shape.top_k,
             BLOCK=block,
         )
-        programs = self.tokens * ceil_div(self.shape.hidden, block)
+        programs = self.tokens * ceil_div(slab.width, block)
         return Launch(routing.combine_kernel, programs, arguments)
 
     def _most_tiles(self, tile: Tile) -> int:

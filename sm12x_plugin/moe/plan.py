@@ -4,7 +4,7 @@ import functools
 from typing import NamedTuple
 
 from sm12x_plugin.common.device import Device, allows
-from sm12x_plugin.common.launch import ceil_div, next_power_of_2
+from sm12x_plugin.common.launch import next_power_of_2
 from sm12x_plugin.common.limits import MAX_ROUTES, MX_BLOCK
 from sm12x_plugin.common.schedules import Schedule, plan_at, plans_up_to, with_tuning
 from sm12x_plugin.moe.layer import Shape
@@ -42,8 +42,7 @@ class Plan(NamedTuple):
         ):
             return False
         if not self.decode:
-            whole_sweeps = ceil_div(shape.hidden, self.down.n) % self.down.sweep == 0
-            return whole_sweeps and min(tile.n for tile in tiles) >= 16
+            return all(tile.n >= 16 and not tile.early for tile in tiles)
         return (
             next_power_of_2(shape.top_k) <= self.down.m
             and all(tile.weights_first and tile.sweep == tile.band == 1 for tile in tiles)

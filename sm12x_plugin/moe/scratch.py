@@ -1,5 +1,6 @@
 """The op's intermediate tensors, cut from one allocation."""
 
+import itertools
 import math
 from typing import NamedTuple
 
@@ -12,6 +13,12 @@ from sm12x_plugin.common.scales import FP8
 from sm12x_plugin.moe.layer import Shape
 
 _ALIGNMENT = 128
+# The routes' outputs dwarf the rest. Past this many, they are made and summed in slabs of columns.
+_MOST_OUTPUTS_AT_ONCE = 56 * 2**20
+# Each slab reads h again and drains the card twice.
+_MOST_SLABS = 3
+# Every tile's width divides it.
+_SLAB_UNIT = 256
 
 
 class Scratch(NamedTuple):
@@ -36,6 +43,26 @@ class _Region(NamedTuple):
         return self.start + math.prod(self.size) * self.dtype.itemsize
 
 
+class Slab(NamedTuple):
+    """Output columns. The last slab may reach past them."""
+
+    start: int
+    width: int
+
+
+def _outputs_at_once(shape: Shape, routes: int) -> int:
+    units, each = ceil_div(shape.hidden, _SLAB_UNIT), routes * _SLAB_UNIT
+    return min(units * each, max(_MOST_OUTPUTS_AT_ONCE, ceil_div(units, _MOST_SLABS) * each))
+
+
+def slabs(shape: Shape, tokens: int) -> list[Slab]:
+    """As few as `Scratch.route_outputs` allows, which holds one at a time as [routes, width]."""
+    routes, units = tokens * shape.top_k, ceil_div(shape.hidden, _SLAB_UNIT)
+    count = ceil_div(units, _outputs_at_once(shape, routes) // (routes * _SLAB_UNIT))
+    edges = [units * index // count * _SLAB_UNIT for index in range(count + 1)]
+    return [Slab(start, end - start) for start, end in itertools.pairwise(edges)]
+
+
 def _layout(shape: Shape, tokens: int, dtype: torch.dtype) -> list[_Region]:
     """Where each field of Scratch lies."""
     routes = tokens * shape.top_k
@@ -52,7 +79,7 @@ def _layout(shape: Shape, tokens: int, dtype: torch.dtype) -> list[_Region]:
     x_scales = after((tokens, groups(shape.hidden)), scale_dtype, x_values)
     h = after((routes, shape.inner), dtype, x_scales)
     # The three above are dead by the time that the down product is written.
-    route_outputs = after((routes, shape.hidden), dtype)
+    route_outputs = after((_outputs_at_once(shape, routes),), dtype)
     h_values = after((routes, shape.inner), FP8, h, route_outputs)
     h_scales = after((routes, groups(shape.inner)), scale_dtype, h_values)
     maxima = after((min(routes, MAX_MAXIMA),), torch.float32, h_scales)

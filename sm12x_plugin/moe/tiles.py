@@ -14,6 +14,7 @@ from sm12x_plugin.common.schedules import powers_of_2
 from sm12x_plugin.moe.layer import Shape
 
 _LONGEST_SWEEP = 8
+_MOST_EARLY_STAGES = 4
 # About here the down GEMM's loop fills its own pipeline, and an expert's w13 outgrows L2.
 _LONG_INNER = 2048
 
@@ -27,6 +28,7 @@ class Tile(NamedTuple):
     sweep: int = 1  # Blocks of weight rows that one program takes in turn.
     band: int = 1  # Tiles of activation rows that run side by side.
     groups: int = 1  # Scale groups in one product. Only MX weights have more than one.
+    early: int = 0  # Stages of weights that a decode kernel reads before its input is ready.
 
     @property
     def weights_first(self) -> bool:
@@ -41,6 +43,7 @@ class Tile(NamedTuple):
             and self.stages in range(2, 9)
             and self.sweep in range(1, 65)
             and self.band in range(1, 65)
+            and self.early in range(17)
             and self.groups in ((4, 8, 16) if mx else (1,))
         ):
             return False
@@ -62,8 +65,8 @@ def ladder(shape: Shape, device: Device) -> list[Rung]:
     return [
         (0.5, _decode_tiles(shape)),
         (12, _narrow_tiles(shape)),
-        # Block scales need a second accumulator, for which the tall tiles leave no registers.
-        (math.inf if shape.block else 96, _wide_tiles(shape, device)),
+        # Finer blocks need a sum for each group, for which the tall tiles leave no registers.
+        (96 if shape.block in (None, (128, 128)) else math.inf, _wide_tiles(shape, device)),
         (math.inf, _tall_tiles(shape, device)),
     ]
 
@@ -117,7 +120,14 @@ def _line(shape: Shape, columns: int) -> int:
 def _decode_tiles(shape: Shape) -> tuple[Tile, Tile]:
     slots = next_power_of_2(shape.top_k)
     depth = 128 if shape.inner < 1024 else 256
-    return Tile(8, 16, 128, 4, 3), Tile(max(8, slots), max(8, 64 // slots), depth, 4, 3)
+    down = Tile(max(8, slots), max(8, 64 // slots), depth, 4, 3)
+    return Tile(8, 16, 128, 4, 3), _early(down, shape)
+
+
+def _early(down: Tile, shape: Shape) -> Tile:
+    """The registers hold all of a short row of weights, which then needs no pipeline."""
+    stages = ceil_div(shape.inner, down.k)
+    return down._replace(early=stages if stages <= _MOST_EARLY_STAGES else 0)
 
 
 def _narrow_tiles(shape: Shape) -> tuple[Tile, Tile]:
@@ -130,7 +140,7 @@ def _wide_tiles(shape: Shape, device: Device) -> tuple[Tile, Tile]:
     rows, group = shape.block or (128, 128)
     gate_up = Tile(64, 64, 128, 4, 3) if rows == 32 else Tile(64, 128, 128, 8, 4)
     m, n, warps = {128: (64, 128, 8), 64: (64, 64, 4), 32: (32, 128, 4)}[rows]
-    down = Tile(m, n, group, warps, 4, sweep=_sweep(shape, n, device))
+    down = Tile(m, n, group, warps if shape.block else 4, 4, sweep=_sweep(shape, n, device))
     return gate_up._replace(band=_band(shape)), down
 
 
@@ -145,9 +155,8 @@ def _band(shape: Shape) -> int:
 
 
 def _sweep(shape: Shape, block_n: int, device: Device, longest: int = _LONGEST_SWEEP) -> int:
-    """The longest sweep that divides the output and still leaves every SM two programs."""
+    """The longest sweep that still leaves every SM two programs."""
     if shape.inner >= _LONG_INNER:
         return 1
     blocks = ceil_div(shape.hidden, block_n)
-    longest = min(longest, shape.experts * blocks // (2 * device.sm_count))
-    return max(sweep for sweep in range(1, max(1, longest) + 1) if blocks % sweep == 0)
+    return max(1, min(longest, blocks, shape.experts * blocks // (2 * device.sm_count)))

@@ -6,6 +6,7 @@ import itertools
 import pytest
 import torch
 
+from sm12x_plugin.moe import scratch
 from sm12x_plugin.moe.execute import execute
 from sm12x_plugin.moe.layer import Batch, Shape
 from sm12x_plugin.moe.reference import reference_moe
@@ -14,6 +15,7 @@ from tests.conftest import ON_GPU
 from tests.layers import (
     DEVICE,
     arguments,
+    assert_every_plan_matches,
     assert_rows_match,
     call,
     exact_case,
@@ -94,6 +96,22 @@ def test_nothing_is_written_past_the_scratch_size():
     for plan in plans_of(layer, batch):
         execute(layer, batch, torch.empty_like(batch.x), plan, memory)
     assert (memory[size:] == 0xAB).all()
+
+
+@pytest.mark.parametrize("scheme", ["block", "channel", "mxfp4"])
+def test_a_large_batch_is_summed_in_slabs_of_columns(monkeypatch, scheme):
+    layer, batch = exact_case(Shape(3, 2, 1056, 32), scheme, 3)
+    whole = call(layer, batch)
+    monkeypatch.setattr(scratch, "_MOST_OUTPUTS_AT_ONCE", 0)
+    assert scratch.slabs(layer.shape(2), 3) == [(0, 256), (256, 512), (768, 512)]
+    assert_every_plan_matches(layer, batch)
+    assert torch.equal(call(layer, batch, out=batch.x), whole)
+
+
+def test_scratch_grows_no_faster_than_the_batch():
+    shape = Shape(256, 8, 7168, 256, (128, 128))
+    small, large = (scratch_bytes(shape, tokens, torch.bfloat16) for tokens in (8000, 80_000))
+    assert large <= 10 * small
 
 
 def test_scratch_never_shrinks_as_the_batch_grows():

@@ -11,7 +11,14 @@ V4_FLASH = Shape(256, 6, 4096, 1024, (1, 32), packed=True)
 
 
 @pytest.mark.parametrize(
-    ("tokens", "name"), [(1, "decode"), (16, "decode"), (17, "prefill-16"), (8192, "prefill-64")]
+    ("tokens", "name"),
+    [
+        (1, "decode"),
+        (16, "decode"),
+        (17, "prefill-16"),
+        (1024, "prefill-64"),
+        (8192, "prefill-128"),
+    ],
 )
 def test_paths_for_deepseek(tokens, name):
     assert str(plan_for(DEEPSEEK, tokens, RTX_PRO_6000)) == f"{name}/scaled-mma"
@@ -33,15 +40,6 @@ def test_expert_parallel_ranks_count_routes_against_all_experts():
     assert paths == [
         f"{p}/scaled-mma" for p in ("decode", "prefill-16", "prefill-16", "prefill-64")
     ]
-
-
-@pytest.mark.parametrize("device", [RTX_PRO_6000, describe((9, 0), 132, "3.8.0")])
-@pytest.mark.parametrize("shape", [DEEPSEEK, V4_FLASH])
-@pytest.mark.parametrize("hidden", [32, 128, 2816, 2880, 3072, 7168, 11 * 128])
-def test_sweeps_cover_the_output_exactly(hidden, shape, device):
-    for chosen in reachable_plans(shape._replace(hidden=hidden), device):
-        for plan in (chosen, chosen.plain()):
-            assert -(-hidden // plan.down.n) % plan.down.sweep == 0
 
 
 def test_mx_plans_and_what_stands_in_for_them():

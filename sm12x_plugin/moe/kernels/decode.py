@@ -9,7 +9,7 @@ import triton
 import triton.language as tl
 
 from sm12x_plugin.common.overlap import await_previous, release_next
-from sm12x_plugin.common.product import tile_product
+from sm12x_plugin.common.product import Operand, tile_product
 from sm12x_plugin.moe.kernels.activation import gated_activation
 from sm12x_plugin.moe.kernels.routing import ROUTING_TENSORS, local_expert
 
@@ -58,6 +58,7 @@ def decode_gate_up_kernel(
     BLOCK_K: tl.constexpr,
     UNROLL: tl.constexpr,
     STAGES: tl.constexpr,
+    EARLY: tl.constexpr,
     SCALED_MMA: tl.constexpr,
     PDL: tl.constexpr,
 ) -> None:
@@ -69,32 +70,28 @@ def decode_gate_up_kernel(
     route = tl.program_id(0) % routes
     first = tl.program_id(0) // routes * WIDTH
     expert = local_expert(ids, route, True, expert_map, num_ids, num_experts).to(tl.int64)
-    await_previous(PDL)
+    await_previous(PDL and EARLY == 0)
+    # At once, so that the down kernel reads its weights alongside this one.
+    release_next(PDL)
     if expert < 0:
+        await_previous(PDL)
         return
 
     stacked = tl.arange(0, BLOCK_N * BLOCK_M)
     lane = stacked % BLOCK_M
     column = first + stacked // BLOCK_M % WIDTH
     row = column + stacked // (BLOCK_M * WIDTH) * INNER
+    inside = (column < INNER) | (INNER % WIDTH == 0)
+    w_rows = w + expert * w_stride_e + row.to(tl.int64) * W_STRIDE_N
+    scales = w_scales + expert * w_scale_stride_e + row // SCALE_ROWS * W_SCALE_STRIDE_N
     token = route // TOP_K + tl.zeros((BLOCK_M,), tl.int32)
+    live = tl.full((BLOCK_M,), True, tl.int1)
     product = tile_product(
-        a + token * HIDDEN,
-        tl.full((BLOCK_M,), True, tl.int1),
-        a_scales + token * GROUPS,
-        w + expert * w_stride_e + row.to(tl.int64) * W_STRIDE_N,
-        (column < INNER) | (INNER % WIDTH == 0),
-        w_scales + expert * w_scale_stride_e + row // SCALE_ROWS * W_SCALE_STRIDE_N,
-        None,
-        w_scale_stride_k,
+        Operand(a + token * HIDDEN, live, a_scales + token * GROUPS, lane=tl.arange(0, BLOCK_M)),
+        Operand(w_rows, inside, scales, w_scale_stride_k, lane=lane),
         HIDDEN, GROUP, BLOCK_K, UNROLL, STAGES, SCALED_MMA,
-        WEIGHTS_FIRST=True,
-        a_lane=tl.arange(0, BLOCK_M),
-        w_lane=lane,
-        LANES=BLOCK_M,
+        WEIGHTS_FIRST=True, LANES=BLOCK_M, AWAIT=PDL and EARLY > 0, EARLY=EARLY,
     )  # fmt: skip
-    # Any sooner, and the waiting programs of later launches crowd this one's out.
-    release_next(PDL)
 
     sums = tl.sum(tl.reshape(_diagonal(product, lane), (2, WIDTH, BLOCK_M)), axis=2)
     if router_weights is not None:
@@ -136,6 +133,7 @@ def decode_down_kernel(
     BLOCK_K: tl.constexpr,
     UNROLL: tl.constexpr,
     STAGES: tl.constexpr,
+    EARLY: tl.constexpr,
     SCALED_MMA: tl.constexpr,
     PDL: tl.constexpr,
 ) -> None:
@@ -155,18 +153,13 @@ def decode_down_kernel(
 
     # A dead route's row of `a` holds anything, but reaches no diagonal block except its own.
     a_row = token * TOP_K + tl.arange(0, BLOCK_M)
-    await_previous(PDL)
+    w_rows = w + expert * w_stride_e + row.to(tl.int64) * W_STRIDE_N
+    scales = w_scales + expert * w_scale_stride_e + row // SCALE_ROWS * W_SCALE_STRIDE_N
     product = tile_product(
-        a + a_row * INNER,
-        tl.arange(0, BLOCK_M) < TOP_K,
-        a_scales + a_row * GROUPS,
-        w + expert * w_stride_e + row.to(tl.int64) * W_STRIDE_N,
-        live,
-        w_scales + expert * w_scale_stride_e + row // SCALE_ROWS * W_SCALE_STRIDE_N,
-        None,
-        w_scale_stride_k,
+        Operand(a + a_row * INNER, tl.arange(0, BLOCK_M) < TOP_K, a_scales + a_row * GROUPS),
+        Operand(w_rows, live, scales, w_scale_stride_k),
         INNER, GROUP, BLOCK_K, UNROLL, STAGES, SCALED_MMA,
-        WEIGHTS_FIRST=True,
+        WEIGHTS_FIRST=True, AWAIT=PDL, EARLY=EARLY,
     )  # fmt: skip
     # Rounded as the prefill path must round it, so that both give the same numbers.
     weighted = (_diagonal(product, slot) * weight).to(out.dtype.element_ty).to(tl.float32)

@@ -4,18 +4,15 @@ import triton
 import triton.language as tl
 
 from sm12x_plugin.common.overlap import await_previous, release_next
-from sm12x_plugin.common.product import tile_product
+from sm12x_plugin.common.product import Operand, tile_product, twin_products
+from sm12x_plugin.common.tiles import load_scale
 from sm12x_plugin.moe.kernels.activation import gated_activation
-
-_jit = triton.jit(
-    do_not_specialize=["num_experts"], do_not_specialize_on_alignment=["router_weights"]
-)
 
 
 @triton.jit
-def _tile_and_strip(STRIPS: tl.constexpr, BAND: tl.constexpr) -> tuple[tl.tensor, tl.tensor]:
+def _tile_and_strip(strips: tl.tensor, BAND: tl.constexpr) -> tuple[tl.tensor, tl.tensor]:
     """BAND tiles cross the columns together, and so find each other's weights in L2."""
-    band, within = tl.program_id(0) // (BAND * STRIPS), tl.program_id(0) % (BAND * STRIPS)
+    band, within = tl.program_id(0) // (BAND * strips), tl.program_id(0) % (BAND * strips)
     return band * BAND + within % BAND, within // BAND
 
 
@@ -40,7 +37,7 @@ def _locate_tile(
     return (found >> 16) & 0xFFFF, (found >> 32).to(tl.int32), (found & 0xFFFF).to(tl.int32)
 
 
-@_jit
+@triton.jit(do_not_specialize=["num_experts"], do_not_specialize_on_alignment=["router_weights"])
 def prefill_gate_up_kernel(
     a: tl.tensor,
     a_scales: tl.tensor,
@@ -91,38 +88,48 @@ def prefill_gate_up_kernel(
     route = tl.load(order + start + tl.arange(0, BLOCK_M), mask=live, other=0)
     token = (route // TOP_K).to(tl.int64)
 
-    # Gate and up rows alternate, so one accumulator leaves each pair in one thread.
-    pair = tl.arange(0, BLOCK_N) // 2
-    row = pair + tl.arange(0, BLOCK_N) % 2 * INNER
+    x = Operand(a + token * HIDDEN, live, a_scales + token * GROUPS)
     w += expert * w_stride_e + first.to(tl.int64) * W_STRIDE_N
     w_scales += expert * w_scale_stride_e
     if SCALE_ROWS >= 2 * INNER or (SCALE_ROWS % WIDTH == 0 and INNER % WIDTH == 0):
         scales = w_scales + first // SCALE_ROWS * W_SCALE_STRIDE_N
         up_scales = w_scales + (first + INNER) // SCALE_ROWS * W_SCALE_STRIDE_N
     else:
-        scales = w_scales + (first + row) // SCALE_ROWS * W_SCALE_STRIDE_N
         up_scales = None
-    product = tile_product(
-        a + token * HIDDEN,
-        live,
-        a_scales + token * GROUPS,
-        w + row * W_STRIDE_N,
-        (first + pair < INNER) | (INNER % WIDTH == 0),
-        scales,
-        up_scales,
-        w_scale_stride_k,
-        HIDDEN, GROUP, BLOCK_K, UNROLL, STAGES, SCALED_MMA, WEIGHTS_FIRST,
-    )  # fmt: skip
+    if BLOCK_M > 64 and GROUP == BLOCK_K and up_scales is not None:
+        row = tl.arange(0, WIDTH)
+        inside = (first + row < INNER) | (INNER % WIDTH == 0)
+        gate, up = twin_products(
+            x,
+            Operand(w + row * W_STRIDE_N, inside, scales, w_scale_stride_k),
+            Operand(w + (row + INNER) * W_STRIDE_N, inside, up_scales, w_scale_stride_k),
+            HIDDEN, GROUP, SCALED_MMA,
+        )  # fmt: skip
+    else:
+        # Gate and up rows alternate, so one accumulator leaves each pair in one thread.
+        pair = tl.arange(0, BLOCK_N) // 2
+        row = pair + tl.arange(0, BLOCK_N) % 2 * INNER
+        inside = (first + pair < INNER) | (INNER % WIDTH == 0)
+        if up_scales is None:
+            scales = w_scales + (first + row) // SCALE_ROWS * W_SCALE_STRIDE_N
+        product = tile_product(
+            x,
+            Operand(w + row * W_STRIDE_N, inside, scales, w_scale_stride_k, up_scales),
+            HIDDEN, GROUP, BLOCK_K, UNROLL, STAGES, SCALED_MMA, WEIGHTS_FIRST,
+        )  # fmt: skip
+        gate, up = tl.split(tl.reshape(product, (BLOCK_M, WIDTH, 2)))
     if router_weights is not None:
-        product *= tl.load(router_weights + route, mask=live, other=0.0).to(tl.float32)[:, None]
-    gate, up = tl.split(tl.reshape(product, (BLOCK_M, WIDTH, 2)))
+        weight = tl.load(router_weights + route, mask=live, other=0.0).to(tl.float32)[:, None]
+        gate, up = gate * weight, up * weight
     h = gated_activation(gate, up, limit, alpha, beta, ACTIVATION, out.dtype.element_ty)
     column = first + tl.arange(0, WIDTH)[None, :]
     pointers = out + route.to(tl.int64)[:, None] * INNER + column
     tl.store(pointers, h, mask=live[:, None] & (column < INNER))
 
 
-@_jit
+@triton.jit(
+    do_not_specialize=["num_experts", "strips"], do_not_specialize_on_alignment=["router_weights"]
+)
 def prefill_down_kernel(
     a: tl.tensor,
     a_scales: tl.tensor,
@@ -136,7 +143,10 @@ def prefill_down_kernel(
     order: tl.tensor,
     bounds: tl.tensor,
     num_experts: tl.tensor,
-    SWEEP: tl.constexpr,
+    slab_start: tl.tensor,
+    slab_width: tl.tensor,
+    strips: tl.tensor,
+    SWEPT: tl.constexpr,
     BAND: tl.constexpr,
     BLOCK_E: tl.constexpr,
     WEIGHTS_FIRST: tl.constexpr,
@@ -154,16 +164,18 @@ def prefill_down_kernel(
     SCALED_MMA: tl.constexpr,
     PDL: tl.constexpr,
 ) -> None:
-    """SWEEP * BLOCK_N weighted output columns for one tile of routes.
+    """One tile of routes' weighted outputs, in one of the `strips` that share a slab's columns.
 
-    SWEEP divides the number of column blocks. A sharded K is only a few steps long, so the loop
-    over those blocks is flattened with it, and the pipeline stays full from one to the next.
+    Unless SWEPT, a strip is one block of BLOCK_N columns. A sharded K is only a few steps long, so
+    the loop over blocks is flattened with it, and the pipeline stays full from one to the next.
     """
-    STRIPS: tl.constexpr = (HIDDEN + BLOCK_N - 1) // BLOCK_N // SWEEP
     GROUPS: tl.constexpr = 1 if GROUP is None else (INNER + GROUP - 1) // GROUP
+    ONE_SCALE: tl.constexpr = SCALE_ROWS % BLOCK_N == 0
+    TWINS: tl.constexpr = BLOCK_M > 64 and GROUP == BLOCK_K and ONE_SCALE and not SWEPT
+    WIDTH: tl.constexpr = BLOCK_N // 2 if TWINS else BLOCK_N
     release_next(PDL)
     await_previous(PDL)
-    tile, strip = _tile_and_strip(STRIPS, BAND)
+    tile, strip = _tile_and_strip(strips, BAND)
     expert, start, count = _locate_tile(tile, bounds, num_experts, BLOCK_M, BLOCK_E)
     if count == 0:
         return
@@ -173,28 +185,35 @@ def prefill_down_kernel(
     if router_weights is not None:
         weight = tl.load(router_weights + route, mask=live, other=0.0).to(tl.float32)
 
+    if GROUP is None:
+        weight *= load_scale(a_scales + route, live)
+    h = Operand(a + route * INNER, live, None if GROUP is None else a_scales + route * GROUPS)
+    w += expert * w_stride_e
     w_scales += expert * w_scale_stride_e
-    for step in tl.range(SWEEP, flatten=True, num_stages=STAGES):
-        first = (strip * SWEEP + step) * BLOCK_N
-        row = first + tl.arange(0, BLOCK_N)
+    out += route[:, None] * slab_width - slab_start
+    blocks = tl.cdiv(tl.minimum(slab_width, HIDDEN - slab_start), BLOCK_N)
+    first_block = strip * blocks // strips if SWEPT else strip
+    sweep = (strip + 1) * blocks // strips - first_block if SWEPT else 1
+    for step in tl.range(sweep, flatten=True, num_stages=STAGES):
+        first = slab_start + (first_block + step) * BLOCK_N
+        row = first + tl.arange(0, WIDTH)
         inside = (row < HIDDEN) | (HIDDEN % BLOCK_N == 0)
-        if SCALE_ROWS % BLOCK_N == 0:
+        w_rows = w + first.to(tl.int64) * W_STRIDE_N + tl.arange(0, WIDTH) * W_STRIDE_N
+        if ONE_SCALE:
             scales = w_scales + first // SCALE_ROWS * W_SCALE_STRIDE_N
             odd_scales = scales
         else:
             scales = w_scales + row // SCALE_ROWS * W_SCALE_STRIDE_N
             odd_scales = None
-        w_block = w + (expert * w_stride_e + first.to(tl.int64) * W_STRIDE_N)
-        product = tile_product(
-            a + route * INNER,
-            live,
-            a_scales + route * GROUPS,
-            w_block + tl.arange(0, BLOCK_N) * W_STRIDE_N,
-            inside,
-            scales,
-            odd_scales,
-            w_scale_stride_k,
-            INNER, GROUP, BLOCK_K, UNROLL, STAGES, SCALED_MMA, WEIGHTS_FIRST,
-        )  # fmt: skip
-        pointers = out + route[:, None] * HIDDEN + row[None, :]
-        tl.store(pointers, product * weight[:, None], mask=live[:, None] & inside[None, :])
+        w2 = Operand(w_rows, inside, scales, w_scale_stride_k, odd_scales)
+        if TWINS:
+            twin_inside = (row + WIDTH < HIDDEN) | (HIDDEN % BLOCK_N == 0)
+            twin = Operand(w_rows + WIDTH * W_STRIDE_N, twin_inside, scales, w_scale_stride_k)
+            product, twin_product = twin_products(h, w2, twin, INNER, GROUP, SCALED_MMA)
+            mask = live[:, None] & twin_inside[None, :]
+            tl.store(out + WIDTH + row[None, :], twin_product * weight[:, None], mask)
+        else:
+            product = tile_product(
+                h, w2, INNER, GROUP, BLOCK_K, UNROLL, STAGES, SCALED_MMA, WEIGHTS_FIRST, SWEPT=SWEPT
+            )
+        tl.store(out + row[None, :], product * weight[:, None], live[:, None] & inside[None, :])

@@ -119,22 +119,26 @@ def combine_kernel(
     expert_map: tl.tensor,
     num_ids: tl.tensor,
     num_experts: tl.tensor,
+    slab_start: tl.tensor,
+    slab_width: tl.tensor,
     HIDDEN: tl.constexpr,
     TOP_K: tl.constexpr,
     BLOCK: tl.constexpr,
     PDL: tl.constexpr,
 ) -> None:
-    """Sum each token's live routes in slot order."""
-    BLOCKS: tl.constexpr = (HIDDEN + BLOCK - 1) // BLOCK
-    token = (tl.program_id(0) // BLOCKS).to(tl.int64)
-    column = tl.program_id(0) % BLOCKS * BLOCK + tl.arange(0, BLOCK)
+    """Sum each token's live routes in slot order, over one slab of columns."""
+    release_next(PDL)
+    blocks = tl.cdiv(slab_width, BLOCK)
+    token = (tl.program_id(0) // blocks).to(tl.int64)
+    column = tl.program_id(0) % blocks * BLOCK + tl.arange(0, BLOCK)
+    inside = (column < slab_width) & (slab_start + column < HIDDEN)
     total = tl.zeros((BLOCK,), tl.float32)
     await_previous(PDL)
     for slot in tl.range(TOP_K, loop_unroll_factor=min(TOP_K, 16)):
         route = token * TOP_K + slot
         live = local_expert(ids, route, True, expert_map, num_ids, num_experts) >= 0
-        pointers = route_outputs + route * HIDDEN + column
-        total += tl.load(pointers, mask=live & (column < HIDDEN), other=0.0).to(tl.float32)
+        pointers = route_outputs + route * slab_width + column
+        total += tl.load(pointers, mask=live & inside, other=0.0).to(tl.float32)
     if output_scale is not None:
         total *= output_scale
-    tl.store(out + token * out_stride + column, total, mask=column < HIDDEN)
+    tl.store(out + token * out_stride + slab_start + column, total, mask=inside)

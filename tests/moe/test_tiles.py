@@ -1,0 +1,36 @@
+"""Tile settings that select other code in the kernels, on shapes that they do not divide."""
+
+import pytest
+
+from sm12x_plugin.moe.layer import Shape
+from sm12x_plugin.moe.reference import reference_moe
+from sm12x_plugin.moe.tiles import Tile
+from tests.layers import assert_rows_match, exact_case, plans_of, run_poisoned
+
+
+def assert_matches(layer, batch, plan):
+    assert_rows_match(run_poisoned(layer, batch, plan), reference_moe(layer, batch), plan)
+
+
+@pytest.mark.parametrize("scheme", ["block", "channel", "mxfp4"])
+@pytest.mark.parametrize("early", [0, 1, 2, 16])
+def test_any_share_of_the_weights_may_be_read_early(scheme, early):
+    layer, batch = exact_case(Shape(3, 2, 64, 288), scheme, 2)
+    batch.topk_ids[1, 0] = -1
+    plan = plans_of(layer, batch)[0]
+    assert_matches(layer, batch, plan._replace(down=plan.down._replace(early=early)))
+
+
+@pytest.mark.parametrize("scheme", ["block", "channel", "tensor"])
+@pytest.mark.parametrize("sweep", [2, 3, 64])
+def test_a_sweep_need_not_divide_the_output(scheme, sweep):
+    layer, batch = exact_case(Shape(2, 2, 600, 160), scheme, 3)
+    plan = plans_of(layer, batch)[2]
+    assert_matches(layer, batch, plan._replace(down=plan.down._replace(sweep=sweep)))
+
+
+@pytest.mark.parametrize(("hidden", "inner"), [(256, 256), (328, 192), (296, 200)])
+def test_tall_tiles_with_block_scales(hidden, inner):
+    layer, batch = exact_case(Shape(2, 2, hidden, inner), "block", 140)
+    tall = Tile(128, 128, 128, 8, 3)
+    assert_matches(layer, batch, plans_of(layer, batch)[2]._replace(gate_up=tall, down=tall))
