@@ -28,6 +28,7 @@ class Rig:
         copies = min(_MOST_CALLS, ceil_div(self._cold_bytes, self.case.weight_bytes))
         self.copies = [self.case.weights(generator) for _ in range(copies)]
         self._batches: dict[tuple[int, str], list[Any]] = {}
+        self._expected: dict[tuple[int, str], torch.Tensor] = {}
 
     def batches(self, tokens: int, routing: str) -> list[Any]:
         """The same for every kernel."""
@@ -51,7 +52,9 @@ class Rig:
 
     def error(self, kernel: Kernel, tokens: int, routing: str) -> float:
         batch = self.batches(tokens, routing)[0]
-        expected = self.case.reference(self.copies[0], batch)
+        if (tokens, routing) not in self._expected:
+            self._expected[tokens, routing] = self.case.reference(self.copies[0], batch)
+        expected = self._expected[tokens, routing]
         return worst_row_error(kernel[0](batch).reshape(expected.shape), expected)
 
     def microseconds(self, kernel: Kernel, tokens: int, routing: str, rest: float = 0) -> float:

@@ -23,6 +23,33 @@ from tests.models import MODELS
 from tests.vllm_layers import modular_kernel
 
 HEADLINE = ["deepseek-v3-tp8", "deepseek-v4-flash-tp4", "minimax-m2.5-tp4", "qwen3.5-35b"]
+SIZES = [1, 4, 16, 64, 1024, 8192]
+REST = 0.2
+
+
+def start():
+    """Sets vLLM up with the plugin, and names the card and the versions."""
+    os.environ.update(SM12X_PLUGIN="1", SM12X_FORCE="1", VLLM_USE_DEEP_GEMM="0")
+    register()
+    workspace.init_workspace_manager(DEVICE)
+    return f"{torch.cuda.get_device_name()}, vLLM {vllm.__version__}, Triton {triton.__version__}"
+
+
+def kernels_of(name, scheme):
+    """The layer's shape, and stock's and our function of a batch."""
+    shape = MODELS[name].shape
+    if scheme == "block" and shape.inner % 128 and not shape.block:
+        shape = shape._replace(block=(64, 64))  # As vLLM refines the scales for such a shard.
+    layer, _ = normal_case(shape, scheme, 1)
+    _, stock = modular_kernel(layer, shape.top_k, moe_backend="triton")
+    experts, ours = modular_kernel(layer, shape.top_k)
+    assert type(experts).__name__ == "Sm12xExperts"
+    return shape, stock, ours
+
+
+def batches_of(shape, tokens):
+    generator, count = seeded(tokens), 32 if tokens <= 16 else 4
+    return [normal_batch(shape, tokens, torch.bfloat16, generator) for _ in range(count)]
 
 
 def scratch_megabytes(run, batch):
@@ -37,20 +64,12 @@ def scratch_megabytes(run, batch):
 
 def compare(name, scheme, sizes):
     """Print a table row, and return the speed-up at each size."""
-    shape = MODELS[name].shape
-    if scheme == "block" and shape.inner % 128 and not shape.block:
-        shape = shape._replace(block=(64, 64))  # As vLLM refines the scales for such a shard.
-    layer, _ = normal_case(shape, scheme, 1)
-    _, stock = modular_kernel(layer, shape.top_k, moe_backend="triton")
-    experts, ours = modular_kernel(layer, shape.top_k)
-    assert type(experts).__name__ == "Sm12xExperts"
-    generator, times = seeded(), []
+    (shape, stock, ours), times = kernels_of(name, scheme), []
     for tokens in sizes:
-        count = 32 if tokens <= 16 else 4
-        batches = [normal_batch(shape, tokens, torch.bfloat16, generator) for _ in range(count)]
+        batches = batches_of(shape, tokens)
         actual, expected = (torch.cat([run(batch) for batch in batches]) for run in (ours, stock))
         assert mean_relative_error(actual, expected) < 0.05
-        times.append((microseconds(stock, batches), microseconds(ours, batches)))
+        times.append([microseconds(run, batches, REST) for run in (stock, ours)])
     cells = [f"{theirs:.1f} / {mine:.1f}" for theirs, mine in times]
     memory = " / ".join(f"{scratch_megabytes(run, batches[0]):.0f}" for run in (stock, ours))
     print(f"| {name} | {scheme} | {' | '.join(cells)} | {memory} |", flush=True)
@@ -61,13 +80,10 @@ def main():
     parser = argparse.ArgumentParser(description=__doc__.partition("\n")[0])
     parser.add_argument("--models", nargs="+", choices=MODELS, default=HEADLINE)
     parser.add_argument("--schemes", nargs="+", choices=SCHEMES, default=SCHEMES[:3])
-    parser.add_argument("--tokens", nargs="+", type=int, default=[1, 4, 16, 64, 1024, 8192])
+    parser.add_argument("--tokens", nargs="+", type=int, default=SIZES)
     options = parser.parse_args()
 
-    os.environ.update(SM12X_PLUGIN="1", SM12X_FORCE="1", VLLM_USE_DEEP_GEMM="0")
-    register()
-    workspace.init_workspace_manager(DEVICE)
-    print(f"{torch.cuda.get_device_name()}, vLLM {vllm.__version__}, Triton {triton.__version__}")
+    print(start())
     print("Stock / ours: microseconds by token count, and scratch MB at the last.")
     print(f"| Layer | Scheme | {' | '.join(map(str, options.tokens))} | Scratch |")
     for scheme in options.schemes:

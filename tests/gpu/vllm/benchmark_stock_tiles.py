@@ -1,0 +1,78 @@
+"""Time TritonExperts on the best of many tile configs, to tell our gain from what tuning gives.
+
+    python -m tests.gpu.vllm.benchmark_stock_tiles [--model NAME] [--scheme SCHEME] [--tokens ...]
+
+The layer and the timing are those of `benchmark`.
+"""
+
+import argparse
+import contextlib
+import itertools
+import math
+import multiprocessing
+import os
+
+from triton.runtime.errors import OutOfResources
+from vllm.model_executor.layers.fused_moe import override_config
+
+from sm12x_plugin.measure.timing import microseconds
+from sm12x_plugin.moe.synthetic import SCHEMES
+from tests.gpu.vllm.benchmark import REST, SIZES, batches_of, kernels_of, start
+from tests.models import MODELS
+
+FIELDS = "BLOCK_SIZE_M", "BLOCK_SIZE_N", "GROUP_SIZE_M", "num_warps", "num_stages"
+FINALISTS = 3
+# Each holds a layer on the card.
+COMPILERS = min(10, len(os.sched_getaffinity(0)))
+
+
+def configs(shape, tokens):
+    routes = tokens * shape.top_k / shape.experts
+    rows = (16,) if routes <= 8 else (32, 64) if routes <= 64 else (64, 128)
+    columns = (32, 64, 128, 256) if routes <= 8 else (64, 128, 256)
+    groups = (1,) if routes <= 8 else (1, 32)
+    grid = itertools.product(rows, columns, groups, (4, 8), (3, 4, 5))
+    return [dict(zip(FIELDS, values, strict=True), BLOCK_SIZE_K=128, SPLIT_K=1) for values in grid]
+
+
+def time_on(config, stock, batches, rest=0):
+    with override_config(config), contextlib.suppress(OutOfResources):
+        return microseconds(stock, batches, rest)
+    return math.inf
+
+
+def fill_triton_cache(options, share):
+    start()
+    shape, stock, _ = kernels_of(options.model, options.scheme)
+    for tokens in options.tokens:
+        batch = batches_of(shape, tokens)[0]
+        for config in configs(shape, tokens)[share::COMPILERS]:
+            with override_config(config), contextlib.suppress(OutOfResources):
+                stock(batch)
+
+
+def main():
+    parser = argparse.ArgumentParser(description=__doc__.partition("\n")[0])
+    parser.add_argument("--model", choices=MODELS, default="deepseek-v3-tp8")
+    parser.add_argument("--scheme", choices=SCHEMES, default="block")
+    parser.add_argument("--tokens", nargs="+", type=int, default=SIZES)
+    options = parser.parse_args()
+    with multiprocessing.get_context("spawn").Pool(COMPILERS) as pool:
+        pool.starmap(fill_triton_cache, [(options, share) for share in range(COMPILERS)])
+
+    print(start())
+    shape, stock, ours = kernels_of(options.model, options.scheme)
+    print(f"| Tokens | Stock | At its best | Ours | Configs tried | Best {', '.join(FIELDS)} |")
+    for tokens in options.tokens:
+        batches, tried = batches_of(shape, tokens), configs(shape, tokens)
+        tried.sort(key=lambda config, few=batches[:8]: time_on(config, stock, few))
+        finals = [(time_on(config, stock, batches, REST), config) for config in tried[:FINALISTS]]
+        best, config = min(finals, key=lambda final: final[0])
+        default, mine = (microseconds(run, batches, REST) for run in (stock, ours))
+        cells = [tokens, f"{default:.1f}", f"{best:.1f}", f"{mine:.1f}", len(tried)]
+        cells.append(", ".join(str(config[field]) for field in FIELDS))
+        print(f"| {' | '.join(map(str, cells))} |", flush=True)
+
+
+if __name__ == "__main__":
+    main()
