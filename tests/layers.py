@@ -73,6 +73,14 @@ def plans_of(layer, batch):
     return [plan for device in devices for plan in reachable_plans(shape, device)]
 
 
+def sorted_plans_of(layer, batch):
+    return [plan for plan in plans_of(layer, batch) if not plan.decode]
+
+
+def one_plan_of_each_path(layer, batch):
+    return plans_of(layer, batch)[0], sorted_plans_of(layer, batch)[0]
+
+
 def run_poisoned(layer, batch, plan):
     """With NaN in the output and all through scratch, so that a stale read shows."""
     tokens, top_k = batch.topk_ids.shape

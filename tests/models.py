@@ -49,6 +49,7 @@ MODELS = {
         Shape(128, 6, 4096, 2048, global_experts=256), "mxfp8", Activation(limit=10.0)
     ),
 }
+HEADLINE = ["deepseek-v3-tp8", "deepseek-v4-flash-tp4", "minimax-m2.5-tp4", "qwen3.5-35b"]
 
 # Dense layers. The first five are DeepSeek-V3's at TP 8.
 LINEARS = {

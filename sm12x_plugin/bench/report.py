@@ -29,13 +29,23 @@ _SECONDS_A_PEER = 1200
 
 
 def build(
-    subject: Subject, station: Station, sizes: Sequence[int], routings: Sequence[str]
+    subject: Subject,
+    station: Station,
+    sizes: Sequence[int],
+    routings: Sequence[str],
+    only_backends: Sequence[str] | None = None,
 ) -> Report:
     card, peaks = station.card, _peaks(station)
     device = station.device(tuning.load(station.tuning_path))
     tables: list[Report] = []
     for layer in tqdm(subject.layers, "Timing", unit="layer"):
-        tables += _tables(layer, subject.engines, station, device, peaks, sizes, routings)
+        peers = [
+            (engine, backend)
+            for engine in subject.engines
+            for backend in engine.backends(layer)
+            if only_backends is None or backend in only_backends
+        ]
+        tables += _tables(layer, peers, station, device, peaks, sizes, routings)
     absent = (engine for engine in ENGINES if engine not in subject.engines)
     return {
         "card": {"name": card.name, "capability": dotted(card.capability), "sms": card.sm_count},
@@ -64,7 +74,7 @@ def _peaks(station: Station) -> floor.Peaks:
 
 def _tables(
     layer: ModelLayer,
-    engines: Sequence[ModuleType],
+    peers: Sequence[tuple[ModuleType, str]],
     station: Station,
     device: Device,
     peaks: floor.Peaks,
@@ -82,10 +92,9 @@ def _tables(
     else:
         floors = [peaks.microseconds(each) for each in work]
         results = {OURS: station.worker.call(jobs.time_ours, layer, device, points)}
-        for engine in engines:
-            for backend in engine.backends(layer):
-                timed = station.time_peer(layer, engine, backend, points, _SECONDS_A_PEER)
-                results[f"{engine.PACKAGE} {backend}"] = timed
+        for engine, backend in peers:
+            timed = station.time_peer(layer, engine, backend, points, _SECONDS_A_PEER)
+            results[f"{engine.PACKAGE} {backend}"] = timed
     for index, routing in enumerate(routings):
         part = slice(index * len(sizes), (index + 1) * len(sizes))
         yield {

@@ -1,9 +1,11 @@
 """`sm12x bench`. Imports wait for `run`, so that other commands start without torch."""
 
 import argparse
+import itertools
 import json
 import os
 import sys
+from collections.abc import Sequence
 from importlib import util
 from pathlib import Path
 
@@ -26,6 +28,7 @@ def configure(parser: argparse.ArgumentParser) -> None:
     tokens = options.number_up_to(_MOST_TOKENS)
     add("--tokens", nargs="+", type=tokens, default=_SIZES, metavar="N", help=sizes)
     add("--routing", nargs="+", choices=_ROUTINGS, default=_ROUTINGS, help="default: both")
+    add("--peers", nargs="+", metavar="BACKEND", help="time only these of the engines' backends")
     add("--json", action="store_true", help="print the report as JSON")
     add("--plot", type=_chart, metavar="FILE", help="draw it too, as .png, .svg or .pdf")
     parser.set_defaults(run=run)
@@ -38,8 +41,11 @@ def run(arguments: argparse.Namespace) -> int:
     sizes, routings = sorted(set(arguments.tokens)), list(dict.fromkeys(arguments.routing))
     try:
         measured = subject.find(arguments.model, arguments.tp)
+        if problem := _unknown_peer(measured, arguments.peers or ()):
+            print(f"sm12x bench: {problem}", file=sys.stderr)
+            return 2
         with open_station() as station:
-            found = report.build(measured, station, sizes, routings)
+            found = report.build(measured, station, sizes, routings, arguments.peers)
         print(json.dumps(found, indent=2) if arguments.json else text.render(found), flush=True)
         if arguments.plot:
             from sm12x_plugin.bench import plot
@@ -51,6 +57,15 @@ def run(arguments: argparse.Namespace) -> int:
     except KeyboardInterrupt:
         return 130
     return int(report.ours_failed(found))
+
+
+def _unknown_peer(measured: subject.Subject, names: Sequence[str]) -> str | None:
+    pairs = itertools.product(measured.engines, measured.layers)
+    known = sorted({backend for engine, layer in pairs for backend in engine.backends(layer)})
+    if unknown := [name for name in names if name not in known]:
+        choices = f"choose from {', '.join(known)}" if known else "no engine is installed"
+        return f"--peers: {unknown[0]!r} is not a backend for these layers; {choices}"
+    return None
 
 
 def _chart(value: str) -> Path:

@@ -28,6 +28,9 @@ class Operand(NamedTuple):
     odd_scales: tl.tensor = None
     # With LANES > 1, a row sums only every LANES-th run of BLOCK_K columns, starting at this one.
     lane: tl.tensor = 0
+    # Bytes to add to every row of weights. A flattened loop then carries one number from step to
+    # step. A pointer for each row costs registers, and on Triton 3.6 the pipelining of the loads.
+    skip: tl.tensor = 0
 
 
 @triton.jit
@@ -73,7 +76,7 @@ def _load_weights(
     EVEN_K: tl.constexpr,
 ) -> tuple[tl.tensor, tl.tensor]:
     k = k + w.lane * BLOCK_K
-    values = load_tile(w.rows, w.live, k, K, BLOCK_K, EVEN_K)
+    values = load_tile(w.rows, w.live, k, K, BLOCK_K, EVEN_K, w.skip)
     if GROUP is None:
         return values, 1.0
     elif GROUP < BLOCK_K:
@@ -150,6 +153,8 @@ def tile_product(
     LENGTH: tl.constexpr = K if SPAN is None else SPAN
     EVEN_K: tl.constexpr = K % LENGTH == 0 and LENGTH % (STEP * UNROLL) == 0
     HEAD: tl.constexpr = min(EARLY * UNROLL, (LENGTH + STEP - 1) // STEP)
+    # In a wide tile, channel scales would hold a quarter of the loop's registers.
+    SCALES_FIRST: tl.constexpr = WEIGHTS_FIRST and not SWEPT
     BY_GROUP: tl.constexpr = GROUP is not None and GROUP < BLOCK_K and not SCALED_MMA
     if BY_GROUP:
         acc = tl.zeros((N, M, BLOCK_K // GROUP), tl.float32)
@@ -160,7 +165,7 @@ def tile_product(
     w_head: tl.tuple = ()
     for part in tl.static_range(HEAD):
         w_head += (_load_weights(w, start + part * STEP, K, GROUP, BLOCK_K, EVEN_K),)
-    if GROUP is None and HEAD > 0:
+    if GROUP is None and SCALES_FIRST:
         w_scale = _load_weight_scales(w, 0, True)
     elif GROUP is None and SWEPT:
         w_scale = tl.zeros((N,), tl.float32)
@@ -181,6 +186,7 @@ def tile_product(
             w_tile = _load_weights(w, column, K, GROUP, BLOCK_K, EVEN_K)
             acc = _accumulate(acc, a_tile, w_tile, GROUP, SCALED_MMA, WEIGHTS_FIRST)
         if GROUP is None and SWEPT:
+            # Only here is it pipelined; after the loop, each block of a sweep would wait for it.
             w_scale = _load_weight_scales(w, 0, True)
     for part in tl.static_range(HEAD):
         acc = _accumulate(acc, a_head[part], w_head[part], GROUP, SCALED_MMA, WEIGHTS_FIRST)
@@ -192,8 +198,7 @@ def tile_product(
     if w.rows.dtype.element_ty == tl.uint8:
         acc *= WIDENED_TOO_SMALL_BY
     if GROUP is None:
-        if HEAD == 0 and not SWEPT:
-            # Loaded this late because channel scales would hold a quarter of the loop's registers.
+        if not SCALES_FIRST and not SWEPT:
             w_scale = _load_weight_scales(w, 0, True)
         acc *= a_scale * w_scale[None, :]
     return acc
@@ -220,8 +225,8 @@ def twin_products(
     scales = _load_twin_scales(a, w, twin, 0)
     for group in range(LAST + 1):
         a_tile = load_tile(a.rows, a.live, group * GROUP, K, GROUP, EVEN_K)
-        w_tile = load_tile(w.rows, w.live, group * GROUP, K, GROUP, EVEN_K)
-        twin_tile = load_tile(twin.rows, twin.live, group * GROUP, K, GROUP, EVEN_K)
+        w_tile = load_tile(w.rows, w.live, group * GROUP, K, GROUP, EVEN_K, w.skip)
+        twin_tile = load_tile(twin.rows, twin.live, group * GROUP, K, GROUP, EVEN_K, twin.skip)
         a_scale, w_scale, twin_scale = scales
         # A step ahead in registers, which is faster than the pipeline's way through shared memory.
         scales = _load_twin_scales(a, w, twin, tl.minimum(group + 1, LAST))

@@ -32,13 +32,14 @@ def load_run(
     EVEN_K: tl.constexpr,
     COLUMNS_EACH: tl.constexpr,
     stride: tl.tensor = 1,
+    skip: tl.tensor = 0,
 ) -> tl.tensor:
-    """The elements that cover BLOCK_K columns of each row, from column k on."""
+    """The elements that cover BLOCK_K columns of each row, from column k on, moved by `skip`."""
     first = (k // COLUMNS_EACH + tl.zeros(rows.shape, tl.int32))[:, None]
     index = first + tl.arange(0, BLOCK_K // COLUMNS_EACH)[None, :]
     if not EVEN_K:
         mask &= index < K // COLUMNS_EACH
-    return tl.load(rows[:, None] + index * stride, mask=mask, other=0.0)
+    return tl.load(rows[:, None] + (index * stride + skip), mask=mask, other=0.0)
 
 
 @triton.jit
@@ -49,10 +50,11 @@ def load_tile(
     K: tl.constexpr,
     BLOCK_K: tl.constexpr,
     EVEN_K: tl.constexpr,
+    skip: tl.tensor = 0,
 ) -> tl.tensor:
     """BLOCK_K e4m3 values of each row, from column k on. Rows of bytes hold MXFP4."""
     if rows.dtype.element_ty == tl.uint8:
         words = rows.to(tl.pointer_type(tl.uint32))
-        return widen(load_run(words, live[:, None], k, K, BLOCK_K, EVEN_K, 8))
+        return widen(load_run(words, live[:, None], k, K, BLOCK_K, EVEN_K, 8, skip=skip // 4))
     else:
-        return load_run(rows, live[:, None], k, K, BLOCK_K, EVEN_K, 1)
+        return load_run(rows, live[:, None], k, K, BLOCK_K, EVEN_K, 1, skip=skip)

@@ -94,7 +94,10 @@ class Pipeline:
     def _decode_gate_up(self, plan: Plan) -> Launch:
         programs = self.routes * ceil_div(2 * self.shape.inner, plan.gate_up.n)
         arguments = dict(
-            self._gate_up(plan), **self.routing, tokens=self.tokens, EARLY=plan.gate_up.early
+            self._gate_up(plan),
+            **self.routing,
+            tokens=self.tokens,
+            DOWN_IS_EARLY=plan.down.early > 0,
         )
         return Launch(decode.decode_gate_up_kernel, programs, arguments)
 

@@ -8,9 +8,11 @@ from sm12x_plugin.common.launch import next_power_of_2
 from sm12x_plugin.common.limits import MAX_ROUTES, MX_BLOCK
 from sm12x_plugin.common.schedules import Schedule, plan_at, plans_up_to, with_tuning
 from sm12x_plugin.moe.layer import Shape
-from sm12x_plugin.moe.tiles import Tile, ladder, plain_mx_tiles
+from sm12x_plugin.moe.tiles import Tile, early_tiles, ladder, plain_mx_tiles
 
 _MOST_DECODE_SLOTS = 16
+# More keep the memory busy as it is.
+_MOST_EARLY_TOKENS = 2
 
 
 class Plan(NamedTuple):
@@ -21,7 +23,8 @@ class Plan(NamedTuple):
     registers: int | None
 
     def __str__(self) -> str:
-        path = "decode" if self.decode else f"prefill-{self.gate_up.m}"
+        decode = "decode-early" if self.down.early else "decode"
+        path = decode if self.decode else f"prefill-{self.gate_up.m}"
         return f"{path}/scaled-mma" if self.block_scaled_mma else path
 
     def plain(self) -> "Plan":
@@ -38,11 +41,11 @@ class Plan(NamedTuple):
         if not (
             allows(device, self.block_scaled_mma, self.registers)
             and all(tile.is_sound(mx, self.block_scaled_mma) for tile in tiles)
-            and self.gate_up.sweep == 1
+            and (self.gate_up.sweep, self.gate_up.early) == (1, 0)
         ):
             return False
         if not self.decode:
-            return all(tile.n >= 16 and not tile.early for tile in tiles)
+            return min(tile.n for tile in tiles) >= 16 and not self.down.early
         return (
             next_power_of_2(shape.top_k) <= self.down.m
             and all(tile.weights_first and tile.sweep == tile.band == 1 for tile in tiles)
@@ -84,7 +87,11 @@ def schedule(shape: Shape, device: Device) -> Schedule[Plan]:
     all_local = (shape.global_experts or 0) <= shape.experts
     (load, tiles), *sorted_steps = ladder(shape, device)
     decode_tokens = max(1, tokens_at(load)) if all_local else 1
-    steps = [(decode_tokens if shape.top_k <= _MOST_DECODE_SLOTS else 0, True, tiles)]
+    steps = []
+    if shape.top_k <= _MOST_DECODE_SLOTS:
+        if early := early_tiles(shape, *tiles):
+            steps.append((min(_MOST_EARLY_TOKENS, decode_tokens), True, early))
+        steps.append((decode_tokens, True, tiles))
     steps += [(tokens_at(load), False, tiles) for load, tiles in sorted_steps]
     plans: list[tuple[int, Plan]] = []
     for most, decode, tiles in steps:

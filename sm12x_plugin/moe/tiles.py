@@ -13,8 +13,8 @@ from sm12x_plugin.common.limits import MX_BLOCK
 from sm12x_plugin.common.schedules import powers_of_2
 from sm12x_plugin.moe.layer import Shape
 
-_LONGEST_SWEEP = 8
-_MOST_EARLY_STAGES = 4
+# The longest row of w2 that a decode program can hold whole.
+_MOST_EARLY_INNER = 512
 # About here the down GEMM's loop fills its own pipeline, and an expert's w13 outgrows L2.
 _LONG_INNER = 2048
 
@@ -28,7 +28,7 @@ class Tile(NamedTuple):
     sweep: int = 1  # Blocks of weight rows that one program takes in turn.
     band: int = 1  # Tiles of activation rows that run side by side.
     groups: int = 1  # Scale groups in one product. Only MX weights have more than one.
-    early: int = 0  # Stages of weights that a decode kernel reads before its input is ready.
+    early: int = 0  # Stages of weights that decode's down kernel reads before h is ready.
 
     @property
     def weights_first(self) -> bool:
@@ -62,13 +62,21 @@ def ladder(shape: Shape, device: Device) -> list[Rung]:
     """The first rung is for the decode kernels, and the last has no bound."""
     if shape.block == MX_BLOCK:
         return (_mx_ladder if device.block_scaled_mma else _plain_mx_ladder)(shape, device)
+    # Only `twin_products` leaves block scales the registers for a tall tile.
+    has_tall = shape.block in (None, (128, 128))
     return [
-        (0.5, _decode_tiles(shape)),
+        (0.5, _decode_tiles(shape, device)),
         (12, _narrow_tiles(shape)),
-        # Finer blocks need a sum for each group, for which the tall tiles leave no registers.
-        (96 if shape.block in (None, (128, 128)) else math.inf, _wide_tiles(shape, device)),
+        (72 if has_tall else math.inf, _wide_tiles(shape, device)),
         (math.inf, _tall_tiles(shape, device)),
     ]
+
+
+def early_tiles(shape: Shape, gate_up: Tile, down: Tile) -> tuple[Tile, Tile] | None:
+    """Decode tiles that read all of w2's share while gate/up still runs, if it is small enough."""
+    if shape.inner > _MOST_EARLY_INNER:
+        return None
+    return gate_up, down._replace(early=ceil_div(shape.inner, down.k))
 
 
 def _mx_ladder(shape: Shape, device: Device) -> list[Rung]:
@@ -117,17 +125,12 @@ def _line(shape: Shape, columns: int) -> int:
     return 256 if shape.packed and columns % 256 == 0 else 128
 
 
-def _decode_tiles(shape: Shape) -> tuple[Tile, Tile]:
-    slots = next_power_of_2(shape.top_k)
+def _decode_tiles(shape: Shape, device: Device) -> tuple[Tile, Tile]:
+    gate_up, slots = Tile(8, 16, 128, 4, 3), next_power_of_2(shape.top_k)
+    if shape.top_k * ceil_div(2 * shape.inner, gate_up.n) < 2 * device.sm_count:
+        gate_up = Tile(8, 8, 128, 4, 4)
     depth = 128 if shape.inner < 1024 else 256
-    down = Tile(max(8, slots), max(8, 64 // slots), depth, 4, 3)
-    return Tile(8, 16, 128, 4, 3), _early(down, shape)
-
-
-def _early(down: Tile, shape: Shape) -> Tile:
-    """The registers hold all of a short row of weights, which then needs no pipeline."""
-    stages = ceil_div(shape.inner, down.k)
-    return down._replace(early=stages if stages <= _MOST_EARLY_STAGES else 0)
+    return gate_up, Tile(max(8, slots), max(8, 64 // slots), depth, 4, 3)
 
 
 def _narrow_tiles(shape: Shape) -> tuple[Tile, Tile]:
@@ -137,24 +140,34 @@ def _narrow_tiles(shape: Shape) -> tuple[Tile, Tile]:
 
 def _wide_tiles(shape: Shape, device: Device) -> tuple[Tile, Tile]:
     """Finer blocks get tiles that span one scale, or else make the weights the left operand."""
-    rows, group = shape.block or (128, 128)
+    if shape.block is None:
+        down = Tile(64, 128, 128, 4, 4, sweep=_sweep(shape, 128, device, longest=4))
+        return Tile(64, 128, 128, 4, 3, band=_band(shape)), down
+    rows, group = shape.block
     gate_up = Tile(64, 64, 128, 4, 3) if rows == 32 else Tile(64, 128, 128, 8, 4)
     m, n, warps = {128: (64, 128, 8), 64: (64, 64, 4), 32: (32, 128, 4)}[rows]
-    down = Tile(m, n, group, warps if shape.block else 4, 4, sweep=_sweep(shape, n, device))
-    return gate_up._replace(band=_band(shape)), down
+    sweep = _sweep(shape, n, device, longest=4 if shape.block == (128, 128) else 8)
+    return gate_up._replace(band=_band(shape)), Tile(m, n, group, warps, 4, sweep)
 
 
 def _tall_tiles(shape: Shape, device: Device) -> tuple[Tile, Tile]:
-    gate_up, down = _wide_tiles(shape, device)
     tall = Tile(128, 128, 128, 8, 3)
-    return tall._replace(band=gate_up.band), tall if shape.inner >= _LONG_INNER else down
+    gate_up = tall._replace(band=2 * _band(shape))
+    if shape.inner > _LONG_INNER and not shape.block:
+        return gate_up, tall._replace(stages=4)
+    if shape.inner >= _LONG_INNER:
+        return gate_up, tall
+    # A short down product is bound by its stores, and taller tiles only pad it.
+    _, down = _wide_tiles(shape, device)
+    sweep = _sweep(shape, down.n, device, longest=16 if shape.inner <= 256 else 8)
+    return gate_up, down._replace(sweep=sweep)
 
 
 def _band(shape: Shape) -> int:
     return 8 if shape.inner > _LONG_INNER else 1
 
 
-def _sweep(shape: Shape, block_n: int, device: Device, longest: int = _LONGEST_SWEEP) -> int:
+def _sweep(shape: Shape, block_n: int, device: Device, longest: int = 8) -> int:
     """The longest sweep that still leaves every SM two programs."""
     if shape.inner >= _LONG_INNER:
         return 1

@@ -59,6 +59,18 @@ def test_a_whole_report(bench, clock, tmp_path):
     assert list(drawn) == pytest.approx([100 / least for least in report["layers"][0]["floor"]])
 
 
+def test_only_the_peers_that_are_named_are_tried(bench, clock, tmp_path, capsys):
+    clock.engines.append(TorchEngine("fine", "crashes"))
+    model = small_model(tmp_path, "channel")
+    assert main(["bench", model, "--peers", "fien"]) == 2
+    assert (
+        "'fien' is not a backend for these layers; choose from crashes, fine"
+        in capsys.readouterr().err
+    )
+    report = bench(model, "--tokens", 1, "--peers", "fine")
+    assert [row["name"] for row in report["layers"][0]["kernels"]] == ["sm12x", "torch fine"]
+
+
 def test_our_kernels_are_not_timed_if_their_numbers_are_wrong(bench, clock, tmp_path, monkeypatch):
     execute = selfcheck.execute
     monkeypatch.setattr(selfcheck, "execute", lambda *call: execute(*call) * 1.05)

@@ -39,4 +39,4 @@ def test_check_fails_on_a_mismatch(monkeypatch, capsys):
     assert main(["check"]) == 1
     printed = capsys.readouterr().out
     assert printed.count("MISMATCH") == 7
-    assert "channel decode: error 1, limit 0.02" in printed
+    assert "channel decode-early: error 1, limit 0.02" in printed

@@ -149,6 +149,7 @@ def test_every_plan_below_a_limit_is_reachable_though_one_comes_twice():
     [
         (1024, {"gate_up.sweep": 2}),
         (1024, {"down.early": 1}),
+        (1, {"gate_up.early": 1}),
         (1, {"down.m": 4}),  # It would drop routes.
         (2**22, {"decode": True}),
         (64, {"gate_up.n": 48}),

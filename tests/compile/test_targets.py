@@ -87,6 +87,15 @@ def test_the_plain_mma_variants_fit_too(compiler, model, capability):
     assert_fit_and_use(kernels, PLAIN_MMA)
 
 
+@pytest.mark.parametrize("model", ["deepseek-v3-tp8", "deepseek-v3-tp8-channel"])
+def test_a_sweep_keeps_its_weights_in_the_pipeline(compiler, model):
+    """Where Triton cannot, it says nothing and takes less shared memory."""
+    kernels = {kernel.name: kernel for kernel in compiler(build, MODELS[model], (12, 0))}
+    three_stages = 3 * (64 + 128) * 128
+    for rows in (64, 128):
+        assert kernels[f"prefill-{rows}/scaled-mma prefill_down_kernel"].shared_bytes > three_stages
+
+
 def test_the_plain_stand_ins_for_mxfp4_fit_too(compiler):
     kernels = compiler(build, MODELS["deepseek-v4.1-flash-tp8-mxfp4"], (12, 0), True)
     assert_fit_and_use(kernels, PLAIN_MMA, fewest_gemms=4)

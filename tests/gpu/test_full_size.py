@@ -49,7 +49,7 @@ def test_a_large_batch_routed_mostly_to_a_few_experts(scheme):
 
 @pytest.mark.parametrize("scheme", ["block", "mxfp4"])
 def test_route_outputs_past_32_bit_offsets(scheme):
-    layer, batch = exact_case(Shape(256, 8, 7168, 256), scheme, 37_500)
+    layer, batch = exact_case(Shape(256, 8, 7168, 256), scheme, 106_000)
     tail = batch._make(tensor[-64:] for tensor in batch)
     assert_rows_match(call(layer, batch)[-64:], reference_moe(layer, tail))
 

@@ -20,6 +20,7 @@ from tests.layers import (
     call,
     exact_case,
     normal_case,
+    one_plan_of_each_path,
     plans_of,
 )
 
@@ -84,7 +85,7 @@ def test_offsets_past_32_bits(scheme):
     expected = reference_moe(layer, batch)
     layer = dataclasses.replace(layer, w13=spread(layer.w13), w2=spread(layer.w2))
     x = spread(batch.x)
-    for plan in plans_of(layer, batch)[:2]:
+    for plan in one_plan_of_each_path(layer, batch):
         x.copy_(batch.x)
         assert_rows_match(execute(layer, batch._replace(x=x), x, plan), expected, plan)
 

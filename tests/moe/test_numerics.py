@@ -22,6 +22,7 @@ from tests.layers import (
     exact_case,
     mean_relative_error,
     normal_case,
+    one_plan_of_each_path,
     plans_of,
     run_every_plan,
     run_poisoned,
@@ -88,7 +89,7 @@ def test_odd_counts(experts, top_k):
     layer, batch = exact_case(Shape(experts, top_k, 64, 16), "block", 2)
     batch.topk_ids[0, 0] = experts - 1
     expected = reference_moe(layer, batch)
-    for plan in plans_of(layer, batch)[:2]:
+    for plan in one_plan_of_each_path(layer, batch):
         assert_rows_match(run_poisoned(layer, batch, plan), expected, plan)
 
 
@@ -143,7 +144,7 @@ def test_activation_formula(activation, formula):
     batch = Batch(ones[:, 0].bfloat16(), ones[:, 0].contiguous(), ids)
 
     expected = formula(*pairs.double().unbind(1))[:, None]
-    outputs = [run_poisoned(layer, batch, plan) for plan in plans_of(layer, batch)[:2]]
+    outputs = [run_poisoned(layer, batch, plan) for plan in one_plan_of_each_path(layer, batch)]
     for actual in [*outputs, call(layer, batch), reference_moe(layer, batch)]:
         # Three roundings to bfloat16. Below 1e-12, the floor on a dynamic scale takes over.
         torch.testing.assert_close(actual.double(), expected, rtol=3 * 2**-8, atol=1e-12)

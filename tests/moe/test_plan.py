@@ -13,7 +13,8 @@ V4_FLASH = Shape(256, 6, 4096, 1024, (1, 32), packed=True)
 @pytest.mark.parametrize(
     ("tokens", "name"),
     [
-        (1, "decode"),
+        (2, "decode-early"),
+        (3, "decode"),
         (16, "decode"),
         (17, "prefill-16"),
         (1024, "prefill-64"),
@@ -38,7 +39,7 @@ def test_expert_parallel_ranks_count_routes_against_all_experts():
     rank = DEEPSEEK._replace(experts=32, global_experts=256)
     paths = [str(plan_for(rank, tokens, RTX_PRO_6000)) for tokens in (1, 2, 384, 385)]
     assert paths == [
-        f"{p}/scaled-mma" for p in ("decode", "prefill-16", "prefill-16", "prefill-64")
+        f"{p}/scaled-mma" for p in ("decode-early", "prefill-16", "prefill-16", "prefill-64")
     ]
 
 
@@ -51,5 +52,5 @@ def test_mx_plans_and_what_stands_in_for_them():
 
 
 def test_few_experts_get_short_sweeps_to_fill_the_card():
-    assert plan_for(DEEPSEEK, 8192, RTX_PRO_6000).down.sweep == 8
+    assert plan_for(DEEPSEEK, 8192, RTX_PRO_6000).down.sweep == 16
     assert plan_for(Shape(8, 2, 4096, 1024), 8192, RTX_PRO_6000).down.sweep == 1

@@ -12,9 +12,9 @@ from tests.layers import (
     assert_rows_match,
     call,
     exact_case,
-    plans_of,
     run_every_plan,
     run_poisoned,
+    sorted_plans_of,
 )
 
 SHAPE = Shape(4, 2, 128, 32)
@@ -104,21 +104,21 @@ def test_every_route_to_one_expert(tokens):
     layer, batch = exact_case(Shape(16, 2, 64, 32), "channel", tokens)
     batch.topk_ids.fill_(11)
     expected = reference_moe(layer, batch)
-    for plan in plans_of(layer, batch)[1:]:
+    for plan in sorted_plans_of(layer, batch):
         assert_rows_match(run_poisoned(layer, batch, plan), expected, plan)
 
 
 def test_the_routing_that_needs_the_most_tiles():
     layer, batch = exact_case(Shape(4, 1, 64, 32), "block", 4 * 17)
     batch = routed(batch, [[token % 4] for token in range(4 * 17)])
-    plan = plans_of(layer, batch)[1]
+    plan = sorted_plans_of(layer, batch)[0]
     assert plan.gate_up.m == 16
     assert_rows_match(run_poisoned(layer, batch, plan), reference_moe(layer, batch))
 
 
 def test_tiles_taken_in_bands():
     layer, batch = exact_case(Shape(12, 2, 256, 64), "block", 20)
-    plan = plans_of(layer, batch)[1]
+    plan = sorted_plans_of(layer, batch)[0]
     plan = plan._replace(gate_up=plan.gate_up._replace(band=8), down=plan.down._replace(band=3))
     assert_rows_match(run_poisoned(layer, batch, plan), reference_moe(layer, batch))
 

@@ -11,7 +11,7 @@ from sm12x_plugin.moe import selfcheck
 from sm12x_plugin.moe.execute import execute
 from sm12x_plugin.moe.layer import Activation, Shape
 from sm12x_plugin.moe.synthetic import normal_batch, outline
-from tests.layers import DEVICE, plans_of, seeded
+from tests.layers import DEVICE, plans_of, seeded, sorted_plans_of
 
 SHAPE = Shape(4, 2, 256, 32, (32, 128))
 LAYER = dataclasses.replace(outline(SHAPE, "block"), activation=Activation(limit=10.0))
@@ -53,13 +53,13 @@ def test_sound_kernels_pass():
     ids=["scale order", "3% off", "clamp dropped", "row unwritten", "no build"],
 )
 def test_only_the_faulty_variant_is_distrusted(monkeypatch, faulty):
-    decode, bad, good = plans_of(LAYER, BATCH)
+    *decode, bad, good = plans_of(LAYER, BATCH)
 
     def card(layer, batch, out, plan):
         return (faulty if plan.gate_up == bad.gate_up else execute)(layer, batch, out, plan)
 
     monkeypatch.setattr(selfcheck, "execute", card)
-    assert list(selfcheck.audit(LAYER, BATCH).trusted) == [decode, good]
+    assert list(selfcheck.audit(LAYER, BATCH).trusted) == [*decode, good]
 
 
 def test_the_plain_mma_stands_in_for_a_faulty_block_scaled_one(monkeypatch):
@@ -72,9 +72,9 @@ def test_the_plain_mma_stands_in_for_a_faulty_block_scaled_one(monkeypatch):
     )
     verdicts, trusted = selfcheck.audit(LAYER, BATCH)
     assert {str(plan): str(variant) for plan, variant in trusted.items()} == {
-        f"{name}/scaled-mma": name for name in ("decode", "prefill-16", "prefill-64")
+        f"{name}/scaled-mma": name for name in ("decode-early", "prefill-16", "prefill-64")
     }
-    assert str(verdicts[0]) == "decode/scaled-mma: RuntimeError: ptxas fatal"
+    assert str(verdicts[0]) == "decode-early/scaled-mma: RuntimeError: ptxas fatal"
 
 
 @pytest.mark.parametrize(
@@ -90,7 +90,7 @@ def test_the_plain_mma_stands_in_for_a_faulty_block_scaled_one(monkeypatch):
 def test_faults_of_mxfp4_are_caught(monkeypatch, faulty):
     shape = Shape(2, 2, 256, 32)
     layer = dataclasses.replace(outline(shape, "mxfp4"), activation=LAYER.activation)
-    plan = plans_of(layer, BATCH)[1]
+    plan = sorted_plans_of(layer, BATCH)[0]
     monkeypatch.setattr(selfcheck, "reachable_plans", lambda *_: [plan])
     monkeypatch.setattr(selfcheck, "execute", faulty)
     (verdict,) = selfcheck.audit(layer, BATCH).verdicts

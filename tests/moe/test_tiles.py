@@ -5,7 +5,13 @@ import pytest
 from sm12x_plugin.moe.layer import Shape
 from sm12x_plugin.moe.reference import reference_moe
 from sm12x_plugin.moe.tiles import Tile
-from tests.layers import assert_rows_match, exact_case, plans_of, run_poisoned
+from tests.layers import (
+    assert_rows_match,
+    exact_case,
+    plans_of,
+    run_poisoned,
+    sorted_plans_of,
+)
 
 
 def assert_matches(layer, batch, plan):
@@ -25,7 +31,7 @@ def test_any_share_of_the_weights_may_be_read_early(scheme, early):
 @pytest.mark.parametrize("sweep", [2, 3, 64])
 def test_a_sweep_need_not_divide_the_output(scheme, sweep):
     layer, batch = exact_case(Shape(2, 2, 600, 160), scheme, 3)
-    plan = plans_of(layer, batch)[2]
+    plan = sorted_plans_of(layer, batch)[1]
     assert_matches(layer, batch, plan._replace(down=plan.down._replace(sweep=sweep)))
 
 
@@ -33,4 +39,4 @@ def test_a_sweep_need_not_divide_the_output(scheme, sweep):
 def test_tall_tiles_with_block_scales(hidden, inner):
     layer, batch = exact_case(Shape(2, 2, hidden, inner), "block", 140)
     tall = Tile(128, 128, 128, 8, 3)
-    assert_matches(layer, batch, plans_of(layer, batch)[2]._replace(gate_up=tall, down=tall))
+    assert_matches(layer, batch, sorted_plans_of(layer, batch)[1]._replace(gate_up=tall, down=tall))

@@ -33,7 +33,9 @@ def searched(layer, cost, device=SM120):
 def test_changes_that_help_are_combined():
     def cost(trial):
         plan = trial.plan
-        return 100 - 10 * (plan.gate_up.stages == 4) - 20 * (plan.down.warps == 8) + plan.decode
+        return (
+            100 - 10 * (plan.gate_up.stages == 4) - 20 * (plan.down.warps == 8) + 99 * plan.decode
+        )
 
     contest = searched(V3, cost)[64]
     gate_up, down = (
@@ -71,8 +73,8 @@ def test_a_plan_that_works_replaces_one_that_does_not():
 
 def test_a_result_reaches_only_batches_like_the_one_that_was_timed():
     ranges = [(c.fewest_tokens, c.most_tokens) for c in searched(V3, lambda _: 1).values()]
-    # The planner changes plans after 16 and 384 tokens.
-    assert ranges == [(1, 2), (3, 8), (9, 16), (33, 128), (129, 384), (513, 2048), (2049, 2**24)]
+    # The planner changes plans after 2, 16, 384 and 2304 tokens.
+    assert ranges == [(1, 2), (3, 8), (9, 16), (33, 128), (129, 384), (513, 2048), (2305, 2**24)]
 
 
 @pytest.mark.parametrize("scaled", [False, True], ids=["plain", "block-scaled"])
@@ -101,7 +103,7 @@ def test_plans_far_from_the_planners_are_right_if_they_are_sound(layer):
     device = dataclasses.replace(
         SM120, block_scaled_mma=HAS_DOT_SCALED and layer.scheme.block is None
     )
-    plans = case.planner.reachable_plans(case.shape, device)[:2]
+    plans = [case.planner.plan_for(case.shape, tokens, device) for tokens in (1, 16)]
     for _ in range(12):
         plans = [
             choose([other for other in _variations(plan) if other.is_sound(case.shape, device, 64)])

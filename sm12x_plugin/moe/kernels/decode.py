@@ -58,7 +58,7 @@ def decode_gate_up_kernel(
     BLOCK_K: tl.constexpr,
     UNROLL: tl.constexpr,
     STAGES: tl.constexpr,
-    EARLY: tl.constexpr,
+    DOWN_IS_EARLY: tl.constexpr,
     SCALED_MMA: tl.constexpr,
     PDL: tl.constexpr,
 ) -> None:
@@ -70,11 +70,10 @@ def decode_gate_up_kernel(
     route = tl.program_id(0) % routes
     first = tl.program_id(0) // routes * WIDTH
     expert = local_expert(ids, route, True, expert_map, num_ids, num_experts).to(tl.int64)
-    await_previous(PDL and EARLY == 0)
-    # At once, so that the down kernel reads its weights alongside this one.
-    release_next(PDL)
+    await_previous(PDL)
+    # Waiting programs crowd this kernel's out, which pays only if they read weights meanwhile.
+    release_next(PDL and DOWN_IS_EARLY)
     if expert < 0:
-        await_previous(PDL)
         return
 
     stacked = tl.arange(0, BLOCK_N * BLOCK_M)
@@ -90,8 +89,9 @@ def decode_gate_up_kernel(
         Operand(a + token * HIDDEN, live, a_scales + token * GROUPS, lane=tl.arange(0, BLOCK_M)),
         Operand(w_rows, inside, scales, w_scale_stride_k, lane=lane),
         HIDDEN, GROUP, BLOCK_K, UNROLL, STAGES, SCALED_MMA,
-        WEIGHTS_FIRST=True, LANES=BLOCK_M, AWAIT=PDL and EARLY > 0, EARLY=EARLY,
+        WEIGHTS_FIRST=True, LANES=BLOCK_M,
     )  # fmt: skip
+    release_next(PDL and not DOWN_IS_EARLY)
 
     sums = tl.sum(tl.reshape(_diagonal(product, lane), (2, WIDTH, BLOCK_M)), axis=2)
     if router_weights is not None:

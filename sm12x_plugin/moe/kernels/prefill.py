@@ -188,7 +188,7 @@ def prefill_down_kernel(
     if GROUP is None:
         weight *= load_scale(a_scales + route, live)
     h = Operand(a + route * INNER, live, None if GROUP is None else a_scales + route * GROUPS)
-    w += expert * w_stride_e
+    w_rows = w + expert * w_stride_e + tl.arange(0, WIDTH) * W_STRIDE_N
     w_scales += expert * w_scale_stride_e
     out += route[:, None] * slab_width - slab_start
     blocks = tl.cdiv(tl.minimum(slab_width, HIDDEN - slab_start), BLOCK_N)
@@ -198,17 +198,18 @@ def prefill_down_kernel(
         first = slab_start + (first_block + step) * BLOCK_N
         row = first + tl.arange(0, WIDTH)
         inside = (row < HIDDEN) | (HIDDEN % BLOCK_N == 0)
-        w_rows = w + first.to(tl.int64) * W_STRIDE_N + tl.arange(0, WIDTH) * W_STRIDE_N
+        skip = first.to(tl.int64) * W_STRIDE_N
         if ONE_SCALE:
             scales = w_scales + first // SCALE_ROWS * W_SCALE_STRIDE_N
             odd_scales = scales
         else:
             scales = w_scales + row // SCALE_ROWS * W_SCALE_STRIDE_N
             odd_scales = None
-        w2 = Operand(w_rows, inside, scales, w_scale_stride_k, odd_scales)
+        w2 = Operand(w_rows, inside, scales, w_scale_stride_k, odd_scales, skip=skip)
         if TWINS:
             twin_inside = (row + WIDTH < HIDDEN) | (HIDDEN % BLOCK_N == 0)
-            twin = Operand(w_rows + WIDTH * W_STRIDE_N, twin_inside, scales, w_scale_stride_k)
+            twin_rows = w_rows + WIDTH * W_STRIDE_N
+            twin = Operand(twin_rows, twin_inside, scales, w_scale_stride_k, skip=skip)
             product, twin_product = twin_products(h, w2, twin, INNER, GROUP, SCALED_MMA)
             mask = live[:, None] & twin_inside[None, :]
             tl.store(out + WIDTH + row[None, :], twin_product * weight[:, None], mask)

@@ -52,7 +52,7 @@ def test_installed_but_not_enabled_changes_nothing(run, log):
 def test_each_scheme(enabled, run, log, scheme):
     layer, batch = exact_case(SHAPE, scheme, 5)
     assert_both_paths_match(run, layer, batch, lambda part: reference_moe(layer, part))
-    assert ["self-check passed for decode, prefill-16" in line for line in log()] == [True]
+    assert ["self-check passed for decode-early, prefill-16" in line for line in log()] == [True]
 
 
 @pytest.mark.parametrize("inplace", [True, False])

@@ -1,6 +1,7 @@
 """vLLM's own layers and weight loaders, down to our kernels in the interpreter."""
 
 import dataclasses
+import math
 
 import pytest
 import torch
@@ -14,8 +15,9 @@ from sm12x_plugin.moe import selfcheck
 from sm12x_plugin.moe.execute import execute
 from sm12x_plugin.moe.layer import Activation, Shape
 from sm12x_plugin.moe.reference import reference_moe
-from sm12x_plugin.moe.synthetic import SCHEMES
+from sm12x_plugin.moe.synthetic import SCHEMES, outline
 from tests.layers import assert_rows_match, exact_case, normal_case
+from tests.models import HEADLINE, MODELS
 from tests.vllm_layers import modular_kernel
 from tests.vllm_loading import load
 
@@ -125,9 +127,26 @@ def test_a_variant_that_fails_the_self_check_never_serves(monkeypatch, stock_cal
     assert stock_calls == [1]
 
     failure, success = log()
-    assert "SELF-CHECK FAILED" in failure and "decode: error 1" in failure
+    assert "SELF-CHECK FAILED" in failure and "decode-early: error 1" in failure
     assert "decode" not in success
     assert [record.levelname for record in caplog.records if record.message == failure] == ["ERROR"]
+
+
+@pytest.mark.parametrize("model", HEADLINE)
+def test_scratch_is_at_most_a_third_of_stocks(model):
+    shape = MODELS[model].shape
+    sizes = 8192, 2 * shape.inner, shape.hidden, shape.top_k, shape.experts, shape.experts
+
+    def reserved(**backend):
+        experts, _ = modular_kernel(outline(shape, "block"), shape.top_k, **backend)
+        first, second, out = map(
+            math.prod, experts.workspace_shapes(*sizes, None, MoEActivation.SILU)
+        )
+        return (max(first, out) + second) * torch.bfloat16.itemsize
+
+    # Stock allocates x and h in FP8 beside its workspace.
+    stock_fp8 = 8192 * (shape.hidden + shape.top_k * shape.inner)
+    assert 3 * reserved() <= reserved(moe_backend="triton") + stock_fp8
 
 
 def test_identical_layers_are_checked_once(monkeypatch):

@@ -19,10 +19,9 @@ from sm12x_plugin.engines.vllm import register
 from sm12x_plugin.measure.timing import microseconds
 from sm12x_plugin.moe.synthetic import SCHEMES, normal_batch
 from tests.layers import DEVICE, mean_relative_error, normal_case, seeded
-from tests.models import MODELS
+from tests.models import HEADLINE, MODELS
 from tests.vllm_layers import modular_kernel
 
-HEADLINE = ["deepseek-v3-tp8", "deepseek-v4-flash-tp4", "minimax-m2.5-tp4", "qwen3.5-35b"]
 SIZES = [1, 4, 16, 64, 1024, 8192]
 REST = 0.2
 

@@ -1,0 +1,86 @@
+"""Time each stage of the MoE op's prefill path alone, beside the least that it has to do.
+
+    python -m tests.gpu.profile_moe [--model NAME] [--scheme SCHEME] [--tokens ...]
+
+Bytes count each input and output once. Products count whole tiles, padding included.
+"""
+
+import argparse
+
+import torch
+
+from sm12x_plugin.common.device import device_of
+from sm12x_plugin.common.launch import ceil_div
+from sm12x_plugin.measure.timing import microseconds
+from sm12x_plugin.moe.execute import pipeline
+from sm12x_plugin.moe.plan import plan_for
+from sm12x_plugin.moe.synthetic import SCHEMES, normal_batch
+from tests.layers import DEVICE, normal_case, seeded
+from tests.models import MODELS
+
+STAGES = {"gate_up": "gate/up", "down": "down", "combine": "sum"}
+OTHERS = "quantize, sort"
+
+
+def stage_of(launch):
+    return next((name for key, name in STAGES.items() if key in launch.kernel.__name__), OTHERS)
+
+
+def least_work(shape, plan, batch):
+    """Bytes and operations, by stage."""
+    counts = batch.topk_ids.flatten().bincount()
+    matrix, routes = shape.hidden * shape.inner, batch.topk_ids.numel()
+    weights, x = counts.count_nonzero().item() * matrix, batch.x.numel()
+    h, outputs = routes * shape.inner, routes * shape.hidden
+
+    def products(tile):
+        return 2 * matrix * tile.m * ceil_div(counts, tile.m).sum().item()
+
+    return {
+        OTHERS: (3 * x + 3 * h, 0),
+        "gate/up": (2 * weights + x + 2 * h, 2 * products(plan.gate_up)),
+        "down": (weights + h + 2 * outputs, products(plan.down)),
+        "sum": (2 * outputs + 2 * x, 0),
+    }
+
+
+def profile(layer, shape, tokens):
+    device, generator = device_of(DEVICE), seeded(tokens)
+    plan = plan_for(shape, tokens, device)
+    if plan.decode:
+        raise SystemExit(f"{tokens} tokens take the decode path, whose stages overlap")
+    batches = [normal_batch(shape, tokens, torch.bfloat16, generator) for _ in range(4)]
+    calls = [pipeline(layer, b, torch.empty_like(b.x)).launches(plan, device) for b in batches]
+    for stage, (moved, operations) in least_work(shape, plan, batches[0]).items():
+        parts = [[launch for launch in call if stage_of(launch) == stage] for call in calls]
+        for call, part in zip(calls, parts, strict=True):
+            # Later stages overwrite this one's input.
+            last = next(index for index, launch in enumerate(call) if launch is part[-1])
+            run(call[:last])
+        time = microseconds(run, parts, rest=0.2)
+        rate = f"{operations / time / 1e6:.0f}" if operations else ""
+        cells = f"{time:.0f} | {moved / 1e6:.0f} | {moved / time / 1e6:.2f} | {rate}"
+        print(f"| {tokens} | {stage} | {cells} |", flush=True)
+
+
+def run(launches):
+    for launch in launches:
+        launch.run()
+
+
+def main():
+    parser = argparse.ArgumentParser(description=__doc__.partition("\n")[0])
+    parser.add_argument("--model", choices=MODELS, default="deepseek-v3-tp8")
+    parser.add_argument("--scheme", choices=SCHEMES, default="block")
+    parser.add_argument("--tokens", nargs="+", type=int, default=[64, 1024, 8192])
+    options = parser.parse_args()
+
+    shape = MODELS[options.model].shape
+    layer, _ = normal_case(shape, options.scheme, 1)
+    print("| Tokens | Stage | Microseconds | MB | TB/s | TFLOP/s |")
+    for tokens in options.tokens:
+        profile(layer, layer.shape(shape.top_k), tokens)
+
+
+if __name__ == "__main__":
+    main()
