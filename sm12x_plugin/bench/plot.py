@@ -21,7 +21,7 @@ def draw(report: Report) -> Figure:
     lines = {}
     for index, table in enumerate(tables, 1):
         axes = figure.add_subplot(rows, columns, index, xscale="log", xlabel="tokens")
-        axes.set_title(f"{table['role']}: {table['shape']}\n{kind_of(table)}", fontsize=8)
+        axes.set_title(f"{table['role']}\n{table['shape']}\n{kind_of(table)}", fontsize=9)
         for row in table["kernels"]:
             if not row["problem"]:
                 name, times = row["name"], row["microseconds"]

@@ -1,3 +1,4 @@
+import itertools
 import json
 import os
 import subprocess
@@ -7,7 +8,8 @@ import pytest
 
 from sm12x_plugin.bench import plot, text
 from sm12x_plugin.cli import main
-from sm12x_plugin.measure import floor, jobs, station
+from sm12x_plugin.measure import floor, jobs, presets, station
+from sm12x_plugin.measure.cases import case_of
 from sm12x_plugin.measure.worker import Failure
 from sm12x_plugin.moe import selfcheck
 from tests.measuring import InThisProcess, TorchEngine, fake_card, small_model
@@ -57,6 +59,16 @@ def test_a_whole_report(bench, clock, tmp_path):
     assert (tmp_path / "chart.png").read_bytes().startswith(b"\x89PNG")
     drawn = plot.draw(report).axes[0].lines[0].get_ydata()
     assert list(drawn) == pytest.approx([100 / least for least in report["layers"][0]["floor"]])
+
+
+def test_the_titles_of_a_chart_do_not_overlap(bench, tmp_path):
+    report = bench(small_model(tmp_path, "channel"), "--tokens", 1, "--routing", "uniform")
+    longest = max(presets.SUITE_LAYERS, key=lambda layer: len(layer.role))
+    names = {"role": longest.role, "shape": case_of(longest).shape.name}
+    figure = plot.draw(report | {"layers": [report["layers"][0] | names] * 4})
+    figure.draw_without_rendering()
+    titles = [axes.title.get_window_extent() for axes in figure.axes]
+    assert not any(left.overlaps(right) for left, right in itertools.pairwise(titles))
 
 
 def test_only_the_peers_that_are_named_are_tried(bench, clock, tmp_path, capsys):
