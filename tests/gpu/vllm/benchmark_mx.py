@@ -11,17 +11,14 @@ import os
 import statistics
 
 import torch
-import triton
-import vllm
-from vllm.v1.worker import workspace
 
-from sm12x_plugin.engines.vllm import register
 from sm12x_plugin.engines.vllm.standalone import experts_of, forward
 from sm12x_plugin.measure.floor import bytes_per_second
 from sm12x_plugin.measure.timing import microseconds
 from sm12x_plugin.moe.reference import reference_moe
 from sm12x_plugin.moe.synthetic import normal_batch
-from tests.layers import DEVICE, mean_relative_error, normal_case, seeded
+from tests.gpu.vllm.benchmark import REST, start
+from tests.layers import mean_relative_error, normal_case, seeded
 from tests.models import MODELS
 from tests.vllm_layers import modular_kernel
 from tests.vllm_loading import load
@@ -67,7 +64,7 @@ def compare(name, sizes, bandwidth):
     rows = {}
     for label, layer, run in kernels:
         assert mean_relative_error(run(probe), reference_moe(layer, probe)) < 0.06, label
-        rows[label] = [microseconds(run, of_one_size, rest=0.2) for of_one_size in batches]
+        rows[label] = [microseconds(run, of_one_size, REST) for of_one_size in batches]
     rows["memory floor"] = [memory_floor(mx, of_one_size, bandwidth) for of_one_size in batches]
     for label, times in rows.items():
         print(f"| {name} | {label} | {' | '.join(f'{t:.1f}' for t in times)} |")
@@ -82,11 +79,9 @@ def main():
     parser.add_argument("--tokens", nargs="+", type=int, default=sizes)
     options = parser.parse_args()
 
-    os.environ.update(SM12X_PLUGIN="1", SM12X_FORCE="1", SM12X_OPS="moe", VLLM_USE_DEEP_GEMM="0")
-    register()
-    workspace.init_workspace_manager(DEVICE)
+    os.environ["SM12X_OPS"] = "moe"
+    print(start())
     bandwidth = bytes_per_second() / 1e6
-    print(f"{torch.cuda.get_device_name()}, vLLM {vllm.__version__}, Triton {triton.__version__}")
     print(f"Microseconds by token count. Memory reads {bandwidth / 1e6:.2f} TB/s.")
     print(f"| Layer | Kernel | {' | '.join(map(str, options.tokens))} |")
     for name in options.models:
