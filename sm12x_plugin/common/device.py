@@ -23,6 +23,8 @@ class Device:
     # Left alone, ptxas spills a few registers so that one more program fits on an SM. That is
     # no gain where shared memory runs out first, and naming the hardware's limit stops it.
     gemm_registers: int | None = None
+    # What the programs on one SM have between them.
+    shared_bytes: int = 100 * 1024
     tuning: Tuning = UNTUNED
 
 
@@ -31,12 +33,14 @@ INTERPRETER = Device((12, 0), sm_count=1)
 
 
 def describe(capability: Capability, sm_count: int, triton_version: str) -> Device:
+    compact = is_sm12x(capability) or capability == (8, 9)
     return Device(
         capability,
         sm_count,
         block_scaled_mma=is_sm12x(capability) and not emulates_fp8(capability, triton_version),
         dependent_launch=capability >= (9, 0),
-        gemm_registers=255 if is_sm12x(capability) or capability == (8, 9) else None,
+        gemm_registers=255 if compact else None,
+        shared_bytes=(100 if compact else 228) * 1024,
     )
 
 

@@ -6,6 +6,7 @@ has a share of them.
 """
 
 import functools
+from collections.abc import Iterator
 from typing import NamedTuple
 
 from sm12x_plugin.common.device import Device, allows
@@ -15,8 +16,9 @@ from sm12x_plugin.common.schedules import Schedule, plan_at, plans_up_to, powers
 from sm12x_plugin.linear.call import Shape
 
 _MOST_PARTS = 16
-# Summing the parts takes another launch, which two parts do not earn back.
-_FEWEST_PARTS = 3
+# Summing the parts takes another launch, which costs as much as this many pipeline steps.
+_STEPS_OF_A_SUM = 8
+_FEWEST_STEPS_A_PART = 4
 _MOST_PARTIAL_BYTES = 64 * 2**20
 
 
@@ -78,52 +80,94 @@ def reachable_plans(shape: Shape, device: Device, tokens: int | None = None) -> 
 
 @functools.cache
 def schedule(shape: Shape, device: Device) -> Schedule[Plan]:
-    single, wide = _single_token(shape), _wide(shape)
-    # The wide tile takes over once it gives each SM a program and a half.
-    too_few = max(128, 3 * device.sm_count * wide.m // (2 * _strips(shape, wide.n)))
-    steps = [
-        (single.m, single),
-        (16, _narrow(shape, device)),
-        *((most, _square(shape, most, device)) for most in (128, min(512, too_few), too_few)),
-        (MAX_LINEAR_ROWS, wide),
-    ]
     plans: dict[Plan, int] = {}
-    for most, plan in steps:
-        # On sm_89 these tiles spill under any limit, and not without one.
-        unlimited = device.capability == (8, 9)
+    for most, plan in _steps(shape, device):
+        if most <= max(plans.values(), default=0):
+            continue
+        # These spill under any limit, and not without one.
+        unlimited = device.capability == (8, 9) or (plan.n, plan.k) == (64, 256)
         registers = None if unlimited else device.gemm_registers or plan.registers
         plans[plan._replace(registers=registers, block_scaled_mma=device.block_scaled_mma)] = most
     return with_tuning(tuple((most, plan) for plan, most in plans.items()), shape, device)
 
 
-def _single_token(shape: Shape) -> Plan:
+def _steps(shape: Shape, device: Device) -> Iterator[tuple[int, Plan]]:
+    """The fewer programs an SM gets, the more each must read at once to keep the memory busy."""
+
+    def tokens_at(squares_per_sm: int) -> int:
+        return squares_per_sm * device.sm_count // _strips(shape, 64) * 64
+
+    single = _single_token(shape, device)
+    yield single.m, single
+    for most in (8, 16):
+        yield most, _narrow(shape, most, device)
+    for most in (64, 128, 256, 512, tokens_at(1)):
+        if 0 < most <= tokens_at(1):
+            yield most, _alone_on_an_sm(shape, most, device)
+    yield max(64, tokens_at(2)), _square(shape)
+    wide = _wide(shape)
+    deep = wide._replace(stages=4, band=1)
+    if _has_room(shape) and 2 * deep.stage_bytes(shape) <= device.shared_bytes:
+        yield tokens_at(4), deep
+    yield MAX_LINEAR_ROWS, wide
+
+
+def _single_token(shape: Shape, device: Device) -> Plan:
     """Lanes fill the MMA's columns that one token leaves empty. A short K has room for tokens."""
-    lanes = min(16, next_power_of_2(ceil_div(shape.k, 128)))
+    lanes = min(16, _most_lanes(shape))
+    while lanes > 4 and _strips(shape, 64 // lanes) > 6 * device.sm_count:
+        lanes //= 2
     return Plan(max(1, 8 // lanes), 64 // lanes, 128, 4, 3, lanes)
 
 
-def _narrow(shape: Shape, device: Device) -> Plan:
-    wanted = min(device.sm_count // _strips(shape, 64), shape.k // 512)
-    if wanted > 4:
-        return Plan(16, 64, 128, 4, 5, parts=min(_MOST_PARTS, wanted))
-    lanes = next_power_of_2(max(1, wanted))
-    return Plan(16, 64 // lanes, 128, 4, 5, lanes)
+def _narrow(shape: Shape, tokens: int, device: Device) -> Plan:
+    """As many lanes as make two programs an SM."""
+    for lanes in sorted(powers_of_2(1, min(8, _most_lanes(shape))), reverse=True):
+        plan = Plan(min(16, 32 // lanes), 64 // lanes, 128, 4, 5, lanes)
+        if _programs(plan, shape, tokens) <= 2 * device.sm_count:
+            break
+    return _in_parts(plan, shape, tokens, device)
 
 
-def _square(shape: Shape, tokens: int, device: Device) -> Plan:
-    tiles = ceil_div(tokens, 64) * _strips(shape, 64)
-    parts = min(_MOST_PARTS, 2 * device.sm_count // tiles, shape.k // 896)
-    return Plan(64, 64, 128, _warps(shape), 5, parts=parts if parts >= _FEWEST_PARTS else 1)
+def _alone_on_an_sm(shape: Shape, tokens: int, device: Device) -> Plan:
+    plan = Plan(64, 64, 256, 4, 4) if _has_room(shape) else _square(shape)
+    plan = _in_parts(plan, shape, tokens, device)
+    if 2 * _programs(plan, shape, tokens) <= device.sm_count:
+        return plan._replace(n=32, stages=5)
+    return plan
+
+
+def _in_parts(plan: Plan, shape: Shape, tokens: int, device: Device) -> Plan:
+    steps = ceil_div(shape.k, plan.k * plan.lanes)
+    sms_each = device.sm_count // _programs(plan, shape, tokens)
+    parts = max(1, min(_MOST_PARTS, sms_each, steps // _FEWEST_STEPS_A_PART))
+    return plan._replace(parts=parts) if steps - steps // parts >= _STEPS_OF_A_SUM else plan
+
+
+def _square(shape: Shape) -> Plan:
+    return Plan(64, 64, 128, _warps(shape), 5)
 
 
 def _wide(shape: Shape) -> Plan:
     """The register limits fit three programs, or two, on an SM that has the shared memory."""
-    if shape.block != (128, 128) or shape.k % 16:
-        # Finer scales and narrower loads take the registers that a larger tile would need.
+    if not _has_room(shape):
         return Plan(64, 64, 128, _warps(shape), 3, band=16)
     if 0 < shape.n % 128 <= 64:
         return Plan(128, 64, 128, 8, 4, registers=128)
     return Plan(64, 128, 128, 4, 3, band=16, registers=168)
+
+
+def _has_room(shape: Shape) -> bool:
+    """Finer scales and narrower loads take the registers that a larger tile would need."""
+    return shape.block == (128, 128) and shape.k % 16 == 0
+
+
+def _most_lanes(shape: Shape) -> int:
+    return next_power_of_2(ceil_div(shape.k, 128))
+
+
+def _programs(plan: Plan, shape: Shape, tokens: int) -> int:
+    return ceil_div(tokens, plan.m) * _strips(shape, plan.n) * plan.parts
 
 
 def _warps(shape: Shape) -> int:

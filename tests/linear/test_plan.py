@@ -25,19 +25,36 @@ def test_thresholds_rise_and_split_scratch_stays_small(card):
             assert plan_for(shape, most, card) == reachable_plans(shape, card, most)[-1] == plan
 
 
-@pytest.mark.parametrize("tokens", [1, 16])
+def programs(plan, n, tokens):
+    return ceil_div(tokens, plan.m) * ceil_div(n, plan.n) * plan.parts
+
+
+@pytest.mark.parametrize("tokens", [1, 16, 64])
 def test_a_narrow_layer_still_fills_the_card(tokens):
     plan = plan_for(Shape(512, 7168), tokens, CARDS[0])
-    assert ceil_div(512, plan.n) * plan.parts >= CARDS[0].sm_count / 2
+    assert programs(plan, 512, tokens) >= CARDS[0].sm_count / 2
+
+
+@pytest.mark.parametrize("card", CARDS, ids=lambda card: str(card.sm_count))
+def test_parts_never_take_a_second_wave_of_programs(card):
+    for shape in SHAPES:
+        for most, plan in schedule(shape, card):
+            assert plan.parts == 1 or programs(plan, shape.n, most) <= card.sm_count, (shape, plan)
+            assert plan.is_sound(shape, card, most), (shape, plan)
+
+
+def test_the_wide_tile_gets_a_fourth_stage_only_where_two_programs_still_fit():
+    cards = describe((9, 0), 132, "3.8"), describe((12, 0), 132, "3.8")
+    assert [plan_for(Shape(7168, 2048), 256, card).stages for card in cards] == [4, 3]
 
 
 def test_the_self_check_distrusts_only_the_faulty_variant(monkeypatch):
     def card(call, out, plan):
         faulty = call._replace(weight_scale=call.weight_scale.flip(2))
-        return execute(faulty if plan.m == 16 else call, out, plan)
+        return execute(faulty if plan == plans[1] else call, out, plan)
 
     monkeypatch.setattr(selfcheck, "execute", card)
     call = exact_call(Shape(64, 512), 1)
     plans = reachable_plans(call.shape, device_of(call.x.device), 128)
     verdicts, trusted = selfcheck.audit(call, torch.bfloat16, plans)
-    assert [plan.m for plan in trusted] == [2, 64] and len(verdicts) >= 3
+    assert list(trusted) == [plans[0], *plans[2:]] and len(verdicts) >= len(plans) >= 3
