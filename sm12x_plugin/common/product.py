@@ -87,6 +87,26 @@ def _load_weights(
 
 
 @triton.jit
+def _load_step_scales(
+    a: Operand,
+    w: Operand,
+    k: tl.tensor,
+    K: tl.constexpr,
+    GROUP: tl.constexpr,
+    BLOCK_K: tl.constexpr,
+    LANES: tl.constexpr,
+    UNROLL: tl.constexpr,
+) -> tl.tuple:
+    """Both operands' block scales, for each part of a loop step that may lie past K."""
+    scales: tl.tuple = ()
+    for part in tl.static_range(UNROLL):
+        a_k, w_k = k + (part * LANES + a.lane) * BLOCK_K, k + (part * LANES + w.lane) * BLOCK_K
+        a_scale = load_scale(a.scales + a_k // GROUP * a.scale_stride, a.live & (a_k < K))
+        scales += ((a_scale, _load_weight_scales(w, w_k // GROUP * w.scale_stride, w_k < K)),)
+    return scales
+
+
+@triton.jit
 def _dot(lhs: tl.tensor, rhs: tl.tensor, acc: tl.tensor, SCALED_MMA: tl.constexpr) -> tl.tensor:
     """acc + lhs @ rhs.T"""
     if SCALED_MMA:
@@ -139,6 +159,7 @@ def tile_product(
     AWAIT: tl.constexpr = False,
     EARLY: tl.constexpr = 0,
     SWEPT: tl.constexpr = False,
+    BRIEF: tl.constexpr = False,
 ) -> tl.tensor:
     """The [M, N] float32 products of M activation rows with N weight rows, scales applied.
 
@@ -146,6 +167,8 @@ def tile_product(
     SPAN, a whole number of loop steps, limits the sum to that many columns from `start`.
     AWAIT waits for the previous launch, once the weights of EARLY loop steps are on their way.
     SWEPT says that the caller flattens the loop into one of its own.
+    BRIEF says that an SM runs many short programs. Their block scales then go a step ahead in
+    registers, which takes less time than the pipeline's way through shared memory.
     """
     M: tl.constexpr = a.rows.shape[0]
     N: tl.constexpr = w.rows.shape[0]
@@ -178,12 +201,21 @@ def tile_product(
         k = start + part * STEP
         a_head += (_load_activations(a, k, K, GROUP, BLOCK_K, EVEN_K, SCALED_MMA),)
 
+    AHEAD: tl.constexpr = BRIEF and GROUP is not None and GROUP >= BLOCK_K
+    STEP_GROUP: tl.constexpr = None if AHEAD else GROUP
+    if AHEAD:
+        ahead = _load_step_scales(a, w, start + HEAD * STEP, K, GROUP, BLOCK_K, LANES, UNROLL)
     # Naming the stages here has Triton pipeline the scale loads too, not only the operands.
-    for base in tl.range(HEAD * STEP, LENGTH, STEP * UNROLL, num_stages=STAGES):
+    for base in tl.range(HEAD * STEP, LENGTH, STEP * UNROLL, num_stages=None if AHEAD else STAGES):
+        if AHEAD:
+            scales, following = ahead, start + base + STEP * UNROLL
+            ahead = _load_step_scales(a, w, following, K, GROUP, BLOCK_K, LANES, UNROLL)
         for part in tl.static_range(UNROLL):
             column = start + base + part * STEP
-            a_tile = _load_activations(a, column, K, GROUP, BLOCK_K, EVEN_K, SCALED_MMA)
-            w_tile = _load_weights(w, column, K, GROUP, BLOCK_K, EVEN_K)
+            a_tile = _load_activations(a, column, K, STEP_GROUP, BLOCK_K, EVEN_K, SCALED_MMA)
+            w_tile = _load_weights(w, column, K, STEP_GROUP, BLOCK_K, EVEN_K)
+            if AHEAD:
+                a_tile, w_tile = (a_tile[0], scales[part][0]), (w_tile[0], scales[part][1])
             acc = _accumulate(acc, a_tile, w_tile, GROUP, SCALED_MMA, WEIGHTS_FIRST)
         if GROUP is None and SWEPT:
             # Only here is it pipelined; after the loop, each block of a sweep would wait for it.

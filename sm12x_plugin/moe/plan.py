@@ -89,7 +89,7 @@ def schedule(shape: Shape, device: Device) -> Schedule[Plan]:
     decode_tokens = max(1, tokens_at(load)) if all_local else 1
     steps = []
     if shape.top_k <= _MOST_DECODE_SLOTS:
-        if early := early_tiles(shape, *tiles):
+        if early := early_tiles(shape, device, *tiles):
             steps.append((min(_MOST_EARLY_TOKENS, decode_tokens), True, early))
         steps.append((decode_tokens, True, tiles))
     steps += [(tokens_at(load), False, tiles) for load, tiles in sorted_steps]

@@ -66,16 +66,20 @@ def ladder(shape: Shape, device: Device) -> list[Rung]:
     has_tall = shape.block in (None, (128, 128))
     return [
         (0.5, _decode_tiles(shape, device)),
-        (12, _narrow_tiles(shape)),
+        _long_narrow_rung() if has_tall and shape.inner > _LONG_INNER else _narrow_rung(shape),
         (72 if has_tall else math.inf, _wide_tiles(shape, device)),
         (math.inf, _tall_tiles(shape, device)),
     ]
 
 
-def early_tiles(shape: Shape, gate_up: Tile, down: Tile) -> tuple[Tile, Tile] | None:
+def early_tiles(
+    shape: Shape, device: Device, gate_up: Tile, down: Tile
+) -> tuple[Tile, Tile] | None:
     """Decode tiles that read all of w2's share while gate/up still runs, if it is small enough."""
     if shape.inner > _MOST_EARLY_INNER:
         return None
+    if shape.block != MX_BLOCK:
+        gate_up = _one_token_gate_up(shape, device)
     return gate_up, down._replace(early=ceil_div(shape.inner, down.k))
 
 
@@ -126,16 +130,32 @@ def _line(shape: Shape, columns: int) -> int:
 
 
 def _decode_tiles(shape: Shape, device: Device) -> tuple[Tile, Tile]:
-    gate_up, slots = Tile(8, 16, 128, 4, 3), next_power_of_2(shape.top_k)
-    if shape.top_k * ceil_div(2 * shape.inner, gate_up.n) < 2 * device.sm_count:
-        gate_up = Tile(8, 8, 128, 4, 4)
-    depth = 128 if shape.inner < 1024 else 256
+    gets_one_token = shape.inner > _MOST_EARLY_INNER
+    gate_up = _one_token_gate_up(shape, device) if gets_one_token else _decode_gate_up(shape)
+    slots, depth = next_power_of_2(shape.top_k), 128 if shape.inner < 1024 else 256
     return gate_up, Tile(max(8, slots), max(8, 64 // slots), depth, 4, 3)
 
 
-def _narrow_tiles(shape: Shape) -> tuple[Tile, Tile]:
+def _decode_gate_up(shape: Shape) -> Tile:
+    """A loop of three steps gains less from a third stage than from more programs an SM."""
+    return Tile(8, 16, 128, 4, 2 if shape.hidden <= 3 * 8 * 128 else 3)
+
+
+def _one_token_gate_up(shape: Shape, device: Device) -> Tile:
+    tile = _decode_gate_up(shape)
+    fills_the_card = shape.top_k * ceil_div(2 * shape.inner, tile.n) >= 2 * device.sm_count
+    return tile if fills_the_card else Tile(8, 8, 128, 4, 4)
+
+
+def _narrow_rung(shape: Shape) -> Rung:
     group = shape.block[1] if shape.block else 128
-    return Tile(16, 64, 256, 4, 3), Tile(16, 128, group, 4, 3 if group == 128 else 4)
+    return 12, (Tile(16, 64, 256, 4, 3), Tile(16, 128, group, 4, 3 if group == 128 else 4))
+
+
+def _long_narrow_rung() -> Rung:
+    """An expert this large leaves L2 before a second tile of its routes comes to read it."""
+    tile = Tile(32, 64, 256, 4, 4)
+    return 24, (tile, tile)
 
 
 def _wide_tiles(shape: Shape, device: Device) -> tuple[Tile, Tile]:

@@ -25,6 +25,7 @@ LAYERS = MODELS | {
     f"blocks-of-{rows}x{columns}": _V3._replace(shape=_V3.shape._replace(block=(rows, columns)))
     for rows, columns in itertools.permutations(BLOCK_SIZES, 2)
 }
+LAYERS["few-wide-experts-block"] = MODELS["few-wide-experts"]._replace(scheme="block")
 
 
 @pytest.fixture(scope="module")

@@ -43,6 +43,11 @@ def test_expert_parallel_ranks_count_routes_against_all_experts():
     ]
 
 
+def test_only_the_smallest_batches_thin_the_gate_up_tile_to_fill_the_card():
+    assert [plan_for(DEEPSEEK, tokens, RTX_PRO_6000).gate_up.n for tokens in (1, 3)] == [8, 16]
+    assert plan_for(Shape(16, 1, 5120, 1024), 1, RTX_PRO_6000).gate_up.n == 8
+
+
 def test_mx_plans_and_what_stands_in_for_them():
     plans = reachable_plans(V4_FLASH, RTX_PRO_6000)
     assert {str(plan): str(plan.plain()) for plan in plans} == {

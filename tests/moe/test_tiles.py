@@ -2,10 +2,13 @@
 
 import pytest
 
+from sm12x_plugin.common.device import device_of
 from sm12x_plugin.moe.layer import Shape
+from sm12x_plugin.moe.plan import plan_for
 from sm12x_plugin.moe.reference import reference_moe
 from sm12x_plugin.moe.tiles import Tile
 from tests.layers import (
+    DEVICE,
     assert_rows_match,
     exact_case,
     plans_of,
@@ -25,6 +28,22 @@ def test_any_share_of_the_weights_may_be_read_early(scheme, early):
     batch.topk_ids[1, 0] = -1
     plan = plans_of(layer, batch)[0]
     assert_matches(layer, batch, plan._replace(down=plan.down._replace(early=early)))
+
+
+@pytest.mark.parametrize(("group", "depth"), [(128, 64), (128, 256), (64, 128), (32, 128)])
+def test_scales_read_a_step_ahead_meet_their_own_columns(group, depth):
+    layer, batch = exact_case(Shape(3, 2, 32, 416, (128, group)), "block", 1)
+    plan = plans_of(layer, batch)[0]
+    assert_matches(layer, batch, plan._replace(down=plan.down._replace(k=depth, early=0)))
+
+
+@pytest.mark.parametrize("scheme", ["block", "channel"])
+def test_the_tile_of_32_routes_for_very_wide_experts(scheme):
+    layer, batch = exact_case(Shape(2, 2, 40, 300), scheme, 33)
+    wide = layer.shape(2)._replace(inner=14336)
+    plan = plan_for(wide, 16, device_of(DEVICE))
+    assert plan.gate_up.m == 32
+    assert_matches(layer, batch, plan)
 
 
 @pytest.mark.parametrize("scheme", ["block", "channel", "tensor"])

@@ -159,7 +159,7 @@ def decode_down_kernel(
         Operand(a + a_row * INNER, tl.arange(0, BLOCK_M) < TOP_K, a_scales + a_row * GROUPS),
         Operand(w_rows, live, scales, w_scale_stride_k),
         INNER, GROUP, BLOCK_K, UNROLL, STAGES, SCALED_MMA,
-        WEIGHTS_FIRST=True, AWAIT=PDL, EARLY=EARLY,
+        WEIGHTS_FIRST=True, AWAIT=PDL, EARLY=EARLY, BRIEF=True,
     )  # fmt: skip
     # Rounded as the prefill path must round it, so that both give the same numbers.
     weighted = (_diagonal(product, slot) * weight).to(out.dtype.element_ty).to(tl.float32)
