@@ -43,6 +43,12 @@ def normal_case(shape, scheme, tokens, dtype=torch.bfloat16, seed=0):
     return layer, synthetic.normal_batch(shape, tokens, dtype, generator)
 
 
+def normal_batches(shape, tokens):
+    """For a timed graph: each is routed afresh, so that its weights are not in L2."""
+    generator, count = seeded(tokens), 32 if tokens <= 16 else 4
+    return [synthetic.normal_batch(shape, tokens, torch.bfloat16, generator) for _ in range(count)]
+
+
 def arguments(layer, batch):
     """The public call's keywords for a layer and a batch."""
     name, limit, alpha, beta = layer.activation

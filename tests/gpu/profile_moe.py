@@ -1,4 +1,4 @@
-"""Time each stage of the MoE op's prefill path alone, beside the least that it has to do.
+"""Time each stage of the MoE op alone, beside the least that it has to do.
 
     python -m tests.gpu.profile_moe [--model NAME] [--scheme SCHEME] [--tokens ...]
 
@@ -6,6 +6,7 @@ Bytes count each input and output once. Products count whole tiles, padding incl
 """
 
 import argparse
+import statistics
 
 import torch
 
@@ -14,8 +15,8 @@ from sm12x_plugin.common.launch import ceil_div
 from sm12x_plugin.measure.timing import microseconds
 from sm12x_plugin.moe.execute import pipeline
 from sm12x_plugin.moe.plan import plan_for
-from sm12x_plugin.moe.synthetic import SCHEMES, normal_batch
-from tests.layers import DEVICE, normal_case, seeded
+from sm12x_plugin.moe.synthetic import SCHEMES
+from tests.layers import DEVICE, normal_batches, normal_case
 from tests.models import MODELS
 
 STAGES = {"gate_up": "gate/up", "down": "down", "combine": "sum"}
@@ -33,6 +34,13 @@ def least_work(shape, plan, batch):
     weights, x = counts.count_nonzero().item() * matrix, batch.x.numel()
     h, outputs = routes * shape.inner, routes * shape.hidden
 
+    if plan.decode:
+        return {
+            OTHERS: (3 * x + 3 * h, 0),
+            "gate/up": (2 * weights + x + 2 * h, 0),
+            "down": (weights + h + 2 * x, 0),
+        }
+
     def products(tile):
         return 2 * matrix * tile.m * ceil_div(counts, tile.m).sum().item()
 
@@ -45,13 +53,15 @@ def least_work(shape, plan, batch):
 
 
 def profile(layer, shape, tokens):
-    device, generator = device_of(DEVICE), seeded(tokens)
+    device = device_of(DEVICE)
     plan = plan_for(shape, tokens, device)
-    if plan.decode:
-        raise SystemExit(f"{tokens} tokens take the decode path, whose stages overlap")
-    batches = [normal_batch(shape, tokens, torch.bfloat16, generator) for _ in range(4)]
+    if plan.down.early:
+        raise SystemExit(f"{tokens} tokens make early reads, so the stages overlap")
+    batches = normal_batches(shape, tokens)
     calls = [pipeline(layer, b, torch.empty_like(b.x)).launches(plan, device) for b in batches]
-    for stage, (moved, operations) in least_work(shape, plan, batches[0]).items():
+    work = [least_work(shape, plan, batch) for batch in batches]
+    for stage in work[0]:
+        moved, operations = map(statistics.fmean, zip(*(w[stage] for w in work), strict=True))
         parts = [[launch for launch in call if stage_of(launch) == stage] for call in calls]
         for call, part in zip(calls, parts, strict=True):
             # Later stages overwrite this one's input.
@@ -59,7 +69,7 @@ def profile(layer, shape, tokens):
             run(call[:last])
         time = microseconds(run, parts, rest=0.2)
         rate = f"{operations / time / 1e6:.0f}" if operations else ""
-        cells = f"{time:.0f} | {moved / 1e6:.0f} | {moved / time / 1e6:.2f} | {rate}"
+        cells = f"{time:.1f} | {moved / 1e6:.0f} | {moved / time / 1e6:.2f} | {rate}"
         print(f"| {tokens} | {stage} | {cells} |", flush=True)
 
 
@@ -72,7 +82,7 @@ def main():
     parser = argparse.ArgumentParser(description=__doc__.partition("\n")[0])
     parser.add_argument("--model", choices=MODELS, default="deepseek-v3-tp8")
     parser.add_argument("--scheme", choices=SCHEMES, default="block")
-    parser.add_argument("--tokens", nargs="+", type=int, default=[64, 1024, 8192])
+    parser.add_argument("--tokens", nargs="+", type=int, default=[4, 64, 1024, 8192])
     options = parser.parse_args()
 
     shape = MODELS[options.model].shape

@@ -18,7 +18,7 @@ def test_a_tuned_model_is_no_slower_and_no_kernel_beats_the_floor(cache, tmp_pat
     model = small_model(tmp_path, hidden_size=2048, moe_intermediate_size=512, n_routed_experts=64)
 
     def bench():
-        flags = ["--json", "--tokens", "1", "64", "--routing", "uniform"]
+        flags = ["--json", "--tokens", "1", "64", "--routing", "uniform", "--peers", "triton"]
         return json.loads(sm12x("bench", model, *flags))["layers"]
 
     before, _, after = bench(), sm12x("tune", model), bench()

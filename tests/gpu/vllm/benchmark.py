@@ -17,8 +17,8 @@ from vllm.v1.worker import workspace
 
 from sm12x_plugin.engines.vllm import register
 from sm12x_plugin.measure.timing import microseconds
-from sm12x_plugin.moe.synthetic import SCHEMES, normal_batch
-from tests.layers import DEVICE, mean_relative_error, normal_case, seeded
+from sm12x_plugin.moe.synthetic import SCHEMES
+from tests.layers import DEVICE, mean_relative_error, normal_batches, normal_case
 from tests.models import HEADLINE, MODELS
 from tests.vllm_layers import modular_kernel
 
@@ -46,11 +46,6 @@ def kernels_of(name, scheme):
     return shape, stock, ours
 
 
-def batches_of(shape, tokens):
-    generator, count = seeded(tokens), 32 if tokens <= 16 else 4
-    return [normal_batch(shape, tokens, torch.bfloat16, generator) for _ in range(count)]
-
-
 def scratch_megabytes(run, batch):
     """The most that a call holds beside its output, vLLM's workspace included."""
     workspace.reset_workspace_manager()
@@ -65,7 +60,7 @@ def compare(name, scheme, sizes):
     """Print a table row, and return the speed-up at each size."""
     (shape, stock, ours), times = kernels_of(name, scheme), []
     for tokens in sizes:
-        batches = batches_of(shape, tokens)
+        batches = normal_batches(shape, tokens)
         actual, expected = (torch.cat([run(batch) for batch in batches]) for run in (ours, stock))
         assert mean_relative_error(actual, expected) < 0.05
         times.append([microseconds(run, batches, REST) for run in (stock, ours)])

@@ -18,7 +18,7 @@ from sm12x_plugin.measure.timing import microseconds
 from sm12x_plugin.moe.reference import reference_moe
 from sm12x_plugin.moe.synthetic import normal_batch
 from tests.gpu.vllm.benchmark import REST, start
-from tests.layers import mean_relative_error, normal_case, seeded
+from tests.layers import mean_relative_error, normal_batches, normal_case, seeded
 from tests.models import MODELS
 from tests.vllm_layers import modular_kernel
 from tests.vllm_loading import load
@@ -48,8 +48,7 @@ def compare(name, sizes, bandwidth):
     label, ours = served(mx, shape.top_k, "auto")
     assert label == "Sm12xExperts"
     kernels = [("TritonExperts", fp8, stock), (label, mx, ours)]
-    generator = seeded()
-    probe = normal_batch(shape, 8, torch.bfloat16, generator)
+    probe = normal_batch(shape, 8, torch.bfloat16, seeded())
     try:
         label, theirs = served(mx, shape.top_k, "triton_unfused")
         theirs(probe)
@@ -57,10 +56,7 @@ def compare(name, sizes, bandwidth):
     except Exception as error:
         print(f"vLLM's Triton MXFP4 kernel does not run: {error!r}")
 
-    batches = [
-        [normal_batch(shape, m, torch.bfloat16, generator) for _ in range(32 if m <= 16 else 4)]
-        for m in sizes
-    ]
+    batches = [normal_batches(shape, tokens) for tokens in sizes]
     rows = {}
     for label, layer, run in kernels:
         assert mean_relative_error(run(probe), reference_moe(layer, probe)) < 0.06, label

@@ -17,7 +17,8 @@ from vllm.model_executor.layers.fused_moe import override_config
 
 from sm12x_plugin.measure.timing import microseconds
 from sm12x_plugin.moe.synthetic import SCHEMES
-from tests.gpu.vllm.benchmark import REST, SIZES, batches_of, kernels_of, start
+from tests.gpu.vllm.benchmark import REST, SIZES, kernels_of, start
+from tests.layers import normal_batches
 from tests.models import MODELS
 
 FIELDS = "BLOCK_SIZE_M", "BLOCK_SIZE_N", "GROUP_SIZE_M", "num_warps", "num_stages"
@@ -45,7 +46,7 @@ def fill_triton_cache(options, share):
     start()
     shape, stock, _ = kernels_of(options.model, options.scheme)
     for tokens in options.tokens:
-        batch = batches_of(shape, tokens)[0]
+        batch = normal_batches(shape, tokens)[0]
         for config in configs(shape, tokens)[share::COMPILERS]:
             with override_config(config), contextlib.suppress(OutOfResources):
                 stock(batch)
@@ -64,7 +65,7 @@ def main():
     shape, stock, ours = kernels_of(options.model, options.scheme)
     print(f"| Tokens | Stock | At its best | Ours | Configs tried | Best {', '.join(FIELDS)} |")
     for tokens in options.tokens:
-        batches, tried = batches_of(shape, tokens), configs(shape, tokens)
+        batches, tried = normal_batches(shape, tokens), configs(shape, tokens)
         tried.sort(key=lambda config, few=batches[:8]: time_on(config, stock, few))
         finals = [(time_on(config, stock, batches, REST), config) for config in tried[:FINALISTS]]
         best, config = min(finals, key=lambda final: final[0])
