@@ -48,7 +48,7 @@ def randomize(model):
             parameter.data.normal_(std=1 if "embed" in name else 0.01)
 
 
-def engine(name, model, flags, all_loaded, turn, results):
+def engine(name, model, flags, all_idle, turn, results):
     # DeepGEMM would warm up for minutes, so stock runs on CUTLASS and its Triton MoE kernel.
     os.environ.update(SETTINGS[name], SM12X_FORCE="1", VLLM_USE_DEEP_GEMM="0")
     os.environ["VLLM_ENABLE_V1_MULTIPROCESSING"] = "0"
@@ -73,7 +73,7 @@ def engine(name, model, flags, all_loaded, turn, results):
 
     for requests in REQUESTS:
         seconds(requests, SHORT)
-    all_loaded.wait()
+    all_idle.wait()
     with turn:
         results[name] = [
             statistics.median(
@@ -81,6 +81,7 @@ def engine(name, model, flags, all_loaded, turn, results):
             )
             for n in REQUESTS
         ]
+    all_idle.wait()  # An engine that shuts down would disturb the one being timed.
 
 
 def main():

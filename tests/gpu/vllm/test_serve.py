@@ -13,6 +13,9 @@ import pytest
 from tests.checkpoints import write_checkpoint
 from tests.gpu.serving import NEW_TOKENS, Server, assert_servers_agree
 
+# From the logger, as the progress bar can be turned off.
+CAPTURED_GRAPHS = "Graph capturing finished"
+
 
 class Vllm(Server):
     def __init__(self, model, log, *flags, deep_gemm=False):
@@ -63,7 +66,7 @@ def test_served_log_probabilities_agree_with_stock(scheme, tmp_path):
     ours = Vllm(model, tmp_path / "ours.log", "--plugin", "sm12x")
     assert_servers_agree(stock, ours)
     log = ours.log.read_text()
-    assert "runs on Sm12xExperts" in log and "Capturing CUDA graphs" in log
+    assert "runs on Sm12xExperts" in log and CAPTURED_GRAPHS in log
     assert ("runs on Sm12xLinearKernel" in log) is (scheme == "block")
     assert not re.search(
         "SELF-CHECK FAILED|TritonExperts runs|own kernel runs|sm12x: this vLLM", log
@@ -79,5 +82,5 @@ def test_mxfp4_experts_agree_with_stock_on_the_same_values_in_fp8(tmp_path):
     ours = Vllm(model, tmp_path / "ours.log", "--plugin", "sm12x")
     assert_servers_agree(stock, ours)
     log = ours.log.read_text()
-    assert re.search("MXFP4 MoE .* runs on Sm12xExperts", log) and "Capturing CUDA graphs" in log
+    assert re.search("MXFP4 MoE .* runs on Sm12xExperts", log) and CAPTURED_GRAPHS in log
     assert not re.search("SELF-CHECK FAILED|own kernel runs|sm12x: this vLLM", log)
