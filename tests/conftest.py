@@ -18,6 +18,9 @@ ENGINES = {name: importlib.util.find_spec(name) is not None for name in ("vllm",
 
 if not ON_GPU:
     os.environ["TRITON_INTERPRET"] = "1"
+    from tests.interpreter_types import remember_types
+
+    remember_types()
 for variable in ("SM12X_PLUGIN", "SM12X_FORCE", "SM12X_OPS"):
     os.environ.pop(variable, None)
 # So that no test reads, or writes, the user's own tuning.
