@@ -3,7 +3,7 @@
     python -m tests.gpu.vllm.benchmark_decode [--layers 12] [vLLM's engine flags]
 
 The weights are random, and there is no communication. The three engines load side by side, about
-1.5 GB a layer each, and are then timed one at a time.
+1.5 GB a layer each, and then take turns, so that a host whose speed drifts slows them alike.
 """
 
 import argparse
@@ -32,6 +32,7 @@ SETTINGS = {
     "plugin": {"SM12X_PLUGIN": "1"},
 }
 REQUESTS, SHORT, LONG = (1, 4, 16), 16, 208
+ROUNDS = 5
 
 
 def randomize(model):
@@ -73,15 +74,19 @@ def engine(name, model, flags, all_idle, turn, results):
 
     for requests in REQUESTS:
         seconds(requests, SHORT)
-    all_idle.wait()
-    with turn:
-        results[name] = [
-            statistics.median(
-                n * (LONG - SHORT) / (seconds(n, LONG) - seconds(n, SHORT)) for _ in range(3)
+    rounds = []
+    for _ in range(ROUNDS):
+        all_idle.wait()
+        with turn:
+            rounds.append(
+                [n * (LONG - SHORT) / (seconds(n, LONG) - seconds(n, SHORT)) for n in REQUESTS]
             )
-            for n in REQUESTS
-        ]
+    results[name] = rounds
     all_idle.wait()  # An engine that shuts down would disturb the one being timed.
+
+
+def median_and_range(rates):
+    return f"{statistics.median(rates):.0f} ({min(rates):.0f} to {max(rates):.0f})"
 
 
 def main():
@@ -103,7 +108,8 @@ def main():
             process.join()
         print(f"| Tokens a second, by requests | {' | '.join(map(str, REQUESTS))} |")
         for name in SETTINGS:
-            print(f"| {name} | {' | '.join(f'{rate:.0f}' for rate in results[name])} |")
+            cells = map(median_and_range, zip(*results[name], strict=True))
+            print(f"| {name} | {' | '.join(cells)} |")
 
 
 if __name__ == "__main__":
