@@ -5,7 +5,6 @@ import itertools
 import json
 import os
 import random
-import signal
 import socket
 import statistics
 import subprocess
@@ -34,6 +33,12 @@ class Server:
             self.process = subprocess.Popen(
                 command, env=environment, stdout=file, stderr=file, start_new_session=True
             )
+        # Its input also ends if this process is killed, so a timeout leaves no server on the GPU.
+        self.reaper = subprocess.Popen(
+            ["sh", "-c", f"read line; kill -s KILL -- -{self.process.pid} 2>/dev/null"],
+            stdin=subprocess.PIPE,
+            start_new_session=True,
+        )
 
     def wait_until_ready(self):
         deadline = time.monotonic() + START_SECONDS
@@ -47,8 +52,7 @@ class Server:
         pytest.fail(f"the server did not start:\n{self.log.read_text()[-6000:]}")
 
     def close(self):
-        with contextlib.suppress(ProcessLookupError):
-            os.killpg(self.process.pid, signal.SIGKILL)
+        self.reaper.communicate(b"\n")
         self.process.wait()
 
     def post_at_once(self, path, bodies):
