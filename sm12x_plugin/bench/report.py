@@ -24,6 +24,8 @@ from sm12x_plugin.policy.layers import ModelLayer, MoeLayer
 
 Report = dict[str, Any]
 
+# Rises only if a key goes or changes its meaning.
+SCHEMA_VERSION = 1
 # FlashInfer builds for minutes the first time.
 _SECONDS_A_PEER = 1200
 
@@ -48,6 +50,7 @@ def build(
         tables += _tables(layer, peers, station, device, peaks, sizes, routings)
     absent = (engine for engine in ENGINES if engine not in subject.engines)
     return {
+        "schema_version": SCHEMA_VERSION,
         "card": {"name": card.name, "capability": dotted(card.capability), "sms": card.sm_count},
         "versions": {"sm12x-plugin": __version__, **find_software().versions},
         "peaks": peaks._asdict(),

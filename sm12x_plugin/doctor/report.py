@@ -19,6 +19,8 @@ from sm12x_plugin.policy.ops import Options
 
 Report = dict[str, Any]
 
+# Rises only if a key goes or changes its meaning.
+SCHEMA_VERSION = 1
 _ENGINES = (vllm, sglang)
 
 
@@ -39,6 +41,7 @@ def build(
     ]
     installed = [engine for engine in _ENGINES if engine.PACKAGE in software.versions]
     return {
+        "schema_version": SCHEMA_VERSION,
         "cards": [{"name": card.name, "capability": dotted(card.capability)} for card in cards],
         "versions": {"sm12x-plugin": __version__}
         | {name: software.versions.get(name) for name in DISTRIBUTIONS}
