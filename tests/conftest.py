@@ -42,6 +42,14 @@ for engine, installed in ENGINES.items():
 collect_ignore = list(LEFT_OUT)
 
 
+def pytest_addoption(parser):
+    parser.addoption(
+        "--configs",
+        metavar="FOLDER",
+        help="run the whole-model tests on each model's folder in this one, at every card count",
+    )
+
+
 @pytest.fixture
 def tracing(monkeypatch):
     """A fresh torch.compile, which would ask an engine's fake card for its random state."""

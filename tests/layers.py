@@ -53,6 +53,7 @@ def arguments(layer, batch):
     """The public call's keywords for a layer and a batch."""
     name, limit, alpha, beta = layer.activation
     internal = ("block", "activation", "weight_gate_up", "output_scale")
+    internal += ("down_block", "global_experts")
     tensors = {k: v for k, v in vars(layer).items() if k not in internal}
     return dict(
         **tensors,

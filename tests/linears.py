@@ -48,3 +48,9 @@ def every_plan(shape):
 
 def run_poisoned(call, plan, dtype=torch.bfloat16):
     return execute(call, call.new_output(dtype).fill_(torch.nan), plan)
+
+
+def as_deep_gemm_packs(scale):
+    """UE8M0 scales of 128 x 128 blocks as a word for each row and four blocks, rows first."""
+    padded = torch.nn.functional.pad(scale.view(torch.uint8), (0, -scale.shape[1] % 4))
+    return padded.view(torch.int32).repeat_interleave(128, dim=0).T.contiguous().T

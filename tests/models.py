@@ -37,6 +37,9 @@ MODELS = {
     "few-wide-experts": Model(Shape(8, 2, 4096, 14336), "static", dtype=torch.float16),
     "blocks-of-64": Model(Shape(160, 8, 5120, 192, (64, 64)), "block"),
     "blocks-of-32": Model(Shape(512, 10, 2048, 160, (32, 32)), "block"),
+    # SGLang refines each matrix's blocks only along the side that a rank's share splits.
+    "minimax-m2.5-tp8": Model(Shape(256, 8, 3072, 192, (64, 128), down_block=(128, 64)), "block"),
+    "refined-to-32": Model(Shape(128, 8, 4096, 96, (32, 128), down_block=(128, 32)), "block"),
     "ragged-blocks": Model(Shape(32, 1, 2880, 80), "block", Activation("gelu")),
     "deepseek-v4-flash-tp4-mxfp4": Model(V4_TP4, "mxfp4", Activation(limit=10.0)),
     "deepseek-v4-flash-tp2-mxfp4": Model(

@@ -25,6 +25,9 @@ class Fields:
     def __bool__(self) -> bool:
         return any(self._objects)
 
+    def __iter__(self) -> Iterator[str]:
+        return iter(ChainMap(*map(dict, self._objects)))
+
     def get(self, name: str) -> Any:
         return self._find((name,))[1]
 
@@ -69,7 +72,7 @@ class Fields:
         return Fields(value or {})
 
     def sections(self) -> Iterator[tuple[str, "Fields"]]:
-        return ((name, self.section(name)) for name in ChainMap(*map(dict, self._objects)))
+        return ((name, self.section(name)) for name in self)
 
     def _find(self, names: tuple[str, ...]) -> tuple[str, Any]:
         found = ((name, fields.get(name)) for name in names for fields in self._objects)

@@ -32,14 +32,23 @@ def load(source: str) -> Checkpoint:
         else:
             config = path / _CONFIG if path.is_dir() else path
             name = str(config.parent.absolute())
-        beside = config.with_name(_MODELOPT)
-        contents = _read(config), _read(beside) if beside.exists() else None
+        contents = _read(config), _modelopt_beside(config)
     except (OSError, RuntimeError) as error:
         raise CheckpointError(f"{source!r}: {getattr(error, 'strerror', error)}") from error
     try:
         return Checkpoint(name, config.parent, describe(*contents))
     except CheckpointError as error:
         raise CheckpointError(f"{str(config)!r}: {error}") from error
+
+
+def modelopt_of(name: str) -> dict[str, Any] | None:
+    """hf_quant_config.json of a folder, or of a model on the Hub. Raises CheckpointError."""
+    return _modelopt_beside(load(name).folder / _CONFIG)
+
+
+def _modelopt_beside(config: Path) -> dict[str, Any] | None:
+    beside = config.with_name(_MODELOPT)
+    return _read(beside) if beside.exists() else None
 
 
 def stored_dtype(folder: Path, suffix: str) -> str | None:

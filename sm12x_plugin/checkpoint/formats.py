@@ -2,10 +2,11 @@
 
 import collections
 import enum
-from collections.abc import Iterable
+import re
+from collections.abc import Iterable, Iterator
 from typing import NamedTuple
 
-from sm12x_plugin.checkpoint.fields import Fields
+from sm12x_plugin.checkpoint.fields import CheckpointError, Fields
 
 
 class Format(enum.StrEnum):
@@ -46,9 +47,21 @@ class Schemes(NamedTuple):
     producer: str
     dense: Scheme
     experts: Scheme
+    # Of the dense layers that are not in the commonest format.
+    other_dense: tuple[Scheme, ...] = ()
 
 
 _UNQUANTIZED = Scheme(Format.UNQUANTIZED)
+# Layers as checkpoints name them, to try a config's patterns on.
+_EXPERT_LAYERS = tuple(
+    f"model.layers.3.{block}.experts.0.{matrix}"
+    for block in ("mlp", "ffn", "block_sparse_moe")
+    for matrix in ("down_proj", "w2")
+)
+_DENSE_LAYERS = tuple(
+    f"model.layers.3.{name}"
+    for name in ("mlp.down_proj", "mlp.shared_experts.down_proj", "ffn.shared_experts.down_proj")
+)
 _MODELOPT = {
     "FP8": Scheme(Format.FP8_STATIC),
     "FP8_PER_CHANNEL_PER_TOKEN": Scheme(Format.FP8_CHANNEL),
@@ -108,26 +121,45 @@ def _modelopt(quantization: Fields) -> Schemes:
     if not layers:
         return Schemes("modelopt", named(quantization), named(quantization))
     by_name = {name: named(fields) for name, fields in layers.sections()}
-    return Schemes(
+    return _by_count(
         "modelopt",
-        _commonest(scheme for name, scheme in by_name.items() if not _names_experts(name)),
-        _commonest(scheme for name, scheme in by_name.items() if _names_experts(name)),
+        [scheme for name, scheme in by_name.items() if not _names_experts(name)],
+        [scheme for name, scheme in by_name.items() if _names_experts(name)],
     )
 
 
 def _compressed_tensors(quantization: Fields) -> Schemes:
     """A group that names the experts takes them from a group for every Linear."""
-    targets = [
-        (target, _compressed_scheme(group.section("weights"), group.section("input_activations")))
-        for _, group in quantization.section("config_groups").sections()
-        for target in group.texts("targets")
-    ]
-    general = [scheme for name, scheme in targets if name == "Linear"]
-    experts = [scheme for name, scheme in targets if _names_experts(name)]
-    dense = [scheme for name, scheme in targets if name != "Linear" and not _names_experts(name)]
-    return Schemes(
-        "compressed-tensors", _commonest(dense or general), _commonest(experts or general)
-    )
+    general, experts, dense = [], [], []
+    for target, scheme in _targets(quantization):
+        if target == "Linear":
+            general.append(scheme)
+            continue
+        is_for_experts = _names_experts(target) or _matches(target, _EXPERT_LAYERS)
+        if is_for_experts:
+            experts.append(scheme)
+        if not is_for_experts or _matches(target, _DENSE_LAYERS):
+            dense.append(scheme)
+    return _by_count("compressed-tensors", dense or general, experts or general)
+
+
+def targets_layer(quantization: Fields, name: str) -> bool:
+    """Whether a compressed-tensors config may quantize the layer. Only patterns can rule it out."""
+    targets = [target for target, _ in _targets(quantization)]
+    return any(not target.startswith("re:") or _matches(target, [name]) for target in targets)
+
+
+def _targets(quantization: Fields) -> Iterator[tuple[str, Scheme]]:
+    for _, group in quantization.section("config_groups").sections():
+        scheme = _compressed_scheme(group.section("weights"), group.section("input_activations"))
+        yield from ((target, scheme) for target in group.texts("targets"))
+
+
+def _matches(target: str, names: Iterable[str]) -> bool:
+    try:
+        return target.startswith("re:") and any(re.match(target[3:], name) for name in names)
+    except re.error as error:
+        raise CheckpointError(f"the target {target!r} is not a pattern: {error}") from error
 
 
 def _compressed_scheme(weights: Fields, inputs: Fields) -> Scheme:
@@ -154,6 +186,11 @@ def _names_experts(name: str) -> bool:
     return any(word in name.replace("shared_expert", "") for word in ("expert", "MoE"))
 
 
-def _commonest(schemes: Iterable[Scheme]) -> Scheme:
-    counted = collections.Counter(schemes).most_common(1)
-    return counted[0][0] if counted else _UNQUANTIZED
+def _by_count(producer: str, dense: Iterable[Scheme], experts: Iterable[Scheme]) -> Schemes:
+    def commonest_first(schemes: Iterable[Scheme]) -> list[Scheme]:
+        return [scheme for scheme, _ in collections.Counter(schemes).most_common()] or [
+            _UNQUANTIZED
+        ]
+
+    first, *others = commonest_first(dense)
+    return Schemes(producer, first, commonest_first(experts)[0], tuple(others))

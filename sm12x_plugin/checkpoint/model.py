@@ -9,6 +9,8 @@ from sm12x_plugin.checkpoint.formats import Scheme, schemes_of
 _OP_ACTIVATIONS = {
     "silu": "silu",
     "swish": "silu",
+    # With an alpha and a limit.
+    "swigluoai": "silu",
     "gelu": "gelu",
     "gelu_tanh": "gelu_tanh",
     "gelu_pytorch_tanh": "gelu_tanh",
@@ -42,6 +44,13 @@ class Model(NamedTuple):
     has_indexer: bool
     # For what only some commands need, so that an odd value there stops no other.
     config: Fields
+    quantization: Fields
+    other_dense: tuple[Scheme, ...]
+
+    @property
+    def is_v4(self) -> bool:
+        """DeepSeek-V4, or a later model of its line."""
+        return self.model_type.startswith("deepseek_v4")
 
 
 def describe(config: Mapping[str, Any], modelopt: Mapping[str, Any] | None = None) -> Model:
@@ -53,7 +62,8 @@ def describe(config: Mapping[str, Any], modelopt: Mapping[str, Any] | None = Non
     if not (model_type or architectures):
         raise CheckpointError("it has neither model_type nor architectures, so is no model config")
     quantization = (top + fields).section("quantization_config", "compression_config")
-    producer, dense, expert_scheme = schemes_of(fields, quantization + Fields(modelopt or {}))
+    quantization += Fields(modelopt or {})
+    producer, dense, expert_scheme, other_dense = schemes_of(fields, quantization)
     experts = _experts(fields, expert_scheme)
     return Model(
         architecture=architectures[0] if architectures else model_type or "",
@@ -66,6 +76,8 @@ def describe(config: Mapping[str, Any], modelopt: Mapping[str, Any] | None = Non
         experts=experts,
         has_indexer=fields.get("index_topk") is not None,
         config=fields,
+        quantization=quantization,
+        other_dense=other_dense,
     )
 
 

@@ -5,14 +5,17 @@ import math
 import torch
 
 from sm12x_plugin.common.launch import ceil_div
-from sm12x_plugin.common.scales import FP8
+from sm12x_plugin.common.scales import FP8, PACKED_UE8M0
 
 
 def exact_weights(
     like: torch.Tensor, like_scale: torch.Tensor, generator: torch.Generator
 ) -> tuple[torch.Tensor, torch.Tensor]:
     """A stack of small integer matrices, in about the memory of one, and short float32 scales."""
-    scale = _integers(4, 10, like_scale.shape, generator).float()
+    size = like_scale.shape
+    if like_scale.dtype == PACKED_UE8M0:
+        size = torch.Size((*size[:-1], 4 * size[-1]))
+    scale = _integers(4, 10, size, generator).float()
     return _values(like, generator), scale * (2.0 ** _typical_exponent(like) / 8)
 
 
@@ -47,6 +50,7 @@ def _windows(
 
 
 def stored_like(like: torch.Tensor, scale: torch.Tensor) -> torch.Tensor:
+    """For packed scales, `scale` has an entry for each byte."""
     if like.dtype != torch.float32:
         scale = (scale.log2().round() + 127).to(torch.uint8).view(like.dtype)
     # Kernels are compiled for the strides too. A broadcast scale cannot be written to.

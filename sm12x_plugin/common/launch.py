@@ -36,8 +36,10 @@ def chain(launches: Sequence[Launch], device: Device) -> list[Launch]:
     caller's tensors earlier, because the first launch starts only once they are complete.
     """
     overlap = device.dependent_launch
+    # From 3.10 on, Triton fuses a multiplication with an addition only on request.
+    options = {"PDL": overlap, "enable_fp_fusion": True}
     return [
-        Launch(kernel, programs, {**arguments, "PDL": overlap, "launch_pdl": overlap and index > 0})
+        Launch(kernel, programs, {**arguments, **options, "launch_pdl": overlap and index > 0})
         for index, (kernel, programs, arguments) in enumerate(launches)
     ]
 

@@ -8,7 +8,7 @@ import triton.language as tl
 from sm12x_plugin.common import microscale
 from sm12x_plugin.common.mxfp4 import WIDENED_TOO_SMALL_BY
 from sm12x_plugin.common.overlap import await_previous
-from sm12x_plugin.common.tiles import load_scale, load_tile
+from sm12x_plugin.common.tiles import as_float, load_scale, load_tile
 
 
 class Operand(NamedTuple):
@@ -34,11 +34,24 @@ class Operand(NamedTuple):
 
 
 @triton.jit
-def _load_weight_scales(w: Operand, offset: tl.tensor, inside: tl.tensor) -> tl.tensor:
-    if w.odd_scales is None:
-        return load_scale(w.scales + offset, w.live & inside)
+def _load_block_scale(
+    scales: tl.tensor, stride: tl.tensor, group: tl.tensor, mask: tl.tensor
+) -> tl.tensor:
+    """Words hold the UE8M0 scales of four groups each."""
+    if scales.dtype.element_ty == tl.int32:
+        word = tl.load(scales + group // 4 * stride, mask=mask, other=0)
+        return as_float((word >> group % 4 * 8).to(tl.uint8))
     else:
-        even, odd = load_scale(w.scales + offset, inside), load_scale(w.odd_scales + offset, inside)
+        return load_scale(scales + group * stride, mask)
+
+
+@triton.jit
+def _load_weight_scales(w: Operand, group: tl.tensor, inside: tl.tensor) -> tl.tensor:
+    if w.odd_scales is None:
+        return _load_block_scale(w.scales, w.scale_stride, group, w.live & inside)
+    else:
+        even = _load_block_scale(w.scales, w.scale_stride, group, inside)
+        odd = _load_block_scale(w.odd_scales, w.scale_stride, group, inside)
         return tl.where(tl.arange(0, w.live.shape[0]) % 2 == 0, even, odd)
 
 
@@ -83,7 +96,7 @@ def _load_weights(
         scales = microscale.load_scales(w.scales, w.live, k, K, BLOCK_K, EVEN_K, w.scale_stride)
         return values, scales
     else:
-        return values, _load_weight_scales(w, k // GROUP * w.scale_stride, (k < K) | EVEN_K)
+        return values, _load_weight_scales(w, k // GROUP, (k < K) | EVEN_K)
 
 
 @triton.jit
@@ -102,7 +115,7 @@ def _load_step_scales(
     for part in tl.static_range(UNROLL):
         a_k, w_k = k + (part * LANES + a.lane) * BLOCK_K, k + (part * LANES + w.lane) * BLOCK_K
         a_scale = load_scale(a.scales + a_k // GROUP * a.scale_stride, a.live & (a_k < K))
-        scales += ((a_scale, _load_weight_scales(w, w_k // GROUP * w.scale_stride, w_k < K)),)
+        scales += ((a_scale, _load_weight_scales(w, w_k // GROUP, w_k < K)),)
     return scales
 
 

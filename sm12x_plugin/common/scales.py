@@ -12,7 +12,9 @@ SMALLEST_AMAX = 1e-10
 E2M1_VALUES = tuple(sign * size for sign in (1, -1) for size in (0.0, 0.5, 1, 1.5, 2, 3, 4, 6))
 
 UE8M0_DTYPES = (torch.float8_e8m0fnu, torch.uint8)
-SCALE_DTYPES = (torch.float32, *UE8M0_DTYPES)
+SCALE_DTYPES: tuple[torch.dtype, ...] = (torch.float32, *UE8M0_DTYPES)
+# DeepGEMM's: a word holds the UE8M0 scales of four blocks along K, the first in its lowest byte.
+PACKED_UE8M0 = torch.int32
 
 
 class Quantization(enum.Enum):
@@ -26,6 +28,8 @@ class Quantization(enum.Enum):
 
 def scale_values(scale: torch.Tensor) -> torch.Tensor:
     """A scale tensor as float32. A UE8M0 byte b stands for 2 ** (b - 127)."""
+    if scale.dtype == PACKED_UE8M0:
+        scale = scale.flatten().contiguous().view(torch.uint8).view(*scale.shape[:-1], -1)
     if scale.dtype in UE8M0_DTYPES:
         return scale.view(torch.float8_e8m0fnu).float()
     return scale

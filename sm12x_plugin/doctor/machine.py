@@ -1,16 +1,13 @@
 """The cards and software at hand."""
 
 import contextlib
-import os
-import re
 import shutil
-import subprocess
 from importlib import metadata
-from pathlib import Path
 from typing import NamedTuple
 
 from sm12x_plugin.common import tuning
 from sm12x_plugin.common.capability import Capability
+from sm12x_plugin.engines import toolkit
 from sm12x_plugin.policy.deployment import Software
 
 DISTRIBUTIONS = ("torch", "triton", "vllm", "sglang", "flashinfer-python", "flashinfer-cubin")
@@ -46,16 +43,9 @@ def find_software() -> Software:
     for name in DISTRIBUTIONS:
         with contextlib.suppress(metadata.PackageNotFoundError):
             versions[name] = metadata.version(name)
-    return Software(versions, _nvcc_version(), shutil.which("ninja") is not None)
-
-
-def _nvcc_version() -> tuple[int, int] | None:
-    """Of the nvcc that DeepGEMM and FlashInfer would run."""
-    home = os.environ.get("CUDA_HOME") or os.environ.get("CUDA_PATH")
-    nvcc = Path(home, "bin", "nvcc") if home else shutil.which("nvcc") or "/usr/local/cuda/bin/nvcc"
+    software = Software(versions, toolkit.machines_nvcc(), shutil.which("ninja") is not None)
     try:
-        banner = subprocess.run([nvcc, "--version"], capture_output=True, timeout=10).stdout
-    except (OSError, subprocess.TimeoutExpired):
-        return None
-    release = re.search(rb"release (\d+)\.(\d+)", banner)
-    return (int(release[1]), int(release[2])) if release else None
+        wheels = toolkit.wanted_wheels()
+    except toolkit.NoToolkitError as error:
+        return software._replace(toolkit_remedy=str(error))
+    return software._replace(pip_nvcc=wheels.release if wheels else None)

@@ -1,7 +1,8 @@
 """The report, as the data that `--json` prints."""
 
+import dataclasses
 import shlex
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from types import ModuleType
 from typing import Any
 
@@ -11,7 +12,7 @@ from sm12x_plugin.common.capability import dotted
 from sm12x_plugin.common.tuning import Tuning
 from sm12x_plugin.doctor import traps
 from sm12x_plugin.doctor.machine import DISTRIBUTIONS, Card, find_tuning
-from sm12x_plugin.engines import hooks
+from sm12x_plugin.engines.feature import Feature, State
 from sm12x_plugin.engines.sglang import forecast as sglang
 from sm12x_plugin.engines.vllm import forecast as vllm
 from sm12x_plugin.policy.deployment import Deployment, Software, Trap
@@ -45,7 +46,8 @@ def build(
         "cards": [{"name": card.name, "capability": dotted(card.capability)} for card in cards],
         "versions": {"sm12x-plugin": __version__}
         | {name: software.versions.get(name) for name in DISTRIBUTIONS}
-        | {"nvcc": software.nvcc and dotted(software.nvcc)},
+        | {"nvcc": software.nvcc and dotted(software.nvcc)}
+        | ({"nvcc from pip": dotted(software.pip_nvcc)} if software.pip_nvcc else {}),
         "model": checkpoint and _model(checkpoint, ranks),
         "tuning": [_tuning(tuning) for tuning in tunings.values() if tuning.path],
         "traps": _traps(traps.of_machine(capabilities, software)),
@@ -90,12 +92,22 @@ def _engine(
     installed = engine.PACKAGE in software.versions
     found = list(traps.of_installation(engine, software))
     for deployment in deployments:
-        found += [*traps.of_shards(engine, deployment), *engine.traps(deployment)]
+        found += traps.of_shards(engine, deployment)
     flags = dict.fromkeys(flag for trap in found for flag in trap.flags)
+    # The rest is about the command that we print, whose only flags are for expert parallelism.
+    deployments = [dataclasses.replace(d, expert_parallel=bool(flags)) for d in deployments]
+    found += [trap for deployment in deployments for trap in engine.traps(deployment)]
+    features = {
+        feature: feature.why_off() for feature in engine.FEATURES if installed and feature.hooks
+    }
     return {
         "name": engine.NAME,
         "installed": installed,
-        "hooks": [_hook(hook) for hook in engine.all_hooks() if installed],
+        "features": [
+            {"name": feature.name, "on": why_off is None, "why_off": why_off}
+            for feature, why_off in features.items()
+        ],
+        "hooks": [hook for pair in features.items() for hook in _hooks(*pair)],
         "layers": [
             {"capability": dotted(deployment.capability), **pick._asdict()}
             for deployment in deployments
@@ -108,9 +120,12 @@ def _engine(
     }
 
 
-def _hook(hook: hooks.Hook) -> Report:
-    state, problem = hooks.status(hook)
-    return {"target": hook.target, "state": state, "reason": hook.reason, "problem": problem}
+def _hooks(feature: Feature, why_off: str | None) -> Iterator[Report]:
+    for hook in feature.hooks:
+        state, problem = (State.MOVED if why_off else State.ACTIVE), why_off
+        if not hook.still_needed():
+            state, problem = State.RETIRED, None
+        yield {"target": hook.target, "state": state, "reason": hook.reason, "problem": problem}
 
 
 def _traps(found: Iterable[Trap]) -> list[Report]:

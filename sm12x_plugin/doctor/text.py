@@ -33,11 +33,11 @@ def _lines(report: Report) -> Iterator[str]:
 
 def _engine(engine: Report) -> Iterator[str]:
     name = engine["name"] if engine["installed"] else f"{engine['name']} (not installed)"
-    hooks = [
-        [hook["state"], hook["target"].partition(":")[2], hook["problem"] or hook["reason"]]
-        for hook in engine["hooks"]
+    features = [
+        ["on" if feature["on"] else "off", feature["name"], feature["why_off"] or ""]
+        for feature in engine["features"]
     ]
-    yield from _section(f"{name} hooks", hooks)
+    yield from _section(f"{name} features", features)
     columns = ["layer", "capability", "without_plugin", "with_plugin", "why"]
     layers = [[layer[column] for column in columns] for layer in engine["layers"]]
     heading = [column.replace("_", " ") for column in columns]

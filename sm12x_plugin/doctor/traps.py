@@ -4,9 +4,6 @@ import os
 from collections.abc import Iterator, Sequence
 from types import ModuleType
 
-from packaging.specifiers import SpecifierSet
-from packaging.version import Version
-
 from sm12x_plugin.checkpoint.formats import Scheme
 from sm12x_plugin.common.capability import Capability, dotted, emulates_fp8
 from sm12x_plugin.common.limits import BLOCK_SIZES
@@ -31,12 +28,12 @@ def of_machine(capabilities: Sequence[Capability], software: Software) -> Iterat
 
 
 def of_installation(engine: ModuleType, software: Software) -> Iterator[Trap]:
-    version = software.versions.get(engine.PACKAGE)
-    if version and Version(version).base_version not in SpecifierSet(engine.SUPPORTED):
+    version, newest = software.versions.get(engine.PACKAGE), engine.ENGINE.tested[-1]
+    if version and not engine.ENGINE.is_tested(version):
         yield Trap(
             "unsupported-engine",
             f"The plugin has not been tested with {engine.NAME} {version}.",
-            f"Install {engine.PACKAGE}{engine.SUPPORTED}.",
+            f"Features that do not fit it stay off. Install {engine.PACKAGE}=={newest}.",
         )
     allowed = os.environ.get(engine.ALLOW_LIST)
     if allowed and "sm12x" not in map(str.strip, allowed.split(",")):

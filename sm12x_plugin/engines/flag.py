@@ -6,6 +6,7 @@ import os
 from typing import Any
 
 from sm12x_plugin.common import settings
+from sm12x_plugin.engines import toolkit
 from sm12x_plugin.engines.log import Log
 
 NAME = "sm12x"
@@ -15,6 +16,7 @@ class _Enable(argparse.Action):
     def __call__(self, parser: Any, namespace: Any, values: Any, option_string: Any = None) -> None:
         # The engines drop arguments that they do not know, but their processes inherit this.
         os.environ[settings.PLUGIN] = "1"
+        toolkit.use_wheels()  # Now, as the engines keep their first answer.
         setattr(namespace, self.dest, values)
 
 

@@ -4,6 +4,7 @@ import logging
 
 import torch
 
+from sm12x_plugin.common.errors import UnsupportedError
 from sm12x_plugin.engines.trust import Trust
 from sm12x_plugin.linear.call import Call
 from sm12x_plugin.linear.execute import execute
@@ -32,8 +33,8 @@ def try_linear(
         return None
 
     try:
-        validate(call, None)
-    except (TypeError, ValueError) as error:
+        validate(call, None, may_be_packed=True)
+    except UnsupportedError as error:
         trust.log(logging.WARNING, f"{trust.theirs} runs this block-FP8 linear layer: {error}")
         return None
     out = call.new_output(dtype)

@@ -47,7 +47,7 @@ class Call(NamedTuple):
             weight,
             weight_scale,
             self.block,
-            None if x_scale is None else x_scale.reshape(len(x), groups, weight_scale.shape[2]),
+            None if x_scale is None else x_scale.reshape(len(x), groups, x_scale.shape[-1]),
             None if bias is None else bias.reshape(groups, n).contiguous(),
             None if row_scale is None else row_scale.reshape(len(x), groups).contiguous(),
         )

@@ -11,16 +11,17 @@ from sm12x_plugin.common.arguments import (
     expect_tensor,
     expect_within,
 )
+from sm12x_plugin.common.errors import UnsupportedValueError
 from sm12x_plugin.common.launch import ceil_div
 from sm12x_plugin.common.limits import MAX_LINEAR_ROWS, MAX_LINEAR_WIDTH
-from sm12x_plugin.common.scales import FP8, SCALE_DTYPES
+from sm12x_plugin.common.scales import FP8, PACKED_UE8M0, SCALE_DTYPES
 from sm12x_plugin.linear.call import Call
 
 _FLOAT_DTYPES = (torch.float32, *ACTIVATION_DTYPES)
 
 
-def validate(call: Call, out: torch.Tensor | None) -> None:
-    """`call` has the public call's shapes."""
+def validate(call: Call, out: torch.Tensor | None, may_be_packed: bool = False) -> None:
+    """`call` has the public call's shapes. Only an engine's weight scales may be packed."""
     x, weight, weight_scale, block, x_scale, bias, row_scale = call
     expect_tensor("x", x, (*ACTIVATION_DTYPES, FP8))
     expect("weight", weight, (FP8,), x.device, ("N", "K"), ("G", "N", "K"))
@@ -31,30 +32,42 @@ def validate(call: Call, out: torch.Tensor | None) -> None:
     expect_within("weight", "bytes a row", max(1, weight.stride(-2)), MAX_LINEAR_WIDTH)
     expect_dense_rows("weight", weight)
     blocks, note = (ceil_div(n, block[0]), ceil_div(k, block[1])), f" with block_shape={block}"
-    expect("weight_scale", weight_scale, SCALE_DTYPES, x.device, (*groups, *blocks), note=note)
+    dtypes, size = SCALE_DTYPES, (*groups, *blocks)
+    if may_be_packed and weight_scale.dtype == PACKED_UE8M0:
+        dtypes, size = (PACKED_UE8M0,), (*groups, blocks[0], ceil_div(blocks[1], 4))
+    expect("weight_scale", weight_scale, dtypes, x.device, size, note=note)
 
     if x.dim() <= len(groups) or tuple(x.shape[-1 - len(groups) :]) != (*groups, k):
         expected = ", ".join(map(str, ["...", *groups, k]))
-        raise ValueError(f"x has shape {list(x.shape)}; expected [{expected}], to match weight")
+        raise UnsupportedValueError(
+            f"x has shape {list(x.shape)}; expected [{expected}], to match weight"
+        )
     rows = tuple(x.shape[:-1])
     if math.prod(rows) > MAX_LINEAR_ROWS:
-        raise ValueError(f"x has {math.prod(rows)} rows; expected at most {MAX_LINEAR_ROWS}")
+        raise UnsupportedValueError(
+            f"x has {math.prod(rows)} rows; expected at most {MAX_LINEAR_ROWS}"
+        )
     if x.dtype == FP8:
         expect("x_scale", x_scale, SCALE_DTYPES, x.device, (*rows, blocks[1]), note=note)
     elif x_scale is not None:
-        raise ValueError(f"x_scale is given; expected None, as x is {x.dtype} and not yet FP8")
+        raise UnsupportedValueError(
+            f"x_scale is given; expected None, as x is {x.dtype} and not yet FP8"
+        )
     # A row's scales lie a stride apart, which is the count of rows for those made here.
     scale_stride = math.prod(rows) if x_scale is None else x_scale.stride(-1)
     if scale_stride * blocks[1] >= 2**31:
-        raise ValueError(f"x's scales span {scale_stride * blocks[1]} values; expected under 2^31")
+        raise UnsupportedValueError(
+            f"x's scales span {scale_stride * blocks[1]} values; expected under 2^31"
+        )
     if bias is not None:
         expect("bias", bias, _FLOAT_DTYPES, x.device, (*groups, n))
     if row_scale is not None:
         layouts = rows, (*rows, 1), (math.prod(rows),)
         expect("row_scale", row_scale, _FLOAT_DTYPES, x.device, *layouts)
     if out is not None:
-        dtypes = ACTIVATION_DTYPES if x.dtype == FP8 else (x.dtype,)
-        expect("out", out, dtypes, x.device, (*rows, n))
+        expect(
+            "out", out, ACTIVATION_DTYPES if x.dtype == FP8 else (x.dtype,), x.device, (*rows, n)
+        )
         _expect_no_overlap(out)
 
 
@@ -64,5 +77,7 @@ def _expect_no_overlap(out: torch.Tensor) -> None:
     reach = 1
     for stride, size in sorted(zip(out.stride(), out.shape, strict=True)):
         if size > 1 and stride < reach:
-            raise ValueError(f"out has strides {out.stride()}; expected rows that do not overlap")
+            raise UnsupportedValueError(
+                f"out has strides {out.stride()}; expected rows that do not overlap"
+            )
         reach += stride * (size - 1)

@@ -48,8 +48,8 @@ def signature(layer: Layer, batch: Batch) -> Hashable:
     tensors = (layer.w13, layer.w2, *scales, layer.expert_map)
     return (
         tuple(None if t is None else (t.dtype, t.shape, t.stride()) for t in tensors),
-        (layer.block, layer.per_token, layer.activation, layer.weight_gate_up),
-        layer.output_scale is None,
+        (layer.block, layer.down_block, layer.per_token, layer.activation, layer.weight_gate_up),
+        (layer.output_scale is None, layer.global_experts),
         (x.device, x.dtype, ids.dtype, ids.shape[1], None if weights is None else weights.dtype),
         tuple(alignment(t) for t in (x, layer.w13, layer.w2, layer.w13_scale, layer.w2_scale)),
     )

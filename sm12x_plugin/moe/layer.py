@@ -20,16 +20,23 @@ class Shape(NamedTuple):
     hidden: int
     inner: int
     block: tuple[int, int] | None = None
-    # Experts on all ranks together, where an expert map spreads the routes over more.
+    # Experts on all ranks together, where expert parallelism spreads the routes over more.
     global_experts: int | None = None
     # Two e2m1 weights a byte: MXFP4.
     packed: bool = False
+    # w2's blocks, where they are not w13's.
+    down_block: tuple[int, int] | None = None
+
+    @property
+    def w2_block(self) -> tuple[int, int] | None:
+        return self.down_block or self.block
 
     @property
     def name(self) -> str:
         """Its key in tuning files."""
         name = f"moe E={self.experts} k={self.top_k} H={self.hidden} I={self.inner}"
         name += f" blocks={self.block[0]}x{self.block[1]}" if self.block else ""
+        name += f" down={self.down_block[0]}x{self.down_block[1]}" if self.down_block else ""
         name += f" of={self.global_experts}" if self.global_experts else ""
         return f"{name} packed" if self.packed else name
 
@@ -57,12 +64,25 @@ class Layer:
     weight_gate_up: bool = False
     # Multiplies the sum over a token's routes.
     output_scale: float | None = None
+    # w2's blocks, where they are not w13's.
+    down_block: tuple[int, int] | None = None
+    # For the planner, where the engine has mapped the ids to this rank's experts itself.
+    global_experts: int | None = None
+
+    @property
+    def w2_block(self) -> tuple[int, int] | None:
+        return self.down_block or self.block
+
+    @property
+    def num_ids(self) -> int:
+        """Routes with an id from this one on go nowhere."""
+        return len(self.w2 if self.expert_map is None else self.expert_map)
 
     def shape(self, top_k: int) -> Shape:
         experts, hidden, _ = self.w2.shape
         inner, packed = self.w13.shape[1] // 2, self.w2.dtype == torch.uint8
-        global_experts = None if self.expert_map is None else self.expert_map.numel()
-        return Shape(experts, top_k, hidden, inner, self.block, global_experts, packed)
+        spread = self.global_experts if self.expert_map is None else self.num_ids
+        return Shape(experts, top_k, hidden, inner, self.block, spread, packed, self.down_block)
 
     def quantization(self, static_scale: torch.Tensor | None) -> Quantization:
         """How the input that has this static scale, or none, is quantized."""

@@ -31,7 +31,7 @@ class Pipeline:
         self.routing = dict(
             ids=batch.topk_ids,
             expert_map=layer.expert_map,
-            num_ids=self.shape.global_experts or self.shape.experts,
+            num_ids=layer.num_ids,
             num_experts=self.shape.experts,
         )
 
@@ -43,10 +43,21 @@ class Pipeline:
         # Sorted routes come back to a token once for each of its experts, far apart.
         keep = not plan.decode
         x = self._quantize(
-            self.batch.x, scratch.x_values, scratch.x_scales, layer.a1_scale, anywhere, keep
+            self.batch.x,
+            scratch.x_values,
+            scratch.x_scales,
+            layer.block,
+            layer.a1_scale,
+            anywhere,
+            keep,
         )
         h = self._quantize(
-            scratch.h, scratch.h_values, scratch.h_scales, layer.a2_scale, self.routing
+            scratch.h,
+            scratch.h_values,
+            scratch.h_scales,
+            layer.w2_block,
+            layer.a2_scale,
+            self.routing,
         )
         if plan.decode:
             steps = [*x, self._decode_gate_up(plan), *h, self._decode_down(plan)]
@@ -61,13 +72,14 @@ class Pipeline:
         source: torch.Tensor,
         values: torch.Tensor,
         scales: torch.Tensor,
+        block: tuple[int, int] | None,
         static: torch.Tensor | None,
         routes: Arguments,
         keep: bool = False,
     ) -> list[Launch]:
         store = functools.partial(quantize, source, values, scales, keep=keep)
         if self.layer.quantization(static) is not Quantization.TENSOR:
-            group = self.layer.block[1] if self.layer.block else None
+            group = block[1] if block else None
             return [store(group=group, static=static, for_mxfp4=self.shape.packed)]
         rows, width = source.shape
         block_width = next_power_of_2(width)
@@ -183,7 +195,9 @@ class Pipeline:
     def _gate_up(self, plan: Plan) -> Arguments:
         name, limit, alpha, beta = self.layer.activation
         return dict(
-            self._product(self.layer.w13, self.layer.w13_scale, plan.gate_up, plan),
+            self._product(
+                self.layer.w13, self.layer.w13_scale, self.layer.block, plan.gate_up, plan
+            ),
             a=self.scratch.x_values,
             a_scales=self.scratch.x_scales,
             out=self.scratch.h,
@@ -197,15 +211,22 @@ class Pipeline:
 
     def _down(self, plan: Plan) -> Arguments:
         return dict(
-            self._product(self.layer.w2, self.layer.w2_scale, plan.down, plan),
+            self._product(self.layer.w2, self.layer.w2_scale, self.layer.w2_block, plan.down, plan),
             a=self.scratch.h_values,
             a_scales=self.scratch.h_scales,
             router_weights=None if self.layer.weight_gate_up else self.batch.topk_weights,
         )
 
-    def _product(self, w: torch.Tensor, scale: torch.Tensor, tile: Tile, plan: Plan) -> Arguments:
+    def _product(
+        self,
+        w: torch.Tensor,
+        scale: torch.Tensor,
+        block: tuple[int, int] | None,
+        tile: Tile,
+        plan: Plan,
+    ) -> Arguments:
         rows_per_scale = 1 if scale.dim() > 1 else next_power_of_2(max(w.shape[1], tile.n))
-        rows_per_scale, group = self.layer.block or (rows_per_scale, None)
+        rows_per_scale, group = block or (rows_per_scale, None)
         scale = as_kernel_argument(scale)
         if self.shape.block == MX_BLOCK and holds_words(scale):
             scale = scale.view(torch.int32)

@@ -16,13 +16,13 @@ def reference_moe(layer: Layer, batch: Batch) -> torch.Tensor:
     if tokens == 0:
         return torch.empty_like(x)
 
-    num_ids = experts if layer.expert_map is None else layer.expert_map.numel()
-    routed = (topk_ids >= 0) & (topk_ids < num_ids)
+    routed = (topk_ids >= 0) & (topk_ids < layer.num_ids)
     local = topk_ids if layer.expert_map is None else layer.expert_map[topk_ids * routed]
     local = torch.where(routed & (local < experts), local, -1).flatten()
     routes_of = {e: (local == e).nonzero()[:, 0] for e in local.unique().tolist() if e >= 0}
 
-    a = _through_fp8(x.masked_fill(~routed.any(1, keepdim=True), 0), layer, layer.a1_scale)
+    live = x.masked_fill(~routed.any(1, keepdim=True), 0)
+    a = _through_fp8(live, layer, layer.block, layer.a1_scale)
     h = x.new_zeros(tokens * top_k, inner)
     for expert, routes in routes_of.items():
         w13 = dequantize(layer.w13[expert], layer.w13_scale[expert], layer.block)
@@ -31,10 +31,10 @@ def reference_moe(layer: Layer, batch: Batch) -> torch.Tensor:
             gate_up *= topk_weights.flatten()[routes, None]
         h[routes] = _activate(gate_up.to(x.dtype), layer.activation)
 
-    a = _through_fp8(h, layer, layer.a2_scale)
+    a = _through_fp8(h, layer, layer.w2_block, layer.a2_scale)
     outputs = x.new_zeros(tokens * top_k, hidden)
     for expert, routes in routes_of.items():
-        y = a[routes] @ dequantize(layer.w2[expert], layer.w2_scale[expert], layer.block).T
+        y = a[routes] @ dequantize(layer.w2[expert], layer.w2_scale[expert], layer.w2_block).T
         if topk_weights is not None and not layer.weight_gate_up:
             y *= topk_weights.flatten()[routes, None]
         outputs[routes] = y.to(x.dtype)
@@ -42,10 +42,12 @@ def reference_moe(layer: Layer, batch: Batch) -> torch.Tensor:
     return (total if layer.output_scale is None else total * layer.output_scale).to(x.dtype)
 
 
-def _through_fp8(x: torch.Tensor, layer: Layer, static: torch.Tensor | None) -> torch.Tensor:
+def _through_fp8(
+    x: torch.Tensor, layer: Layer, block: tuple[int, int] | None, static: torch.Tensor | None
+) -> torch.Tensor:
     tensor_wide = layer.quantization(static) is Quantization.TENSOR
-    group = layer.block[1] if layer.block else x.shape[1]
-    return through_fp8(x, group, static, tensor_wide, ue8m0=layer.block == MX_BLOCK)
+    group = block[1] if block else x.shape[1]
+    return through_fp8(x, group, static, tensor_wide, ue8m0=block == MX_BLOCK)
 
 
 def _activate(gate_up: torch.Tensor, activation: Activation) -> torch.Tensor:

@@ -72,16 +72,16 @@ def _layout(shape: Shape, tokens: int, dtype: torch.dtype) -> list[_Region]:
         end = max((region.end for region in earlier), default=0)
         return _Region(ceil_div(end, _ALIGNMENT) * _ALIGNMENT, size, dtype)
 
-    def groups(width: int) -> int:
-        return ceil_div(width, shape.block[1]) if shape.block else 1
+    def groups(width: int, block: tuple[int, int] | None) -> int:
+        return ceil_div(width, block[1]) if block else 1
 
     x_values = after((tokens, shape.hidden), FP8)
-    x_scales = after((tokens, groups(shape.hidden)), scale_dtype, x_values)
+    x_scales = after((tokens, groups(shape.hidden, shape.block)), scale_dtype, x_values)
     h = after((routes, shape.inner), dtype, x_scales)
     # The three above are dead by the time that the down product is written.
     route_outputs = after((_outputs_at_once(shape, routes),), dtype)
     h_values = after((routes, shape.inner), FP8, h, route_outputs)
-    h_scales = after((routes, groups(shape.inner)), scale_dtype, h_values)
+    h_scales = after((routes, groups(shape.inner, shape.w2_block)), scale_dtype, h_values)
     maxima = after((min(routes, MAX_MAXIMA),), torch.float32, h_scales)
     order = after((routes,), torch.int32, maxima)
     bounds = after((shape.experts + 1,), torch.int32, order)

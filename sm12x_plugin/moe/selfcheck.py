@@ -38,7 +38,7 @@ def _probe_batch(layer: Layer, like: Batch, plan: Plan, generator: torch.Generat
     """Routes that give one expert a full and a partial tile, two a few rows, and some none."""
     device, top_k = generator.device, like.topk_ids.shape[1]
     shape = layer.shape(top_k)
-    last = (shape.global_experts or shape.experts) - 1
+    last = layer.num_ids - 1
     cycle = [last, max(0, last - shape.experts // 2), last, -1, last, 0, last]
     tokens = ceil_div(len(cycle) if plan.decode else 2 * plan.gate_up.m + len(cycle), top_k) + 1
     ids = torch.tensor(cycle, dtype=like.topk_ids.dtype, device=device)

@@ -36,7 +36,7 @@ def outline(shape: Shape, scheme: str, scale_dtype: torch.dtype = torch.float32)
             return empty(shape.experts, rows, columns // 2, dtype=torch.uint8)
         return empty(shape.experts, rows, columns, dtype=FP8)
 
-    def scale(rows: int, columns: int) -> torch.Tensor:
+    def scale(rows: int, columns: int, block: tuple[int, int] | None) -> torch.Tensor:
         size: tuple[int, ...] = (rows, 1) if scheme == "channel" else ()
         if block:
             size = (ceil_div(rows, block[0]), ceil_div(columns, block[1]))
@@ -46,9 +46,10 @@ def outline(shape: Shape, scheme: str, scale_dtype: torch.dtype = torch.float32)
     return Layer(
         weight(*w13),
         weight(*w2),
-        scale(*w13),
-        scale(*w2),
+        scale(*w13, block),
+        scale(*w2, shape.down_block or block),
         block=block,
+        down_block=shape.down_block,
         per_token=scheme not in ("tensor", "static"),
         a1_scale=empty() if scheme == "static" else None,
         a2_scale=empty() if scheme == "static" else None,

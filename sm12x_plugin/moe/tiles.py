@@ -62,6 +62,13 @@ def ladder(shape: Shape, device: Device) -> list[Rung]:
     """The first rung is for the decode kernels, and the last has no bound."""
     if shape.block == MX_BLOCK:
         return (_mx_ladder if device.block_scaled_mma else _plain_mx_ladder)(shape, device)
+    if shape.down_block:
+        by_w13 = ladder(shape._replace(down_block=None), device)
+        by_w2 = ladder(shape._replace(block=shape.down_block, down_block=None), device)
+        return [
+            (max(load, w2_load), (gate_up, down))
+            for (load, (gate_up, _)), (w2_load, (_, down)) in zip(by_w13, by_w2, strict=True)
+        ]
     # Only `twin_products` leaves block scales the registers for a tall tile.
     has_tall = shape.block in (None, (128, 128))
     return [

@@ -13,6 +13,7 @@ from sm12x_plugin.common.arguments import (
     expect_dense_rows,
     expect_within,
 )
+from sm12x_plugin.common.errors import UnsupportedTypeError, UnsupportedValueError
 from sm12x_plugin.common.launch import ceil_div, holds_words
 from sm12x_plugin.common.limits import MAX_EXPERTS, MAX_ROUTES, MAX_TOP_K, MAX_WIDTH, MX_BLOCK
 from sm12x_plugin.common.scales import FP8, SCALE_DTYPES, UE8M0_DTYPES
@@ -23,18 +24,22 @@ _INDEX_DTYPES = (torch.int32, torch.int64)
 
 def parse_activation(name: Any, limit: Any, alpha: Any, beta: Any) -> Activation:
     if name not in ACTIVATIONS:
-        raise ValueError(f"activation is {name!r}; expected one of {ACTIVATIONS}")
+        raise UnsupportedValueError(f"activation is {name!r}; expected one of {ACTIVATIONS}")
     given = {}
     for field, value, neutral in (("limit", limit, None), ("alpha", alpha, 1), ("beta", beta, 0)):
         if value is None:
             continue
         if not isinstance(value, numbers.Real):
-            raise TypeError(f"swiglu_{field} is a {type(value).__name__}; expected a number")
+            raise UnsupportedTypeError(
+                f"swiglu_{field} is a {type(value).__name__}; expected a number"
+            )
         if not math.isfinite(value) or (field == "limit" and float(value) <= 0):
             expected = "a positive, finite number" if field == "limit" else "a finite number"
-            raise ValueError(f"swiglu_{field} is {value}; expected {expected}")
+            raise UnsupportedValueError(f"swiglu_{field} is {value}; expected {expected}")
         if name != "silu" and value != neutral:
-            raise ValueError(f"swiglu_{field} is {value}; expected None with activation {name!r}")
+            raise UnsupportedValueError(
+                f"swiglu_{field} is {value}; expected None with activation {name!r}"
+            )
         given[field] = float(value)
     return Activation(name, **given)
 
@@ -60,13 +65,17 @@ def validate(layer: Layer, batch: Batch, out: torch.Tensor | None) -> None:
         expect("out", out, (x.dtype,), x.device, x.shape)
         expect_dense_rows("out", out)
         if tokens > 1 and out.stride(0) < hidden:
-            raise ValueError(f"out has strides {out.stride()}; expected rows that do not overlap")
+            raise UnsupportedValueError(
+                f"out has strides {out.stride()}; expected rows that do not overlap"
+            )
 
 
 def _validate_layer(layer: Layer, hidden: int, device: torch.device) -> None:
     mx = layer.block == MX_BLOCK
     if not mx and getattr(layer.w2, "dtype", None) == torch.uint8:
-        raise ValueError(f"block_shape is {layer.block}; expected {MX_BLOCK}, as w2 holds MXFP4")
+        raise UnsupportedValueError(
+            f"block_shape is {layer.block}; expected {MX_BLOCK}, as w2 holds MXFP4"
+        )
     expect("w2", layer.w2, (FP8, torch.uint8) if mx else (FP8,), device, ("E", hidden, "I"))
     per_byte = 2 if layer.w2.dtype == torch.uint8 else 1
     experts, inner = layer.w2.shape[0], layer.w2.shape[2] * per_byte
@@ -74,33 +83,39 @@ def _validate_layer(layer: Layer, hidden: int, device: torch.device) -> None:
     expect_within("w2", "columns", inner, MAX_WIDTH)
     for name, columns in (("x", hidden), ("w2", inner)):
         if mx and columns % MX_BLOCK[1]:
-            raise ValueError(f"{name} has {columns} columns; expected a multiple of {MX_BLOCK[1]}")
+            raise UnsupportedValueError(
+                f"{name} has {columns} columns; expected a multiple of {MX_BLOCK[1]}"
+            )
     expect("w13", layer.w13, (layer.w2.dtype,), device, (experts, 2 * inner, hidden // per_byte))
 
-    for name, weight, scale in (
-        ("w13", layer.w13, layer.w13_scale),
-        ("w2", layer.w2, layer.w2_scale),
+    for name, weight, scale, block in (
+        ("w13", layer.w13, layer.w13_scale, layer.block),
+        ("w2", layer.w2, layer.w2_scale, layer.w2_block),
     ):
         expect_dense_rows(name, weight)
         if per_byte == 2 and not holds_words(weight):
-            raise ValueError(f"{name} has a misaligned row; expected each to start on 4 bytes")
+            raise UnsupportedValueError(
+                f"{name} has a misaligned row; expected each to start on 4 bytes"
+            )
         _, rows, width = weight.shape
         columns = width * per_byte
         # Offsets within one expert are 32-bit.
         expect_within(name, "bytes an expert", rows * max(width, weight.stride(1)), 2**31 - 1)
-        if layer.block is None:
+        if block is None:
             layouts = [(experts,), (experts, rows), (experts, rows, 1)]
         else:
-            layouts = [(experts, ceil_div(rows, layer.block[0]), ceil_div(columns, layer.block[1]))]
+            layouts = [(experts, ceil_div(rows, block[0]), ceil_div(columns, block[1]))]
         dtypes = UE8M0_DTYPES if mx else SCALE_DTYPES
-        note = f" with block_shape={layer.block}"
+        note = f" with block_shape={block}"
         expect(f"{name}_scale", scale, dtypes, device, *layouts, note=note)
 
     for name, static in (("a1_scale", layer.a1_scale), ("a2_scale", layer.a2_scale)):
         if static is None:
             continue
         if layer.block is not None:
-            raise ValueError(f"{name} is given; expected None, as block_shape scales by group")
+            raise UnsupportedValueError(
+                f"{name} is given; expected None, as block_shape scales by group"
+            )
         expect(name, static, (torch.float32,), device, (), (1,), (1, 1))
     if layer.expert_map is not None:
         expect("expert_map", layer.expert_map, _INDEX_DTYPES, device, ("global experts",))

@@ -1,8 +1,8 @@
 """A model on a card, as doctor asks about it, and the forms that the answers take."""
 
 import math
-from collections.abc import Mapping
-from dataclasses import dataclass
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass, replace
 from typing import NamedTuple
 
 from sm12x_plugin.checkpoint.files import Checkpoint
@@ -14,6 +14,7 @@ from sm12x_plugin.policy import ops
 
 OURS = "sm12x"
 UNKNOWN = "not known"
+UNQUANTIZED = "unquantized"
 NONE = "none: it fails to load"
 
 
@@ -22,6 +23,12 @@ class Software(NamedTuple):
     versions: Mapping[str, str]
     nvcc: tuple[int, int] | None
     ninja: bool
+    # The nvcc of pip's wheels, if the plugin would turn to it, or else what keeps it from that.
+    pip_nvcc: tuple[int, int] | None = None
+    toolkit_remedy: str | None = None
+
+    def with_plugin(self) -> "Software":
+        return self._replace(nvcc=self.pip_nvcc, ninja=True) if self.pip_nvcc else self
 
 
 class Pick(NamedTuple):
@@ -53,15 +60,31 @@ class Deployment:
     software: Software
     options: ops.Options
     tuning: Tuning = UNTUNED
+    expert_parallel: bool = False
 
     @property
     def model(self) -> Model:
         return self.checkpoint.model
 
+    @property
+    def expert_ranks(self) -> int:
+        """Those that share one expert."""
+        return 1 if self.expert_parallel else self.ranks
+
+    def with_plugin(self) -> "Deployment":
+        return replace(self, software=self.software.with_plugin())
+
+    def by_dense_format(self) -> Iterator[tuple[str, "Deployment"]]:
+        """The name of a row of doctor's, and the model as if all dense layers had that format."""
+        yield "dense", self
+        for scheme in self.model.other_dense:
+            checkpoint = self.checkpoint._replace(model=self.model._replace(dense=scheme))
+            yield f"dense, {scheme}", replace(self, checkpoint=checkpoint)
+
     def expert_block(self, experts: Experts) -> tuple[int, int] | None:
         """The largest scale blocks that tile a rank's share of an expert."""
-        block, shard = experts.scheme.block, experts.inner // self.ranks
-        if block is None or not splits_block(experts.inner, self.ranks, experts.scheme):
+        block, shard = experts.scheme.block, experts.inner // self.expert_ranks
+        if block is None or not splits_block(experts.inner, self.expert_ranks, experts.scheme):
             return block
         side = math.gcd(*block, shard, self.model.hidden or 0)
         return side, side
@@ -69,7 +92,8 @@ class Deployment:
     def moe_problem(self, experts: Experts) -> str | None:
         """Why the MoE op would not take these experts, in either engine."""
         block, scheme = self.expert_block(experts), experts.scheme
-        sizes = self.model.hidden or 0, experts.inner // self.ranks, experts.number, experts.top_k
+        width = experts.inner // self.expert_ranks
+        sizes = self.model.hidden or 0, width, experts.number, experts.top_k
         if self.model.model_type == "gpt_oss":
             return "the plugin has no kernel for experts with biases"
         if scheme.format in MX_FORMATS:
@@ -100,7 +124,8 @@ class Deployment:
         reason, most = "the plugin takes block FP8 on this card", ops.MOST_TOKENS_BEFORE_HANDOVER
         if self.capability == (8, 9) or self.model.dense.block != (128, 128):
             return reason
-        return f"{reason}; eager batches and those over {most} tokens go to {native}"
+        handover = f"eager batches and those over {most} tokens go to {native}"
+        return f"{reason}; {handover}, for the shapes that it takes"
 
 
 def splits_block(width: int, ranks: int, scheme: Scheme) -> bool:

@@ -80,3 +80,10 @@ FLASHINFER_MXFP4_MOE = Kernel(
 CUTLASS_NVFP4_MOE = Kernel(_WITH_FP4, _NO_FP4)
 MARLIN_NVFP4 = Kernel(tuple(c for c in _KNOWN if c >= (8, 0)), "it needs bfloat16 tensor cores")
 SGLANG_MXFP8_MOE = Kernel(_DATACENTER_BLACKWELL, "SGLang lays the weights out for no other card")
+
+
+def cutlass_block_fp8_refusal(shape: tuple[int, int], capability: Capability) -> str | None:
+    n, k = shape
+    if capability in _SM12X and (n % 128 or k % 128):
+        return f"CUTLASS's block-FP8 GEMM needs sides in multiples of 128 here, not {n} x {k}"
+    return None

@@ -88,7 +88,7 @@ def moe_layers(deployment: Deployment, experts: Experts, fuses_shared: bool) -> 
 def _dense(model: Model, ranks: int) -> Iterator[LinearLayer]:
     if (hidden := model.hidden) is None:
         raise CheckpointError("it lacks hidden_size")
-    sizes = list(_attention(model.config, hidden, ranks))
+    sizes = list(attention_sizes(model.config, hidden, ranks))
     for width in model.mlp_widths:
         share = _share(width, ranks, "an MLP's width")
         sizes += [("gate and up", 2 * share, hidden, 1), ("down", hidden, share, 1)]
@@ -99,7 +99,7 @@ def _dense(model: Model, ranks: int) -> Iterator[LinearLayer]:
         yield LinearLayer(role, n, k, model.dense, groups)
 
 
-def _attention(config: Fields, hidden: int, ranks: int) -> Iterator[tuple[str, int, int, int]]:
+def attention_sizes(config: Fields, hidden: int, ranks: int) -> Iterator[tuple[str, int, int, int]]:
     """Each projection's role, N, K and groups, merged and sharded as both engines do it."""
     if (all_heads := config.count("num_attention_heads")) is None:
         return

@@ -4,6 +4,7 @@ import re
 import shlex
 import subprocess
 import sys
+from importlib import metadata
 from pathlib import Path
 from types import SimpleNamespace
 
@@ -14,7 +15,6 @@ import triton
 from sm12x_plugin.cli import main
 from sm12x_plugin.common import json_file, tuning
 from sm12x_plugin.doctor import machine
-from sm12x_plugin.engines import hooks
 from sm12x_plugin.engines.sglang import selection
 from sm12x_plugin.policy.deployment import Software
 from sm12x_plugin.policy.ops import Options
@@ -236,8 +236,8 @@ def test_a_bad_flag_is_refused(flags, capsys):
 
 
 def test_an_sglang_without_the_wo_a_helper_is_supported_but_keeps_wo_a_off_our_kernel(monkeypatch):
-    monkeypatch.setattr(selection.metadata, "version", lambda name: "0.5.21")
-    assert hooks.status(selection.WO_A).problem is None
+    monkeypatch.setattr(metadata, "version", lambda name: "0.5.21")
+    assert selection.WO_A.why_off() is None
     assert not selection.serves_wo_a((12, 0), Options(force=False))
 
 

@@ -28,6 +28,7 @@ class Kernel(NamedTuple):
     shared_bytes: int
     stack_bytes: int
     mma_instructions: set
+    asks_for_fma: bool
 
 
 def build(model, capability, plain_mma=False):
@@ -39,13 +40,13 @@ def build(model, capability, plain_mma=False):
     return [_inspect(launch, plan) for plan in plans for launch in pipeline.launches(plan, device)]
 
 
-def build_linear(shape, capability, fused_epilogue=False):
+def build_linear(shape, capability, fused_epilogue=False, packed=False):
     """Every kernel of every reachable plan."""
     device = _card(capability)
     return [
         _inspect(launch, plan)
         for plan in linear_plans(shape, device)
-        for launch in linear_launches(*_linear_call(shape, 4, fused_epilogue), plan, device)
+        for launch in linear_launches(*_linear_call(shape, 4, fused_epilogue, packed), plan, device)
     ]
 
 
@@ -61,9 +62,12 @@ def linear_builds_by_batch_size(shape, capability, sizes):
     }
 
 
-def _linear_call(shape, tokens, fused_epilogue):
+def _linear_call(shape, tokens, fused_epilogue, packed=False):
     call = linear_outline(shape)
     call = call._replace(x=call.x.new_empty(tokens, shape.groups, shape.k))
+    if packed:
+        words = call.x.new_empty(-(-shape.k // 512), shape.n, dtype=torch.int32)
+        call = call._replace(weight_scale=words.T[None, ::128])
     if fused_epilogue:
         empty = call.x.new_empty
         call = call._replace(bias=empty(shape.groups, shape.n), row_scale=empty(call.x.shape[:2]))
@@ -110,4 +114,5 @@ def _inspect(launch, plan):
         compiled.metadata.shared,
         int(re.search(r"STACK:(\d+)", usage)[1]),
         set(re.findall(r"mma\.sync\S+", compiled.asm["ptx"])),
+        launch.arguments.get("enable_fp_fusion"),
     )

@@ -51,6 +51,7 @@ def mma_of(capability):
 def assert_fit_and_use(kernels, instruction, fewest_gemms=6):
     assert [k for k in kernels if k.shared_bytes > SHARED_MEMORY] == []
     assert [k for k in kernels if k.stack_bytes] == []
+    assert all(k.asks_for_fma for k in kernels)
     gemms = [k for k in kernels if k.is_gemm]
     assert len(gemms) >= fewest_gemms
     for kernel in gemms:
@@ -118,6 +119,12 @@ def test_no_batch_size_needs_a_new_build(compiler, model):
 def test_linear_kernels_fit_and_use_the_fp8_mma(compiler, layer, capability):
     kernels = compiler(build_linear, LINEARS[layer], capability, layer == "ragged")
     assert_fit_and_use(kernels, mma_of(capability), fewest_gemms=4)
+
+
+@pytest.mark.parametrize("layer", ["q-b", "o", "shared-gate-up"])
+def test_so_do_those_that_read_deep_gemms_packed_scales(compiler, layer):
+    kernels = compiler(build_linear, LINEARS[layer], (12, 0), False, True)
+    assert_fit_and_use(kernels, mma_of((12, 0)), fewest_gemms=4)
 
 
 def test_no_batch_size_needs_a_new_linear_build(compiler):

@@ -1,6 +1,7 @@
 """A fresh process for each fake card, since the engines look at theirs as they are imported."""
 
 import contextlib
+import functools
 import multiprocessing
 import os
 import re
@@ -27,14 +28,18 @@ _PRELOADED = [
 
 
 def run_fresh(fake_card, environment, function, *args, first_on_path=None):
-    """`function` lives in a module that imports the engine only once it is called."""
+    with fresh_process(fake_card, environment, first_on_path) as process:
+        return process.submit(function, *args).result()
+
+
+def fresh_process(fake_card, environment, first_on_path=None):
+    """For functions from a module that imports the engine only once they are called."""
     context = multiprocessing.get_context("forkserver")
     context.set_forkserver_preload(_PRELOADED)
     with mock.patch.dict(os.environ, PYTHONPATH=f"{fake_card}{os.pathsep}{ROOT}"):
         forkserver.ensure_running()
     start = environment | {"SM12X_PLUGIN": "0"}, first_on_path
-    with ProcessPoolExecutor(1, context, _prepare, start) as process:
-        return process.submit(function, *args).result()
+    return ProcessPoolExecutor(1, context, _prepare, start)
 
 
 def _prepare(environment, first_on_path):
@@ -74,3 +79,11 @@ def patched_copy(package, patch, folder):
     subprocess.run(["git", "init", "--quiet", folder], check=True)
     subprocess.run(["git", "apply", patch], cwd=folder, check=True)
     return copy
+
+
+@contextlib.contextmanager
+def process_for_each_card(start):
+    """Yields a function that calls another in a card's process, which `start(card)` makes."""
+    with contextlib.ExitStack() as stack:
+        process_of = functools.cache(lambda card: stack.enter_context(start(card)))
+        yield lambda card, function, *args: process_of(card).submit(function, *args).result()

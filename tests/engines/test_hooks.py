@@ -1,15 +1,25 @@
-import functools
+"""Features and their installer, on an engine of a few lines."""
+
 import importlib
 import sys
+from importlib import metadata
 
 import pytest
 
-from sm12x_plugin.engines import hooks, source
-from sm12x_plugin.engines.hooks import Hook, State, Status, install, status, undo
-from sm12x_plugin.engines.imports import when_imported
+from sm12x_plugin.engines import source
+from sm12x_plugin.engines.contract import Engine, Name, names_in
+from sm12x_plugin.engines.feature import Feature
+from sm12x_plugin.engines.hooks import Hook
+from sm12x_plugin.engines.installer import Installer
 
 PLATFORMS = """
-class Platform:
+from abc import ABC, abstractmethod
+
+class Base(ABC):
+    def __init__(self):
+        self.inherited = 1
+
+class Platform(Base):
     def method(self, x):
         return x
 
@@ -21,19 +31,36 @@ class Platform:
     def static(x):
         return x
 
+class Kernel(Base):
+    @abstractmethod
+    def apply(self, x): ...
+
+class Fits(Kernel):
+    def apply(self, x): ...
+
+class Outdated(Kernel):
+    def apply(self): ...
+
+class Lacking: ...
+
 def function(x):
     return x
 """
+NAMES = {
+    **names_in("an_engine", "Kernel", "gone", Platform="static inherited"),
+    "Changed": Name("an_engine:Platform", "novel"),
+    "renamed": Name("an_engine:renamed", formerly="an_engine:function"),
+}
 
 
 @pytest.fixture(autouse=True)
 def _an_engine_on_disk(tmp_path, monkeypatch):
     (tmp_path / "an_engine").mkdir()
     (tmp_path / "an_engine/platforms.py").write_text(PLATFORMS)
-    (tmp_path / "an_engine/__init__.py").write_text("from .platforms import Platform, function\n")
+    (tmp_path / "an_engine/__init__.py").write_text("from .platforms import *\n")
     monkeypatch.syspath_prepend(tmp_path)
-    monkeypatch.setattr(hooks, "_links", {})
-    source._statements.cache_clear()
+    monkeypatch.setattr(metadata, "version", lambda name: "2.0.post1")
+    source._parse.cache_clear()
     yield
     for name in ("an_engine", "an_engine.platforms"):
         sys.modules.pop(name, None)
@@ -44,68 +71,116 @@ def engine():
     return importlib.import_module("an_engine")
 
 
-def plus_one(target, parameters=(), **more):
+def plus_one(target="an_engine:function", parameters=(), **more):
     return Hook(target, parameters, lambda original, *args: original(*args) + 1, "a reason", **more)
 
 
-def test_every_kind_of_target_is_wrapped_once_and_comes_back(engine):
+def feature(*hooks, name="it", **more):
+    return Feature(Engine("An engine", "an_engine", ("1.0", "2.0"), NAMES), name, hooks, **more)
+
+
+def install(*features, enabled=True, **more):
+    """Returns the lines that go to the log."""
+    lines = []
+    installer = Installer(lambda level, line: lines.append(line), lambda: enabled, **more)
+    for each in (*features, *features):
+        installer.install(each)
+    return lines
+
+
+def test_every_kind_of_target_is_wrapped_once(engine):
     names = ["function", "Platform.method", "Platform.on_class", "Platform.static"]
-    together, before = (
-        [plus_one(f"an_engine:{name}") for name in names],
-        dict(vars(engine.Platform)),
-    )
-
-    def results():
-        platform = engine.Platform()
-        calls = [engine.function, platform.method, engine.Platform.on_class, platform.static]
-        return [call(1) for call in calls]
-
-    for _ in range(2):
-        assert install(*together) is None
-    assert results() == [2, 2, 2, 2]
-    for _ in range(2):
-        undo(*together)
-    assert results() == [1, 1, 1, 1] and vars(engine.Platform) == before
+    hooks = [plus_one(f"an_engine:{name}") for name in names]
+    lines = install(feature(*hooks, needs=("Platform", "renamed")))
+    platform = engine.Platform()
+    calls = [engine.function, platform.method, engine.Platform.on_class, platform.static]
+    assert [call(1) for call in calls] == [2, 2, 2, 2] and lines == []
 
 
-def test_undoing_keeps_a_later_wrapper_of_someone_elses(engine):
-    install(hook := plus_one("an_engine:function"))
-    ours = engine.function
-    engine.function = functools.wraps(ours)(lambda x: ours(x) * 10)
-    undo(hook)
-    assert engine.function(1) == 10
+def test_until_the_plugin_is_enabled_no_source_is_read(engine):
+    hook = plus_one(still_needed=lambda: source.mentions("an_engine:function", "x"))
+    install(feature(hook, needs=("Platform",)), enabled=False)
+    assert engine.function(1) == 1 and source._parse.cache_info().misses == 0
+
+
+def subclass(name):
+    return dict(subclasses={f"an_engine:{name}": "Kernel"})
 
 
 @pytest.mark.parametrize(
-    ("broken", "reason"),
+    ("hooks", "more", "reason"),
     [
-        (plus_one("no_such_engine:function"), "no_such_engine:function has moved"),
-        (plus_one("an_engine.gone:function"), "an_engine.gone:function has moved"),
-        (plus_one("an_engine:Platform.gone"), "an_engine:Platform.gone has moved"),
-        (plus_one("an_engine:Platform.static", ("y",)), "takes ('x',), not ('y',)"),
+        ([plus_one("an_engine.gone:function")], {}, "an_engine.gone:function has moved"),
+        ([plus_one("an_engine:Platform.gone")], {}, "an_engine:Platform.gone has moved"),
+        ([plus_one("an_engine:Platform.static", ("y",))], {}, "takes ('x',), not ('y',)"),
+        ([plus_one("an_engine:Platform.static", keywords=("y",))], {}, "no longer takes y"),
+        ([], dict(needs=("gone",)), "an_engine:gone has moved"),
+        ([], dict(needs=("Changed",)), "an_engine:Platform has no novel"),
+        ([], subclass("Outdated"), "Kernel.apply now takes (self, x)"),
+        ([], subclass("Lacking"), "Kernel now has the abstract method apply"),
+        (
+            [],
+            dict(builds_on=feature(plus_one("an_engine:gone"), name="base")),
+            "an_engine:gone has moved",
+        ),
     ],
 )
-def test_one_moved_target_keeps_the_whole_set_out(engine, broken, reason):
-    assert status(broken).state is State.MOVED and reason in status(broken).problem
-    assert reason in install(plus_one("an_engine:function"), broken)
-    assert engine.function(1) == 1
+def test_one_fault_keeps_the_whole_feature_off_and_the_log_says_so(engine, hooks, more, reason):
+    broken = feature(plus_one(), *hooks, **more)
+    lines = install(broken)
+    assert engine.function(1) == engine.function(1) == 1
+    assert reason in broken.why_off()
+    assert lines[-1] == f"this feature is off: it, because {broken.why_off()}"
+    assert len(lines) == 1 + ("builds_on" in more)
 
 
-def test_a_hook_that_is_no_longer_needed_stays_out(engine):
-    hook = plus_one("an_engine:function", still_needed=lambda: False)
-    assert install(hook) is None and engine.function(1) == 1
-    assert status(hook) == Status(State.RETIRED)
+def test_a_subclass_that_fits_passes():
+    assert feature(plus_one(), **subclass("Fits")).why_off() is None
+
+
+def test_a_hook_that_the_engine_swallowed_turns_its_feature_off(engine):
+    def all_but_static(hook, site, around):
+        if site.name != "static":
+            Installer.attach_to_loaded(hook, site, around)
+
+    whole = feature(plus_one(), plus_one("an_engine:Platform.static"))
+    lines = install(whole, attach_to_loaded=all_but_static)
+    assert engine.function(1) == 1 and "Platform.static did not take" in lines[0]
+
+
+@pytest.mark.parametrize("version", ["2.1", "2.0rc1", "1.5"])
+def test_a_borrowed_name_is_only_for_tested_releases(monkeypatch, version):
+    borrowing = feature(plus_one(borrows_name=True))
+    assert borrowing.why_off() is None
+    monkeypatch.setattr(metadata, "version", lambda name: version)
+    assert f"{version} has not been tested" in borrowing.why_off()
+    assert feature(plus_one()).why_off() is None
+
+
+@pytest.mark.parametrize("why", [dict(still_needed=lambda: False), dict(releases="<2")])
+def test_a_hook_that_this_release_does_not_need_stays_out(engine, why):
+    lines = install(feature(plus_one(**why), plus_one("an_engine:gone", **why)))
+    assert engine.function(1) == 1 and lines == []
+
+
+def test_a_bug_in_a_hook_is_not_hidden(engine):
+    install(feature(Hook("an_engine:function", (), lambda original, x: x.gone, "")))
+    with pytest.raises(AttributeError, match="gone"):
+        engine.function(1)
 
 
 def test_status_and_probes_import_nothing():
-    assert status(plus_one("an_engine:Platform.on_class", ("cls", "x"))) == Status(State.ACTIVE)
+    assert feature(plus_one("an_engine:Platform.on_class", ("cls", "x"))).why_off() is None
     assert source.mentions("an_engine.platforms:Platform", "def static(x)")
     assert not source.mentions("an_engine.platforms:function", "def static(x)")
     assert "an_engine" not in sys.modules
 
 
+def test_a_name_is_loaded_from_where_this_release_has_it(engine):
+    assert feature().engine.load("renamed") is engine.function
+
+
 def test_a_hook_can_wait_for_its_module_and_reach_those_who_import_the_name():
-    hook = plus_one("an_engine.platforms:function")
-    when_imported(hook.module, lambda: install(hook))
+    install(feature(plus_one("an_engine.platforms:function")))
     assert "an_engine" not in sys.modules
     assert importlib.import_module("an_engine").function(1) == 2

@@ -9,7 +9,14 @@ from sm12x_plugin.linear.call import Call, Shape
 from sm12x_plugin.linear.plan import Plan
 from sm12x_plugin.linear.reference import reference_linear
 from tests.layers import DEVICE, assert_rows_match, mean_relative_error, seeded
-from tests.linears import every_plan, exact_call, linear, normal_call, run_poisoned
+from tests.linears import (
+    as_deep_gemm_packs,
+    every_plan,
+    exact_call,
+    linear,
+    normal_call,
+    run_poisoned,
+)
 
 BF16 = torch.bfloat16
 # K split between programs with a ragged last part, inside them, and not at all.
@@ -38,6 +45,16 @@ def test_every_plan(shape):
     expected = reference_linear(call, BF16)
     for plan in every_plan(shape):
         assert_rows_match(run_poisoned(call, plan), expected, plan)
+
+
+@pytest.mark.parametrize("k", [128, 512, 896, 2700])
+def test_deep_gemms_packed_scales_are_read_in_place(k):
+    shape = Shape(256, k)
+    call = exact_call(shape, 3, weight_scale=torch.empty(1, 2, -(-k // 128), dtype=torch.uint8))
+    packed = call._replace(weight_scale=as_deep_gemm_packs(call.weight_scale[0])[None, ::128])
+    expected = reference_linear(call, BF16)
+    for plan in every_plan(shape):
+        assert_rows_match(run_poisoned(packed, plan), expected, plan)
 
 
 @pytest.mark.parametrize("block", list(itertools.product(BLOCK_SIZES, repeat=2)), ids=str)

@@ -51,6 +51,14 @@ def test_random_layers_match_the_reference(seed):
     assert assert_every_plan_matches(layer, batch)[1].any()
 
 
+@pytest.mark.parametrize(("side", "inner"), [(64, 192), (32, 96)])
+def test_w2_may_have_blocks_of_its_own(side, inner):
+    shape = Shape(3, 2, 256, inner, (side, 128), down_block=(128, side))
+    layer, batch = exact_case(shape, "block", 3)
+    assert layer.w13_scale.shape == (3, 6, 2) and layer.w2_scale.shape == (3, 2, 3)
+    assert assert_every_plan_matches(layer, batch).any()
+
+
 @pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16])
 @pytest.mark.parametrize("scheme", SCHEMES)
 def test_normal_values_match_the_reference(scheme, dtype):

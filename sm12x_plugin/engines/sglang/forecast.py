@@ -2,22 +2,21 @@
 
 import os
 from collections.abc import Iterator
+from dataclasses import replace
 
 from sm12x_plugin.checkpoint import files
 from sm12x_plugin.checkpoint.formats import FP8_FORMATS, MX_FORMATS, Format
 from sm12x_plugin.checkpoint.model import Experts
 from sm12x_plugin.common.capability import has_fp8, is_sm12x
 from sm12x_plugin.engines import source
-from sm12x_plugin.engines.hooks import first_problem
-from sm12x_plugin.engines.sglang import all_hooks, gates, mx_loading, mx_runner, selection
+from sm12x_plugin.engines.sglang import compat, features, gates, mx_loading, mx_runner, selection
 from sm12x_plugin.policy import gates as table
 from sm12x_plugin.policy import ops, switches
 from sm12x_plugin.policy.deployment import NONE, OURS, UNKNOWN, Deployment, Pick, Setting, Trap
 from sm12x_plugin.policy.rivals import Rival
 
-__all__ = ["all_hooks"]
-
-NAME, PACKAGE, SUPPORTED = "SGLang", "sglang", ">=0.5.21,<1.1"
+ENGINE, FEATURES = compat.ENGINE, features.ALL
+NAME, PACKAGE = ENGINE.title, ENGINE.package
 ALLOW_LIST = "SGLANG_PLUGINS"
 
 # SGLang's other overrides for DeepSeek-V4 on sm_12x, which the plugin leaves alone.
@@ -61,12 +60,18 @@ def expert_parallel_flags(ranks: int) -> tuple[str, ...]:
 
 
 def refines_blocks(deployment: Deployment) -> bool:
-    return False
+    model, experts = deployment.model, deployment.model.experts
+    if not (experts and experts.scheme.block and model.producer == "native"):
+        return False
+    sizes = experts.inner, model.hidden or 0
+    is_whole = all(size % side == 0 for size in sizes for side in experts.scheme.block)
+    return is_whole and ENGINE.is_among(">=1.0")
 
 
 def picks(deployment: Deployment) -> list[Pick]:
     experts = deployment.model.experts
-    return [*([_experts(deployment, experts)] if experts else []), _dense(deployment)]
+    dense = [_dense(each)._replace(layer=name) for name, each in deployment.by_dense_format()]
+    return [*([_experts(deployment, experts)] if experts else []), *dense]
 
 
 def settings(deployment: Deployment) -> Iterator[Setting]:
@@ -84,10 +89,13 @@ def settings(deployment: Deployment) -> Iterator[Setting]:
 def traps(deployment: Deployment) -> Iterator[Trap]:
     experts = deployment.model.experts
     if experts and (pick := _experts(deployment, experts)).with_plugin == NONE:
+        whole = _experts(replace(deployment, expert_parallel=True), experts)
         yield Trap(
             "no-moe-kernel",
             f"SGLang cannot serve experts in {experts.scheme} here: {pick.why}.",
-            "Use vLLM, which has weight-only kernels, or a checkpoint in another format.",
+            "Use vLLM, which has weight-only kernels, or a checkpoint in another format."
+            if whole.with_plugin == NONE
+            else f"Pass {' '.join(expert_parallel_flags(deployment.ranks))}.",
         )
 
 
@@ -96,12 +104,15 @@ def _experts(deployment: Deployment, experts: Experts) -> Pick:
     theirs = _stock_runner(deployment, experts)
     if kind in MX_FORMATS:
         return _mx_experts(deployment, experts, theirs)
-    if theirs in gates.MOE_RUNNERS and (
-        refusal := gates.MOE_RUNNERS[theirs].refusal(theirs, capability)
-    ):
-        return Pick("moe", theirs, gates.working_runner(kind, capability) or NONE, refusal)
-    problem = deployment.moe_problem(experts) or first_problem(selection.MOE)
-    if deployment.expert_block(experts) != experts.scheme.block:
+    refusal = theirs in gates.MOE_RUNNERS and gates.MOE_RUNNERS[theirs].refusal(theirs, capability)
+    runner = gates.working_runner(kind, capability) or NONE if refusal else theirs
+    if misfit := _shape_refusal(deployment, experts, runner):
+        return Pick("moe", NONE, NONE, misfit)
+    if refusal:
+        return Pick("moe", theirs, runner, refusal)
+    problem = deployment.moe_problem(experts) or selection.EXPERTS.why_off()
+    is_split = deployment.expert_block(experts) != experts.scheme.block
+    if is_split and (problem or not refines_blocks(deployment)):
         return Pick("moe", UNKNOWN, UNKNOWN, "a rank's share splits a scale block")
     problem = problem or Rival(PACKAGE, "triton").forecast(deployment, experts, fuses_shared=True)
     if problem or theirs != "triton":
@@ -110,24 +121,31 @@ def _experts(deployment: Deployment, experts: Experts) -> Pick:
 
 
 def _mx_experts(deployment: Deployment, experts: Experts, theirs: str) -> Pick:
-    native = mx_runner.if_native(theirs, deployment.capability)
+    misfit = _shape_refusal(deployment, experts, theirs)
+    native = None if misfit else mx_runner.if_native(theirs, deployment.capability)
     problem = deployment.moe_problem(experts) or mx_loading.producer_problem(deployment.model)
-    problem = problem or mx_loading.seam_problem()
+    problem = problem or mx_loading.FEATURE.why_off()
     if experts.scheme.format is Format.MXFP8 and deployment.capability < (10, 0):
         problem = problem or "it refuses MXFP8 checkpoints below capability 10.0"
     elif theirs in gates.MOE_RUNNERS:
         problem = problem or ops.native_mx_problem(native, deployment.options)
     elif theirs == UNKNOWN:
         problem = problem or "SGLang's default for these experts is not restated here"
+    theirs = NONE if misfit else theirs
     if problem:
         return Pick("moe", theirs, theirs, problem)
-    return Pick("moe", theirs, OURS, deployment.moe_reason(experts))
+    return Pick("moe", theirs, OURS, misfit or deployment.moe_reason(experts))
+
+
+def _shape_refusal(deployment: Deployment, experts: Experts, runner: str) -> str | None:
+    width = experts.inner // deployment.expert_ranks
+    return gates.shape_refusal(runner, deployment.model, deployment.capability, width)
 
 
 def _stock_runner(deployment: Deployment, experts: Experts) -> str:
     """SGLang has defaults by model on sm_10x, and by producer for FP4, that are not restated."""
     model, capability, kind = deployment.model, deployment.capability, experts.scheme.format
-    if model.architecture == "DeepseekV4ForCausalLM":
+    if model.is_v4 and model.producer == "native":
         if kind is Format.NVFP4:
             return "flashinfer_trtllm_routed"
         if kind is Format.MXFP4 and table.FLASHINFER_MXFP4_MOE.runs_on(capability):
@@ -135,6 +153,8 @@ def _stock_runner(deployment: Deployment, experts: Experts) -> str:
     if kind is Format.MXFP8 and not mx_loading.producer_problem(model):
         runs = gates.converts_mxfp8() or table.SGLANG_MXFP8_MOE.runs_on(capability)
         return UNKNOWN if runs else NONE
+    if kind is Format.NVFP4 and model.producer == "modelopt" and is_sm12x(capability):
+        return "flashinfer_cutlass"
     is_fp8 = kind in FP8_FORMATS and not experts.scheme.weight_only and has_fp8(capability)
     if capability[0] != 10 and (is_fp8 or kind is Format.UNQUANTIZED):
         return "triton"
@@ -149,11 +169,13 @@ def _dense(deployment: Deployment) -> Pick:
     elif scheme.format is Format.NVFP4 and not scheme.weight_only and capability >= (8, 0):
         by_major = {8: "marlin", 9: "marlin", 10: "flashinfer_cutedsl"}
         theirs = by_major.get(capability[0], "flashinfer_cutlass")
+    elif scheme.format is Format.NVFP4 and is_sm12x(capability):
+        theirs = "marlin"
     elif scheme.block and not scheme.weight_only and (is_sm12x(capability) or capability == (8, 9)):
         theirs = "cutlass" if is_sm12x(capability) and scheme.block[1] == 128 else "triton"
     elif scheme.format in FP8_FORMATS and not scheme.block and has_fp8(capability):
         theirs = "its scaled FP8 GEMM"
-    problem = deployment.linear_problem() or first_problem(selection.LINEAR)
+    problem = deployment.linear_problem() or selection.LINEAR.why_off()
     if not problem and scheme.block and scheme.ue8m0 and scheme.block[1] != 128:
         problem = "the plugin's kernel does not round activation scales to powers of two"
     if not problem and _explicit("SGLANG_OPT_MOE_QUANT_ONCE"):

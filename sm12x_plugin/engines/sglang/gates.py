@@ -5,7 +5,7 @@ import os
 
 from sm12x_plugin.checkpoint.formats import MX_FORMATS, Format
 from sm12x_plugin.checkpoint.model import Model
-from sm12x_plugin.common.capability import Capability
+from sm12x_plugin.common.capability import Capability, is_sm12x
 from sm12x_plugin.engines.sglang.launcher import Launch
 from sm12x_plugin.engines.sglang.log import log_once
 from sm12x_plugin.policy import gates
@@ -70,8 +70,6 @@ def check_moe_runners(launch: Launch) -> None:
 
 
 def _check_moe_runner(launch: Launch, field: str) -> None:
-    from sglang.srt.arg_groups.overrides import declare_resolution
-
     runner, flag = getattr(launch.resolved, field), f"--{field.replace('_', '-')}"
     refusal = _refusal(launch, f"{flag} {runner}", MOE_RUNNERS.get(runner))
     if refusal is None:
@@ -89,7 +87,7 @@ def _check_moe_runner(launch: Launch, field: str) -> None:
         raise ValueError(f"sm12x: {refusal}. SGLang has no other for {experts} experts. {remedy}")
     if asked_for:
         raise ValueError(f"sm12x: {refusal}. Use {flag} {other}.")
-    declare_resolution(launch.raw, "sm12x", **{field: other})
+    launch.declare(**{field: other})
     log_once(logging.INFO, f"gate: {other} replaces SGLang's default, because {refusal}")
 
 
@@ -105,6 +103,44 @@ def check_mxfp8_experts(launch: Launch) -> None:
             raise ValueError(f"sm12x: {refusal}. {_without_mx_kernel(problem)}")
         if launch.resolved.moe_runner_backend not in ("auto", "triton"):
             raise ValueError(f"sm12x: {refusal}. Use --moe-runner-backend triton.")
+
+
+def shape_refusal(runner: str, model: Model, capability: Capability, width: int) -> str | None:
+    """Why a runner of SGLang's rejects experts whose share on a rank is this wide."""
+    if model.experts is None or not is_sm12x(capability) or model.model_type == "gpt_oss":
+        return None  # GPT-OSS's own method pads its experts.
+    kind, hidden = model.experts.scheme.format, model.hidden or 0
+    if kind is Format.MXFP4 and runner == "flashinfer_mxfp4":
+        side = 128
+    elif kind is Format.NVFP4 and runner in ("auto", "flashinfer_cutlass"):
+        # It pads only those without a gate.
+        runner, side = "flashinfer_cutlass", 1 if "relu2" in model.experts.activation else 64
+    else:
+        return None
+    if hidden % side or width % side:
+        return f"{runner} needs experts in multiples of {side}, and a rank's are {hidden} x {width}"
+    return None
+
+
+def launch_shape_refusal(launch: Launch) -> str | None:
+    runner = launch.resolved.moe_runner_backend
+    return shape_refusal(runner, launch.model, launch.capability, launch.expert_width)
+
+
+def check_expert_shapes(launch: Launch) -> None:
+    """For the runner that the launch has ended on."""
+    flags, experts = launch.resolved, launch.model.experts
+    if refusal := launch_shape_refusal(launch):
+        raise ValueError(f"sm12x: {refusal}. Use --ep-size {flags.tp_size}.")
+    is_mxfp4 = (
+        experts and experts.scheme.format is Format.MXFP4 and launch.model.producer == "native"
+    )
+    on_triton = flags.moe_runner_backend == "triton" and is_sm12x(launch.capability)
+    if problem := is_mxfp4 and on_triton and launch.mx_problem():
+        raise ValueError(
+            "sm12x: SGLang's Triton kernel would read MXFP4 experts as FP8. Nor can the plugin's "
+            f"kernel run them: {problem}. Use --moe-runner-backend auto."
+        )
 
 
 def _without_mx_kernel(problem: str) -> str:

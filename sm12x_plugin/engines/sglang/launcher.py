@@ -1,35 +1,36 @@
 """What SGLang's launcher knows while it resolves its arguments, before any weights load."""
 
+import contextlib
 import functools
 import logging
+from collections.abc import Callable, Iterable
 from pathlib import Path
 from typing import Any
 
 from sm12x_plugin.checkpoint import files
 from sm12x_plugin.checkpoint.fields import CheckpointError
-from sm12x_plugin.checkpoint.formats import MX_FORMATS
+from sm12x_plugin.checkpoint.formats import MX_FORMATS, Format
 from sm12x_plugin.checkpoint.model import Model, describe
 from sm12x_plugin.common.capability import Capability
-from sm12x_plugin.engines.sglang import mx_loading, selection
+from sm12x_plugin.engines.hooks import Hook
+from sm12x_plugin.engines.sglang import compat, mx_loading, selection
 from sm12x_plugin.engines.sglang.log import log_once
+from sm12x_plugin.engines.sglang.registry import installer
 from sm12x_plugin.policy import ops
 from sm12x_plugin.policy.ops import Options
+
+# The steps at which we act, in their order. The last has SGLang's last word on its variables.
+MODEL_DEFAULTS = "model_hook:handle_model_specific_adjustments"
+FORMAT_DEFAULTS = "moe_hook:handle_moe_kernel_config"
+ENVIRONMENT = "serving_hook:handle_environment_variables"
 
 
 class Launch:
     """A `policy.switches.Build`."""
 
     def __init__(self, server_args: Any, options: Options) -> None:
-        from sglang.srt.arg_groups.model_override_base import resolving_view
-
-        self.raw, self.resolved, self.options = server_args, resolving_view(server_args), options
-
-    @classmethod
-    def if_enabled(cls, server_args: Any) -> "Launch | None":
-        """None too where there is no NVIDIA GPU to judge by."""
-        options = Options.if_enabled()
-        launch = options and cls(server_args, options)
-        return launch if launch and launch.cards else None
+        self.raw, self.options = server_args, options
+        self.resolved = compat.resolving_view(server_args)
 
     @functools.cached_property
     def cards(self) -> dict[Capability, str]:
@@ -51,17 +52,54 @@ class Launch:
 
     @functools.cached_property
     def model(self) -> Model:
-        config = self._model_config.hf_config.to_dict()
+        config = self._model_config
+        fields, modelopt = config.hf_config.to_dict(), None
+        if not fields.get("quantization_config"):
+            with contextlib.suppress(CheckpointError):  # SGLang has sources that we cannot read.
+                modelopt = files.modelopt_of(config.model_path)
         try:
-            return describe(config)
+            model = describe(fields, modelopt)
         except CheckpointError as error:
             log_once(logging.WARNING, f"no checks by format, as the config is unusual: {error}")
             return describe({"model_type": "unusual"})
+        # V4's experts are FP4 unless its config says otherwise, but SGLang looks at the weights.
+        is_v4 = model.is_v4 and model.producer == "native"
+        experts = model.experts
+        if (
+            is_v4
+            and experts
+            and experts.scheme.format is Format.MXFP4
+            and not config.is_fp4_experts
+        ):
+            return model._replace(experts=experts._replace(scheme=model.dense))
+        return model
+
+    @property
+    def dtype(self) -> Any:
+        return self._model_config.dtype
+
+    @property
+    def expert_width(self) -> int:
+        """A rank's share of each expert that it holds."""
+        flags, experts = self.resolved, self.model.experts
+        # An all-to-all backend means expert parallelism, which SGLang writes down only later.
+        whole = flags.tp_size if flags.moe_a2a_backend != "none" else flags.ep_size
+        return (
+            experts.inner // max(1, flags.tp_size // whole // flags.moe_dp_size) if experts else 0
+        )
+
+    @property
+    def attention_ranks(self) -> int:
+        flags = self.resolved
+        if getattr(flags, "enable_dp_attention", False):
+            return max(1, flags.tp_size // flags.dp_size)
+        return max(1, flags.tp_size // (getattr(flags, "attn_dp_size", None) or 1))
+
+    def declare(self, **fields: Any) -> None:
+        compat.declare_resolution(self.raw, "sm12x", **fields)
 
     def has_capable_deep_gemm(self) -> bool:
-        from sglang.srt.layers import deep_gemm_wrapper
-
-        return bool(deep_gemm_wrapper.DEEPGEMM_SCALE_UE8M0)
+        return bool(compat.DEEPGEMM_SCALE_UE8M0)
 
     def plugin_serves_wo_a(self) -> bool:
         if self.resolved.enable_deterministic_inference:
@@ -78,24 +116,43 @@ class Launch:
         for flag, used in (
             ("--enable-deterministic-inference", flags.enable_deterministic_inference),
             ("--enable-lora", flags.enable_lora or flags.lora_paths),
+            ("--enable-symm-mem", flags.enable_symm_mem),
             ("--moe-a2a-backend", flags.moe_a2a_backend != "none"),
         ):
             if used:
                 return f"it does not support {flag}"
+        if problem := ops.mx_size_problem(self.model.hidden or 0, self.expert_width):
+            return problem
         problems = (ops.problem("moe", capability, self.options) for capability in self.cards)
-        return next(filter(None, problems), None) or mx_loading.seam_problem()
+        return next(filter(None, problems), None) or installer.why_off(mx_loading.FEATURE)
 
     def stored_wo_a_dtype(self) -> str | None:
-        from sglang.srt.arg_groups import model_hook
-
         config = self._model_config
         # SGLang's own probe reads a header from the Hub, but needs an index file.
-        probe = getattr(model_hook, "_probe_wo_a_weight_dtype", lambda *_: None)
+        probe = getattr(compat.model_hook, "_probe_wo_a_weight_dtype", lambda *_: None)
         local = files.stored_dtype(Path(config.model_path), ".wo_a.weight")
         return local or probe(config, self.resolved.download_dir)
 
     @property
     def _model_config(self) -> Any:
-        from sglang.srt.arg_groups.model_override_base import model_config_of
+        return compat.model_config_of(self.raw)
 
-        return model_config_of(self.raw)
+
+Action = Callable[[Launch], None]
+
+
+def at_step(step: str, reason: str, *after: Action, before: Action | None = None) -> Hook:
+    """A hook on a step of the resolution. An action that stops the launch raises ValueError."""
+
+    def act(server_args: Any, actions: Iterable[Action]) -> None:
+        launch = Launch(server_args, Options.from_environment())
+        if launch.cards:  # Otherwise there is no NVIDIA GPU to judge by.
+            for action in actions:
+                action(launch)
+
+    def around(original: Callable[[Any], None], server_args: Any) -> None:
+        act(server_args, [before] if before else [])
+        original(server_args)
+        act(server_args, after)
+
+    return Hook(f"{compat.ARGUMENTS}.{step}", ("server_args",), around, reason)

@@ -9,7 +9,7 @@ import torch
 from sm12x_plugin.common.library import custom_op
 from sm12x_plugin.common.scales import SCALE_DTYPES
 from sm12x_plugin.engines.linear import try_linear
-from sm12x_plugin.engines.sglang import worker
+from sm12x_plugin.engines.sglang import compat, worker
 from sm12x_plugin.engines.sglang.log import log_once
 from sm12x_plugin.engines.sglang.peers import cutlass_takes
 from sm12x_plugin.engines.trust import Trust
@@ -26,12 +26,10 @@ wo_a_trust = Trust(log_once, ours="the plugin's kernels", theirs="plain torch")
 
 def in_place_of(stock: Linear, block: Sequence[int] | None, options: ops.Options) -> Linear:
     """What the dispatch returns: ours, or else `stock` itself, which callers know by identity."""
-    from sglang.srt.layers.quantization import fp8_utils
-
     if problem := _problem(stock, block, options):
         log_once(logging.INFO, f"SGLang's own kernel runs block-FP8 linear layers: {problem}")
         return stock
-    displaces_cutlass = stock is fp8_utils.cutlass_w8a8_block_fp8_linear_with_fallback
+    displaces_cutlass = stock is compat.cutlass_w8a8_block_fp8_linear_with_fallback
 
     def sm12x_block_fp8_linear(
         input: torch.Tensor,
@@ -55,14 +53,11 @@ def in_place_of(stock: Linear, block: Sequence[int] | None, options: ops.Options
 
 
 def _problem(stock: Linear, block: Sequence[int] | None, options: ops.Options) -> str | None:
-    from sglang.srt.environ import envs
-    from sglang.srt.runtime_context import get_exec
-
     if problem := ops.problem("linear", torch.cuda.get_device_capability(), options):
         return problem
-    if (backend := get_exec().kernel.fp8_gemm_runner_backend) != "auto":
+    if (backend := compat.get_exec().kernel.fp8_gemm_runner_backend) != "auto":
         return f"--fp8-gemm-backend {backend} was asked for"
-    if envs.SGLANG_OPT_MOE_QUANT_ONCE.get():
+    if compat.envs.SGLANG_OPT_MOE_QUANT_ONCE.get():
         return "SGLANG_OPT_MOE_QUANT_ONCE works only with SGLang's own"
     if getattr(stock, "keywords", {}).get("act_scale_ue8m0"):
         return "kernel does not round activation scales to powers of two"
@@ -82,10 +77,8 @@ def _block_linear(
     rival = Rival("sglang", "cutlass" if has_cutlass else "triton")
     if (out := try_linear(trust, call, call.natural_dtype, rival)) is not None:
         return out
-    from sglang.srt.layers.quantization import fp8_utils
-
-    cutlass = fp8_utils.cutlass_w8a8_block_fp8_linear_with_fallback
-    stock = cutlass if has_cutlass else fp8_utils.triton_w8a8_block_fp8_linear
+    cutlass = compat.cutlass_w8a8_block_fp8_linear_with_fallback
+    stock = cutlass if has_cutlass else compat.triton_w8a8_block_fp8_linear
     return stock(x, weight, block, weight_scale, x_scale, bias)
 
 

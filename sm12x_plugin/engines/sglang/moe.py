@@ -10,10 +10,12 @@ import torch
 
 from sm12x_plugin.checkpoint.formats import Format, Scheme
 from sm12x_plugin.common.arguments import parse_block_shape
+from sm12x_plugin.common.errors import UnsupportedError, UnsupportedValueError
 from sm12x_plugin.common.limits import MX_BLOCK
 from sm12x_plugin.common.scales import Quantization
-from sm12x_plugin.engines.sglang import worker
+from sm12x_plugin.engines.sglang import compat, worker
 from sm12x_plugin.engines.sglang.log import log_once
+from sm12x_plugin.engines.sglang.selection import HONOURED
 from sm12x_plugin.engines.trust import Trust, cannot_run_mx
 from sm12x_plugin.moe.execute import execute
 from sm12x_plugin.moe.layer import SILU_THEN_CLAMP, Activation, Batch, Layer
@@ -33,16 +35,6 @@ _FORMATS = {
     Quantization.STATIC: Format.FP8_STATIC,
 }
 
-# Any other argument, such as one that a later SGLang adds, has to be at its default.
-_HONOURED = frozenset({
-    "hidden_states", "w1", "w2", "topk_weights", "topk_ids", "inplace", "use_fp8_w8a8",
-    "per_channel_quant", "w1_scale", "w2_scale", "a1_scale", "a2_scale", "block_shape",
-    "w2_block_shape", "activation", "gemm1_alpha", "gemm1_limit", "swiglu_limit",
-    "gate_up_interleaved", "apply_router_weight_on_input", "routed_scaling_factor", "no_combine",
-    "no_combine_keep_router_weight",
-    # Only a promise that no id is -1. Ours are skipped either way.
-    "filter_expert",
-})  # fmt: skip
 _signature = functools.cache(inspect.signature)
 
 
@@ -54,10 +46,10 @@ def try_fused_experts(
         call = _bind(original, args, kwargs)
         x = call["hidden_states"]
         if problem := ops.problem("moe", worker.capability_of(x), options) or _problem(call):
-            raise ValueError(problem)
+            raise UnsupportedValueError(problem)
         layer, batch = _layer(call), _batch(call)
         validate(layer, batch, x if call["inplace"] else None)
-    except (TypeError, ValueError, KeyError, AttributeError, ImportError) as error:
+    except UnsupportedError as error:
         if _is_mx(_signature(original).bind(*args, **kwargs).arguments):
             raise cannot_run_mx(error) from error
         log_once(logging.WARNING, f"SGLang's own kernel runs this MoE layer: {error}")
@@ -85,46 +77,53 @@ def _is_mx(call: Call) -> bool:
 
 
 def _bind(original: Callable[..., Any], args: tuple[Any, ...], kwargs: Call) -> Call:
+    """An argument that we do not know, such as a later SGLang's, has to be at its default."""
     signature = _signature(original)
     bound = signature.bind(*args, **kwargs)
     for name, value in bound.arguments.items():
         default = signature.parameters[name].default
-        if name not in _HONOURED and not (type(value) is type(default) and value == default):
+        if name not in HONOURED and not (type(value) is type(default) and value == default):
             shown = name if isinstance(value, torch.Tensor) else f"{name}={value!r}"
-            raise ValueError(f"kernel does not support {shown}")
+            raise UnsupportedValueError(f"kernel does not support {shown}")
     bound.apply_defaults()
     return bound.arguments
 
 
 def _problem(call: Call) -> str | None:
-    from sglang.srt.distributed.device_communicators import pynccl_allocator
-
     if not call["use_fp8_w8a8"]:
         return "its weights are not FP8"
-    if call.get("w2_block_shape") not in (None, call["block_shape"]):
-        return "kernel does not support a w2_block_shape of its own"
+    if call.get("w2_block_shape") and not call["block_shape"]:
+        return "kernel does not support scale blocks for w2 alone"
     if call["no_combine"] and call["inplace"]:
         return "no_combine cannot be in place"
     allocates = not (call["inplace"] or call["no_combine"])
-    if allocates and pynccl_allocator.is_symmetric_memory_enabled():
+    if allocates and compat.is_symmetric_memory_enabled():
         return "kernel does not allocate its output in symmetric memory"
     return worker.determinism_problem()
 
 
 def _layer(call: Call) -> Layer:
-    factor = call["routed_scaling_factor"]
+    factor, block = (
+        call["routed_scaling_factor"],
+        parse_block_shape(call["block_shape"], _is_mx(call)),
+    )
+    down_block = parse_block_shape(call.get("w2_block_shape"), _is_mx(call))
+    # Under expert parallelism the ids are local, and -1 for the routes that other ranks serve.
+    spread = compat.get_parallel().moe_ep_size if call["filter_expert"] else 1
     return Layer(
         call["w1"],
         call["w2"],
         call["w1_scale"],
         call["w2_scale"],
-        block=parse_block_shape(call["block_shape"], mx=_is_mx(call)),
+        block=block,
         per_token=call["per_channel_quant"],
         a1_scale=call["a1_scale"],
         a2_scale=call["a2_scale"],
         activation=activation_of(call),
         weight_gate_up=call["apply_router_weight_on_input"],
         output_scale=None if call["no_combine"] or factor in (None, 1) else float(factor),
+        down_block=None if down_block == block else down_block,
+        global_experts=len(call["w2"]) * spread if spread > 1 else None,
     )
 
 
@@ -136,11 +135,13 @@ def activation_of(call: Call) -> Activation:
         plain = name == "silu_rounded" and swiglu_limit is None
         return parse_activation("silu" if plain else name, swiglu_limit, None, None)
     if name != "silu" or swiglu_limit is not None or gemm1_limit is None:
-        raise ValueError(f"kernel does not support this mix of limits and alpha for {name}")
+        raise UnsupportedValueError(
+            f"kernel does not support this mix of limits and alpha for {name}"
+        )
     if alpha is None:
         return parse_activation(name, gemm1_limit, None, None)._replace(name=SILU_THEN_CLAMP)
     if call["gate_up_interleaved"]:
-        raise ValueError("kernel does not support interleaved gate and up rows")
+        raise UnsupportedValueError("kernel does not support interleaved gate and up rows")
     return parse_activation(name, gemm1_limit, alpha, 1)
 
 

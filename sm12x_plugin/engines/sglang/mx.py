@@ -9,10 +9,11 @@ from typing import Any
 
 import torch
 
+from sm12x_plugin.common.errors import UnsupportedError
 from sm12x_plugin.common.limits import MX_BLOCK
+from sm12x_plugin.engines.sglang import compat, worker
 from sm12x_plugin.engines.sglang.log import log_once
 from sm12x_plugin.engines.sglang.moe import activation_of
-from sm12x_plugin.engines.sglang.mx_loading import seam_problem
 from sm12x_plugin.policy import ops
 
 
@@ -24,32 +25,28 @@ def takes(layer: Any, options: ops.Options) -> bool:
 
 
 def _problem(config: Any, options: ops.Options) -> str | None:
-    from sglang.srt.layers.moe.utils import get_moe_a2a_backend, get_moe_runner_backend
-
     if problem := ops.problem("moe", torch.cuda.get_device_capability(), options):
         return problem
-    if (runner := get_moe_runner_backend().value) not in ("auto", "triton"):
+    if (runner := compat.get_moe_runner_backend().value) not in ("auto", "triton"):
         return f"the plugin serves only the Triton runner, not {runner}"
-    if not get_moe_a2a_backend().is_none():
+    if not compat.get_moe_a2a_backend().is_none():
         return "kernel does not support an all-to-all backend"
     if not config.is_gated:
         return "kernel does not support an activation without a gate"
     try:
         activation_of(vars(config) | {"gemm1_limit": config.gemm1_clamp_limit})
-    except (TypeError, ValueError) as error:
+    except UnsupportedError as error:
         return str(error)
     sizes = config.hidden_size, config.intermediate_size_per_partition
-    return ops.mx_size_problem(*sizes) or seam_problem()
+    return ops.mx_size_problem(*sizes) or worker.determinism_problem()
 
 
 def quant_info(
     w13: torch.Tensor, w2: torch.Tensor, w13_scale: torch.Tensor, w2_scale: torch.Tensor
 ) -> Any:
-    from sglang.srt.layers.moe.moe_runner.triton import TritonMoeQuantInfo
-
     if w13.dtype == torch.int8:
         w13, w2 = w13.view(torch.uint8), w2.view(torch.uint8)
-    return TritonMoeQuantInfo(
+    return compat.TritonMoeQuantInfo(
         w13_weight=w13,
         w2_weight=w2,
         use_fp8_w8a8=True,

@@ -4,11 +4,12 @@ from collections.abc import Callable
 from typing import Any
 
 from sm12x_plugin.checkpoint.model import Model
-from sm12x_plugin.engines.hooks import Hook, first_problem
-from sm12x_plugin.engines.sglang import selection
+from sm12x_plugin.engines.feature import Feature
+from sm12x_plugin.engines.hooks import Hook
+from sm12x_plugin.engines.sglang import compat, selection
 from sm12x_plugin.policy.ops import Options
 
-_METHOD = "sglang.srt.layers.quantization.fp8:Fp8MoEMethod"
+_METHOD = f"{compat.LAYERS}.quantization.fp8:Fp8MoEMethod"
 
 
 def _holds_mx(method: Any) -> bool:
@@ -22,13 +23,12 @@ def _holds_mx(method: Any) -> bool:
 def _create_weights(
     original: Callable[..., Any], self: Any, layer: Any, *args: Any, **kwargs: Any
 ) -> Any:
-    options = Options.if_enabled()
-    if options and _holds_mx(self) and not kwargs.get("with_bias"):
+    if _holds_mx(self) and not kwargs.get("with_bias"):
         import torch
 
         from sm12x_plugin.engines.sglang import mx
 
-        self.on_sm12x_kernels = mx.takes(layer, options)
+        self.on_sm12x_kernels = mx.takes(layer, Options.from_environment())
         if self.on_sm12x_kernels and self.is_fp4_expert:
             # SGLang's own choice is float32, which would add a sixth to the layer's memory.
             kwargs["fp4_scale_dtype"] = torch.float8_e8m0fnu
@@ -55,20 +55,21 @@ def producer_problem(model: Model) -> str | None:
     return f"SGLang loads {model.producer} checkpoints by a path that the plugin does not take"
 
 
-def seam_problem() -> str | None:
-    """A layer is taken only if every hook on its way to the kernels is in."""
-    return first_problem(*HOOKS, selection.MOE)
-
-
-HOOKS = tuple(
-    Hook(f"{_METHOD}.{method}", ("self", "layer"), around, reason)
-    for method, around, reason in (
-        ("create_weights", _create_weights, "MX experts are offered to the plugin's kernels"),
-        (
-            "process_weights_after_loading_block_quant",
-            _process_weights,
-            "MX experts stay as loaded",
-        ),
-        ("get_triton_quant_info", _quant_info, "MX experts reach the plugin's kernels"),
-    )
+FEATURE = Feature(
+    compat.ENGINE,
+    "MXFP4 and MXFP8 experts",
+    tuple(
+        Hook(f"{_METHOD}.{method}", ("self", "layer"), around, reason, borrows_name=True)
+        for method, around, reason in (
+            ("create_weights", _create_weights, "MX experts are offered to the plugin's kernels"),
+            (
+                "process_weights_after_loading_block_quant",
+                _process_weights,
+                "MX experts stay as loaded",
+            ),
+            ("get_triton_quant_info", _quant_info, "MX experts reach the plugin's kernels"),
+        )
+    ),
+    needs=tuple(compat.MX_EXPERTS),
+    builds_on=selection.EXPERTS,
 )

@@ -6,6 +6,7 @@ from typing import Any
 
 import torch
 
+from sm12x_plugin.engines.sglang import compat
 from sm12x_plugin.engines.stand_in import EXPERTS_PREFIX, expert_tensors
 from sm12x_plugin.linear.call import Call
 from sm12x_plugin.moe.layer import Batch, Layer
@@ -14,11 +15,8 @@ _until_exit = contextlib.ExitStack()
 
 
 def resolve(folder: Path, *flags: str) -> Any:
-    from sglang.srt.plugins import load_plugins
-    from sglang.srt.server_args import prepare_server_args
-
-    load_plugins()
-    server_args = prepare_server_args(["--model-path", str(folder), *flags])
+    compat.load_plugins()
+    server_args = compat.prepare_server_args(["--model-path", str(folder), *flags])
     server_args.resolve_once()
     return server_args
 
@@ -26,42 +24,32 @@ def resolve(folder: Path, *flags: str) -> Any:
 def become_scheduler(folder: Path, *flags: str) -> None:
     """SGLang's settings are the process's, and the last that were published hold."""
     # A scheduler has imported the layers by the time that it loads plugins.
-    import sglang.srt.layers.moe.moe_runner.triton_utils.fused_moe
-    import sglang.srt.layers.quantization  # noqa: F401
-    from sglang.srt.layers.moe.utils import initialize_moe_config
-    from sglang.srt.layers.quantization import fp4_utils, fp8_utils
-    from sglang.srt.runtime_context import get_parallel, publish
-
+    for module in ("fused_moe", "quantization"):
+        compat.ENGINE.load(module)
     _until_exit.close()
-    publish(resolve(folder, *flags), role="scheduler")
+    # The model's own weights are never loaded, so they need not fit.
+    compat.publish(resolve(folder, "--mem-fraction-static", "0.5", *flags), role="scheduler")
     # One rank has no group. SGLang's kernel asks for it, for symmetric memory that is off.
-    _until_exit.enter_context(get_parallel().override(tp_group=None))
-    initialize_moe_config()
-    fp8_utils.initialize_fp8_gemm_config()
-    fp4_utils.initialize_fp4_gemm_config()
+    _until_exit.enter_context(compat.get_parallel().override(tp_group=None))
+    compat.initialize_moe_config()
+    compat.initialize_fp8_gemm_config()
+    compat.initialize_fp4_gemm_config()
 
 
 def quantization_of(folder: Path) -> Any:
-    from sglang.srt.configs.load_config import LoadConfig
-    from sglang.srt.configs.model_config import ModelConfig
-    from sglang.srt.model_loader.loader import _get_quantization_config
-
-    return _get_quantization_config(ModelConfig(str(folder)), LoadConfig())
+    return compat._get_quantization_config(compat.ModelConfig(str(folder)), compat.LoadConfig())
 
 
 def load_experts(
     quantization: Any, whole: Layer, top_k: int, rank: int = 0, ranks: int = 1, **options: Any
 ) -> Any:
-    from sglang.srt.layers.moe.fused_moe_triton import FusedMoE
-    from sglang.srt.runtime_context import get_parallel
-
     parallel = dict(moe_ep_size=1, moe_ep_rank=0)
     for group in ("tp", "attn_tp", "moe_tp"):
         parallel |= {f"{group}_size": ranks, f"{group}_rank": rank}
     count, _, hidden, inner, *_ = whole.shape(top_k)
-    with get_parallel().override(**parallel):
+    with compat.get_parallel().override(**parallel):
         with whole.w2.device:
-            module = FusedMoE(
+            module = compat.FusedMoE(
                 num_experts=count,
                 hidden_size=hidden,
                 intermediate_size=inner,
@@ -80,20 +68,17 @@ def load_experts(
 
 
 def forward(module: Any, batch: Batch) -> torch.Tensor:
-    from sglang.srt.layers.moe.token_dispatcher.standard import StandardDispatchOutput
-    from sglang.srt.layers.moe.topk import StandardTopKOutput
-
-    routing = StandardTopKOutput(batch.topk_weights, batch.topk_ids, None)
+    routing = compat.StandardTopKOutput(batch.topk_weights, batch.topk_ids, None)
     # Some runners empty the tensor that they are given, to free it early.
     x = batch.x.clone() if module.moe_runner_config.inplace else batch.x.detach()
-    return module.quant_method.apply(module, StandardDispatchOutput(x, None, routing)).hidden_states
+    return module.quant_method.apply(
+        module, compat.StandardDispatchOutput(x, None, routing)
+    ).hidden_states
 
 
 def load_linear(quantization: Any, call: Call) -> Any:
-    from sglang.srt.layers.linear import ReplicatedLinear
-
     with call.weight.device:
-        module = ReplicatedLinear(
+        module = compat.ReplicatedLinear(
             call.shape.k,
             call.shape.n,
             bias=False,

@@ -5,10 +5,13 @@ from collections.abc import Callable
 from typing import Any
 
 from sm12x_plugin import __version__
-from sm12x_plugin.engines import flag
+from sm12x_plugin.common import settings
+from sm12x_plugin.engines import flag, toolkit
+from sm12x_plugin.engines.feature import Feature
 from sm12x_plugin.engines.hooks import Hook
-from sm12x_plugin.engines.sglang import all_hooks, registry
+from sm12x_plugin.engines.sglang import compat
 from sm12x_plugin.engines.sglang.log import log_once
+from sm12x_plugin.engines.sglang.registry import installer
 from sm12x_plugin.policy.ops import Options
 
 
@@ -19,29 +22,34 @@ def _add_flag(original: Callable[..., Any], parser: Any, *args: Any, **kwargs: A
 
 
 def _announce(original: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
-    if Options.if_enabled() is not None:
-        log_once(logging.INFO, f"plugin {__version__} is enabled")
-        registry.report_hooks_that_did_not_take(*all_hooks())
+    Options.from_environment()  # A bad value is to stop the launcher, not a scheduler.
+    log_once(logging.INFO, f"plugin {__version__} is enabled")
+    installer.report()
+    toolkit.report(log_once)
     return original(*args, **kwargs)
 
 
-HOOKS = (
-    Hook(
-        "sglang.srt.server_args:ServerArgs.add_cli_args",
-        ("parser",),
-        _add_flag,
-        "adds --plugin",
-    ),
-    Hook(
-        "sglang.srt.arg_groups.pipeline:run_resolution_pipeline",
-        ("server_args",),
-        _announce,
-        "checks the other hooks in the launcher",
-    ),
-    Hook(
-        "sglang.srt.layers.quantization.fp8_utils:initialize_fp8_gemm_config",
-        (),
-        _announce,
-        "checks the other hooks in each scheduler",
+_FLAG = "sglang.srt.server_args:ServerArgs.add_cli_args"
+FLAG = Feature(
+    compat.ENGINE,
+    f"--plugin, for which {settings.PLUGIN}=1 can stand in",
+    (Hook(_FLAG, ("parser",), _add_flag, "adds --plugin"),),
+)
+REPORT = Feature(
+    compat.ENGINE,
+    "the start-up report",
+    (
+        Hook(
+            f"{compat.ARGUMENTS}.pipeline:run_resolution_pipeline",
+            ("server_args",),
+            _announce,
+            "checks the other hooks in the launcher",
+        ),
+        Hook(
+            f"{compat.LAYERS}.quantization.fp8_utils:initialize_fp8_gemm_config",
+            (),
+            _announce,
+            "checks the other hooks in each scheduler",
+        ),
     ),
 )

@@ -3,6 +3,7 @@
 import torch
 
 from sm12x_plugin.common.capability import Capability
+from sm12x_plugin.engines.sglang import compat
 
 
 def capability_of(tensor: torch.Tensor) -> Capability:
@@ -10,8 +11,6 @@ def capability_of(tensor: torch.Tensor) -> Capability:
 
 
 def determinism_problem() -> str | None:
-    from sglang.srt.batch_invariant_ops import is_batch_invariant_mode_enabled
-
-    if is_batch_invariant_mode_enabled():
+    if compat.is_batch_invariant_mode_enabled():
         return "deterministic inference is on, and the order of a sum depends on the batch size"
     return None

@@ -1,26 +1,25 @@
 """The GPU of this worker. vLLM's own checks look at the first one, whichever worker asks."""
 
 from sm12x_plugin.common.capability import Capability
+from sm12x_plugin.engines.vllm import compat
 
 
 def own_capability(index: int | None = None) -> Capability:
     """CUDA is asked once it is up, because NVML may number mixed cards differently."""
     import torch
-    from vllm.platforms import current_platform
 
     if torch.cuda.is_initialized():
         return torch.cuda.get_device_capability(index)
-    major, minor = current_platform.get_device_capability(index or 0)
+    major, minor = compat.current_platform.get_device_capability(index or 0)
     return major, minor
 
 
 def own_name() -> str:
     import torch
-    from vllm.platforms import current_platform
 
     if torch.cuda.is_initialized():
         return torch.cuda.get_device_name()
-    return current_platform.get_device_name()
+    return compat.current_platform.get_device_name()
 
 
 def capability_asked_about(compute_capability: int | None) -> Capability:

@@ -4,14 +4,13 @@ import logging
 from typing import Any
 
 import torch
-import vllm.model_executor.layers.fused_moe.modular_kernel as mk
-from vllm.model_executor.layers.fused_moe.topk_weight_and_reduce import TopKWeightAndReduceNoOP
 
 from sm12x_plugin.common.arguments import parse_block_shape
+from sm12x_plugin.common.errors import UnsupportedError, UnsupportedValueError
 from sm12x_plugin.common.launch import ceil_div
 from sm12x_plugin.common.limits import MX_BLOCK
 from sm12x_plugin.engines.trust import Trust, cannot_run_mx
-from sm12x_plugin.engines.vllm import support
+from sm12x_plugin.engines.vllm import compat, support
 from sm12x_plugin.engines.vllm.fallback import apply_stock
 from sm12x_plugin.engines.vllm.log import log_once
 from sm12x_plugin.moe.execute import execute
@@ -22,7 +21,7 @@ from sm12x_plugin.moe.validate import validate
 trust = Trust(log_once, ours="Sm12xExperts", theirs="vLLM's TritonExperts")
 
 
-class Sm12xExperts(mk.FusedMoEExpertsModular):
+class Sm12xExperts(compat.FusedMoEExpertsModular):
     """Reads the layer's own weights and scales at each call, so that vLLM may move or reload them.
 
     The first call, in vLLM's profiling run, compiles and checks every kernel variant.
@@ -34,7 +33,7 @@ class Sm12xExperts(mk.FusedMoEExpertsModular):
     ) -> tuple[bool, str | None]:
         if problem := support.layer_problem(moe_config):
             return False, problem
-        supported, reason = mk.FusedMoEExperts.is_supported_config(
+        supported, reason = compat.FusedMoEExperts.is_supported_config(
             cls, moe_config, weight_key, activation_key, activation_format
         )
         if supported and (slower := support.tuning_problem(moe_config, weight_key, activation_key)):
@@ -43,7 +42,7 @@ class Sm12xExperts(mk.FusedMoEExpertsModular):
 
     @staticmethod
     def activation_format() -> Any:
-        return mk.FusedMoEActivationFormat.Standard
+        return compat.FusedMoEActivationFormat.Standard
 
     @staticmethod
     def _supports_current_device() -> bool:
@@ -70,12 +69,27 @@ class Sm12xExperts(mk.FusedMoEExpertsModular):
             or moe_parallel_config.use_ag_rs_all2all_kernels
         )
 
+    @staticmethod
+    def prepare_mxfp4_weights(
+        layer: Any,
+        w13_weight: torch.Tensor,
+        w2_weight: torch.Tensor,
+        w13_weight_scale: torch.Tensor,
+        w2_weight_scale: torch.Tensor,
+        w13_bias: torch.Tensor | None,
+        w2_bias: torch.Tensor | None,
+        activation_key: Any,
+    ) -> tuple[torch.Tensor | None, ...]:
+        """They stay as the checkpoint has them."""
+        tensors = w13_weight, w2_weight, w13_weight_scale, w2_weight_scale
+        return *(tensor.data for tensor in tensors), w13_bias, w2_bias
+
     @property
     def expects_unquantized_inputs(self) -> bool:
         return True
 
     def finalize_weight_and_reduce_impl(self) -> Any:
-        return TopKWeightAndReduceNoOP()
+        return compat.TopKWeightAndReduceNoOP()
 
     def workspace_shapes(
         self,
@@ -116,7 +130,7 @@ class Sm12xExperts(mk.FusedMoEExpertsModular):
         try:
             layer = self._layer(w1, w2, activation, expert_map, a2_scale)
             validate(layer, batch, output)
-        except (TypeError, ValueError) as error:
+        except UnsupportedError as error:
             if self._block == MX_BLOCK:
                 raise cannot_run_mx(error) from error
             log_once(logging.WARNING, f"vLLM's TritonExperts runs this FP8 MoE layer: {error}")
@@ -154,10 +168,10 @@ class Sm12xExperts(mk.FusedMoEExpertsModular):
         expert_map: torch.Tensor | None,
         a2_scale: torch.Tensor | None,
     ) -> Layer:
-        """Raises ValueError for what vLLM attached to the layer after it had chosen this class."""
+        """Raises for what vLLM attached to the layer after it had chosen this class."""
         for name in ("w1_bias", "w2_bias", "w1_zp", "w2_zp", "post_gemm2_hook"):
             if getattr(self, name, None) is not None:
-                raise ValueError(f"kernel does not support {name}")
+                raise UnsupportedValueError(f"kernel does not support {name}")
         return Layer(
             w13,
             w2,

@@ -6,13 +6,13 @@ It is the one kernel of vLLM's that takes the weights as they were loaded, in ev
 from typing import Any
 
 import torch
-from vllm.model_executor.layers.fused_moe.experts.triton_moe import TritonExperts
-from vllm.model_executor.layers.fused_moe.utils import moe_kernel_quantize_input
+
+from sm12x_plugin.engines.vllm import compat
 
 
 def apply_stock(experts: Any, *, hidden_states: torch.Tensor, **call: Any) -> None:
     """`call` has the rest of `apply`'s arguments, but no workspaces and no input scale."""
-    stock = TritonExperts(moe_config=experts.moe_config, quant_config=experts.quant_config)
+    stock = compat.TritonExperts(moe_config=experts.moe_config, quant_config=experts.quant_config)
     stock.post_gemm2_hook = getattr(experts, "post_gemm2_hook", None)
     local_experts, *sizes = stock.moe_problem_size(
         hidden_states, call["w1"], call["w2"], call["topk_ids"]
@@ -22,7 +22,7 @@ def apply_stock(experts: Any, *, hidden_states: torch.Tensor, **call: Any) -> No
     )
     # A padding row may hold anything, which must not reach a tensor-wide scale.
     padding = (call["topk_ids"] < 0).all(dim=1, keepdim=True)
-    values, scales = moe_kernel_quantize_input(
+    values, scales = compat.moe_kernel_quantize_input(
         hidden_states.masked_fill(padding, 0),
         stock.a1_scale,
         quant_dtype=stock.quant_dtype,

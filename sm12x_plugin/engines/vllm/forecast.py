@@ -7,16 +7,15 @@ from packaging.version import Version
 from sm12x_plugin.checkpoint.formats import MX_FORMATS, Format
 from sm12x_plugin.checkpoint.model import Experts
 from sm12x_plugin.common.capability import is_sm12x
-from sm12x_plugin.engines import hooks
-from sm12x_plugin.engines.vllm import all_hooks, gates, mx, selection, stock
+from sm12x_plugin.engines import toolkit
+from sm12x_plugin.engines.vllm import compat, features, gates, mx, selection, stock
 from sm12x_plugin.engines.vllm.stock import Stock
 from sm12x_plugin.policy import ops
-from sm12x_plugin.policy.deployment import NONE, OURS, Deployment, Pick, Setting, Trap
+from sm12x_plugin.policy.deployment import NONE, OURS, UNQUANTIZED, Deployment, Pick, Setting, Trap
 from sm12x_plugin.policy.rivals import Rival
 
-__all__ = ["all_hooks"]
-
-NAME, PACKAGE, SUPPORTED = "vLLM", "vllm", ">=0.31,<0.36"
+ENGINE, FEATURES = compat.ENGINE, features.ALL
+NAME, PACKAGE = ENGINE.title, ENGINE.package
 ALLOW_LIST = "VLLM_PLUGINS"
 
 
@@ -34,7 +33,8 @@ def refines_blocks(deployment: Deployment) -> bool:
 
 def picks(deployment: Deployment) -> list[Pick]:
     experts = deployment.model.experts
-    return [*([_experts(deployment, experts)] if experts else []), _dense(deployment)]
+    dense = [_dense(each)._replace(layer=name) for name, each in deployment.by_dense_format()]
+    return [*([_experts(deployment, experts)] if experts else []), *dense]
 
 
 def settings(deployment: Deployment) -> list[Setting]:
@@ -79,12 +79,13 @@ def traps(deployment: Deployment) -> Iterator[Trap]:
     if (
         model.has_indexer
         and is_sm12x(deployment.capability)
-        and (deployment.software.nvcc or (0, 0)) < (12, 9)
+        and (deployment.software.with_plugin().nvcc or (0, 0)) < toolkit.OLDEST
     ):
         yield Trap(
             "indexer-needs-nvcc",
             "This model's sparse attention calls DeepGEMM, which compiles with nvcc 12.9 or later.",
-            "Install that CUDA toolkit, and point CUDA_HOME at it.",
+            deployment.software.toolkit_remedy
+            or "Install that CUDA toolkit, and point CUDA_HOME at it.",
         )
 
 
@@ -93,8 +94,13 @@ def _remedy(pick: Pick, flag: str) -> str:
 
 
 def _experts(deployment: Deployment, experts: Experts) -> Pick:
-    theirs = Stock(deployment).experts(experts)
+    # The plugin may bring vLLM a compiler, and with it other kernels.
+    without, theirs = (
+        Stock(each).experts(experts) for each in (deployment, deployment.with_plugin())
+    )
     problem = deployment.moe_problem(experts)
+    if theirs == UNQUANTIZED:
+        problem = "vLLM calls the experts' matrices w1, w2 and w3, which the config's targets miss"
     if experts.scheme.format in MX_FORMATS:
         native = theirs if theirs in (stock.CUTLASS, stock.DEEP_GEMM, stock.FLASHINFER) else None
         problem = problem or ops.native_mx_problem(native, deployment.options)
@@ -102,34 +108,38 @@ def _experts(deployment: Deployment, experts: Experts) -> Pick:
             problem = problem or ops.emulated_mx_problem(
                 deployment.capability, triton, deployment.options
             )
-        problem = problem or hooks.first_problem(*mx.HOOKS)
+        problem = (
+            problem or (mx.MXFP4 if experts.scheme.format is Format.MXFP4 else mx.MXFP8).why_off()
+        )
     else:
-        problem = problem or hooks.first_problem(*selection.hooks())
+        problem = problem or selection.EXPERTS.why_off()
     problem = problem or Rival(PACKAGE, "auto").forecast(deployment, experts, fuses_shared=False)
     if problem or theirs == NONE:
-        return Pick("moe", theirs, theirs, problem or "a rank's share splits a scale block")
-    return Pick("moe", theirs, OURS, deployment.moe_reason(experts))
+        return Pick("moe", without, theirs, problem or "a rank's share splits a scale block")
+    return Pick("moe", without, OURS, deployment.moe_reason(experts))
 
 
 def _dense(deployment: Deployment) -> Pick:
-    scheme, name = deployment.model.dense, "FlashInferMxFp4LinearKernel"
-    theirs = Stock(deployment).dense(scheme)
+    scheme, name = stock.as_loaded(deployment.model), "FlashInferMxFp4LinearKernel"
+    without, theirs = (Stock(each).dense(scheme) for each in (deployment, deployment.with_plugin()))
+    if scheme != deployment.model.dense:
+        return Pick("dense", without, theirs, f"vLLM loads these layers as {scheme}")
     if theirs == stock.FLASHINFER and scheme.format is Format.MXFP4:
         refusal = gates.KERNELS[name].refusal(name, deployment.capability, ask_flashinfer=False)
         if refusal:
-            if not gates.MXFP4.still_needed():
+            if not gates.MXFP4.hooks[0].still_needed():
                 return Pick("dense", stock.MARLIN, stock.MARLIN, "this vLLM has the gate itself")
-            return Pick("dense", theirs, stock.MARLIN, refusal)
+            return Pick("dense", without, stock.MARLIN, refusal)
     if (
         theirs == stock.FLASHINFER
         and scheme.format is Format.FP8_STATIC
         and is_sm12x(deployment.capability)
     ):
-        return Pick("dense", theirs, theirs, "kept on its CUTLASS backend, away from cuBLASLt")
+        return Pick("dense", without, theirs, "kept on its CUTLASS backend, away from cuBLASLt")
     native = theirs if theirs == stock.DEEP_GEMM and scheme.ue8m0 else stock.CUTLASS
-    problem = deployment.linear_problem() or hooks.first_problem(selection.LINEAR)
+    problem = deployment.linear_problem() or selection.LINEAR.why_off()
     if not problem and scheme.block and scheme.block[0] != scheme.block[1]:
         problem = "vLLM groups the input by a block's rows, not its columns"
     return Pick(
-        "dense", theirs, theirs if problem else OURS, problem or deployment.linear_reason(native)
+        "dense", without, theirs if problem else OURS, problem or deployment.linear_reason(native)
     )

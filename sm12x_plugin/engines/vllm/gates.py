@@ -7,13 +7,12 @@ from typing import Any
 
 from sm12x_plugin.common.capability import is_sm12x
 from sm12x_plugin.engines import source
+from sm12x_plugin.engines.feature import Feature
 from sm12x_plugin.engines.hooks import Hook
-from sm12x_plugin.engines.vllm import card
+from sm12x_plugin.engines.vllm import card, compat
 from sm12x_plugin.engines.vllm.log import log_once
-from sm12x_plugin.engines.vllm.switch import current_options, was_enabled
 from sm12x_plugin.policy import gates
 
-LINEAR = "vllm.model_executor.kernels.linear"
 _BMM_PARAMETERS = ("A", "B", "A_scale", "B_scale", "dtype", "out", "backend")
 
 KERNELS = {
@@ -31,7 +30,7 @@ def _narrow(
     name: str, original: Callable[..., Any], cls: type, compute_capability: int | None = None
 ) -> tuple[bool, str | None]:
     supported, reason = original(cls, compute_capability)
-    if not supported or current_options() is None:
+    if not supported:
         return supported, reason
     if refusal := KERNELS[name].refusal(name, card.capability_asked_about(compute_capability)):
         log_once(logging.INFO, f"gate: {refusal}")
@@ -39,9 +38,9 @@ def _narrow(
     return supported, reason
 
 
-def _gate(module: str, name: str, reason: str, has_fault: Callable[[str], bool]) -> Hook:
-    kernel = f"{LINEAR}.{module}:{name}"
-    return Hook(
+def _gate(module: str, name: str, reason: str, has_fault: Callable[[str], bool]) -> Feature:
+    kernel = f"{compat.LINEAR_KERNELS}.{module}:{name}"
+    hook = Hook(
         f"{kernel}.is_supported",
         ("cls", "compute_capability"),
         functools.partial(_narrow, name),
@@ -49,6 +48,7 @@ def _gate(module: str, name: str, reason: str, has_fault: Callable[[str], bool])
         # A kernel that is not where it was may well have taken its fault along.
         lambda: source.definition(f"{kernel}.is_supported") is None or has_fault(kernel),
     )
+    return Feature(compat.ENGINE, f"the gate on {name}", (hook,))
 
 
 def _checks_no_capability(kernel: str) -> bool:
@@ -63,7 +63,7 @@ def _sends_sm12x_to_cute_dsl(kernel: str) -> bool:
 def _refuse_forced(original: Callable[..., Any], backend: str, kernels: list[type]) -> list[type]:
     """vLLM would fail too, once the gates had spoken, but with no word of the card or a remedy."""
     forced = original(backend, kernels)
-    if current_options() is None or not forced or any(k.__name__ not in KERNELS for k in forced):
+    if not forced or any(k.__name__ not in KERNELS for k in forced):
         return forced
     capability = card.own_capability()
     refusals = [KERNELS[k.__name__].refusal(k.__name__, capability) for k in forced]
@@ -80,7 +80,7 @@ def _keep_on_cutlass(original: Callable[..., Any], *args: Any, **kwargs: Any) ->
     import torch
 
     call = dict(zip(_BMM_PARAMETERS, args, strict=False), **kwargs)
-    if call.get("backend") != "auto" or not was_enabled():
+    if call.get("backend") != "auto":
         return original(*args, **kwargs)
     # CUTLASS takes neither e5m2 nor a bias.
     fits = call["A"].dtype == call["B"].dtype == torch.float8_e4m3fn and call.get("bias") is None
@@ -100,35 +100,54 @@ def _lets_flashinfer_choose() -> bool:
     )
 
 
+def _whole_blocks_only(original: Callable[..., Any], cls: type, config: Any) -> Any:
+    refusal = gates.cutlass_block_fp8_refusal(config.weight_shape, card.own_capability())
+    return (False, refusal) if refusal else original(cls, config)
+
+
 _UNCHECKED = "{} NVFP4 GEMM is accepted on every card"
+_CUTLASS = f"{compat.LINEAR_KERNELS}.scaled_mm.cutlass:CutlassFp8BlockScaledMMKernel.can_implement"
+
+NVFP4 = tuple(
+    _gate(f"nvfp4.{module}", name, _UNCHECKED.format(whose), _checks_no_capability)
+    for module, name, whose in (
+        ("flashinfer", "FlashInferTrtllmNvFp4LinearKernel", "TensorRT-LLM's"),
+        ("flashinfer", "FlashInferCudnnNvFp4LinearKernel", "cuDNN's"),
+        ("fbgemm", "FbgemmNvFp4LinearKernel", "FBGEMM's"),
+    )
+)
 MXFP4 = _gate(
     "mxfp4.flashinfer",
     "FlashInferMxFp4LinearKernel",
     "FlashInfer's MXFP4 GEMM is picked on sm_12x, where FlashInfer rejects the call",
     _sends_sm12x_to_cute_dsl,
 )
-HOOKS = (
-    *(
-        _gate(f"nvfp4.{module}", name, _UNCHECKED.format(whose), _checks_no_capability)
-        for module, name, whose in (
-            ("flashinfer", "FlashInferTrtllmNvFp4LinearKernel", "TensorRT-LLM's"),
-            ("flashinfer", "FlashInferCudnnNvFp4LinearKernel", "cuDNN's"),
-            ("fbgemm", "FbgemmNvFp4LinearKernel", "FBGEMM's"),
-        )
-    ),
+_FORCED = Hook(
+    f"{compat.LINEAR_KERNELS}:_filter_kernels_by_backend",
+    ("backend", "kernels"),
+    _refuse_forced,
+    "a --linear-backend that the card cannot run is refused, naming one that it can",
+)
+_SHAPES = Hook(
+    _CUTLASS,
+    ("cls", "config"),
+    _whole_blocks_only,
+    "CUTLASS is picked for block-FP8 shapes that it rejects on sm_12x",
+    releases="<0.36",
+)
+_CUBLAS = Hook(
+    # The name that vLLM imports. The function reads its own attributes under its first name.
+    "flashinfer:bmm_fp8",
+    _BMM_PARAMETERS,
+    _keep_on_cutlass,
+    "FlashInfer may tune its FP8 GEMM onto cuBLASLt, which has failed on sm_120",
+    _lets_flashinfer_choose,
+)
+CUBLAS = Feature(compat.ENGINE, "the gate on cuBLASLt", (_CUBLAS,))
+FEATURES = (
+    *NVFP4,
     MXFP4,
-    Hook(
-        f"{LINEAR}:_filter_kernels_by_backend",
-        ("backend", "kernels"),
-        _refuse_forced,
-        "a --linear-backend that the card cannot run is refused, naming one that it can",
-    ),
-    Hook(
-        # The name that vLLM imports. The function reads its own attributes under its first name.
-        "flashinfer:bmm_fp8",
-        _BMM_PARAMETERS,
-        _keep_on_cutlass,
-        "FlashInfer may tune its FP8 GEMM onto cuBLASLt, which has failed on sm_120",
-        _lets_flashinfer_choose,
-    ),
+    Feature(compat.ENGINE, "the gate on --linear-backend", (_FORCED,)),
+    Feature(compat.ENGINE, "the gate on CUTLASS's shapes", (_SHAPES,), ("Fp8LinearLayerConfig",)),
+    CUBLAS,
 )

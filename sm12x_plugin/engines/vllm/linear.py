@@ -1,31 +1,21 @@
 """The kernel class through which vLLM runs a block-FP8 linear layer on our kernels."""
 
-import inspect
 from typing import Any
 
 import torch
-from vllm import _custom_ops, envs
-from vllm.config import get_current_vllm_config_or_none
-from vllm.model_executor.kernels.linear import (
-    CutlassFp8BlockScaledMMKernel,
-    DeepGemmFp8BlockScaledMMKernel,
-    Fp8BlockScaledMMLinearKernel,
-    is_supported_and_can_implement_kernel,
-)
-from vllm.model_executor.layers.quantization.utils.fp8_utils import w8a8_triton_block_scaled_mm
-from vllm.model_executor.utils import replace_parameter
 
 from sm12x_plugin.common.arguments import ACTIVATION_DTYPES
 from sm12x_plugin.common.library import custom_op
 from sm12x_plugin.common.scales import UE8M0_DTYPES, scale_values
 from sm12x_plugin.engines.linear import try_linear
 from sm12x_plugin.engines.trust import Trust
+from sm12x_plugin.engines.vllm import compat
 from sm12x_plugin.engines.vllm.card import own_capability
 from sm12x_plugin.engines.vllm.log import log_once
 from sm12x_plugin.engines.vllm.support import is_plain_fp8
 from sm12x_plugin.engines.vllm.switch import current_options
 from sm12x_plugin.linear.call import Call
-from sm12x_plugin.policy import ops
+from sm12x_plugin.policy import gates, ops
 from sm12x_plugin.policy.rivals import Rival
 
 trust = Trust(
@@ -34,7 +24,7 @@ trust = Trust(
 _CUTLASS, _TRITON = Rival("vllm", "cutlass"), Rival("vllm", "triton")
 
 
-class Sm12xLinearKernel(Fp8BlockScaledMMLinearKernel):
+class Sm12xLinearKernel(compat.Fp8BlockLinearKernel):
     """Takes only the GEMM, and leaves the weights as they were loaded.
 
     vLLM quantizes the input as it does for CUTLASS. So its passes still fuse that into a norm or
@@ -45,8 +35,14 @@ class Sm12xLinearKernel(Fp8BlockScaledMMLinearKernel):
         super().__init__(config)
         self.block = list(self.weight_group_shape)
         self.cutlass = None
-        if self.block == [128, 128] and accepts(CutlassFp8BlockScaledMMKernel, config):
-            self.cutlass = CutlassFp8BlockScaledMMKernel(config)
+        # Before 0.36, vLLM accepts shapes that its kernel then rejects.
+        fits = not gates.cutlass_block_fp8_refusal(config.weight_shape, own_capability())
+        if (
+            self.block == [128, 128]
+            and fits
+            and accepts(compat.CutlassFp8BlockLinearKernel, config)
+        ):
+            self.cutlass = compat.CutlassFp8BlockLinearKernel(config)
             self.quant_fp8 = self.cutlass.quant_fp8
 
     @classmethod
@@ -60,14 +56,16 @@ class Sm12xLinearKernel(Fp8BlockScaledMMLinearKernel):
     def process_weights_after_loading(self, layer: Any) -> None:
         if getattr(layer, "is_bmm", False):
             # DeepSeek-V4 hands wo_a's weights straight to DeepGEMM, which has its own layout.
-            if accepts(DeepGemmFp8BlockScaledMMKernel, self.config):
-                DeepGemmFp8BlockScaledMMKernel(self.config).process_weights_after_loading(layer)
+            if accepts(compat.DeepGemmFp8BlockLinearKernel, self.config):
+                compat.DeepGemmFp8BlockLinearKernel(self.config).process_weights_after_loading(
+                    layer
+                )
             return
         super().process_weights_after_loading(layer)
         name = scale_name(layer)
         if getattr(layer, name).dtype in UE8M0_DTYPES:
             # The same values, in the one type that every reader of them takes.
-            replace_parameter(layer, name, scale_values(getattr(layer, name).data))
+            compat.replace_parameter(layer, name, scale_values(getattr(layer, name).data))
         self._check(layer.weight, getattr(layer, name))
 
     def _check(self, weight: torch.Tensor, scale: torch.Tensor) -> None:
@@ -83,13 +81,11 @@ class Sm12xLinearKernel(Fp8BlockScaledMMLinearKernel):
 
 
 def layer_problem(config: Any, options: ops.Options) -> str | None:
-    if inspect.isabstract(Sm12xLinearKernel):
-        return f"kernels must now define {', '.join(sorted(Sm12xLinearKernel.__abstractmethods__))}"
     if problem := ops.problem("linear", own_capability(), options):
         return problem
     if (backend := _backend_asked_for()) != "auto":
         return f"the linear backend {backend} was asked for"
-    if envs.VLLM_BATCH_INVARIANT:
+    if compat.envs.VLLM_BATCH_INVARIANT:
         return "kernel does not support batch invariance"
     weights, inputs = config.weight_quant_key, config.activation_quant_key
     if not (is_plain_fp8(weights) and is_plain_fp8(inputs)) or inputs.scale.static:
@@ -102,7 +98,7 @@ def layer_problem(config: Any, options: ops.Options) -> str | None:
 
 
 def _backend_asked_for() -> str:
-    if (config := get_current_vllm_config_or_none()) is None:
+    if (config := compat.get_current_vllm_config_or_none()) is None:
         return "auto"
     by_scheme = getattr(config.kernel_config, "linear_backend_per_quant", None) or {}
     return by_scheme.get("fp8_block_w8a8") or config.kernel_config.linear_backend
@@ -114,7 +110,7 @@ def scale_name(layer: Any) -> str:
 
 
 def accepts(kernel: type, config: Any) -> bool:
-    return is_supported_and_can_implement_kernel(kernel, config, None)[0]
+    return compat.is_supported_and_can_implement_kernel(kernel, config, None)[0]
 
 
 def _block_linear(
@@ -131,8 +127,8 @@ def _block_linear(
     if (out := try_linear(trust, call, dtype, _CUTLASS if has_cutlass else _TRITON)) is not None:
         return out
     if has_cutlass:
-        return _custom_ops.cutlass_scaled_mm(x, weight.T, x_scale, weight_scale.T, dtype)
-    return w8a8_triton_block_scaled_mm(x, weight, x_scale, weight_scale, block, dtype)
+        return compat.cutlass_scaled_mm(x, weight.T, x_scale, weight_scale.T, dtype)
+    return compat.w8a8_triton_block_scaled_mm(x, weight, x_scale, weight_scale, block, dtype)
 
 
 def _block_linear_fake(x: torch.Tensor, weight: torch.Tensor, *rest: Any) -> torch.Tensor:

@@ -9,27 +9,26 @@ import logging
 from collections.abc import Callable
 from typing import Any
 
+from sm12x_plugin.engines.feature import Feature
 from sm12x_plugin.engines.hooks import Hook
+from sm12x_plugin.engines.vllm import compat
 from sm12x_plugin.engines.vllm.card import own_capability
 from sm12x_plugin.engines.vllm.log import log_once
-from sm12x_plugin.engines.vllm.selection import experts_class
+from sm12x_plugin.engines.vllm.selection import EXPERTS, experts_class
 from sm12x_plugin.engines.vllm.switch import current_options
 from sm12x_plugin.policy import ops
 
-_LAYERS = "vllm.model_executor.layers"
 # Backends that widen the weights to 16 bits. One that we do not know counts as native.
 _NOT_NATIVE = ("MARLIN", "BATCHED_MARLIN", "HUMMING", "EMULATION", "TRITON_MXFP8")
-# DeepSeek-V4's method on Hopper. Another subclass's constructor might undo half of our choice.
-_CHANGES_ONLY_MARLIN = "MarlinMxfp4MoEMethod"
+# Subclasses whose constructors leave our choice alone. Another's might undo half of it.
+_HARMLESS = ("MarlinMxfp4MoEMethod", "INCMxfp4MoEMethod")
 
 
 def _layer_problem(experts: Any, config: Any, weights: str) -> str | None:
-    from vllm.model_executor.layers.quantization.utils import quant_utils as keys
-
-    weight_key = keys.kMxfp4Static if weights == "MXFP4" else keys.kMxfp8Static
+    weight_key = compat.kMxfp4Static if weights == "MXFP4" else compat.kMxfp8Static
     # Layers in any other activation format have a parallel config that we decline.
     _, reason = experts.is_supported_config(
-        experts, config, weight_key, keys.kMxfp8Dynamic, experts.activation_format()
+        experts, config, weight_key, compat.kMxfp8Dynamic, experts.activation_format()
     )
     sizes = config.hidden_dim, config.intermediate_size_per_partition
     return reason or ops.mx_size_problem(*sizes)
@@ -55,7 +54,7 @@ def _offer_mxfp4(
     original(self, moe, *args, **kwargs)
     experts, backend = experts_class(), self.mxfp4_backend
     # NONE marks weights that only pass through, to be requantized.
-    if experts is None or backend.name == "NONE":
+    if backend.name == "NONE":
         return
     weight_only = backend.name in _NOT_NATIVE and not getattr(self, "use_cutlass_mxfp4", False)
     problem = _layer_problem(experts, moe, "MXFP4") or _method_problem(self, owner)
@@ -66,25 +65,21 @@ def _offer_mxfp4(
 
 def _method_problem(method: Any, owner: str) -> str | None:
     import torch
-    from vllm import envs
 
     constructor = type(method).__init__.__qualname__
-    if constructor.partition(".")[0] not in (owner, _CHANGES_ONLY_MARLIN):
+    if constructor.partition(".")[0] not in (owner, *_HARMLESS):
         return f"{constructor} has the last word on the kernel"
-    if not hasattr(method.mxfp4_backend, "B12X_MXFP4_MXFP8"):
-        return "this vLLM version is not supported, as its MXFP4 backends have changed"
     declared = getattr(getattr(method, "activation_key", None), "dtype", None)
-    if getattr(envs, "VLLM_STRICT_QUANT_SCHEME", False) and declared != torch.float8_e4m3fn:
+    if getattr(compat.envs, "VLLM_STRICT_QUANT_SCHEME", False) and declared != torch.float8_e4m3fn:
         return "VLLM_STRICT_QUANT_SCHEME is set, and the checkpoint has no FP8 activations"
     return None
 
 
 def _offer_mxfp8(original: Callable[..., Any], backend: Any, config: Any) -> Any:
     """vLLM asks about its backends in turn, until one does not raise ValueError."""
-    if (experts := experts_class()) is None:
-        return original(backend, config)
+    experts = experts_class()
     native = None if backend.name in _NOT_NATIVE else original(backend, config).__name__
-    problem = _layer_problem(experts, config, "MXFP8") or _mxfp8_oracle_problem()
+    problem = _layer_problem(experts, config, "MXFP8")
     if not _takes(config, "MXFP8", problem, native):
         return original(backend, config)
     if backend.name != "TRITON_MXFP8":
@@ -92,36 +87,46 @@ def _offer_mxfp8(original: Callable[..., Any], backend: Any, config: Any) -> Any
     return experts
 
 
-def _mxfp8_oracle_problem() -> str | None:
-    from vllm.model_executor.layers.fused_moe.oracle import mxfp8
-
-    if any(backend.name == "TRITON_MXFP8" for backend in getattr(mxfp8, "_SUPPORTED_BACKENDS", ())):
-        return None
-    return "this vLLM version is not supported, as its MXFP8 backends have changed"
-
-
-MXFP4 = tuple(
-    Hook(
-        f"{_LAYERS}.quantization.{module}:{method}.__init__",
-        ("self", "moe"),
-        functools.partial(_offer_mxfp4, method),
-        f"MXFP4 experts in {layout} layout are offered to the plugin's kernels",
-    )
-    for layout, module, method in (
-        ("DeepSeek's", "mxfp4", "Mxfp4MoEMethod"),
-        (
-            "compressed-tensors'",
-            "compressed_tensors.compressed_tensors_moe.compressed_tensors_moe_w4a4_mxfp4",
-            "CompressedTensorsW4A4Mxfp4MoEMethod",
+MXFP4 = Feature(
+    compat.ENGINE,
+    "MXFP4 experts",
+    tuple(
+        Hook(
+            f"{compat.LAYERS}.quantization.{module}:{method}.__init__",
+            ("self", "moe"),
+            functools.partial(_offer_mxfp4, method),
+            f"MXFP4 experts in {layout} layout are offered to the plugin's kernels",
+            releases=releases,
+            borrows_name=True,
+        )
+        # From 0.36 on, the other two methods are subclasses of the first.
+        for layout, module, method, releases in (
+            ("DeepSeek's", "mxfp4", "Mxfp4MoEMethod", ""),
+            (
+                "compressed-tensors'",
+                "compressed_tensors.compressed_tensors_moe.compressed_tensors_moe_w4a4_mxfp4",
+                "CompressedTensorsW4A4Mxfp4MoEMethod",
+                "<0.36",
+            ),
+            ("AutoRound's", "inc.schemes.inc_mxfp4_moe", "INCMxfp4MoEMethod", "<0.36"),
+        )
+    ),
+    needs=tuple(compat.MXFP4),
+    builds_on=EXPERTS,
+)
+MXFP8 = Feature(
+    compat.ENGINE,
+    "MXFP8 experts",
+    (
+        # The oracle's entry point is imported by name where it is used. This is looked up late.
+        Hook(
+            f"{compat.LAYERS}.fused_moe.oracle.mxfp8:_select_kernel_cls",
+            ("backend", "config"),
+            _offer_mxfp8,
+            "MXFP8 experts are offered to the plugin's kernels",
+            borrows_name=True,
         ),
-        ("AutoRound's", "inc.schemes.inc_mxfp4_moe", "INCMxfp4MoEMethod"),
-    )
+    ),
+    needs=tuple(compat.MXFP8),
+    builds_on=EXPERTS,
 )
-# The oracle's entry point is imported by name wherever it is used. This is looked up each time.
-MXFP8 = Hook(
-    f"{_LAYERS}.fused_moe.oracle.mxfp8:_select_kernel_cls",
-    ("backend", "config"),
-    _offer_mxfp8,
-    "MXFP8 experts are offered to the plugin's kernels",
-)
-HOOKS = (*MXFP4, MXFP8)

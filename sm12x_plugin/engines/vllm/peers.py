@@ -31,10 +31,8 @@ def load(
     layer: ModelLayer, copies: Sequence[Any], backend: str
 ) -> tuple[str, list[Callable[[Any], Any]]]:
     """The kernel that vLLM ends on, and a function of a batch for each copy of the weights."""
-    from vllm.v1.worker.workspace import init_workspace_manager
-
     from sm12x_plugin.engines import stand_in
-    from sm12x_plugin.engines.vllm import standalone
+    from sm12x_plugin.engines.vllm import compat, standalone
 
     with tempfile.TemporaryDirectory() as folder:
         # With them all, a layer's quantization is one kernel and not plain torch.
@@ -45,7 +43,7 @@ def load(
     for weights in copies:
         with standalone.as_worker(config):
             if isinstance(layer, MoeLayer):
-                init_workspace_manager(weights.w2.device)
+                compat.init_workspace_manager(weights.w2.device)
                 modules.append(standalone.load_experts(config, weights, layer.top_k))
             else:
                 modules.append(module := standalone.fill_linear(config.quant_config, weights))

@@ -7,48 +7,43 @@ from types import SimpleNamespace
 from typing import Any
 
 import torch
-from vllm.config import CompilationConfig, ParallelConfig, VllmConfig, set_current_vllm_config
-from vllm.distributed import parallel_state
-from vllm.engine.arg_utils import EngineArgs
-from vllm.model_executor.layers.fused_moe.layer import FusedMoEFactory
-from vllm.model_executor.layers.linear import ReplicatedLinear
-from vllm.utils.torch_utils import set_default_torch_dtype
 
 from sm12x_plugin.engines.stand_in import EXPERTS_PREFIX, expert_tensors
+from sm12x_plugin.engines.vllm import compat
 from sm12x_plugin.linear.call import Call
 from sm12x_plugin.moe.layer import Batch, Layer
 
 
 def config_of(folder: Path, custom_ops: str | None = None, **parallel: Any) -> Any:
     """`custom_ops` is for layers that are to run without torch.compile."""
-    model = EngineArgs(model=str(folder), skip_tokenizer_init=True).create_model_config()
+    model = compat.EngineArgs(model=str(folder), skip_tokenizer_init=True).create_model_config()
     uncompiled = {"custom_ops": [custom_ops], "mode": 0} if custom_ops else {}
-    config = VllmConfig(
-        parallel_config=ParallelConfig(**parallel),
-        compilation_config=CompilationConfig(**uncompiled),
+    config = compat.VllmConfig(
+        parallel_config=compat.ParallelConfig(**parallel),
+        compilation_config=compat.CompilationConfig(**uncompiled),
     )
     config.model_config = model
-    config.quant_config = VllmConfig._get_quantization_config(model, config.load_config)
+    config.quant_config = compat.VllmConfig._get_quantization_config(model, config.load_config)
     return config
 
 
 @contextlib.contextmanager
 def as_worker(config: Any, rank: int = 0, ranks: int = 1) -> Iterator[None]:
     """A layer asks its group only for these two numbers, until it has to communicate."""
-    group = parallel_state._TP
-    parallel_state._TP = SimpleNamespace(rank_in_group=rank, world_size=ranks)
+    group = compat.parallel_state._TP
+    compat.parallel_state._TP = SimpleNamespace(rank_in_group=rank, world_size=ranks)
     try:
-        with set_current_vllm_config(config), set_default_torch_dtype(torch.bfloat16):
+        with compat.set_current_vllm_config(config), compat.set_default_torch_dtype(torch.bfloat16):
             yield
     finally:
-        parallel_state._TP = group
+        compat.parallel_state._TP = group
         config.compilation_config.static_forward_context.clear()
 
 
 def load_experts(config: Any, whole: Layer, top_k: int) -> Any:
     count, _, hidden, inner, *_ = whole.shape(top_k)
     with whole.w2.device:
-        module = FusedMoEFactory(
+        module = compat.FusedMoEFactory(
             count,
             top_k,
             hidden,
@@ -79,7 +74,7 @@ def forward(module: Any, batch: Batch) -> torch.Tensor:
 def fill_linear(quant_config: Any, call: Call) -> Any:
     """A layer that holds the call's weights, and is still to process them."""
     with call.weight.device:
-        module = ReplicatedLinear(
+        module = compat.ReplicatedLinear(
             call.shape.k,
             call.shape.n,
             bias=call.bias is not None,

@@ -6,12 +6,12 @@ choices. The tests hold it to the real selection, for each format and capability
 
 import os
 
-from sm12x_plugin.checkpoint.formats import FP8_FORMATS, Format, Scheme
-from sm12x_plugin.checkpoint.model import Experts
+from sm12x_plugin.checkpoint.formats import FP8_FORMATS, Format, Scheme, targets_layer
+from sm12x_plugin.checkpoint.model import Experts, Model
 from sm12x_plugin.common.capability import has_fp8, is_sm12x
 from sm12x_plugin.engines import source
-from sm12x_plugin.engines.vllm.gates import LINEAR
-from sm12x_plugin.policy.deployment import NONE, UNKNOWN, Deployment
+from sm12x_plugin.engines.vllm.compat import ENGINE, LAYERS, LINEAR_KERNELS
+from sm12x_plugin.policy.deployment import NONE, UNKNOWN, UNQUANTIZED, Deployment
 
 CUTLASS = "CUTLASS"
 DEEP_GEMM = "DeepGEMM"
@@ -21,6 +21,9 @@ MARLIN = "Marlin (weight-only)"
 TORCH = "torch"
 TRITON = "Triton"
 
+_COMPRESSED_MOE = (
+    f"{LAYERS}.quantization.compressed_tensors.compressed_tensors_moe.compressed_tensors_moe"
+)
 _NATIVE_BLOCK = (128, 128)
 # vLLM keeps these off DeepGEMM on Blackwell, where it costs them accuracy.
 _NO_DEEP_GEMM = ("qwen3_5_text", "qwen3_5_moe_text")
@@ -28,6 +31,13 @@ _NO_DEEP_GEMM = ("qwen3_5_text", "qwen3_5_moe_text")
 
 def switched_off(variable: str) -> bool:
     return os.environ.get(variable, "1").strip() == "0"
+
+
+def as_loaded(model: Model) -> Scheme:
+    """vLLM spreads the scales of DeepSeek-V4.1's blocks over their rows, which makes MXFP8."""
+    dense = model.dense
+    is_v41 = model.model_type.startswith("deepseek_v41") and model.producer == "native"
+    return Scheme(Format.MXFP8) if is_v41 and dense.block == (32, 32) and dense.ue8m0 else dense
 
 
 class Stock:
@@ -47,18 +57,25 @@ class Stock:
             and (trusting or (software.nvcc or (0, 0)) >= (12, 9))
             and not switched_off("VLLM_USE_DEEP_GEMM")
         )
-        prefers_humming = self._has(f"{LINEAR}:_resolve_backend_kernels", "prioritize_humming")
+        prefers_humming = self._has(
+            f"{LINEAR_KERNELS}:_resolve_backend_kernels", "prioritize_humming"
+        )
         self.weight_only = HUMMING if self.hopper and prefers_humming else MARLIN
 
     def experts(self, experts: Experts) -> str:
         scheme = experts.scheme
-        if not self._is_known(scheme) or experts.activation not in ("silu", "swish"):
+        activations = "silu", "swish", *(["swigluoai"] if scheme.format is Format.MXFP8 else [])
+        if not self._is_known(scheme) or experts.activation not in activations:
             return UNKNOWN
+        if self._misses_experts():
+            return UNQUANTIZED
         if self._is_refused(scheme):
             return NONE
         if scheme.format in FP8_FORMATS:
             return self._fp8_experts(experts)
         if scheme.format is Format.MXFP4 and self.model.producer == "compressed-tensors":
+            if self.hopper and self.flashinfer and ENGINE.is_among(">=0.36"):
+                return FLASHINFER
             return CUTLASS if self.sm10x else MARLIN
         if scheme.weight_only or not self.blackwell:
             return self.weight_only
@@ -114,6 +131,16 @@ class Stock:
             return self.weight_only
         fits = self._blocks_go_to_deep_gemm() and self.model.dtype != "float16"
         return DEEP_GEMM if fits else CUTLASS
+
+    def _misses_experts(self) -> bool:
+        """Newer releases try a config's patterns on the names of DeepSeek-V4's own checkpoint."""
+        model = self.model
+        if not (model.is_v4 and model.producer == "compressed-tensors"):
+            return False
+        by_own_names = self._has(f"{_COMPRESSED_MOE}:", "ckpt_gate_proj_name")
+        return by_own_names and not targets_layer(
+            model.quantization, "model.layers.3.ffn.experts.0.w2"
+        )
 
     def _blocks_go_to_deep_gemm(self) -> bool:
         return self.deep_gemm and not (self.blackwell and self.model.model_type in _NO_DEEP_GEMM)

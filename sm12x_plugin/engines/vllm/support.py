@@ -4,24 +4,17 @@ import dataclasses
 from typing import Any
 
 import torch
-from vllm.config import get_current_vllm_config_or_none
-from vllm.model_executor.layers.fused_moe.activation import ApplyMoEActivationConfig
-from vllm.model_executor.layers.fused_moe.config import FUSED_MOE_UNQUANTIZED_CONFIG
-from vllm.model_executor.layers.quantization.utils.quant_utils import (
-    GroupShape,
-    kMxfp4Static,
-    kMxfp8Dynamic,
-    kMxfp8Static,
-)
 
 from sm12x_plugin.checkpoint.fields import CheckpointError
 from sm12x_plugin.checkpoint.formats import Format, Scheme
 from sm12x_plugin.checkpoint.model import describe
 from sm12x_plugin.common.arguments import ACTIVATION_DTYPES
 from sm12x_plugin.common.device import device_of
+from sm12x_plugin.common.errors import UnsupportedError, UnsupportedValueError
 from sm12x_plugin.common.limits import BLOCK_SIZES
 from sm12x_plugin.common.scales import FP8, SCALE_DTYPES
 from sm12x_plugin.engines.flag import NAME
+from sm12x_plugin.engines.vllm import compat, ranks
 from sm12x_plugin.engines.vllm.card import own_capability
 from sm12x_plugin.engines.vllm.switch import current_options
 from sm12x_plugin.moe.layer import Activation
@@ -45,6 +38,8 @@ def layer_problem(moe_config: Any) -> str | None:
         return f"--moe-backend {moe_config.moe_backend} was asked for"
     if (wanted := current_options()) is None:
         return "the plugin is not enabled"
+    if problem := ranks.disagreement(moe_config, wanted):
+        return problem
     if problem := ops.problem("moe", own_capability(torch.device(moe_config.device).index), wanted):
         return problem
     if moe_config.has_bias:
@@ -59,9 +54,11 @@ def layer_problem(moe_config: Any) -> str | None:
     ):
         return problem
     try:
-        options = ApplyMoEActivationConfig.from_configs(moe_config, FUSED_MOE_UNQUANTIZED_CONFIG)
+        options = compat.ApplyMoEActivationConfig.from_configs(
+            moe_config, compat.FUSED_MOE_UNQUANTIZED_CONFIG
+        )
         activation_of(moe_config.activation, options)
-    except (TypeError, ValueError) as error:
+    except UnsupportedError as error:
         return str(error)
     return None
 
@@ -83,17 +80,17 @@ def tuning_problem(moe_config: Any, weight_key: Any, activation_key: Any) -> str
 
 
 def _format_of(weight_key: Any, activation_key: Any) -> Format:
-    if weight_key in (kMxfp4Static, kMxfp8Static):
-        return Format.MXFP4 if weight_key == kMxfp4Static else Format.MXFP8
-    if weight_key.scale.group_shape == GroupShape.PER_TENSOR:
+    if weight_key in (compat.kMxfp4Static, compat.kMxfp8Static):
+        return Format.MXFP4 if weight_key == compat.kMxfp4Static else Format.MXFP8
+    if weight_key.scale.group_shape == compat.GroupShape.PER_TENSOR:
         return Format.FP8_STATIC if activation_key.scale.static else Format.FP8_TENSOR
-    by_channel = weight_key.scale.group_shape == GroupShape.PER_CHANNEL
+    by_channel = weight_key.scale.group_shape == compat.GroupShape.PER_CHANNEL
     return Format.FP8_CHANNEL if by_channel else Format.FP8_BLOCK
 
 
 def has_ue8m0_scales() -> bool:
     """Whether the checkpoint that is being loaded says so."""
-    model = getattr(get_current_vllm_config_or_none(), "model_config", None)
+    model = getattr(compat.get_current_vllm_config_or_none(), "model_config", None)
     if (hf_config := getattr(model, "hf_config", None)) is None:
         return False
     try:
@@ -103,20 +100,22 @@ def has_ue8m0_scales() -> bool:
 
 
 def activation_of(kind: Any, options: Any) -> Activation:
-    """Raises ValueError rather than drop a parameter, such as one that a later vLLM adds."""
+    """Raises rather than drop a parameter, such as one that a later vLLM adds."""
     if kind.value not in ACTIVATIONS:
-        raise ValueError(f"kernel does not support the {kind.value} activation")
+        raise UnsupportedValueError(f"kernel does not support the {kind.value} activation")
     for field in dataclasses.fields(options):
         value = getattr(options, field.name)
         if field.name not in ("clamp_limit", "alpha", "beta") and value != field.default:
-            raise ValueError(f"kernel does not support the activation parameter {field.name}")
+            raise UnsupportedValueError(
+                f"kernel does not support the activation parameter {field.name}"
+            )
     name = ACTIVATIONS[kind.value]
     return parse_activation(name, options.clamp_limit, options.alpha, options.beta)
 
 
 def supports_scheme(weight_key: Any, activation_key: Any) -> bool:
-    if weight_key in (kMxfp4Static, kMxfp8Static):
-        return activation_key == kMxfp8Dynamic
+    if weight_key in (compat.kMxfp4Static, compat.kMxfp8Static):
+        return activation_key == compat.kMxfp8Dynamic
     if not all(is_plain_fp8(key) for key in (weight_key, activation_key)):
         return False
     weights, inputs = weight_key.scale.group_shape, activation_key.scale.group_shape
@@ -125,11 +124,11 @@ def supports_scheme(weight_key: Any, activation_key: Any) -> bool:
     grouped = not activation_key.scale.static and inputs.row == 1 and inputs.col in BLOCK_SIZES
     if weights.row in BLOCK_SIZES and weights.col in BLOCK_SIZES:
         return grouped
-    if weights == GroupShape.PER_TENSOR and grouped:
+    if weights == compat.GroupShape.PER_TENSOR and grouped:
         return True
-    per_token = inputs == GroupShape.PER_TOKEN and not activation_key.scale.static
-    return weights in (GroupShape.PER_TENSOR, GroupShape.PER_CHANNEL) and (
-        per_token or inputs == GroupShape.PER_TENSOR
+    per_token = inputs == compat.GroupShape.PER_TOKEN and not activation_key.scale.static
+    return weights in (compat.GroupShape.PER_TENSOR, compat.GroupShape.PER_CHANNEL) and (
+        per_token or inputs == compat.GroupShape.PER_TENSOR
     )
 
 

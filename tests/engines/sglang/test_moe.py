@@ -39,7 +39,7 @@ def assert_both_paths_match(run, layer, batch, expect, **changes):
 def test_the_hook_went_through_sglangs_registry(stock):
     from sglang.srt.plugins.hook_registry import HookRegistry
 
-    assert selection.MOE.target.replace(":", ".") in HookRegistry._patched
+    assert selection.EXPERTS.hooks[0].target.replace(":", ".") in HookRegistry._patched
 
 
 def test_installed_but_not_enabled_changes_nothing(run, log):
@@ -187,8 +187,8 @@ def test_an_argument_from_a_later_sglang_is_declined_unless_at_its_default(enabl
     layer, (x, weights, ids) = exact_case(SHAPE, "tensor", 1)
     call = later, x, layer.w13, layer.w2, weights, ids
     named = dict(use_fp8_w8a8=True, w1_scale=layer.w13_scale, w2_scale=layer.w2_scale)
-    assert isinstance(selection.MOE.around(*call, **named, novel=1), torch.Tensor)
-    assert selection.MOE.around(*call, **named, novel=2) == "stock"
+    assert isinstance(selection.EXPERTS.hooks[0].around(*call, **named, novel=1), torch.Tensor)
+    assert selection.EXPERTS.hooks[0].around(*call, **named, novel=2) == "stock"
     assert "novel=2" in log()[-1]
 
 

@@ -23,17 +23,16 @@ FORCED = (
 
 def fake_torch_card():
     """FlashInfer and b12x ask torch about the card, where vLLM asks NVML."""
-    capability = tuple(map(int, os.environ["FAKE_CARDS"].split(".")))
+    capability = tuple(map(int, os.environ["FAKE_CARDS"].split(",")[0].split(".")))
     torch.cuda.current_device = lambda: 0
     torch.cuda.get_device_capability = lambda device=None: capability
     return capability
 
 
 def probe():
-    """Findings without the plugin and with it, and the state of each gate."""
+    """Findings without the plugin and with it, and whether each gate is still needed."""
     from vllm.plugins import load_general_plugins
 
-    from sm12x_plugin.engines import hooks
     from sm12x_plugin.engines.vllm import gates
 
     capability = fake_torch_card()
@@ -42,7 +41,8 @@ def probe():
 
     # An optional binary. Without it the kernel is out for another reason than the one tested.
     fbgemm.has_fbgemm_gpu = lambda: True
-    findings = {"needed": {h.target.partition(":")[2]: hooks.status(h).state for h in gates.HOOKS}}
+    hooks = [hook for feature in gates.FEATURES for hook in feature.hooks]
+    findings = {"needed": {hook.target.partition(":")[2]: hook.still_needed() for hook in hooks}}
     for enabled in (False, True):
         with plugin(enabled):
             findings[enabled] = {

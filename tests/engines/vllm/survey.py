@@ -1,15 +1,17 @@
 """Builds vLLM's own layers for each checkpoint format, on the fake card of this process."""
 
+from importlib import metadata
 from types import SimpleNamespace
 
 import torch
 
 from sm12x_plugin.checkpoint import files
+from tests.engines.contracts import files_parsed
 from tests.engines.processes import or_error, plugin
 from tests.engines.vllm.gate_probe import fake_torch_card, without_humming_setup
 
 
-def survey(folders):
+def survey(folders, settings=(False, True)):
     """The kernel that each layer ends on: {(format, layer, plugin enabled): name or error}."""
     from vllm.config import set_current_vllm_config
     from vllm.distributed import parallel_state
@@ -21,7 +23,7 @@ def survey(folders):
     picks = {}
     for name, folder in folders.items():
         config = or_error(config_of, folder)
-        for enabled in (False, True):
+        for enabled in settings:
             for layer, build in (("moe", _experts), ("dense", _dense)):
                 if isinstance(config, str):
                     picks[name, layer, enabled] = config
@@ -30,6 +32,21 @@ def survey(folders):
                 with plugin(enabled), set_current_vllm_config(config), torch.device("meta"):
                     picks[name, layer, enabled] = or_error(build, config)
     return picks
+
+
+def survey_without_the_plugin(folders):
+    return survey(folders, settings=[False]), files_parsed()
+
+
+def survey_of_an_untested_release(folders):
+    """The installed one, under the number of a bug-fix release. Also returns the warnings."""
+    from sm12x_plugin.engines.vllm.switch import installer
+
+    real, lines = metadata.version, []
+    later = f"{real('vllm').rpartition('.')[0]}.99"
+    metadata.version = lambda name: later if name == "vllm" else real(name)
+    installer.log = lambda level, line: lines.append(line)
+    return survey(folders, settings=[True]), lines
 
 
 def _experts(config):

@@ -1,5 +1,6 @@
 """`--plugin sm12x` and SM12X_PLUGIN=1, from the command line to the workers."""
 
+import inspect
 import json
 import os
 import pickle
@@ -13,8 +14,9 @@ from vllm.engine.arg_utils import AsyncEngineArgs, EngineArgs
 from vllm.utils.argparse_utils import FlexibleArgumentParser
 
 from sm12x_plugin import __version__
-from sm12x_plugin.engines import hooks
-from sm12x_plugin.engines.vllm import register, switch
+from sm12x_plugin.engines.feature import Feature
+from sm12x_plugin.engines.hooks import Hook
+from sm12x_plugin.engines.vllm import compat, register, switch
 from tests.checkpoints import write_config
 from tests.engines.vllm.conftest import CARDS
 from tests.vllm_layers import chosen
@@ -89,14 +91,40 @@ def test_a_plugin_flag_of_someone_elses_is_left_alone(log):
     assert "SM12X_PLUGIN=1" in log()[0]
 
 
-def test_a_moved_seam_is_reported_once_the_plugin_is_enabled(configure, monkeypatch, log):
-    monkeypatch.setattr(switch, "_moved_seams", [])
-    gone = hooks.Hook("vllm.platforms.interface:Platform.gone", (), print, "")
-    switch.note_moved_seam("something is lost", hooks.install(gone))
+def test_a_feature_that_is_off_is_reported_once_the_plugin_is_enabled(configure, monkeypatch, log):
+    gone = Hook("vllm.platforms.gone:function", (), print, "")
+    lost = Feature(compat.ENGINE, "something", (gone,))
+    monkeypatch.setattr(switch.installer, "features", [lost])
+    configure()
     assert log() == []
     configure("--plugin", "sm12x")
-    warnings = [line for line in log() if "not supported" in line]
-    assert len(warnings) == 1 and "Platform.gone has moved" in warnings[0]
+    warnings = [line for line in log() if "feature is off: something" in line]
+    assert len(warnings) == 1 and "gone:function has moved" in warnings[0]
+
+
+def test_the_plugins_name_is_a_moe_backend_where_vllm_has_a_registry(configure):
+    flags = "--plugin", "sm12x", "--moe-backend", "sm12x"
+    if compat.ENGINE.is_among("<0.35"):
+        with pytest.raises(SystemExit):
+            configure(*flags)
+    else:
+        with set_current_vllm_config(configure(*flags)):
+            assert chosen(moe_backend="sm12x") == "Sm12xExperts"
+
+
+def test_the_weight_caches_key_tells_the_plugins_layouts_apart(configure, monkeypatch):
+    config = configure()
+    more = {}
+    if "cache_config" in inspect.signature(compat.WeightCacheKey.from_model_config).parameters:
+        more["cache_config"] = config.cache_config
+
+    def key(**environment):
+        for variable, value in environment.items():
+            monkeypatch.setenv(variable, value)
+        return compat.WeightCacheKey.from_model_config(config.model_config, 1, 0, **more)
+
+    stock, ours = key(), key(SM12X_PLUGIN="1")
+    assert "sm12x" not in stock.vllm_version and stock != ours == key() != key(SM12X_OPS="moe")
 
 
 def test_vllm_serve_reaches_spawned_workers(model, child_environment, tmp_path):

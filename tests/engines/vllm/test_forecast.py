@@ -32,6 +32,10 @@ MACHINES = {
 }
 
 
+def family_of(kernel):
+    return next(FAMILIES[part] for part in FAMILIES if part in kernel.lower())
+
+
 @pytest.mark.parametrize("machine", MACHINES)
 def test_every_format_is_predicted(machine, tmp_path, monkeypatch, capsys):
     card, environment = MACHINES[machine]
@@ -55,5 +59,5 @@ def test_every_format_is_predicted(machine, tmp_path, monkeypatch, capsys):
     assert {
         key: (predicted[key], kernel)
         for key, kernel in actual.items()
-        if predicted[key] != next(FAMILIES[part] for part in FAMILIES if part in kernel.lower())
+        if predicted[key] != family_of(kernel)
     } == {}

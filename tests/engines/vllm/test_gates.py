@@ -8,8 +8,8 @@ import torch
 from vllm import __version_tuple__ as VERSION
 from vllm.model_executor.kernels import linear
 
-from sm12x_plugin.engines import hooks, source
-from sm12x_plugin.engines.vllm import gates, register
+from sm12x_plugin.engines import source
+from sm12x_plugin.engines.vllm import gates
 from sm12x_plugin.policy import gates as table
 from tests.engines.vllm.conftest import on_card
 from tests.engines.vllm.gate_probe import probe
@@ -111,20 +111,13 @@ def test_a_worker_goes_by_its_own_card_and_not_the_first(enabled, monkeypatch):
 
 
 def test_the_nvfp4_gates_retire_in_0_35():
-    for hook in gates.HOOKS:
-        retired = "NvFp4" in hook.target and not NVFP4_IS_UNGATED
-        assert hooks.status(hook) == hooks.Status("retired" if retired else "active")
-        assert hasattr(hooks.locate(hook).function, "__wrapped__") is not retired
-
-
-def test_a_gate_can_be_undone_and_put_back(enabled):
-    kernel = linear.FlashInferMxFp4LinearKernel
-    hooks.undo(gates.MXFP4)
-    assert kernel.is_supported()[0]
-    register()
-    assert not kernel.is_supported()[0]
+    for hook in (hook for feature in gates.FEATURES for hook in feature.hooks):
+        assert hook.still_needed() is ("NvFp4" not in hook.target or NVFP4_IS_UNGATED)
 
 
 def test_without_flashinfer_its_gate_is_not_missed(monkeypatch):
-    monkeypatch.setattr(source, "package_folder", lambda package: None)
-    assert hooks.status(gates.HOOKS[-1]) == hooks.Status("retired")
+    folder = source.package_folder
+    monkeypatch.setattr(
+        source, "package_folder", lambda name: folder(name) if name == "vllm" else None
+    )
+    assert not gates.CUBLAS.hooks[0].still_needed() and gates.CUBLAS.why_off() is None

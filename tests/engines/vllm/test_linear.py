@@ -1,21 +1,23 @@
 """vLLM's own linear layers and weight loaders, down to our kernels in the interpreter."""
 
+import inspect
+
 import pytest
 import torch
 from vllm import _custom_ops
-from vllm.model_executor.kernels import linear as kernels
 from vllm.model_executor.layers.quantization.input_quant_fp8 import QuantFP8
 from vllm.model_executor.layers.quantization.utils import fp8_utils
 from vllm.model_executor.layers.quantization.utils.quant_utils import get_and_maybe_dequant_weights
 
 from sm12x_plugin.common.reference import dequantize
+from sm12x_plugin.engines.vllm import compat
 from sm12x_plugin.engines.vllm import linear as adapter
 from sm12x_plugin.engines.vllm.standalone import linear_kernel_of
 from sm12x_plugin.linear import selfcheck
 from sm12x_plugin.linear.call import Shape
 from sm12x_plugin.linear.reference import reference_linear
 from tests.layers import assert_rows_match
-from tests.linears import exact_call
+from tests.linears import as_deep_gemm_packs, exact_call
 from tests.vllm_linears import load
 
 SHAPE = Shape(128, 256)
@@ -72,7 +74,7 @@ def test_mla_reads_the_true_weights_for_its_absorbed_projections(deep_gemm, scal
 
 
 def test_v4s_wo_a_is_laid_out_for_deep_gemm(monkeypatch):
-    laid_out, deep_gemm = [], kernels.DeepGemmFp8BlockScaledMMKernel
+    laid_out, deep_gemm = [], compat.DeepGemmFp8BlockLinearKernel
     monkeypatch.setattr(deep_gemm, "is_supported", lambda *_: (True, None))
     monkeypatch.setattr(
         deep_gemm, "process_weights_after_loading", lambda _, layer: laid_out.append(layer)
@@ -86,39 +88,61 @@ def test_v4s_wo_a_is_laid_out_for_deep_gemm(monkeypatch):
 @pytest.fixture
 def deep_gemm_calls(monkeypatch):
     """Its GEMM, its input's quantization and its layout of scales all need a card."""
-    calls, kernel = [], kernels.DeepGemmFp8BlockScaledMMKernel
+    calls, kernel = [], compat.DeepGemmFp8BlockLinearKernel
 
     def gemm(self, A, B, As, Bs):
         calls.append((len(A), Bs.dtype))
         return A.new_zeros(len(A), len(B))
 
+    def pack(sf, **_):
+        return as_deep_gemm_packs(sf[0].to(torch.float8_e8m0fnu))[None]
+
     monkeypatch.setattr(kernel, "is_supported", lambda *_: (True, None))
     monkeypatch.setattr(kernel, "apply_block_scaled_mm", gemm)
     monkeypatch.setattr(QuantFP8, "forward_cuda", lambda self, x: (x, None))
-    monkeypatch.setattr(fp8_utils, "transform_sf_into_required_layout", lambda sf, **_: sf.int())
+    monkeypatch.setattr(fp8_utils, "transform_sf_into_required_layout", pack)
     monkeypatch.setattr(
         fp8_utils, "requant_weight_ue8m0_inplace", lambda *_, **__: calls.append("lossy")
     )
-    monkeypatch.setattr(kernels.scaled_mm.deep_gemm, "is_deep_gemm_e8m0_used", lambda: True)
+    monkeypatch.setattr(inspect.getmodule(kernel), "is_deep_gemm_e8m0_used", lambda: True)
     return calls
 
 
 def test_a_ue8m0_checkpoints_large_batches_go_to_deep_gemm(deep_gemm_calls, tracing):
-    # Enough scales to show if vLLM, which reuses their storage, wrote over our copy's source.
     ue8m0 = torch.empty(1, 2, 4, dtype=torch.float8_e8m0fnu)
     call, expected = case(129, Shape(256, 512), weight_scale=ue8m0)
     layer = load(call._replace(weight_scale=call.weight_scale.float()), "block-ue8m0")
-    assert isinstance(linear_kernel_of(layer), kernels.DeepGemmFp8BlockScaledMMKernel)
+    assert isinstance(linear_kernel_of(layer), compat.DeepGemmFp8BlockLinearKernel)
     traced = torch.compile(layer, fullgraph=True, backend="aot_eager", dynamic=True)
     assert_rows_match(traced(call.x[:5, 0]), expected[:5])
     traced(call.x[:, 0])
     assert deep_gemm_calls == [(129, torch.int32)]
 
 
-def test_scales_that_are_not_ue8m0_as_the_config_says_stay_with_vllm(deep_gemm_calls, log):
+def test_a_reload_in_the_kernels_layout_reaches_small_batches(deep_gemm_calls):
+    ue8m0 = torch.empty(1, 2, 4, dtype=torch.float8_e8m0fnu)
+    call, expected = case(3, Shape(256, 512), weight_scale=ue8m0)
+    layer = load(call._replace(weight_scale=call.weight_scale.float()), "block-ue8m0")
+    fourfold = (4 * call.weight_scale[0].float()).to(torch.float8_e8m0fnu)
+    layer.weight_scale_inv.data.copy_(as_deep_gemm_packs(fourfold))
+    assert_rows_match(layer(call.x[:, 0]), 4 * expected)
+    assert deep_gemm_calls == []
+
+
+def test_scales_that_are_not_ue8m0_as_the_config_says_are_reported(deep_gemm_calls, log):
     call, _ = case()
-    load(call._replace(weight_scale=call.weight_scale * 1.1), "block-ue8m0")(call.x[:, 0])
-    assert deep_gemm_calls == ["lossy", (3, torch.int32)] and "not UE8M0" in log()[0]
+    load(call._replace(weight_scale=call.weight_scale * 1.1), "block-ue8m0")
+    assert deep_gemm_calls == ["lossy"] and "not UE8M0" in log()[0]
+
+
+@pytest.mark.parametrize("shape", [Shape(576, 128), Shape(128, 192)], ids=str)
+def test_a_shape_that_cutlass_rejects_never_reaches_it(monkeypatch, cutlass_calls, shape):
+    call, expected = case(129, shape)
+    assert_rows_match(load(call)(call.x[:, 0]), expected)
+    assert cutlass_calls == []
+    monkeypatch.setenv("SM12X_OPS", "moe")
+    with pytest.raises(ValueError, match=r"multiples of 128|divisible by 128"):
+        load(call, backend="cutlass")
 
 
 def test_large_batches_go_to_cutlass_and_the_check_runs_at_load(cutlass_calls, log):
@@ -133,7 +157,7 @@ def test_large_batches_go_to_cutlass_and_the_check_runs_at_load(cutlass_calls, l
 def test_a_fused_producer_may_quantize_the_input_as_it_would_for_cutlass():
     call, _ = case()
     ours, cutlass = (linear_kernel_of(load(call, backend=name)) for name in ("auto", "cutlass"))
-    assert type(cutlass) is kernels.CutlassFp8BlockScaledMMKernel
+    assert type(cutlass) is compat.CutlassFp8BlockLinearKernel
     assert ours.input_quant_key() == cutlass.input_quant_key()
     for setting in ("group_shape", "column_major_scales", "use_ue8m0"):
         assert getattr(ours.quant_fp8, setting) == getattr(cutlass.quant_fp8, setting)
@@ -168,7 +192,7 @@ def test_a_variant_that_fails_the_self_check_never_serves(monkeypatch, cutlass_c
 )
 def test_left_to_vllm_with_one_line(monkeypatch, log, backend, environment, reason):
     for variable, value in (
-        environment | {"VLLM_DISABLED_KERNELS": "DeepGemmFp8BlockScaledMMKernel"}
+        environment | {"VLLM_DISABLED_KERNELS": compat.DeepGemmFp8BlockLinearKernel.__name__}
     ).items():
         monkeypatch.setenv(variable, value)
     assert type(linear_kernel_of(load(case()[0], backend=backend))) is not OURS

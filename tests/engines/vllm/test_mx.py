@@ -8,7 +8,6 @@ import torch
 import triton
 from vllm import envs
 from vllm.config import VllmConfig, set_current_vllm_config
-from vllm.model_executor.layers.fused_moe.oracle import mxfp8
 from vllm.model_executor.layers.quantization.inc.schemes.inc_mxfp4_moe import INCMxfp4MoEMethod
 from vllm.model_executor.layers.quantization.mxfp4 import Mxfp4MoEMethod
 from vllm.model_executor.layers.quantization.utils.quant_utils import kMxfp8Dynamic
@@ -78,10 +77,15 @@ def chosen(method=Mxfp4MoEMethod, **changes):
         return method(moe_config(**changes)).experts_cls.__name__
 
 
+def autoround(moe):
+    has_bits = "act_bits" in inspect.signature(INCMxfp4MoEMethod).parameters
+    return INCMxfp4MoEMethod(moe, **({"act_bits": 4} if has_bits else {}))
+
+
 def test_autorounds_method_is_taken_too(monkeypatch):
-    assert chosen(INCMxfp4MoEMethod) == "Sm12xExperts"
+    assert chosen(autoround) == "Sm12xExperts"
     monkeypatch.setenv("SM12X_PLUGIN", "0")
-    assert chosen(INCMxfp4MoEMethod) == "MarlinExperts"
+    assert chosen(autoround) == "MarlinExperts"
 
 
 class OwnChoice(Mxfp4MoEMethod):
@@ -107,7 +111,7 @@ def test_what_we_cannot_run_stays_with_vllm(changes, reason, log):
 @pytest.mark.parametrize(("version", "taken"), [("3.7.1", False), ("3.8.0", True)])
 def test_marlin_stays_where_triton_lacks_the_block_scaled_mma(version, taken, monkeypatch):
     monkeypatch.setattr(triton, "__version__", version)
-    on_sm121 = dict(method=INCMxfp4MoEMethod, device="cuda:1")
+    on_sm121 = dict(method=autoround, device="cuda:1")
     assert chosen(**on_sm121) == "Sm12xExperts"
     monkeypatch.delenv("SM12X_OPS")
     assert chosen(**on_sm121) == ("Sm12xExperts" if taken else "MarlinExperts")
@@ -119,14 +123,6 @@ def test_a_strict_scheme_keeps_16_bit_activations(monkeypatch, log):
     assert ["VLLM_STRICT_QUANT_SCHEME" in line for line in log()] == [True]
     if "activation_key" in inspect.signature(Mxfp4MoEMethod).parameters:
         assert chosen(lambda moe: Mxfp4MoEMethod(moe, kMxfp8Dynamic)) == "Sm12xExperts"
-
-
-def test_an_oracle_that_lost_the_backend_that_we_go_by_keeps_its_choice(monkeypatch, log):
-    others = [backend for backend in mxfp8._SUPPORTED_BACKENDS if backend.name != "TRITON_MXFP8"]
-    monkeypatch.setattr(mxfp8, "_SUPPORTED_BACKENDS", tuple(others))
-    with some_config():
-        assert mxfp8.select_mxfp8_moe_backend(moe_config())[1].__name__ == "MarlinExperts"
-    assert ["MXFP8 backends have changed" in line for line in log()] == [True]
 
 
 def test_settings_that_came_in_the_config_outlast_it(monkeypatch):

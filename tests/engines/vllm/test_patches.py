@@ -13,7 +13,7 @@ def nvfp4_capability(on):
     stock, needed = on("12.0")
     assert "sm_10x only" in stock["nvfp4"]["flashinfer_trtllm"]
     assert stock["nvfp4"]["flashinfer_cudnn"] == "FlashInferCudnnNvFp4LinearKernel"
-    assert [state for name, state in needed.items() if "NvFp4" in name] == ["retired"] * 3
+    assert [state for name, state in needed.items() if "NvFp4" in name] == [False] * 3
     stock, _ = on("8.9")
     assert all(
         "FP4 tensor cores" in stock["nvfp4"][name] for name in ("flashinfer_cudnn", "fbgemm")
@@ -23,13 +23,13 @@ def nvfp4_capability(on):
 def mxfp4_sm10x_only(on):
     stock, needed = on("12.0")
     assert stock["mxfp4"]["auto"] == "MarlinMxFp4LinearKernel"
-    assert needed["FlashInferMxFp4LinearKernel.is_supported"] == "retired"
+    assert not needed["FlashInferMxFp4LinearKernel.is_supported"]
     assert on("10.0")[0]["mxfp4"]["auto"] == "FlashInferMxFp4LinearKernel"
 
 
 def fp8_gemm_cutlass_on_sm12x(on):
     stock, needed = on("12.0")
-    assert stock["fp8"] == ["cutlass_sm12x"] and needed["bmm_fp8"] == "retired"
+    assert stock["fp8"] == ["cutlass_sm12x"] and not needed["bmm_fp8"]
 
 
 @pytest.mark.parametrize("name", PATCHES)

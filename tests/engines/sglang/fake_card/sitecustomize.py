@@ -1,4 +1,4 @@
-"""With this folder on PYTHONPATH, SGLang finds two GPUs of the capability in FAKE_CARD.
+"""With this folder on PYTHONPATH, SGLang finds eight GPUs of the capability in FAKE_CARD.
 
 Only the card is faked, and the binaries that cannot load without one. FAKE_DEEP_GEMM is
 "capable" for a DeepGEMM with sm_120 kernels, "old" for one without, and unset for none.
@@ -10,8 +10,6 @@ import os
 import sys
 from types import ModuleType, SimpleNamespace
 
-_MEMORY = 96 * 2**30
-
 
 class _Binary(ModuleType):
     """Has every function, and fails if one is called."""
@@ -21,6 +19,8 @@ class _Binary(ModuleType):
             raise AttributeError(name)
         if name == "fp8_einsum" and os.environ.get("FAKE_DEEP_GEMM") == "old":
             raise AttributeError(name)
+        if name == "get_num_sms":
+            return lambda: _properties().multi_processor_count
 
         def needs_a_card(*args, **kwargs):
             raise RuntimeError(f"{self.__name__}.{name} needs a card")
@@ -32,13 +32,17 @@ def _capability(device=None):
     return tuple(map(int, os.environ["FAKE_CARD"].split(".")))
 
 
+def _memory():
+    return int(os.environ.get("FAKE_MEMORY", 96 * 2**30))
+
+
 def _properties(device=None):
     major, minor = _capability()
     return SimpleNamespace(
         name="A card of no known name",
         major=major,
         minor=minor,
-        total_memory=_MEMORY,
+        total_memory=_memory(),
         multi_processor_count=188,
         shared_memory_per_block_optin=101_376,
     )
@@ -53,12 +57,12 @@ def _fake_cuda():
     os.environ["FLASHINFER_CUDA_ARCH_LIST"] = os.environ["FAKE_CARD"]
     vars(torch.cuda).update(
         is_available=lambda: True,
-        device_count=lambda: 2,
+        device_count=lambda: 8,
         current_device=lambda: 0,
         get_device_capability=_capability,
         get_device_name=lambda device=None: _properties().name,
         get_device_properties=_properties,
-        mem_get_info=lambda device=None: (_MEMORY, _MEMORY),
+        mem_get_info=lambda device=None: (_memory(), _memory()),
     )
 
 

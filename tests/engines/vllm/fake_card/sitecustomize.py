@@ -16,7 +16,7 @@ def _fake_nvml(nvml):
 
     ctypes.CDLL(os.environ["FAKE_LIBCUDA"], mode=ctypes.RTLD_GLOBAL)
     cards = [tuple(map(int, card.split("."))) for card in os.environ["FAKE_CARDS"].split(",")]
-    memory = 96 * 2**30
+    memory = int(os.environ.get("FAKE_MEMORY", 96 * 2**30))
     nvml.nvmlInit = nvml.nvmlShutdown = lambda: None
     nvml.nvmlDeviceGetCount = lambda: len(cards)
     nvml.nvmlDeviceGetHandleByIndex = lambda index: index

@@ -1,0 +1,107 @@
+"""What the plugin relies on in an engine, as data. Each engine's compat.py fills it in."""
+
+import ast
+import contextlib
+import importlib
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from importlib import metadata
+from typing import Any, NamedTuple
+
+from packaging.specifiers import SpecifierSet
+from packaging.version import Version
+
+from sm12x_plugin.engines import source
+
+
+class Name(NamedTuple):
+    """A module, class, function or constant of the engine's."""
+
+    # "module:name", or "module:" for the module itself.
+    target: str
+    # The attributes of it that we use, with spaces between.
+    members: str = ""
+    # Its target in older releases.
+    formerly: str | None = None
+
+    @property
+    def targets(self) -> tuple[str, ...]:
+        return (self.target, self.formerly) if self.formerly else (self.target,)
+
+
+def names_in(module: str, *plain: str, **with_members: str) -> dict[str, Name]:
+    members = dict.fromkeys(plain, "") | with_members
+    return {name: Name(f"{module}:{name}", used) for name, used in members.items()}
+
+
+@dataclass(frozen=True, eq=False)
+class Engine:
+    title: str
+    package: str
+    # Oldest first.
+    tested: tuple[str, ...]
+    names: Mapping[str, Name]
+    _homes: dict[str, tuple[Any, str]] = field(default_factory=dict)
+
+    def version(self) -> str | None:
+        with contextlib.suppress(metadata.PackageNotFoundError):
+            return metadata.version(self.package)
+        return None
+
+    def is_tested(self, version: str) -> bool:
+        """A post-release or a build for another CUDA has the same code. A pre-release has not."""
+        parsed = Version(version)
+        return not parsed.is_prerelease and parsed.base_version in self.tested
+
+    def is_among(self, releases: str) -> bool:
+        """`releases` is a specifier. An engine that is not installed counts as the newest."""
+        return Version(self.version() or self.tested[-1]).base_version in SpecifierSet(releases)
+
+    def load(self, name: str) -> Any:
+        """Imports it on first use. The value is not kept, as hooks replace some."""
+        if name not in self._homes:
+            if name not in self.names:
+                raise AttributeError(f"{name} is not among the names that we use of {self.title}")
+            known = self.names[name]
+            target = (known.formerly and self.target_of(name)) or known.target
+            module, _, attribute = target.partition(":")
+            self._homes[name] = importlib.import_module(module), attribute
+        home, attribute = self._homes[name]
+        return getattr(home, attribute) if attribute else home
+
+    def has(self, name: str) -> bool:
+        """By importing it, for a process that is not to read the engine's source."""
+        try:
+            self.load(name)
+        except (ImportError, AttributeError):
+            return False
+        return True
+
+    def target_of(self, name: str) -> str | None:
+        """Where the installed release has it."""
+        return next(filter(source.definition, self.names[name].targets), None)
+
+    def why_missing(self, name: str) -> str | None:
+        if (target := self.target_of(name)) is None:
+            return f"{self.names[name].target.rstrip(':')} has moved"
+        for member in self.names[name].members.split():
+            if source.definition(f"{target}.{member}") is None:
+                return f"{target.rstrip(':')} has no {member}"
+        return None
+
+    def why_not_subclass(self, ours: str, base: str) -> str | None:
+        """Whether our class, at this target, still has every method as the base class wants it."""
+        mine = source.members(ours)
+        for name, theirs in source.members(self.target_of(base) or "").items():
+            if not isinstance(theirs, ast.FunctionDef):
+                continue
+            method, wanted = mine.get(name), source.parameters(theirs)
+            if method is None and "abstractmethod" in map(_last_word, theirs.decorator_list):
+                return f"{base} now has the abstract method {name}"
+            if isinstance(method, ast.FunctionDef) and source.parameters(method) != wanted:
+                return f"{base}.{name} now takes ({', '.join(wanted)})"
+        return None
+
+
+def _last_word(expression: ast.expr) -> str:
+    return ast.unparse(expression).rpartition(".")[2]

@@ -1,0 +1,102 @@
+"""Moves sparse attention, as in DeepSeek-V3.2, to the backend that SGLang has for sm_12x.
+
+SGLang keeps that backend for GLM by name. FlashInfer's kernel goes by the geometry alone.
+"""
+
+import logging
+from collections.abc import Callable
+from typing import Any
+
+from sm12x_plugin.checkpoint.model import Model
+from sm12x_plugin.common.capability import is_sm12x
+from sm12x_plugin.engines import source
+from sm12x_plugin.engines.feature import Feature
+from sm12x_plugin.engines.hooks import Hook
+from sm12x_plugin.engines.sglang import compat
+from sm12x_plugin.engines.sglang.launcher import MODEL_DEFAULTS, Launch, at_step
+from sm12x_plugin.engines.sglang.log import log_once
+
+BACKEND = "flashinfer_sparse_mla"
+_FIELDS = ("dsa_prefill_backend", "dsa_decode_backend")
+# Built on instructions of sm_90's or sm_10x's. FlashMLA's names all start so.
+_NOT_ON_SM12X = ("trtllm", "prims_ts", "flashmla", "fa3")
+_MOST_HEADS = 128
+
+
+def geometry_problem(model: Model, ranks: int) -> str | None:
+    """Why FlashInfer's sparse kernel for sm_12x does not take the model's attention."""
+    config = model.config
+    latent, rotary = config.count("kv_lora_rank"), config.count("qk_rope_head_dim") or 0
+    takes_no_rotary = (
+        source.mentions("flashinfer.mla._core:", "glm53_nope") if not rotary else False
+    )
+    if latent != 512 or not (rotary == 64 or takes_no_rotary):
+        return f"it does not take a latent of {latent} + {rotary}"
+    if (heads := (config.count("num_attention_heads") or 0) // ranks) > _MOST_HEADS:
+        return f"it takes at most {_MOST_HEADS} heads a rank, not {heads}"
+    if config.get("learnable_sink"):
+        return "it has no attention sinks"
+    return None
+
+
+def _flag_remedy(launch: Launch) -> str | None:
+    flags = launch.resolved
+    for wrong, remedy in (
+        (flags.kv_cache_dtype != "fp8_e4m3", "Use --kv-cache-dtype fp8_e4m3"),
+        (str(launch.dtype) != "torch.bfloat16", "Use --dtype bfloat16"),
+        ((flags.dcp_size or 1) > 1, "Leave out --dcp-size"),
+        (flags.enable_hisparse, "Leave out --enable-hisparse"),
+    ):
+        if wrong:
+            return remedy
+    return None
+
+
+def _check_backends(launch: Launch) -> None:
+    chosen = {field: getattr(launch.resolved, field) or "" for field in _FIELDS}
+    wrong = [field for field, backend in chosen.items() if backend.startswith(_NOT_ON_SM12X)]
+    # DeepSeek-V4 has attention kernels of its own.
+    is_used = launch.model.has_indexer and launch.model.config.count("kv_lora_rank")
+    if not (wrong and is_used and is_sm12x(launch.capability)):
+        return
+    refusal = f"the sparse attention backend {chosen[wrong[0]]} cannot run on sm_12x"
+    if problem := geometry_problem(launch.model, launch.attention_ranks):
+        raise ValueError(
+            f"sm12x: {refusal}. Nor can {BACKEND} serve this model: {problem}. "
+            "Try --dsa-prefill-backend tilelang --dsa-decode-backend tilelang, or vLLM."
+        )
+    if remedy := _flag_remedy(launch):
+        raise ValueError(f"sm12x: {refusal}. {remedy}, so that {BACKEND} can take its place.")
+    if asked := [field for field in wrong if getattr(launch.raw, field)]:
+        flags = " ".join(f"--{field.replace('_', '-')} {BACKEND}" for field in asked)
+        raise ValueError(f"sm12x: {refusal}. Use {flags}.")
+    launch.declare(**dict.fromkeys(wrong, BACKEND))
+    log_once(logging.INFO, f"gate: {BACKEND} replaces SGLang's default, because {refusal}")
+
+
+def _allow_by_geometry(original: Callable[..., bool], **call: Any) -> bool:
+    """SGLang's other conditions stand, and FlashInfer refuses a geometry that it lacks."""
+    if BACKEND in (call["prefill_impl"], call["decode_impl"]):
+        call["model_arch"] = "GlmMoeDsaForCausalLM"
+    return original(**call)
+
+
+FEATURE = Feature(
+    compat.ENGINE,
+    "the gate on sparse attention",
+    (
+        at_step(
+            MODEL_DEFAULTS,
+            "sparse attention gets an sm_10x kernel on sm_12x, and fails after the weights load",
+            _check_backends,
+        ),
+        Hook(
+            "sglang.kernels.ops.attention.flash_mla_sm120:_validate_flashinfer_sparse_mla_backend",
+            (),
+            _allow_by_geometry,
+            "the sparse attention backend for sm_12x is refused to all models but GLM",
+            keywords=("model_arch", "prefill_impl", "decode_impl"),
+        ),
+    ),
+    needs=(*compat.LAUNCHER, *compat.ATTENTION),
+)

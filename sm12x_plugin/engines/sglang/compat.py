@@ -1,0 +1,113 @@
+"""Every name that the plugin uses of SGLang's. `compat.X` imports X on first use."""
+
+from typing import Any
+
+from sm12x_plugin.engines.contract import Engine, Name, names_in
+
+TESTED = ("0.5.21", "0.5.22", "0.5.23", "1.0.1")
+
+ARGUMENTS = "sglang.srt.arg_groups"
+LAYERS = "sglang.srt.layers"
+_FIELDS = f"{ARGUMENTS}.fields"
+
+_REGISTRY = names_in("sglang.srt.plugins.hook_registry", HookRegistry="register", HookType="AROUND")
+_WORKER = {
+    **names_in("sglang.srt.batch_invariant_ops", "is_batch_invariant_mode_enabled"),
+    **names_in("sglang.srt.runtime_context", "get_exec", "get_parallel"),
+    **names_in("sglang.srt.environ", "envs", Envs="SGLANG_OPT_MOE_QUANT_ONCE"),
+    **names_in(
+        f"{_FIELDS}.exec_",
+        ExecKernel="dsa_decode_backend dsa_prefill_backend fp4_gemm_runner_backend "
+        "fp8_gemm_runner_backend",
+    ),
+}
+EXPERTS = {
+    **_WORKER,
+    **names_in(
+        "sglang.srt.distributed.device_communicators.pynccl_allocator",
+        "is_symmetric_memory_enabled",
+    ),
+}
+MX_EXPERTS = {
+    **names_in(f"{LAYERS}.moe.utils", "get_moe_a2a_backend", "get_moe_runner_backend"),
+    **names_in(
+        f"{LAYERS}.moe.moe_runner.base",
+        MoeRunnerConfig="activation gate_up_interleaved gemm1_alpha gemm1_clamp_limit hidden_size "
+        "intermediate_size_per_partition is_gated swiglu_limit",
+    ),
+    **names_in(
+        f"{LAYERS}.moe.moe_runner.triton",
+        TritonMoeQuantInfo="block_shape use_fp8_w8a8 w13_scale w13_weight w2_scale w2_weight",
+    ),
+    **names_in(
+        f"{LAYERS}.quantization.fp8",
+        Fp8MoEMethod="convert_mxfp8_to_block dequant_fp4_to_fp8 is_fp4_expert use_mxfp8",
+        Fp8Config="is_checkpoint_fp8_serialized",
+    ),
+}
+LINEAR = {
+    **_WORKER,
+    **names_in(
+        f"{LAYERS}.quantization.fp8_utils",
+        "cutlass_w8a8_block_fp8_linear_with_fallback",
+        "triton_w8a8_block_fp8_linear",
+    ),
+}
+# The launcher's arguments are the fields of these classes.
+LAUNCHER = {
+    **_WORKER,
+    **names_in(f"{ARGUMENTS}.model_override_base", "model_config_of", "resolving_view"),
+    **names_in(f"{ARGUMENTS}.overrides", "declare_resolution"),
+    **names_in(
+        "sglang.srt.configs.model_config", ModelConfig="dtype hf_config is_fp4_experts model_path"
+    ),
+    **names_in(f"{_FIELDS}.device", Device="base_gpu_id device gpu_id_step"),
+    **names_in(
+        f"{_FIELDS}.exec_",
+        ExecComm="enable_symm_mem",
+        ExecDeterministic="enable_deterministic_inference",
+        ExecMoe="moe_a2a_backend moe_runner_backend",
+    ),
+    **names_in(f"{_FIELDS}.lora", Lora="enable_lora lora_paths"),
+    **names_in(f"{_FIELDS}.model", Model="download_dir kv_cache_dtype load_format quantization"),
+    **names_in(
+        f"{_FIELDS}.parallel",
+        Parallel="dcp_size dp_size ep_size moe_dp_size nnodes pp_size tp_size",
+    ),
+    **names_in(f"{_FIELDS}.spec", Spec="speculative_algorithm speculative_moe_runner_backend"),
+}
+SWITCHES = {
+    "model_hook": Name(f"{ARGUMENTS}.model_hook:"),
+    **names_in(f"{LAYERS}.deep_gemm_wrapper.configurer", "DEEPGEMM_SCALE_UE8M0"),
+}
+MEMORY = {
+    **names_in(f"{ARGUMENTS}.memory_hook", "get_device_memory_capacity"),
+    **names_in(f"{_FIELDS}.exec_", ExecOffload="cpu_offload_gb offload_group_size"),
+    **names_in(f"{_FIELDS}.schedule", Schedule="mem_fraction_static"),
+}
+ATTENTION = names_in(f"{_FIELDS}.memory", Memory="enable_hisparse")
+# For timing SGLang's layers outside a server. No feature needs them.
+_STANDALONE = {
+    "fused_moe": Name(f"{LAYERS}.moe.moe_runner.triton_utils.fused_moe:"),
+    "quantization": Name(f"{LAYERS}.quantization:"),
+    **names_in("sglang.srt.configs.load_config", "LoadConfig"),
+    **names_in("sglang.srt.model_loader.loader", "_get_quantization_config"),
+    **names_in("sglang.srt.plugins", "load_plugins"),
+    **names_in("sglang.srt.runtime_context", "publish"),
+    **names_in("sglang.srt.server_args", "prepare_server_args"),
+    **names_in(f"{LAYERS}.linear", "ReplicatedLinear"),
+    **names_in(f"{LAYERS}.moe.fused_moe_triton", "FusedMoE"),
+    **names_in(f"{LAYERS}.moe.token_dispatcher.standard", "StandardDispatchOutput"),
+    **names_in(f"{LAYERS}.moe.topk", "StandardTopKOutput"),
+    **names_in(f"{LAYERS}.moe.utils", "initialize_moe_config"),
+    **names_in(f"{LAYERS}.quantization.fp4_utils", "initialize_fp4_gemm_config"),
+    **names_in(f"{LAYERS}.quantization.fp8_utils", "initialize_fp8_gemm_config"),
+}
+
+_IN_WORKERS = EXPERTS | MX_EXPERTS | LINEAR | _STANDALONE
+_IN_LAUNCHER = LAUNCHER | SWITCHES | MEMORY | ATTENTION
+ENGINE = Engine("SGLang", "sglang", TESTED, _REGISTRY | _IN_WORKERS | _IN_LAUNCHER)
+
+
+def __getattr__(name: str) -> Any:
+    return ENGINE.load(name)

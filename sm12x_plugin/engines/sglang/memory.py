@@ -1,0 +1,83 @@
+"""Leaves room for a KV cache, where SGLang's default memory fraction would not.
+
+The fraction covers the weights and the cache. SGLang picks it without a look at the weights, and
+finds that nothing is left only once they have loaded.
+"""
+
+import logging
+
+from sm12x_plugin.checkpoint.fields import CheckpointError
+from sm12x_plugin.common.capability import is_sm12x
+from sm12x_plugin.engines.feature import Feature
+from sm12x_plugin.engines.sglang import compat
+from sm12x_plugin.engines.sglang.launcher import ENVIRONMENT, Launch, at_step
+from sm12x_plugin.engines.sglang.log import log_once
+from sm12x_plugin.policy.memory import GIB, Weights, weights_of
+
+_SMALLEST_CACHE = GIB
+# Outside the fraction, for activations and CUDA graphs.
+_SMALLEST_RESERVE = 4 * GIB
+# What a scheduler has used when it measures the free memory: CUDA's context, and NCCL's buffers.
+_CONTEXT, _CONTEXT_WITH_PEERS = GIB // 2, 3 * GIB // 2
+
+
+def fraction_for(weights: Weights, total: int, ranks: int, default: float) -> float:
+    """The default if it will do. Raises ValueError if the weights surely leave no room."""
+    usable = total - (_CONTEXT if ranks == 1 else _CONTEXT_WITH_PEERS)
+    if default * usable >= weights.most + _SMALLEST_CACHE:
+        return default
+    # What the weights leave goes half to the cache, and half to the reserve.
+    reserve = max((usable - weights.most) / 2, _SMALLEST_RESERVE)
+    fraction = max(default, round(1 - reserve / usable, 3))
+    if fraction * usable <= weights.least:
+        raise ValueError(
+            f"sm12x: the weights take about {weights.least / GIB:.1f} GiB a GPU, and at most "
+            f"{fraction * usable / GIB:.1f} GiB of its {total / GIB:.1f} GiB can go to them and "
+            "the KV cache. Use more GPUs or a smaller checkpoint. To try all the same, set "
+            "--mem-fraction-static."
+        )
+    return fraction
+
+
+def _weights(launch: Launch) -> Weights | None:
+    """None where the weights on the card are not the checkpoint's."""
+    flags, model = launch.resolved, launch.model
+    offloads = flags.cpu_offload_gb or flags.offload_group_size > 0
+    if offloads or flags.load_format == "gguf" or (model.producer == "none" and flags.quantization):
+        return None
+    try:
+        return weights_of(
+            model,
+            max(1, flags.tp_size // flags.moe_dp_size),
+            launch.attention_ranks,
+            flags.pp_size,
+            drafts=flags.speculative_algorithm is not None,
+        )
+    except CheckpointError:
+        return None  # SGLang has its own words for a model that its ranks cannot share.
+
+
+def _leave_room(launch: Launch) -> None:
+    flags = launch.resolved
+    if launch.raw.mem_fraction_static is not None or not is_sm12x(launch.capability):
+        return
+    weights, mebibytes = _weights(launch), compat.get_device_memory_capacity(flags.device)
+    if weights is None or mebibytes is None:
+        return
+    default, total = flags.mem_fraction_static, int(mebibytes) * 2**20
+    if (fraction := fraction_for(weights, total, flags.tp_size * flags.pp_size, default)) > default:
+        launch.declare(mem_fraction_static=fraction)
+        log_once(
+            logging.WARNING,
+            f"--mem-fraction-static is {fraction} in place of {default}, which leaves no room for "
+            f"a KV cache beside about {weights.most / GIB:.1f} GiB of weights a GPU. If a long "
+            "prompt then runs out of memory, lower --chunked-prefill-size.",
+        )
+
+
+FEATURE = Feature(
+    compat.ENGINE,
+    "room for the KV cache",
+    (at_step(ENVIRONMENT, "the default memory fraction may not hold the weights", _leave_room),),
+    needs=(*compat.LAUNCHER, *compat.MEMORY),
+)

@@ -1,0 +1,108 @@
+"""Every name that the plugin uses of vLLM's. `compat.X` imports X on first use."""
+
+from typing import Any
+
+from sm12x_plugin.engines.contract import Engine, Name, names_in
+
+TESTED = ("0.31.0", "0.32.0", "0.33.0", "0.34.0", "0.35.0", "0.36.0")
+
+LINEAR_KERNELS = "vllm.model_executor.kernels.linear"
+LAYERS = "vllm.model_executor.layers"
+_MOE = f"{LAYERS}.fused_moe"
+
+# Without these, the plugin cannot tell whether it is enabled, or on which card.
+BASICS = {
+    **names_in("vllm.config", "get_current_vllm_config_or_none"),
+    **names_in("vllm.platforms", "current_platform"),
+}
+_ARGUMENTS = names_in("vllm.engine.arg_utils", EngineArgs="additional_config moe_backend")
+_SHARED = {
+    "envs": Name("vllm.envs:", "VLLM_BATCH_INVARIANT is_set"),
+    **names_in(
+        "vllm.config",
+        VllmConfig="additional_config kernel_config model_config parallel_config",
+    ),
+    **names_in(
+        f"{LAYERS}.quantization.utils.quant_utils",
+        "kMxfp4Static",
+        "kMxfp8Dynamic",
+        "kMxfp8Static",
+        GroupShape="row col PER_CHANNEL PER_TENSOR PER_TOKEN is_per_group",
+        QuantKey="dtype scale scale2 symmetric",
+        ScaleDesc="dtype group_shape static",
+    ),
+}
+EXPERTS = {
+    **_SHARED,
+    **names_in(
+        f"{_MOE}.modular_kernel",
+        FusedMoEActivationFormat="Standard",
+        FusedMoEExperts="is_supported_config",
+        FusedMoEExpertsModular="a1_scale activation_config block_shape moe_config "
+        "per_act_token_quant quant_config w1_scale w2_scale",
+    ),
+    **names_in(
+        f"{_MOE}.config",
+        "FUSED_MOE_UNQUANTIZED_CONFIG",
+        FusedMoEConfig="activation device dp_size experts_per_token has_bias hidden_dim in_dtype "
+        "intermediate_size_per_partition moe_backend num_local_experts",
+        FusedMoEParallelConfig="use_ag_rs_all2all_kernels use_all2all_kernels",
+        FusedMoEQuantConfig="weight_quant_dtype",
+    ),
+    **names_in(
+        f"{_MOE}.activation", ApplyMoEActivationConfig="alpha beta clamp_limit from_configs"
+    ),
+    **names_in(f"{_MOE}.topk_weight_and_reduce", "TopKWeightAndReduceNoOP"),
+    **names_in(f"{_MOE}.experts.triton_moe", TritonExperts="moe_problem_size quant_dtype"),
+    **names_in(f"{_MOE}.utils", "moe_kernel_quantize_input"),
+    **names_in("vllm.distributed", GroupCoordinator="cpu_group world_size"),
+    **names_in("vllm.distributed.parallel_state", "get_ep_group", "model_parallel_is_initialized"),
+    **names_in("vllm.config", ParallelConfig="enable_elastic_ep"),
+}
+MXFP4 = names_in(f"{_MOE}.oracle.mxfp4", Mxfp4MoeBackend="B12X_MXFP4_MXFP8 NONE")
+MXFP8 = names_in(f"{_MOE}.oracle.fp8", Fp8MoeBackend="TRITON_MXFP8")
+LINEAR = {
+    **_SHARED,
+    **{
+        name: Name(f"{LINEAR_KERNELS}:{name}", members, f"{LINEAR_KERNELS}:{former}")
+        for name, former, members in (
+            ("Fp8BlockLinearKernel", "Fp8BlockScaledMMLinearKernel", "weight_group_shape"),
+            ("CutlassFp8BlockLinearKernel", "CutlassFp8BlockScaledMMKernel", "input_quant_key"),
+            ("DeepGemmFp8BlockLinearKernel", "DeepGemmFp8BlockScaledMMKernel", "apply_input_quant"),
+            (
+                "Fp8LinearLayerConfig",
+                "FP8ScaledMMLinearLayerConfig",
+                "activation_quant_key out_dtype weight_quant_key weight_shape",
+            ),
+        )
+    },
+    **names_in(LINEAR_KERNELS, "is_supported_and_can_implement_kernel"),
+    **names_in("vllm._custom_ops", "cutlass_scaled_mm"),
+    **names_in("vllm.config", KernelConfig="linear_backend"),
+    **names_in("vllm.model_executor.utils", "replace_parameter"),
+    **names_in(f"{LAYERS}.quantization.input_quant_fp8", QuantFP8="forward_cuda"),
+    **names_in(f"{LAYERS}.quantization.utils.fp8_utils", "w8a8_triton_block_scaled_mm"),
+}
+_WEIGHT_CACHE = {
+    "WeightCacheKey": Name(
+        "vllm.preload.protocol:WeightCacheKey",
+        "vllm_version",
+        "vllm.model_executor.model_loader.weight_cache.protocol:WeightCacheKey",
+    )
+}
+# For timing vLLM's layers outside a server. No feature needs them.
+_STANDALONE = {
+    "parallel_state": Name("vllm.distributed.parallel_state:", "_TP"),
+    **names_in("vllm.config", "CompilationConfig", "set_current_vllm_config"),
+    **names_in("vllm.utils.torch_utils", "set_default_torch_dtype"),
+    **names_in("vllm.v1.worker.workspace", "init_workspace_manager"),
+    **names_in(f"{_MOE}.layer", "FusedMoEFactory"),
+    **names_in(f"{LAYERS}.linear", "ReplicatedLinear"),
+}
+
+_NAMES = BASICS | _ARGUMENTS | EXPERTS | MXFP4 | MXFP8 | LINEAR | _WEIGHT_CACHE | _STANDALONE
+ENGINE = Engine("vLLM", "vllm", TESTED, _NAMES)
+
+
+def __getattr__(name: str) -> Any:
+    return ENGINE.load(name)

@@ -1,0 +1,138 @@
+"""Takes an `sglang serve` command to rank 0's model on `meta`, on this process's fake cards."""
+
+import functools
+import inspect
+
+import torch
+
+from tests.engines.meta_device import rank_0_on_meta
+from tests.engines.whole_model import Built, Kernel, in_a_fork, weight_bytes
+from tests.layers_on_meta import dense_rejection, experts_rejection
+
+_SETTINGS = ("mem_fraction_static", "dsa_prefill_backend", "dsa_decode_backend", "kv_cache_dtype")
+# By MoE runner: what the hidden size and a rank's width must be multiples of, from its source.
+_EXPERT_SIDES = {"flashinfer_mxfp4": 128, "flashinfer_cutlass": 64, "marlin": 1, "triton": 1}
+# In doctor's words. Both pad.
+_DENSE_METHODS = {
+    "ModelOptNvFp4A16LinearMethod": "marlin",
+    "ModelOptFp8LinearMethod": "its scaled FP8 GEMM",
+}
+
+
+def build(command):
+    _import_once()
+    return _build(command)
+
+
+@functools.cache
+def _import_once():
+    from sglang.srt.plugins import load_plugins
+
+    load_plugins()
+    import sglang.srt.model_loader.loader  # noqa: F401
+
+
+@in_a_fork
+def _build(command):
+    from sglang.srt.configs.load_config import LoadConfig
+    from sglang.srt.configs.model_config import ModelConfig
+    from sglang.srt.model_loader.utils import set_default_torch_dtype
+    from sglang.srt.server_args import prepare_server_args
+
+    assert command[:2] == ["sglang", "serve"]
+    arguments = prepare_server_args(command[2:])
+    arguments.resolve_once()
+    resolved = arguments.resolved_dict()
+    _publish(arguments)
+    config = ModelConfig.from_server_args(arguments)
+    with rank_0_on_meta(resolved["tp_size"]):
+        with torch.device("cpu"):
+            _join_groups(arguments, resolved, config)
+        with set_default_torch_dtype(config.dtype):
+            model = _initialize(config, LoadConfig())
+        kernels = frozenset(filter(None, map(_kernel, model.modules())))
+    settings = {name: resolved[name] for name in _SETTINGS}
+    return Built(kernels, weight_bytes(model), settings)
+
+
+def _publish(arguments):
+    from sglang.srt import runtime_context
+    from sglang.srt.layers.moe.utils import initialize_moe_config
+    from sglang.srt.layers.quantization import fp4_utils, fp8_utils
+
+    runtime_context.publish(
+        arguments, role="scheduler", ranks=runtime_context.SpawnRanks(0, None, 0)
+    )
+    initialize_moe_config()
+    fp8_utils.initialize_fp8_gemm_config()
+    fp4_utils.initialize_fp4_gemm_config()
+
+
+def _join_groups(arguments, resolved, config):
+    from sglang.srt.distributed import parallel_state
+    from sglang.srt.layers.dp_attention import initialize_dp_attention
+
+    construct = parallel_state.GroupCoordinator.__init__
+
+    def without_communicators(self, *args, **kwargs):
+        construct(
+            self, *args, **kwargs | {name: False for name in kwargs if name.startswith("use_")}
+        )
+
+    parallel_state.GroupCoordinator.__init__ = without_communicators
+    parallel_state.init_distributed_environment(resolved["tp_size"], 0, "env://", 0, "fake")
+    parallel_state.initialize_model_parallel()
+    takes = len(inspect.signature(initialize_dp_attention).parameters)
+    initialize_dp_attention(*(arguments, config)[:takes])
+
+
+def _initialize(config, load_config):
+    from sglang.srt.model_loader import loader
+    from sglang.srt.runtime_context import get_model
+
+    if not hasattr(loader, "resolve_model_shared_experts"):
+        quantization = loader._get_quantization_config(config, load_config)
+        return loader._initialize_model(config, load_config, quantization)
+    shared = loader.resolve_model_shared_experts(config, load_config)
+    with get_model().override(shared_experts=shared):
+        quantization = loader.model_build_quant_config(config, load_config)
+        return loader._initialize_model(config, load_config, quantization)
+
+
+def _kernel(module):
+    method = getattr(module, "scheme", None) or getattr(module, "quant_method", None)
+    if method is None or "Unquantized" in type(method).__name__:
+        return None
+    if hasattr(module, "moe_runner_config"):
+        return _experts(module, method)
+    return _dense(module, method) if hasattr(module, "input_size") else None
+
+
+def _experts(module, method):
+    config = module.moe_runner_config
+    sizes = config.hidden_size, config.intermediate_size_per_partition
+    runner = method.runner.runner_backend.value
+    is_fp8 = module.w2_weight.dtype == torch.float8_e4m3fn and not getattr(method, "use_mxfp8", 0)
+    # FP8 layers on the Triton runner reach the plugin at each call.
+    if runner == "triton" and (is_fp8 or getattr(method, "on_sm12x_kernels", False)):
+        return Kernel("moe", "sm12x", sizes, experts_rejection(module))
+    side = _EXPERT_SIDES.get(runner)
+    fits = side and runner != "triton" and all(size % side == 0 for size in sizes)
+    return Kernel("moe", runner, sizes, None if fits else f"{runner} does not take them")
+
+
+def _dense(module, method):
+    from sglang.srt.layers.quantization.fp4_utils import get_fp4_gemm_runner_backend
+
+    sizes = module.weight.shape[0], getattr(module, "input_size_per_partition", module.input_size)
+    if function := getattr(method, "w8a8_block_fp8_linear", None):
+        name = getattr(function, "func", function).__name__.partition("_")[0]
+        block = tuple(method.weight_block_size)
+        # SGLang's own two fall back on Triton, which masks.
+        return Kernel(
+            "dense", name, sizes, dense_rejection(module, block) if name == "sm12x" else None
+        )
+    kind = type(method).__name__
+    if kind in ("ModelOptFp4LinearMethod", "CompressedTensorsW4A4Fp4"):
+        return Kernel("dense", get_fp4_gemm_runner_backend().value, sizes)  # These pad.
+    return Kernel("dense", _DENSE_METHODS.get(kind, kind), sizes)
