@@ -8,6 +8,7 @@ import pytest
 import torch
 
 from sm12x_plugin.common.capability import has_fp8
+from tests import sm120_on_hopper
 
 ON_GPU = (
     os.environ.get("TRITON_INTERPRET") != "1"
@@ -48,6 +49,18 @@ def pytest_addoption(parser):
         metavar="FOLDER",
         help="run the whole-model tests on each model's folder in this one, at every card count",
     )
+    parser.addoption(
+        "--as-sm120",
+        action="store_true",
+        help="on a Hopper card, run the code that Triton generates for sm_120",
+    )
+
+
+def pytest_configure(config):
+    if config.getoption("as_sm120"):
+        if not ON_GPU or torch.cuda.get_device_capability() != (9, 0):
+            raise pytest.UsageError("--as-sm120 needs a card of capability 9.0")
+        sm120_on_hopper.install(config.cache.mkdir("sm120-on-hopper"))
 
 
 @pytest.fixture
@@ -73,8 +86,9 @@ def cache(tmp_path, monkeypatch):
     restart()
 
 
-def pytest_report_header():
+def pytest_report_header(config):
     where = torch.cuda.get_device_name() if ON_GPU else "Triton's interpreter"
+    where += ", as built for sm_120" if config.getoption("as_sm120") else ""
     return [f"kernels run on: {where}"] + [
         f"left out: tests/{path} ({why})" for path, why in LEFT_OUT.items()
     ]

@@ -5,9 +5,11 @@ import re
 import subprocess
 import tempfile
 from typing import NamedTuple
+from unittest import mock
 
 import torch
 import triton
+from triton.backends.nvidia.compiler import CUDABackend
 
 from sm12x_plugin.common.device import describe
 from sm12x_plugin.linear.pipeline import launches as linear_launches
@@ -18,6 +20,7 @@ from sm12x_plugin.moe.layer import Batch
 from sm12x_plugin.moe.plan import reachable_plans
 from sm12x_plugin.moe.synthetic import outline
 from sm12x_plugin.tune.compiler import AbsentCard
+from tests import sm120_on_hopper
 
 SM_COUNTS = {(8, 9): 142, (12, 0): 188, (12, 1): 48}
 
@@ -72,6 +75,16 @@ def _linear_call(shape, tokens, fused_epilogue, packed=False):
         empty = call.x.new_empty
         call = call._replace(bias=empty(shape.groups, shape.n), row_scale=empty(call.x.shape[:2]))
     return call, call.new_output(call.x.dtype)
+
+
+def build_for_hopper(model, shape):
+    """As `--as-sm120` does it. Returns how many of sm_120's MMAs were replaced."""
+    with tempfile.TemporaryDirectory() as cache, triton.knobs.cache.scope():
+        triton.knobs.cache.dir = cache
+        with mock.patch.object(CUDABackend, "make_cubin", CUDABackend.make_cubin):
+            sm120_on_hopper.assemble_for_hopper()
+            kernels = build(model, (12, 0)) + build_linear(shape, (12, 0))
+    return sum("block_scale" in mma for kernel in kernels for mma in kernel.mma_instructions)
 
 
 def builds_by_batch_size(model, capability, sizes):

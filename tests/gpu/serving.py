@@ -20,12 +20,16 @@ START_SECONDS = 600
 NEW_TOKENS = 48
 
 
+def free_port():
+    with socket.create_server(("127.0.0.1", 0)) as free:
+        return free.getsockname()[1]
+
+
 class Server:
-    """A subclass has `generate` and `score`, which give (token, log-probability) lists."""
+    """A subclass has `sample` and `prompt_scores`, which give (token, log-probability) lists."""
 
     def __init__(self, command, environment, log):
-        with socket.create_server(("127.0.0.1", 0)) as free:
-            port = free.getsockname()[1]
+        port = free_port()
         self.url, self.log = f"http://127.0.0.1:{port}", log
         command = [*command, "--host", "127.0.0.1", "--port", str(port)]
         environment = os.environ | {"SM12X_FORCE": "1", "SM12X_PLUGIN": "0"} | environment
@@ -54,6 +58,14 @@ class Server:
     def close(self):
         self.reaper.communicate(b"\n")
         self.process.wait()
+
+    def score(self, prompts, continuations):
+        """What `generate` gave, when its tokens come as part of the prompts."""
+        texts = [
+            prompt + [token for token, _ in continuation]
+            for prompt, continuation in zip(prompts, continuations, strict=True)
+        ]
+        return [scores[-NEW_TOKENS:] for scores in self.prompt_scores(texts)]
 
     def post_at_once(self, path, bodies):
         def one(body):

@@ -1,14 +1,16 @@
 """`sglang serve --plugin sm12x` beside stock SGLang, over HTTP and with CUDA graphs on.
 
-SM12X_TEST_SGLANG_ARGS adds flags to both servers.
+SM12X_TEST_SGLANG_ARGS adds flags to every server.
 """
 
+import contextlib
 import os
 import re
 import shlex
 import sys
 
 from tests.checkpoints import write_checkpoint
+from tests.gpu import trained
 from tests.gpu.serving import NEW_TOKENS, Server, assert_servers_agree
 
 
@@ -22,37 +24,41 @@ class Sglang(Server):
         )
         super().__init__(command, {"SGLANG_ENABLE_JIT_DEEPGEMM": "0"}, log)
 
-    def log_probabilities(self, which, texts, new_tokens, **options):
-        sampling = dict(temperature=0, max_new_tokens=new_tokens, ignore_eos=True)
+    def log_probabilities(self, which, texts, new_tokens, temperature, **options):
+        sampling = dict(temperature=temperature, max_new_tokens=new_tokens, ignore_eos=True)
         options |= dict(sampling_params=sampling, return_logprob=True)
         replies = self.post_at_once("/generate", [{"input_ids": t, **options} for t in texts])
-        return [
-            [(token, value) for value, token, _ in reply["meta_info"][which][-NEW_TOKENS:]]
-            for reply in replies
-        ]
+        return [[(token, value) for value, token, _ in r["meta_info"][which]] for r in replies]
 
     def generate(self, prompts):
-        return self.log_probabilities("output_token_logprobs", prompts, NEW_TOKENS)
+        return self.log_probabilities("output_token_logprobs", prompts, NEW_TOKENS, 0)
 
-    def score(self, prompts, continuations):
-        texts = [
-            prompt + [token for token, _ in continuation]
-            for prompt, continuation in zip(prompts, continuations, strict=True)
-        ]
-        return self.log_probabilities("input_token_logprobs", texts, 1, logprob_start_len=0)
+    def sample(self, prompts, count):
+        return self.log_probabilities("output_token_logprobs", prompts, count, 1)
+
+    def prompt_scores(self, texts):
+        scores = self.log_probabilities("input_token_logprobs", texts, 1, 0, logprob_start_len=0)
+        return [text[1:] for text in scores]
 
 
-def test_served_log_probabilities_agree_with_stock(tmp_path):
-    model = write_checkpoint(tmp_path / "model", "block")
-    stock = Sglang(model, tmp_path / "stock.log")
-    ours = Sglang(model, tmp_path / "ours.log", "--plugin", "sm12x")
-    assert_servers_agree(stock, ours)
-    log = ours.log.read_text()
+def test_a_trained_model_is_as_close_to_float32_as_on_stock(trained_model, tmp_path):
+    faulty = trained.with_a_fault(trained_model, tmp_path / "faulty")
+    servers = {
+        "stock": Sglang(trained_model, tmp_path / "stock.log"),
+        "ours": Sglang(trained_model, tmp_path / "ours.log", "--plugin", "sm12x"),
+        "faulty": Sglang(faulty, tmp_path / "faulty.log", "--plugin", "sm12x"),
+    }
+    with contextlib.ExitStack() as stack:
+        for server in servers.values():
+            stack.callback(server.close)
+        ratios = trained.ratios_to_stock(trained_model, servers)
+        assert max(ratios("ours")) <= trained.MOST_ERROR < min(ratios("faulty"))
+    log = servers["ours"].log.read_text()
     assert all(
         re.search(f"FP8 {op} .* runs on the plugin's kernels", log) for op in ("MoE", "linear")
     )
-    assert not re.search("SELF-CHECK FAILED|sm12x: SGLang's|sm12x: this SGLang", log)
-    assert "sm12x:" not in stock.log.read_text()
+    assert not re.search("SELF-CHECK FAILED|sm12x: SGLang's|feature is off", log)
+    assert "sm12x:" not in servers["stock"].log.read_text()
 
 
 def test_mxfp4_experts_agree_with_stock_on_the_same_values_in_fp8(tmp_path, monkeypatch):
@@ -67,4 +73,4 @@ def test_mxfp4_experts_agree_with_stock_on_the_same_values_in_fp8(tmp_path, monk
     assert_servers_agree(stock, ours)
     log = ours.log.read_text()
     assert re.search("MXFP4 MoE .* runs on the plugin's kernels", log)
-    assert not re.search("SELF-CHECK FAILED|own kernel runs this (MX )?MoE|sm12x: this SGLang", log)
+    assert not re.search("SELF-CHECK FAILED|own kernel runs this (MX )?MoE|feature is off", log)

@@ -1,21 +1,22 @@
 """The linear kernel class on a card, beside vLLM's CUTLASS kernel."""
 
+import inspect
 import multiprocessing
 import os
 from concurrent.futures import ProcessPoolExecutor
 
 import pytest
 import torch
-from vllm.model_executor.kernels.linear.scaled_mm import cutlass
 
+from sm12x_plugin.common.scales import scale_values
+from sm12x_plugin.engines.vllm import compat, register
 from sm12x_plugin.engines.vllm import linear as adapter
-from sm12x_plugin.engines.vllm import register
 from sm12x_plugin.engines.vllm.standalone import linear_kernel_of
 from sm12x_plugin.linear import selfcheck
 from sm12x_plugin.linear.call import Shape
 from sm12x_plugin.linear.reference import reference_linear
 from tests.layers import mean_relative_error
-from tests.linears import normal_call
+from tests.linears import as_deep_gemm_packs, normal_call
 from tests.vllm_linears import load
 
 SHAPE = Shape(2112, 7168)
@@ -42,6 +43,7 @@ def test_agrees_with_vllm_and_compiles_nothing_later(has_cutlass, sound, monkeyp
     call = normal_call(SHAPE, 1000)
     stock = load(call, backend="triton")
     if not has_cutlass:
+        cutlass = inspect.getmodule(compat.CutlassFp8BlockLinearKernel)
         monkeypatch.setattr(cutlass, "CUTLASS_BLOCK_FP8_SUPPORTED", False)
     if not sound:
         monkeypatch.setattr(selfcheck, "execute", lambda call, out, plan: out.zero_())
@@ -90,3 +92,12 @@ def test_a_ue8m0_checkpoints_large_batches_go_to_deep_gemm(monkeypatch):
     assert results[1][1] < 0.001 and results[128][1] < 0.001
     # DeepGEMM rounds the input's scales to powers of two, so it is further from the reference.
     assert results[129][0] < 0.001 < results[129][1] < 0.05
+
+
+@pytest.mark.parametrize("blocks", [1, 4, 7, 56])
+def test_deep_gemm_packs_scales_as_the_other_tests_do(blocks):
+    from vllm.third_party.deep_gemm import get_mn_major_tma_aligned_packed_ue8m0_tensor as pack
+
+    scale = torch.randint(100, 140, (3, blocks), dtype=torch.uint8, device="cuda")
+    real, ours = pack(scale_values(scale).repeat_interleave(128, dim=0)), as_deep_gemm_packs(scale)
+    assert torch.equal(real, ours) and (blocks <= 4 or real.stride() == ours.stride())

@@ -1,86 +1,45 @@
-"""`vllm serve --plugin sm12x` beside stock vLLM, over HTTP and with CUDA graphs on.
+"""`vllm serve --plugin sm12x` on random weights in other formats, with CUDA graphs on."""
 
-SM12X_TEST_SERVE_ARGS adds flags to both servers.
-"""
+import contextlib
+import random
+import statistics
 
-import os
-import re
-import shlex
-import sys
+from tests.checkpoints import VOCABULARY, write_checkpoint
+from tests.gpu.serving import NEW_TOKENS, assert_servers_agree, distance
+from tests.gpu.vllm.server import Vllm
+from tests.v4_checkpoint import V4_FLAGS, write_v4_checkpoint
 
-import pytest
-
-from tests.checkpoints import write_checkpoint
-from tests.gpu.serving import NEW_TOKENS, Server, assert_servers_agree
-
-# From the logger, as the progress bar can be turned off.
-CAPTURED_GRAPHS = "Graph capturing finished"
+ON = "--plugin", "sm12x"
 
 
-class Vllm(Server):
-    def __init__(self, model, log, *flags, deep_gemm=False):
-        command = [sys.executable, "-m", "vllm.entrypoints.cli.main", "serve", model, *flags]
-        command += shlex.split(
-            "--max-model-len 2048 --max-num-seqs 16 --gpu-memory-utilization 0.05 "
-            "--kv-cache-memory-bytes 512M --no-enable-prefix-caching "
-            + os.environ.get("SM12X_TEST_SERVE_ARGS", "")
-        )
-        # DeepGEMM would requantize stock's weights, and warm up for minutes.
-        environment = dict(
-            VLLM_USE_DEEP_GEMM=str(int(deep_gemm)),
-            VLLM_NO_USAGE_STATS="1",
-            VLLM_HOST_IP="127.0.0.1",
-        )
-        super().__init__(command, environment, log)
-
-    def complete(self, prompts, **options):
-        bodies = [{"prompt": prompt, **options} for prompt in prompts]
-        return [reply["choices"][0] for reply in self.post_at_once("/v1/completions", bodies)]
-
-    def generate(self, prompts):
-        """Each prompt's new tokens and their log-probabilities, sampled from a fixed seed."""
-        options = dict(seed=0, ignore_eos=True, logprobs=0, return_token_ids=True)
-        return [
-            list(zip(choice["token_ids"], choice["logprobs"]["token_logprobs"], strict=True))
-            for choice in self.complete(prompts, max_tokens=NEW_TOKENS, **options)
-        ]
-
-    def score(self, prompts, continuations):
-        """The same, when the continuations are given as part of the prompts."""
-        tails = [[token for token, _ in continuation] for continuation in continuations]
-        texts = [prompt + tail for prompt, tail in zip(prompts, tails, strict=True)]
-        choices = self.complete(texts, max_tokens=1, prompt_logprobs=0)
-        return [
-            [
-                (token, entry[str(token)]["logprob"])
-                for token, entry in zip(tail, choice["prompt_logprobs"][-len(tail) :], strict=True)
-            ]
-            for tail, choice in zip(tails, choices, strict=True)
-        ]
-
-
-@pytest.mark.parametrize("scheme", ["block", "channel"])
-def test_served_log_probabilities_agree_with_stock(scheme, tmp_path):
-    model = write_checkpoint(tmp_path / "model", scheme)
-    stock = Vllm(model, tmp_path / "stock.log")
-    ours = Vllm(model, tmp_path / "ours.log", "--plugin", "sm12x")
+def test_scales_by_channel_agree_with_stock(tmp_path):
+    model = write_checkpoint(tmp_path / "model", "channel")
+    stock, ours = Vllm(model, tmp_path / "stock.log"), Vllm(model, tmp_path / "ours.log", *ON)
     assert_servers_agree(stock, ours)
-    log = ours.log.read_text()
-    assert "runs on Sm12xExperts" in log and CAPTURED_GRAPHS in log
-    assert ("runs on Sm12xLinearKernel" in log) is (scheme == "block")
-    assert not re.search(
-        "SELF-CHECK FAILED|TritonExperts runs|own kernel runs|sm12x: this vLLM", log
-    )
-    assert "Sm12x" not in stock.log.read_text()
+    ours.assert_log_shows("runs on Sm12xExperts")
 
 
 def test_mxfp4_experts_agree_with_stock_on_the_same_values_in_fp8(tmp_path):
     stock = Vllm(
         write_checkpoint(tmp_path / "fp8", "block", "mxfp4 in fp8"), tmp_path / "stock.log"
     )
-    model = write_checkpoint(tmp_path / "fp4", "block", "mxfp4")
-    ours = Vllm(model, tmp_path / "ours.log", "--plugin", "sm12x")
+    ours = Vllm(write_checkpoint(tmp_path / "fp4", "block", "mxfp4"), tmp_path / "ours.log", *ON)
     assert_servers_agree(stock, ours)
-    log = ours.log.read_text()
-    assert re.search("MXFP4 MoE .* runs on Sm12xExperts", log) and CAPTURED_GRAPHS in log
-    assert not re.search("SELF-CHECK FAILED|own kernel runs|sm12x: this vLLM", log)
+    ours.assert_log_shows("MXFP4 MoE .* runs on Sm12xExperts")
+
+
+def test_a_deepseek_v4_with_compressed_attention_answers(tmp_path):
+    model, rng = write_v4_checkpoint(tmp_path), random.Random(0)
+    # The last is long enough for the indexer to drop some of the compressed keys.
+    prompts = [rng.choices(range(2, VOCABULARY), k=length) for length in (3, 140, 600, 3000)]
+    flags = dict(deep_gemm=True, SM12X_OPS="moe,linear")
+    with contextlib.closing(Vllm(model, tmp_path / "log", *V4_FLAGS, *ON, **flags)) as server:
+        server.wait_until_ready()
+        decoded = server.generate(prompts)
+        scored = server.score(prompts, decoded)
+    server.assert_log_shows("MXFP4 MoE .* runs on Sm12xExperts", "runs on Sm12xLinearKernel")
+    assert [len(text) for text in decoded] == [NEW_TOKENS] * len(prompts)
+    # Unrelated log-probabilities would differ by more than their spread.
+    spread = statistics.stdev(value for text in decoded for _, value in text)
+    print(f"decoding against prefill {distance(decoded, scored):.3f}, of a spread of {spread:.3f}")
+    assert distance(decoded, scored) < spread / 4

@@ -1,0 +1,146 @@
+"""A small DeepSeek-V3 that has learnt some Python, and how far a server is from it in float32.
+
+With random weights, rounding moves a log-probability as much as a fault does. Here it does not.
+"""
+
+import random
+import shutil
+import statistics
+import sysconfig
+from pathlib import Path
+
+import torch
+import transformers
+from safetensors.torch import load_file, save_file
+
+from sm12x_plugin.common.reference import dequantize
+from tests.checkpoints import fp8_blocks, write_config, write_tokenizer
+from tests.layers import DEVICE
+
+# A server may be this many times as far from float32 as the engine is without the plugin.
+MOST_ERROR = 1.15
+_BLOCK, _INNER = (128, 128), 512
+_CONTEXT, _SAMPLED = 512, 128
+
+
+def _corpus():
+    """Bytes of the standard library: most to train on, and the rest to score."""
+    files = sorted(Path(sysconfig.get_path("stdlib")).glob("*.py"))
+    random.Random(0).shuffle(files)
+    text = b"".join(file.read_bytes() for file in files)
+    return text[len(text) // 20 :], text[: len(text) // 20]
+
+
+def _excerpts(text, count, length, rng):
+    return [list(text[at : at + length]) for at in rng.sample(range(len(text) - length), count)]
+
+
+def _new_model(folder):
+    config = transformers.DeepseekV3Config.from_pretrained(folder, use_cache=False)
+    del config.quantization_config
+    with DEVICE:
+        return transformers.AutoModelForCausalLM.from_config(config, dtype=torch.float32)
+
+
+def _by_checkpoint_name(model):
+    """Views of the weights. Transformers stacks the experts, and joins gate to up."""
+    for name, weight in model.state_dict().items():
+        prefix, is_stacked, matrix = name.partition(".experts.")
+        if not is_stacked:
+            yield name, weight
+            continue
+        parts = ["gate", "up"] if matrix == "gate_up_proj" else ["down"]
+        for expert, joined in enumerate(weight):
+            for part, view in zip(parts, joined.chunk(len(parts)), strict=True):
+                yield f"{prefix}.experts.{expert}.{part}_proj.weight", view
+
+
+def train(folder, steps=500, batch=24):
+    """Writes a block-FP8 checkpoint, and returns the last loss."""
+    write_config(folder, "block", num_hidden_layers=4, moe_intermediate_size=_INNER)
+    torch.manual_seed(0)
+    model, text, rng = _new_model(folder), _corpus()[0], random.Random(1)
+    optimizer = torch.optim.AdamW(model.parameters())
+    schedule = torch.optim.lr_scheduler.OneCycleLR(optimizer, 6e-4, steps, pct_start=0.1)
+    for _ in range(steps):
+        tokens = torch.tensor(_excerpts(text, batch, _CONTEXT, rng), device=DEVICE)
+        with torch.autocast(DEVICE.type, torch.bfloat16):
+            loss = model(input_ids=tokens, labels=tokens).loss
+        optimizer.zero_grad()
+        loss.backward()
+        torch.nn.utils.clip_grad_norm_(model.parameters(), max_norm=1)
+        optimizer.step()
+        schedule.step()
+
+    tensors = {}
+    for name, weight in _by_checkpoint_name(model):
+        if "_proj" in name:
+            tensors[name], tensors[f"{name}_scale_inv"] = fp8_blocks(weight.cpu(), _BLOCK)
+        else:
+            tensors[name] = weight.cpu() if name.endswith("bias") else weight.cpu().bfloat16()
+    write_tokenizer(folder)
+    save_file(tensors, folder / "model.safetensors")
+    return loss.item()
+
+
+def with_a_fault(folder, copy):
+    """As if the experts' second product skipped its last 32 columns."""
+    shutil.copytree(folder, copy)
+    tensors = load_file(folder / "model.safetensors")
+    for name, tensor in tensors.items():
+        if ".experts." in name and name.endswith("down_proj.weight"):
+            tensor.view(torch.uint8)[:, -32:] = 0
+    save_file(tensors, copy / "model.safetensors")
+    return copy
+
+
+class Judge:
+    """The checkpoint's very weights, in float32 transformers."""
+
+    def __init__(self, folder):
+        self.model, tensors = _new_model(folder).eval(), load_file(folder / "model.safetensors")
+        for name, weight in _by_checkpoint_name(self.model):
+            scale = tensors.get(f"{name}_scale_inv")
+            weight.copy_(
+                tensors[name] if scale is None else dequantize(tensors[name], scale, _BLOCK)
+            )
+        self.texts = _excerpts(_corpus()[1], 48, _CONTEXT, random.Random(2))
+
+    def errors(self, server):
+        """The mean error of a log-probability, for each of the kernels' ranges of batch sizes."""
+        errors = {"prefill": self._error(self.texts, server.prompt_scores(self.texts))}
+        prompts = [text[:64] for text in self.texts]
+        for at_once in (2, 16):
+            groups = (prompts[at : at + at_once] for at in range(0, len(prompts), at_once))
+            sampled = [tail for group in groups for tail in server.sample(group, _SAMPLED)]
+            texts = [
+                prompt + [token for token, _ in tail]
+                for prompt, tail in zip(prompts, sampled, strict=True)
+            ]
+            errors[f"decode {at_once}"] = self._error(texts, sampled)
+        return errors
+
+    @torch.inference_mode()
+    def _error(self, texts, scored_tails):
+        errors = []
+        for text, tail in zip(texts, scored_tails, strict=True):
+            tokens = torch.tensor(text, device=DEVICE)
+            logits = self.model(input_ids=tokens[None, :-1]).logits[0]
+            exact = -torch.nn.functional.cross_entropy(logits, tokens[1:], reduction="none")
+            pairs = zip(exact[-len(tail) :].tolist(), tail, strict=True)
+            errors += [abs(served - true) for true, (_, served) in pairs]
+        return statistics.fmean(errors)
+
+
+def ratios_to_stock(folder, servers):
+    """A function that gives a server's errors as multiples of those of the one named "stock"."""
+    judge = Judge(folder)
+
+    def errors_of(name):
+        servers[name].wait_until_ready()
+        errors = judge.errors(servers[name])
+        print(f"{name}:", ", ".join(f"{kind} {error:.4f}" for kind, error in errors.items()))
+        return errors.values()
+
+    stock = errors_of("stock")
+    return lambda name: [ours / theirs for ours, theirs in zip(errors_of(name), stock, strict=True)]

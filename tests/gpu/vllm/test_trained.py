@@ -1,0 +1,48 @@
+"""A trained model in vLLM's default compile mode, against float32 transformers."""
+
+import contextlib
+
+import pytest
+
+from tests.gpu import trained
+from tests.gpu.vllm.server import Vllm, two_ranks
+
+ON = "--plugin", "sm12x"
+
+
+@pytest.fixture(scope="module")
+def servers(trained_model, tmp_path_factory):
+    """All start at once, as each takes minutes to compile."""
+    model, root = trained_model, tmp_path_factory.mktemp("servers")
+    faulty = trained.with_a_fault(model, root / "faulty")
+    groups = {
+        "stock": [Vllm(model, root / "stock.log")],
+        "one rank": [Vllm(model, root / "one.log", *ON)],
+        "faulty": [Vllm(faulty, root / "faulty.log", *ON)],
+        "tensor parallel": two_ranks(model, root / "tp.log", *ON),
+        "expert parallel": two_ranks(model, root / "ep.log", *ON, "--enable-expert-parallel"),
+    }
+    with contextlib.ExitStack() as stack:
+        for group in groups.values():
+            for server in group:
+                stack.callback(server.close)
+        yield {name: group[0] for name, group in groups.items()}
+
+
+@pytest.fixture(scope="module")
+def ratios(servers, trained_model):
+    return trained.ratios_to_stock(trained_model, servers)
+
+
+@pytest.mark.parametrize("name", ["one rank", "tensor parallel", "expert parallel"])
+def test_the_plugin_is_as_close_to_float32_as_stock(servers, ratios, name):
+    assert max(ratios(name)) <= trained.MOST_ERROR
+    experts = "E=16" if name == "expert parallel" else "E=32"
+    servers[name].assert_log_shows(
+        "torch.compile took", f"{experts}.* runs on Sm12xExperts", "runs on Sm12xLinearKernel"
+    )
+    assert "Sm12x" not in servers["stock"].log.read_text()
+
+
+def test_a_planted_fault_fails_that_test(ratios):
+    assert min(ratios("faulty")) > trained.MOST_ERROR
