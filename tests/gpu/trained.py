@@ -39,7 +39,9 @@ def _new_model(folder):
     config = transformers.DeepseekV3Config.from_pretrained(folder, use_cache=False)
     del config.quantization_config
     with DEVICE:
-        return transformers.AutoModelForCausalLM.from_config(config, dtype=torch.float32)
+        return transformers.AutoModelForCausalLM.from_config(
+            config, dtype=torch.float32, attn_implementation="eager"
+        )
 
 
 def _by_checkpoint_name(model):

@@ -57,4 +57,7 @@ def test_the_self_check_distrusts_only_the_faulty_variant(monkeypatch):
     call = exact_call(Shape(64, 512), 1)
     plans = reachable_plans(call.shape, device_of(call.x.device), 128)
     verdicts, trusted = selfcheck.audit(call, torch.bfloat16, plans)
-    assert list(trusted) == [plans[0], *plans[2:]] and len(verdicts) >= len(plans) >= 3
+    expected = {plan: plan for plan in plans if plan != plans[1]}
+    if plans[1].block_scaled_mma:  # Then the same tiles on the plain MMA stand in.
+        expected[plans[1]] = plans[1].plain()
+    assert trusted == expected and len(verdicts) >= len(plans) >= 3

@@ -96,7 +96,9 @@ def test_a_ue8m0_checkpoints_large_batches_go_to_deep_gemm(monkeypatch):
 
 @pytest.mark.parametrize("blocks", [1, 4, 7, 56])
 def test_deep_gemm_packs_scales_as_the_other_tests_do(blocks):
-    from vllm.third_party.deep_gemm import get_mn_major_tma_aligned_packed_ue8m0_tensor as pack
+    from vllm.third_party.deep_gemm.utils.layout import (
+        get_mn_major_tma_aligned_packed_ue8m0_tensor as pack,
+    )
 
     scale = torch.randint(100, 140, (3, blocks), dtype=torch.uint8, device="cuda")
     real, ours = pack(scale_values(scale).repeat_interleave(128, dim=0)), as_deep_gemm_packs(scale)
