@@ -107,11 +107,12 @@ def write_checkpoint(folder, scheme, experts=None, mx_scale="weight_scale"):
     return write_tokenizer(folder)
 
 
-def write_tokenizer(folder):
+def write_tokenizer(folder, *more):
     from tokenizers import Tokenizer, models
     from transformers import PreTrainedTokenizerFast
 
-    words = models.WordLevel({f"w{n}": n for n in range(VOCABULARY)}, unk_token="w0")
+    names = [*(f"w{n}" for n in range(VOCABULARY)), *more]
+    words = models.WordLevel({word: n for n, word in enumerate(names)}, unk_token="w0")
     PreTrainedTokenizerFast(tokenizer_object=Tokenizer(words), eos_token="w1").save_pretrained(
         folder
     )

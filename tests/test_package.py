@@ -1,8 +1,14 @@
 import inspect
 import subprocess
 import sys
+import tomllib
+
+from packaging.requirements import Requirement
 
 import sm12x_plugin
+from sm12x_plugin.engines.sglang import compat as sglang
+from sm12x_plugin.engines.vllm import compat as vllm
+from tests.engines.processes import ROOT
 
 
 def test_importing_loads_no_engine_and_no_gpu_library():
@@ -38,3 +44,24 @@ def test_every_public_function_keeps_its_parameters_and_defaults():
 
     public = {name: getattr(sm12x_plugin, name) for name in sm12x_plugin.__all__}
     assert {name: spelled(value) for name, value in public.items() if callable(value)} == CONTRACT
+
+
+def test_the_extras_and_the_readme_name_the_tested_releases():
+    extras = tomllib.loads((ROOT / "pyproject.toml").read_text())["project"][
+        "optional-dependencies"
+    ]
+    for engine in (vllm.ENGINE, sglang.ENGINE):
+        oldest, newest = engine.tested[0], engine.tested[-1]
+        major, minor, _ = newest.split(".")
+        allowed = Requirement(extras[engine.package][0]).specifier
+        assert (
+            oldest in allowed and newest in allowed and f"{major}.{int(minor) + 1}" not in allowed
+        )
+        assert f"{engine.title} ({oldest} to {newest})" in (ROOT / "README.md").read_text()
+        # The tests of the patches run only beside a release that has some.
+        assert list((ROOT / f"patches/{engine.package}-{newest}").glob("*.patch"))
+
+
+def test_the_python_example_runs():
+    result = subprocess.run([sys.executable, ROOT / "examples/fused_moe.py"], capture_output=True)
+    assert result.returncode == 0 and result.stdout, result.stderr

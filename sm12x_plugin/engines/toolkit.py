@@ -30,6 +30,7 @@ Release = tuple[int, int]
 # DeepGEMM's minimum, and the first nvcc that knows sm_121.
 OLDEST = (12, 9)
 _DEFAULT_HOME = Path("/usr/local/cuda")
+_FOLDER = "pip-cuda"
 _RUNTIME = "nvidia-cuda-runtime"
 # CUDA's C++ headers refuse a compiler of another release than the runtime's.
 _COMPILER = ("nvidia-cuda-nvcc", "nvidia-nvvm", "nvidia-cuda-crt")
@@ -97,10 +98,14 @@ def report(log: Log) -> None:
         log(*line)
 
 
+def is_pips() -> bool:
+    return Path(os.environ.get("CUDA_HOME", "")).parent.name == _FOLDER
+
+
 def _users_home() -> Path | None:
     """One of ours may have come from another node's launcher, and not exist on this one."""
     homes = (Path(home) for name in ("CUDA_HOME", "CUDA_PATH") if (home := os.environ.get(name)))
-    return next((home for home in homes if home.parent.name != "pip-cuda"), None)
+    return next((home for home in homes if home.parent.name != _FOLDER), None)
 
 
 def _release(distribution: str) -> Release | None:
@@ -120,7 +125,7 @@ def _lay_out(wheels: Path) -> Path:
         links[f"lib64/{file.name}"] = file
         links.setdefault(f"lib64/{re.sub(r'(?<=[.]so)[.].*', '', file.name)}", file)
     digest = hashlib.sha256(repr(links).encode()).hexdigest()[:16]
-    home = (settings.cache_folder() / "pip-cuda" / digest).absolute()
+    home = (settings.cache_folder() / _FOLDER / digest).absolute()
     if not home.is_dir():
         home.parent.mkdir(parents=True, exist_ok=True)
         with tempfile.TemporaryDirectory(dir=home.parent) as scratch:

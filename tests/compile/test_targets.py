@@ -11,11 +11,13 @@ from sm12x_plugin.common.capability import emulates_fp8
 from sm12x_plugin.common.limits import BLOCK_SIZES
 from tests.compile.build import (
     build,
+    build_for_hopper,
     build_linear,
     builds_by_batch_size,
     linear_builds_by_batch_size,
 )
 from tests.models import LINEARS, MODELS
+from tests.tiers import tiered
 
 SHARED_MEMORY = 101_376
 
@@ -59,9 +61,25 @@ def assert_fit_and_use(kernels, instruction, fewest_gemms=6):
         assert all(part in mma for mma in kernel.mma_instructions for part in instruction), kernel
 
 
+# One of each kernel and format. CI's full mode builds the rest.
+ALWAYS = {
+    "deepseek-v3-tp8-sm_120",
+    "deepseek-v3-tp8-channel-sm_120",
+    "deepseek-v4-flash-tp2-mxfp4-sm_120",
+    "deepseek-v4-flash-ep2-mxfp8-sm_121",
+    "shared-gate-up-sm_120",
+    "shared-down-sm_89",
+}
+
+
 def on_targets(**names_by_target):
     return [
-        pytest.param(name, divmod(int(target[3:]), 10), id=f"{name}-{target}")
+        pytest.param(
+            name,
+            divmod(int(target[3:]), 10),
+            id=f"{name}-{target}",
+            marks=() if f"{name}-{target}" in ALWAYS else pytest.mark.exhaustive,
+        )
         for target, names in names_by_target.items()
         for name in names
     ]
@@ -82,6 +100,7 @@ def test_kernels_fit_and_use_the_block_scaled_fp8_mma(compiler, model, capabilit
     assert_fit_and_use(compiler(build, LAYERS[model], capability), mma_of(capability))
 
 
+@pytest.mark.exhaustive
 @pytest.mark.parametrize("capability", [(12, 0), (8, 9)], ids=["sm_120", "sm_89"])
 @pytest.mark.parametrize("model", ["deepseek-v3-tp8", "gemma-4-26b", "blocks-of-32"])
 def test_the_plain_mma_variants_fit_too(compiler, model, capability):
@@ -89,6 +108,7 @@ def test_the_plain_mma_variants_fit_too(compiler, model, capability):
     assert_fit_and_use(kernels, PLAIN_MMA)
 
 
+@pytest.mark.oldest_triton
 @pytest.mark.parametrize("model", ["deepseek-v3-tp8", "deepseek-v3-tp8-channel"])
 def test_a_sweep_keeps_its_weights_in_the_pipeline(compiler, model):
     """Where Triton cannot, it says nothing and takes less shared memory."""
@@ -98,6 +118,12 @@ def test_a_sweep_keeps_its_weights_in_the_pipeline(compiler, model):
         assert kernels[f"prefill-{rows}/scaled-mma prefill_down_kernel"].shared_bytes > three_stages
 
 
+@pytest.mark.exhaustive
+def test_sm120s_code_can_be_assembled_for_hopper(compiler):
+    assert compiler(build_for_hopper, MODELS["deepseek-v4-flash-tp4-mxfp4"], LINEARS["ragged"]) > 6
+
+
+@pytest.mark.exhaustive
 def test_the_plain_stand_ins_for_mxfp4_fit_too(compiler):
     kernels = compiler(build, MODELS["deepseek-v4.1-flash-tp8-mxfp4"], (12, 0), True)
     assert_fit_and_use(kernels, PLAIN_MMA, fewest_gemms=4)
@@ -105,7 +131,10 @@ def test_the_plain_stand_ins_for_mxfp4_fit_too(compiler):
 
 @pytest.mark.parametrize(
     "model",
-    ["deepseek-v3-shared-expert", "deepseek-v3-tp8-tensor", "deepseek-v4.1-flash-tp8-mxfp4"],
+    tiered(
+        ["deepseek-v3-shared-expert", "deepseek-v3-tp8-tensor", "deepseek-v4.1-flash-tp8-mxfp4"],
+        always=["deepseek-v3-shared-expert"],
+    ),
 )
 def test_no_batch_size_needs_a_new_build(compiler, model):
     sizes = [1, 2, 15, 16, 17, 33, 255, 257, 4097, 80_000]
@@ -121,7 +150,7 @@ def test_linear_kernels_fit_and_use_the_fp8_mma(compiler, layer, capability):
     assert_fit_and_use(kernels, mma_of(capability), fewest_gemms=4)
 
 
-@pytest.mark.parametrize("layer", ["q-b", "o", "shared-gate-up"])
+@pytest.mark.parametrize("layer", tiered(["q-b", "o", "shared-gate-up"], always=["q-b"]))
 def test_so_do_those_that_read_deep_gemms_packed_scales(compiler, layer):
     kernels = compiler(build_linear, LINEARS[layer], (12, 0), False, True)
     assert_fit_and_use(kernels, mma_of((12, 0)), fewest_gemms=4)

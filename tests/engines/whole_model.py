@@ -5,6 +5,7 @@ import functools
 import io
 import json
 import multiprocessing
+import os
 import shlex
 import traceback
 import warnings
@@ -61,7 +62,7 @@ class Built(NamedTuple):
 def cases(config):
     if (root := config.getoption("configs")) is None:
         return [
-            pytest.param(Case(card, name, n), id=f"{name}-tp{n}-{card}")
+            pytest.param(Case(card, name, n), id=f"{name}-tp{n}-{card}", marks=_tier(card, name))
             for card, models in _OWN.items()
             for name, counts in models.items()
             for n in counts
@@ -76,6 +77,10 @@ def cases(config):
         for n in COUNTS
         if _may_fit(folder, n, card)
     ]
+
+
+def _tier(card, name):
+    return [] if card == "12.0" and name in ("v3", "v3.2") else [pytest.mark.newest]
 
 
 def estimate(folder, ranks):
@@ -143,13 +148,14 @@ def in_a_fork(build):
     """An engine builds one model a process, and takes longer to import than to build it."""
 
     @functools.wraps(build)
-    def forked(*args):
+    def forked(command, environment):
         context = multiprocessing.get_context("fork")
         receiver, sender = context.Pipe(duplex=False)
 
         def run():
             try:
-                sender.send(build(*args))
+                os.environ.update(environment)
+                sender.send(build(command))
             except (Exception, SystemExit):
                 sender.send(Built(error=traceback.format_exc()))
 

@@ -62,7 +62,8 @@ def load_experts(
                 **{"activation": whole.activation.name} | options,
             )
         for name, tensor, shard, expert in expert_tensors(whole, module):
-            module.weight_loader(getattr(module, name), tensor, name, shard, expert)
+            parameter = getattr(module, name)
+            parameter.weight_loader(parameter, tensor, name, shard, expert)
         module.quant_method.process_weights_after_loading(module)
     return module
 

@@ -6,6 +6,7 @@ from sm12x_plugin.engines.contract import Engine, Name, names_in
 
 TESTED = ("0.31.0", "0.32.0", "0.33.0", "0.34.0", "0.35.0", "0.36.0")
 
+CREATE_CONFIG = "vllm.engine.arg_utils:EngineArgs.create_engine_config"
 LINEAR_KERNELS = "vllm.model_executor.kernels.linear"
 LAYERS = "vllm.model_executor.layers"
 _MOE = f"{LAYERS}.fused_moe"
@@ -17,7 +18,10 @@ BASICS = {
 }
 _ARGUMENTS = names_in("vllm.engine.arg_utils", EngineArgs="additional_config moe_backend")
 _SHARED = {
-    "envs": Name("vllm.envs:", "VLLM_BATCH_INVARIANT is_set"),
+    "envs": Name(
+        "vllm.envs:",
+        "VLLM_BATCH_INVARIANT VLLM_ENABLE_V1_MULTIPROCESSING VLLM_WORKER_MULTIPROC_METHOD is_set",
+    ),
     **names_in(
         "vllm.config",
         VllmConfig="additional_config kernel_config model_config parallel_config",
@@ -83,6 +87,14 @@ LINEAR = {
     **names_in(f"{LAYERS}.quantization.input_quant_fp8", QuantFP8="forward_cuda"),
     **names_in(f"{LAYERS}.quantization.utils.fp8_utils", "w8a8_triton_block_scaled_mm"),
 }
+COMPILER = {
+    "flashinfer_utils": Name("vllm.utils.flashinfer:", "has_flashinfer"),
+    "envs": _SHARED["envs"],
+}
+MEMORY = {
+    **names_in("vllm.config", ModelConfig="original_max_model_len"),
+    **names_in("vllm.platforms.interface", Platform="is_device_capability_family"),
+}
 _WEIGHT_CACHE = {
     "WeightCacheKey": Name(
         "vllm.preload.protocol:WeightCacheKey",
@@ -100,8 +112,8 @@ _STANDALONE = {
     **names_in(f"{LAYERS}.linear", "ReplicatedLinear"),
 }
 
-_NAMES = BASICS | _ARGUMENTS | EXPERTS | MXFP4 | MXFP8 | LINEAR | _WEIGHT_CACHE | _STANDALONE
-ENGINE = Engine("vLLM", "vllm", TESTED, _NAMES)
+_FOR_LAYERS = EXPERTS | MXFP4 | MXFP8 | LINEAR | _WEIGHT_CACHE | _STANDALONE
+ENGINE = Engine("vLLM", "vllm", TESTED, BASICS | _ARGUMENTS | COMPILER | MEMORY | _FOR_LAYERS)
 
 
 def __getattr__(name: str) -> Any:

@@ -4,7 +4,16 @@ import logging
 
 from sm12x_plugin.common import settings
 from sm12x_plugin.engines import toolkit
-from sm12x_plugin.engines.vllm import compat, gates, mx, selection, switch, weight_cache
+from sm12x_plugin.engines.vllm import (
+    compat,
+    compiler,
+    gates,
+    memory,
+    mx,
+    selection,
+    switch,
+    weight_cache,
+)
 from sm12x_plugin.engines.vllm.log import log_once
 
 _ON_CUDA = (
@@ -13,6 +22,8 @@ _ON_CUDA = (
     mx.MXFP4,
     mx.MXFP8,
     *gates.FEATURES,
+    compiler.FEATURE,
+    memory.FEATURE,
     weight_cache.FEATURE,
 )
 ALL = (switch.FLAG, switch.SETTINGS, *_ON_CUDA)

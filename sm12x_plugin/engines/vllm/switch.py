@@ -6,7 +6,7 @@ from typing import Any
 
 from sm12x_plugin import __version__
 from sm12x_plugin.common import settings
-from sm12x_plugin.engines import flag, toolkit
+from sm12x_plugin.engines import flag
 from sm12x_plugin.engines.feature import Feature
 from sm12x_plugin.engines.flag import NAME
 from sm12x_plugin.engines.hooks import Hook
@@ -59,25 +59,24 @@ def _carry_to_workers(original: Callable[..., Any], self: Any, *args: Any, **kwa
             log_once(logging.WARNING, message)
         if self.moe_backend not in ("auto", NAME):
             log_once(logging.INFO, f"leaving MoE layers to --moe-backend {self.moe_backend}")
-    if settings.is_on(settings.PLUGIN) or _carried_by(self) is not None:
+    if settings.is_on(settings.PLUGIN):
         log_once(logging.INFO, f"plugin {__version__} is enabled")
         installer.report()
-        toolkit.report(log_once)
     return original(self, *args, **kwargs)
 
 
-_ARGUMENTS = "vllm.engine.arg_utils:EngineArgs"
+_ADD_FLAGS = "vllm.engine.arg_utils:EngineArgs.add_cli_args"
 FLAG = Feature(
     compat.ENGINE,
     f"--plugin, for which {settings.PLUGIN}=1 can stand in",
-    (Hook(f"{_ARGUMENTS}.add_cli_args", ("parser",), _add_flag, "adds --plugin"),),
+    (Hook(_ADD_FLAGS, ("parser",), _add_flag, "adds --plugin"),),
 )
 SETTINGS = Feature(
     compat.ENGINE,
     f"settings for Ray workers, which otherwise need {settings.PLUGIN}=1 themselves",
     (
         Hook(
-            f"{_ARGUMENTS}.create_engine_config",
+            compat.CREATE_CONFIG,
             ("self",),
             _carry_to_workers,
             "carries the plugin's settings to the workers",

@@ -19,9 +19,9 @@ _DENSE_METHODS = {
 }
 
 
-def build(command):
+def build(command, environment=()):
     _import_once()
-    return _build(command)
+    return _build(command, environment)
 
 
 @functools.cache

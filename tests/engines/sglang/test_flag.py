@@ -7,9 +7,10 @@ import sys
 import pytest
 
 from tests.formats import write_format
+from tests.tiers import tiered
 
 
-@pytest.mark.parametrize("command", ["serve", "launch_server"])
+@pytest.mark.parametrize("command", tiered(["serve", "launch_server"], [], ["serve"]))
 def test_the_flag_reaches_a_spawned_child(command, child_environment, tmp_path):
     arguments = ["--model-path", write_format(tmp_path, "block"), "--plugin", "sm12x"]
     result = subprocess.run(

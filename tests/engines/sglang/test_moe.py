@@ -7,14 +7,15 @@ import pytest
 import torch
 import torch.nn.functional as F
 
-from sm12x_plugin.engines.sglang import selection
+from sm12x_plugin.engines.sglang import moe as adapter
+from sm12x_plugin.engines.sglang import selection, standalone
 from sm12x_plugin.moe import selfcheck
 from sm12x_plugin.moe.execute import execute
 from sm12x_plugin.moe.layer import SILU_THEN_CLAMP, Activation, Shape
 from sm12x_plugin.moe.reference import _activate, reference_moe
 from sm12x_plugin.moe.synthetic import SCHEMES
 from tests.engines.sglang.conftest import ReachedStockError
-from tests.layers import assert_rows_match, exact_case, worst_row_error
+from tests.layers import assert_rows_match, exact_case, mean_relative_error, worst_row_error
 
 SHAPE = Shape(4, 2, 128, 32)
 
@@ -149,6 +150,32 @@ def test_the_reference_clamps_as_sglangs_own_formulas_do(stock):
         )(gate_up, 1.702, 7.0),
     }.items():
         torch.testing.assert_close(_activate(gate_up, activation), expected)
+
+
+@pytest.mark.newest
+def test_ranks_whose_shards_split_a_block_sum_to_the_whole_layer(enabled, stock, log):
+    from tests.sglang_layers import load
+
+    whole, batch = exact_case(Shape(4, 2, 128, 384), "block", 3)
+    ranks = [load(whole, "block", rank=rank, ranks=2) for rank in range(2)]
+    assert ranks[0].w13_weight_scale_inv.shape == (4, 6, 1)
+    output = sum(standalone.forward(module, batch) for module in ranks)
+    # Each rank quantizes its activations in groups of 64, and the whole layer in groups of 128.
+    assert mean_relative_error(output, reference_moe(whole, batch)) < 0.04
+    assert ["I=192" in line and "self-check passed" in line for line in log()] == [True]
+
+
+def test_under_expert_parallelism_the_planner_counts_every_ranks_experts(enabled, run, monkeypatch):
+    from sglang.srt.runtime_context import get_parallel
+
+    shapes = []
+    monkeypatch.setattr(adapter, "execute", lambda layer, *_: shapes.append(layer.shape(2)))
+    layer, batch = exact_case(SHAPE, "block", 3)
+    ranks = {"tp_size": 8, "attn_tp_size": 8, "moe_ep_size": 8, "moe_tp_size": 1}
+    with get_parallel().override(**ranks):
+        run(layer, batch, num_experts=32)
+    run(layer, batch)
+    assert [shape.global_experts for shape in shapes] == [32, None]
 
 
 def test_an_empty_batch(enabled, run):

@@ -1,13 +1,25 @@
 """Doctor's command, through SGLang's parser, to every layer of a model of real size."""
 
+import pytest
+
 from sm12x_plugin.engines.sglang import forecast
-from tests.engines import whole_model
+from sm12x_plugin.policy.memory import GIB
+from tests.engines import recipes, whole_model
 from tests.engines.sglang.builder import build
 
 
 def pytest_generate_tests(metafunc):
     if "case" in metafunc.fixturenames:
         metafunc.parametrize("case", whole_model.cases(metafunc.config))
+
+
+def assert_it_would_start(built, card):
+    """The two things that SGLang finds out only once the weights have loaded."""
+    settings = built.settings
+    free = whole_model.MEMORY[card] - 1.5 * GIB
+    assert settings["mem_fraction_static"] * free > built.weight_bytes
+    for phase in ("prefill", "decode"):
+        assert settings[f"dsa_{phase}_backend"] in (None, "flashinfer_sparse_mla")
 
 
 def test_every_layer_gets_a_kernel_that_takes_it(case, on_eight_cards, tmp_path, monkeypatch):
@@ -21,3 +33,15 @@ def test_every_layer_gets_a_kernel_that_takes_it(case, on_eight_cards, tmp_path,
     assert [kernel for kernel in built.kernels if kernel.rejection] == []
     whole_model.assert_doctor_named(built.kernels, rows, str)
     whole_model.assert_estimate_holds(built, folder, case.ranks)
+    assert_it_would_start(built, case.card)
+
+
+@pytest.mark.newest
+@pytest.mark.parametrize("recipe", recipes.RECIPES["sglang"])
+def test_a_documented_command_starts_on_the_plugins_kernels(recipe, on_eight_cards, tmp_path):
+    built = on_eight_cards("12.0", build, *recipes.command_of(recipe, "sglang", tmp_path))
+    assert built.error is None, built.error
+    assert [kernel for kernel in built.kernels if kernel.rejection] == []
+    assert_it_would_start(built, "12.0")
+    ours = {kernel.layer for kernel in built.kernels if kernel.name.lower().startswith("sm12x")}
+    assert ours == {"moe", "dense"}

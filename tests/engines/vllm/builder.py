@@ -27,9 +27,9 @@ _DENSE_SIDES = {
 }
 
 
-def build(command):
+def build(command, environment=()):
     _import_once()
-    return _build(command)
+    return _build(command, environment)
 
 
 @functools.cache
@@ -55,7 +55,7 @@ def _build(command):
     from vllm.model_executor.model_loader.utils import initialize_model
     from vllm.utils.torch_utils import set_default_torch_dtype
 
-    config = _configure(command)
+    config = configure(command)
     ranks = config.parallel_config.world_size
     parallel_state._node_count = lambda group: 1
     construct = parallel_state.GroupCoordinator.__init__
@@ -75,7 +75,7 @@ def _build(command):
     return Built(kernels, weight_bytes(model))
 
 
-def _configure(command):
+def configure(command):
     from vllm.engine.arg_utils import AsyncEngineArgs
     from vllm.entrypoints.cli.serve import ServeSubcommand
     from vllm.model_executor.models import registry
@@ -85,8 +85,10 @@ def _configure(command):
     registry._run_in_subprocess = lambda function: function()
     parser = FlexibleArgumentParser(prog=command[0])
     ServeSubcommand().subparser_init(parser.add_subparsers(dest="subparser"))
-    # A config comes without a tokenizer.
-    arguments = parser.parse_args([*command[1:], "--skip-tokenizer-init"])
+    has_tokenizer = os.path.exists(f"{command[2]}/tokenizer.json")
+    arguments = parser.parse_args(
+        command[1:] + ([] if has_tokenizer else ["--skip-tokenizer-init"])
+    )
     arguments.model = arguments.model_tag
     engine_arguments = AsyncEngineArgs.from_cli_args(arguments)
     return engine_arguments.create_engine_config(UsageContext.OPENAI_API_SERVER)

@@ -54,6 +54,16 @@ def test_without_the_flag_the_config_is_untouched(configure, log):
     assert log() == []
 
 
+def test_the_context_is_fitted_to_the_cache_unless_the_user_chose_one(configure):
+    def lengths(*flags):
+        model = configure(*flags).model_config
+        return model.original_max_model_len, model.max_model_len
+
+    assert lengths() == (None, 4096)
+    assert lengths("--max-model-len", "auto") == lengths("--plugin", "sm12x") == (-1, 4096)
+    assert lengths("--plugin", "sm12x", "--max-model-len", "512") == (512, 512)
+
+
 def test_another_plugin_name_is_refused(configure, capsys):
     with pytest.raises(SystemExit):
         configure("--plugin", "sm13x")
@@ -127,6 +137,7 @@ def test_the_weight_caches_key_tells_the_plugins_layouts_apart(configure, monkey
     assert "sm12x" not in stock.vllm_version and stock != ours == key() != key(SM12X_OPS="moe")
 
 
+@pytest.mark.newest
 def test_vllm_serve_reaches_spawned_workers(model, child_environment, tmp_path):
     (tmp_path / "serve.yaml").write_text("plugin: sm12x\n")
     command = [sys.executable, "-m", "vllm.entrypoints.cli.main", "serve", model]

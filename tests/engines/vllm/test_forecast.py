@@ -9,6 +9,7 @@ from sm12x_plugin.engines.vllm import stock
 from tests.engines.vllm.conftest import on_card
 from tests.engines.vllm.survey import survey
 from tests.formats import CHANGES, write_format
+from tests.tiers import tiered
 
 # By the first of these that a class's name holds.
 FAMILIES = {
@@ -36,7 +37,9 @@ def family_of(kernel):
     return next(FAMILIES[part] for part in FAMILIES if part in kernel.lower())
 
 
-@pytest.mark.parametrize("machine", MACHINES)
+@pytest.mark.parametrize(
+    "machine", tiered(MACHINES, ["12.0"], ["12.1", "12.0 without nvcc", "12.0, ours asked for"])
+)
 def test_every_format_is_predicted(machine, tmp_path, monkeypatch, capsys):
     card, environment = MACHINES[machine]
     folders = {name: write_format(tmp_path, name) for name in CHANGES}

@@ -13,6 +13,7 @@ from sm12x_plugin.engines.vllm import gates
 from sm12x_plugin.policy import gates as table
 from tests.engines.vllm.conftest import on_card
 from tests.engines.vllm.gate_probe import probe
+from tests.tiers import tiered
 
 TRTLLM, CUDNN = "FlashInferTrtllmNvFp4LinearKernel", "FlashInferCudnnNvFp4LinearKernel"
 FBGEMM, MXFP4 = "FbgemmNvFp4LinearKernel", "FlashInferMxFp4LinearKernel"
@@ -36,7 +37,7 @@ FORCING = {
 }
 
 
-@pytest.mark.parametrize("card", IMPOSSIBLE)
+@pytest.mark.parametrize("card", tiered(IMPOSSIBLE, ["12.0"], ["8.9"]))
 def test_on_each_card(card):
     """One test for the three, as a card's process takes seconds to start."""
     findings = on_card(card, probe)

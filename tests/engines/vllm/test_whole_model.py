@@ -1,6 +1,8 @@
 """Doctor's command, through vLLM's parser, to every layer of a model of real size."""
 
-from tests.engines import whole_model
+import pytest
+
+from tests.engines import recipes, whole_model
 from tests.engines.vllm.builder import build
 from tests.engines.vllm.test_forecast import family_of
 
@@ -19,3 +21,13 @@ def test_every_layer_gets_a_kernel_that_takes_it(case, on_eight_cards, tmp_path)
         return
     assert [kernel for kernel in built.kernels if kernel.rejection] == []
     whole_model.assert_doctor_named(built.kernels, rows, family_of)
+
+
+@pytest.mark.newest
+@pytest.mark.parametrize("recipe", recipes.RECIPES["vllm"])
+def test_a_documented_command_starts_on_the_plugins_kernels(recipe, on_eight_cards, tmp_path):
+    built = on_eight_cards("12.0", build, *recipes.command_of(recipe, "vllm", tmp_path))
+    assert built.error is None, built.error
+    assert [kernel for kernel in built.kernels if kernel.rejection] == []
+    ours = {kernel.layer for kernel in built.kernels if kernel.name.lower().startswith("sm12x")}
+    assert ours == {"moe", "dense"}

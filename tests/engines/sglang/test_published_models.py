@@ -1,0 +1,124 @@
+"""What the launcher does, before any weights load, for models of real size."""
+
+import re
+
+import pytest
+
+from tests import real_sizes
+from tests.engines.sglang.conftest import on_card
+from tests.engines.whole_model import MEMORY
+from tests.sglang_launches import Launch, launch_each
+
+OURS = "flashinfer_sparse_mla"
+CASES = {
+    "v3": ("v3", "--tp-size 8", {}),
+    "v3, own fraction": ("v3", "--tp-size 8 --mem-fraction-static 0.8", {}),
+    "v3 on four": ("v3", "--tp-size 4", {}),
+    "v3 on four, offloaded": ("v3", "--tp-size 4 --cpu-offload-gb 100", {}),
+    "v3 in two stages": ("v3", "--tp-size 4 --pp-size 2", {}),
+    "v3.2": ("v3.2", "--tp-size 8", {}),
+    "v3.2-nvfp4": ("v3.2-nvfp4", "--tp-size 8", {}),
+    "trtllm asked for": ("v3.2", "--tp-size 8 --dsa-decode-backend trtllm", {}),
+    "bf16 cache": ("v3.2", "--tp-size 8 --kv-cache-dtype bfloat16", {}),
+    "other latent": ("v3.2", "--tp-size 8", dict(kv_lora_rank=256)),
+    "narrow nvfp4": ("v3.2-nvfp4", "--tp-size 8", dict(moe_intermediate_size=768)),
+    "narrow nvfp4, ep": ("v3.2-nvfp4", "--tp-size 8 --ep-size 8", dict(moe_intermediate_size=768)),
+    "v4 on eight": ("v4-flash", "--tp-size 8", {}),
+    "v4, triton, lora": (
+        "v4-flash",
+        "--tp-size 8 --moe-runner-backend triton --enable-lora --max-lora-rank 8 "
+        "--lora-target-modules all",
+        {},
+    ),
+    "v4.1 on two": ("v4.1-flash", "--tp-size 2", {}),
+    "v4.1 on four": ("v4.1-flash", "--tp-size 4", {}),
+    "v4.1 on four, ep": ("v4.1-flash", "--tp-size 4 --ep-size 4", {}),
+    "v4.1, symmetric memory": ("v4.1-flash", "--tp-size 4 --enable-symm-mem", {}),
+}
+
+
+@pytest.fixture(scope="module")
+def outcomes(tmp_path_factory):
+    launches = {}
+    for case, (name, flags, changes) in CASES.items():
+        folder = real_sizes.write_model(tmp_path_factory.mktemp("model"), name, **changes)
+        launches[case] = Launch(folder, f"{flags} --plugin sm12x")
+        if case in ("v3", "v3.2", "v4 on eight"):
+            launches[f"{case}, stock"] = Launch(folder, flags)
+    machine = dict(FAKE_MEMORY=str(MEMORY["12.0"]), FAKE_DEEP_GEMM="capable")
+    return on_card("12.0", launch_each, launches, **machine)
+
+
+def setting(outcome, name):
+    assert outcome.error is None
+    return outcome.arguments[name].strip("'")
+
+
+def test_a_fraction_that_would_not_hold_the_weights_is_raised(outcomes):
+    def fraction(case):
+        return float(setting(outcomes[case], "mem_fraction_static"))
+
+    assert fraction("v3, stock") * 95 < 79.3 + 1.5
+    for case in ("v3", "v3.2", "v3 in two stages"):
+        assert 0.91 < fraction(case) < 0.94
+        assert any(f"is {fraction(case)} in place of" in line for line in outcomes[case].log)
+    assert fraction("v3, own fraction") == 0.8
+    assert fraction("v4 on eight") == fraction("v4 on eight, stock")
+    assert fraction("v3 on four, offloaded") < 0.9
+
+
+def test_sparse_attention_moves_to_the_backend_for_the_card(outcomes):
+    for field in ("dsa_prefill_backend", "dsa_decode_backend"):
+        assert setting(outcomes["v3.2, stock"], field) == "trtllm"
+        assert setting(outcomes["v3.2"], field) == setting(outcomes["v3.2-nvfp4"], field) == OURS
+        assert setting(outcomes["v4 on eight"], field) == "None"
+
+
+def test_the_scheduler_then_accepts_that_backend(scheduler, monkeypatch):
+    import torch
+    from sglang.kernels.ops.attention import flash_mla_sm120
+
+    def accepts(cache=torch.float8_e4m3fn):
+        return flash_mla_sm120._validate_flashinfer_sparse_mla_backend(
+            model_arch="DeepseekV32ForCausalLM",
+            device_sm_major=12,
+            kv_cache_dtype=cache,
+            prefill_impl=OURS,
+            decode_impl=OURS,
+        )
+
+    with pytest.raises(ValueError, match="only GLM"):
+        accepts()
+    monkeypatch.setenv("SM12X_PLUGIN", "1")
+    assert accepts()
+    with pytest.raises(ValueError, match="FP8 KV cache"):
+        accepts(torch.bfloat16)
+
+
+@pytest.mark.parametrize(
+    ("case", "runner"),
+    [
+        ("v4.1 on two", "flashinfer_mxfp4"),
+        ("v4.1 on four", "triton"),
+        ("v4.1 on four, ep", "flashinfer_mxfp4"),
+        ("narrow nvfp4, ep", "auto"),
+    ],
+)
+def test_experts_leave_a_runner_only_if_it_rejects_their_shards(outcomes, case, runner):
+    assert setting(outcomes[case], "moe_runner_backend") == runner
+
+
+@pytest.mark.parametrize(
+    ("case", "message"),
+    [
+        ("v3 on four", r"about 15\d\.\d GiB a GPU, and at most 89\.\d GiB of its 95\.0"),
+        ("trtllm asked for", f"trtllm cannot run on sm_12x. Use --dsa-decode-backend {OURS}"),
+        ("bf16 cache", "Use --kv-cache-dtype fp8_e4m3"),
+        ("other latent", r"does not take a latent of 256 \+ 64"),
+        ("narrow nvfp4", "multiples of 64, and a rank's are 7168 x 96. Use --ep-size 8"),
+        ("v4, triton, lora", "--enable-lora. Use --moe-runner-backend auto"),
+        ("v4.1, symmetric memory", "a rank's are 5120 x 576. Use --ep-size 4"),
+    ],
+)
+def test_what_cannot_start_is_refused_with_the_remedy(outcomes, case, message):
+    assert re.search(f"ValueError: sm12x: .*{message}", outcomes[case].error)
