@@ -6,11 +6,11 @@
 # Not run: this recipe, on any machine; the published checkpoint; the kernels on an sm_12x card.
 # Run on one H100, with random weights:
 #   - V4-Flash's expert layer as two TP ranks, through each engine's weight loader;
-#   - in vLLM, a whole two-layer V4 with sliding-window attention;
+#   - in vLLM, a whole three-layer V4 with compressed attention;
 #   - in SGLang, a whole three-layer V3 with experts in V4's format.
 #
 # The experts take 147 GB of the cards' 192, so the context starts small: raise it as far as the
-# engine's KV cache allows. V4's attention needs nvcc 12.9 or later in either engine.
+# engine's KV cache allows.
 #
 # Look for "MXFP4 MoE (E=256, H=4096, I=1024) runs on ...; self-check passed" in the log.
 set -euo pipefail

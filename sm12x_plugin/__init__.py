@@ -9,7 +9,7 @@ if TYPE_CHECKING:
     from sm12x_plugin.linear.op import fp8_linear
     from sm12x_plugin.moe.op import fused_moe
 
-__version__ = "0.3.0"
+__version__ = "0.4.0"
 __all__ = ["__version__", "fp8_linear", "fused_moe"]
 
 

@@ -23,7 +23,8 @@ def _look_again(original: Callable[..., Any], self: Any, *args: Any, **kwargs: A
         # vLLM defines FlashInfer's ops only on that first look, so the workers need their own.
         if envs.VLLM_ENABLE_V1_MULTIPROCESSING and envs.VLLM_WORKER_MULTIPROC_METHOD == "spawn":
             for function in vars(module).values():
-                getattr(function, "cache_clear", lambda: None)()
+                if isinstance(function, type(module.has_flashinfer)):  # One that is cached.
+                    function.cache_clear()
             log_once(logging.INFO, "FlashInfer's kernels are enabled after all")
         else:
             setting = f"CUDA_HOME={shlex.quote(os.environ['CUDA_HOME'])}"

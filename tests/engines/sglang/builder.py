@@ -36,7 +36,7 @@ def _import_once():
 def _build(command):
     from sglang.srt.configs.load_config import LoadConfig
     from sglang.srt.configs.model_config import ModelConfig
-    from sglang.srt.model_loader.utils import set_default_torch_dtype
+    from sglang.srt.model_loader.utils import get_model_architecture, set_default_torch_dtype
     from sglang.srt.server_args import prepare_server_args
 
     assert command[:2] == ["sglang", "serve"]
@@ -45,6 +45,7 @@ def _build(command):
     resolved = arguments.resolved_dict()
     _publish(arguments)
     config = ModelConfig.from_server_args(arguments)
+    get_model_architecture(config)  # Some models make real tensors as they are imported.
     with rank_0_on_meta(resolved["tp_size"]):
         with torch.device("cpu"):
             _join_groups(arguments, resolved, config)

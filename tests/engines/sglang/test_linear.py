@@ -120,6 +120,7 @@ def test_doctor_predicts_the_dispatch(fp8_utils, monkeypatch, tmp_path, capsys, 
         assert dispatched(fp8_utils, block).startswith(f"{predicted}_")
 
 
+@pytest.mark.newest
 def test_deterministic_inference_keeps_wo_a_off_our_kernel(scheduler, tmp_path):
     with mock.patch.dict(os.environ):  # SGLang sets its variables as it resolves.
         server_args = resolve(write_format(tmp_path, "block"))
@@ -154,6 +155,7 @@ def wo_a(fp8_utils):
     return einsum, reference_linear(call, torch.bfloat16)
 
 
+@pytest.mark.newest
 def test_wo_a_stays_fp8_without_deep_gemm(enabled, wo_a, log, tracing):
     einsum, expected = wo_a
     assert_rows_match(einsum(recipe=(1, 128, 128)), expected)
@@ -164,11 +166,13 @@ def test_wo_a_stays_fp8_without_deep_gemm(enabled, wo_a, log, tracing):
     assert_rows_match(out, expected)
 
 
+@pytest.mark.newest
 def test_wo_a_with_deep_gemms_own_scales_is_left_to_it(enabled, wo_a):
     with pytest.raises(AttributeError, match="fp8_einsum"):
         wo_a[0](recipe=(1, 1, 128))
 
 
+@pytest.mark.newest
 def test_wo_a_is_still_right_after_a_failed_self_check(enabled, wo_a, monkeypatch, log):
     monkeypatch.setattr(selfcheck, "execute", lambda call, out, plan: out.zero_())
     assert_rows_match(wo_a[0](recipe=(1, 128, 128)), wo_a[1])

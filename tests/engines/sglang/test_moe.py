@@ -16,6 +16,7 @@ from sm12x_plugin.moe.reference import _activate, reference_moe
 from sm12x_plugin.moe.synthetic import SCHEMES
 from tests.engines.sglang.conftest import ReachedStockError
 from tests.layers import assert_rows_match, exact_case, mean_relative_error, worst_row_error
+from tests.tiers import tiered
 
 SHAPE = Shape(4, 2, 128, 32)
 
@@ -73,7 +74,7 @@ def test_the_routed_scaling_factor(enabled, run):
     assert_both_paths_match(run, layer, batch, expect, routed_scaling_factor=2.5)
 
 
-@pytest.mark.parametrize("keep_weight", [False, True])
+@pytest.mark.parametrize("keep_weight", tiered([False, True], always=[False], newest=[True]))
 def test_no_combine_gives_each_route_without_the_factor(enabled, run, keep_weight):
     layer, batch = exact_case(SHAPE, "block", 3)
     batch.topk_ids[1, 0] = -1

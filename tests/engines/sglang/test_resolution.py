@@ -2,6 +2,7 @@
 
 import json
 import re
+from importlib import metadata
 
 import pytest
 import torch
@@ -90,6 +91,11 @@ def on(launches):
     return outcomes_on
 
 
+def on_our_kernel(*case):
+    """The oldest releases call DeepGEMM for wo_a inline, so the plugin cannot serve it there."""
+    return pytest.param(*case, marks=pytest.mark.newest)
+
+
 def runner(outcome):
     assert outcome.error is None
     return outcome.arguments["moe_runner_backend"].strip("'")
@@ -118,6 +124,11 @@ def test_a_backend_that_the_card_cannot_run_is_refused_naming_one_that_works(on,
     for flags in FORCED:
         stock, ours = outcomes[flags, False], outcomes[flags, True]
         assert stock.error is None
+        # FlashInfer 0.7.0 has no CuTe DSL GEMM for sm_12x yet.
+        too_old = "cutedsl" in flags and metadata.version("flashinfer-python").startswith("0.7.0")
+        if too_old and card.startswith("12"):
+            assert "cannot run on capability 12" in ours.error
+            continue
         if not re.search(refused, flags):
             assert ours[:4] == stock[:4]
             continue
@@ -188,10 +199,10 @@ def test_a_native_mx_runner_stays_unless_ours_is_asked_for_and_can_serve(
         ("12.0", "moe only", False, True, "DeepGEMM can run it"),
         ("12.1", "moe only", False, False, "no sm_12x kernels"),
         ("12.1", "explicit 1, moe only", False, False, "no sm_12x kernels"),
-        ("12.1", "fp8 wo_a", False, True, "the plugin's grouped kernel"),
-        ("12.1", "explicit 1", False, True, "the plugin's grouped kernel"),
-        ("12.1", "explicit 0", False, False, "your own setting"),
-        ("12.1", "bf16 wo_a", False, False, "stores wo_a as BF16"),
+        on_our_kernel("12.1", "fp8 wo_a", False, True, "the plugin's grouped kernel"),
+        on_our_kernel("12.1", "explicit 1", False, True, "the plugin's grouped kernel"),
+        on_our_kernel("12.1", "explicit 0", False, False, "your own setting"),
+        on_our_kernel("12.1", "bf16 wo_a", False, False, "stores wo_a as BF16"),
         ("10.0", "bf16 wo_a", True, True, None),
         ("8.9", "fp8 wo_a", False, False, None),
     ],
