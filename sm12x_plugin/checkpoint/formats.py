@@ -3,6 +3,7 @@
 import collections
 import enum
 import re
+import reprlib
 from collections.abc import Iterable, Iterator
 from typing import NamedTuple
 
@@ -158,8 +159,10 @@ def _targets(quantization: Fields) -> Iterator[tuple[str, Scheme]]:
 def _matches(target: str, names: Iterable[str]) -> bool:
     try:
         return target.startswith("re:") and any(re.match(target[3:], name) for name in names)
-    except re.error as error:
-        raise CheckpointError(f"the target {target!r} is not a pattern: {error}") from error
+    except (re.error, OverflowError, RecursionError) as error:
+        raise CheckpointError(
+            f"the target {reprlib.repr(target)} is not a pattern: {error}"
+        ) from error
 
 
 def _compressed_scheme(weights: Fields, inputs: Fields) -> Scheme:

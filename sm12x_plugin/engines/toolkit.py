@@ -34,7 +34,9 @@ _FOLDER = "pip-cuda"
 _RUNTIME = "nvidia-cuda-runtime"
 # CUDA's C++ headers refuse a compiler of another release than the runtime's.
 _COMPILER = ("nvidia-cuda-nvcc", "nvidia-nvvm", "nvidia-cuda-crt")
-_HEADERS = ("nvidia-cuda-cccl", "nvidia-curand")
+_HEADERS = "nvidia-cuda-cccl"
+# Only some of FlashInfer's modules include its headers.
+_RANDOM = "nvidia-curand"
 # A linker script. The wheels have no stub of the driver's library, and the driver has no link.
 _LIBCUDA = 'SEARCH_DIR("/usr/lib/wsl/lib") INPUT(-l:libcuda.so.1)\n'
 
@@ -68,7 +70,7 @@ def wanted_wheels() -> Wheels | None:
         raise NoToolkitError("Install the CUDA toolkit, 12.9 or later, and point CUDA_HOME at it.")
     wanted = [f"{name}=={release[0]}.{release[1]}.*" for name in _COMPILER]
     wanted = [pin for pin, name in zip(wanted, _COMPILER, strict=True) if _release(name) != release]
-    wanted += [name for name in _HEADERS if _release(name) is None]
+    wanted += [] if _release(_HEADERS) else [_HEADERS]
     if wanted:
         raise NoToolkitError(f"Run {shlex.join(['pip', 'install', *wanted])}")
     if shutil.which("g++") is None:
@@ -90,7 +92,10 @@ def use_wheels() -> tuple[int, str] | None:
         return logging.WARNING, f"pip's CUDA toolkit is not used: {error}. Set {settings.CACHE_DIR}"
     if shutil.which("ninja") is None:  # The environment was not activated.
         os.environ["PATH"] = os.pathsep.join([*os.get_exec_path(), sysconfig.get_path("scripts")])
-    return logging.INFO, f"CUDA_HOME is {os.environ['CUDA_HOME']}, which links to pip's toolkit"
+    message = f"CUDA_HOME is {os.environ['CUDA_HOME']}, which links to pip's toolkit"
+    if _release(_RANDOM) is None:
+        return logging.WARNING, f"{message}. For FlashInfer's sampling, run pip install {_RANDOM}"
+    return logging.INFO, message
 
 
 def report(log: Log) -> None:

@@ -19,7 +19,7 @@ from sm12x_plugin.engines.sglang import selection
 from sm12x_plugin.policy.deployment import Software
 from sm12x_plugin.policy.ops import Options
 from sm12x_plugin.policy.rivals import Rival
-from tests.formats import write_format
+from tests.formats import CHANGES, write_format
 
 V3 = dict(hidden_size=7168, moe_intermediate_size=2048, intermediate_size=18432)
 
@@ -148,7 +148,27 @@ def test_the_command_has_the_flag_that_the_model_needs(doctor, tmp_path, ranks, 
     model = write_format(tmp_path, "block", moe_intermediate_size=2560, n_shared_experts=0)
     engines = doctor(model, "--gpu", "12.0", "--tp", ranks)["engines"]
     assert ("--enable-expert-parallel" in engines["vllm"]["command"]) is needs_flag
-    assert engines["sglang"]["command"].endswith(f"--tp-size {ranks} --ep-size {ranks}")
+    assert engines["sglang"]["command"].endswith(f"--ep-size {ranks}") is needs_flag
+    # The forecast is of that command.
+    assert [engine["layers"][0]["with_plugin"] for engine in engines.values()] == ["sm12x"] * 2
+
+
+def test_patterns_pick_the_layers_of_each_format(doctor, tmp_path):
+    def config(pattern):
+        groups = {}
+        for name, target in (("compressed-block", "re:.*attn.*"), ("compressed-nvfp4", pattern)):
+            whole = CHANGES[name]["quantization_config"]
+            groups[name] = whole["config_groups"]["group_0"] | {"targets": [target]}
+        return write_format(
+            tmp_path, "block", quantization_config=whole | {"config_groups": groups}
+        )
+
+    report = doctor(config("re:.*mlp.*_proj$"), "--gpu", "12.0")
+    assert report["model"]["moe"]["format"] == "NVFP4"
+    rows = {row["layer"]: row["with_plugin"] for row in report["engines"]["vllm"]["layers"]}
+    assert rows == {"moe": "FlashInfer", "dense": "sm12x", "dense, NVFP4": "FlashInfer"}
+    for broken in ("re:(", "re:a{99999999999999999999}"):
+        assert main(["doctor", str(config(broken)), "--gpu", "12.0"]) == 1
 
 
 def test_the_command_is_quoted(doctor, tmp_path):

@@ -80,7 +80,7 @@ def test_the_machines_toolkit_stays_if_it_knows_the_card(wheels, tmp_path, where
 @pytest.mark.parametrize(
     ("changes", "remedy"),
     [
-        ({"nvidia-curand": None}, "Run pip install nvidia-curand"),
+        ({"nvidia-cuda-cccl": None}, "Run pip install nvidia-cuda-cccl"),
         ({"nvidia-nvvm": None}, "Run pip install 'nvidia-nvvm==13.0.*'"),
         ({"nvidia-cuda-nvcc": "13.5.37"}, "Run pip install 'nvidia-cuda-nvcc==13.0.*'"),
         ({"nvidia-cuda-runtime": None}, "point CUDA_HOME at it."),
@@ -92,7 +92,12 @@ def test_a_piece_that_is_missing_or_of_another_release_is_named(wheels, changes,
     assert use_wheels()[1].endswith(remedy) and "CUDA_HOME" not in os.environ
 
 
-def test_so_is_a_missing_host_compiler(wheels, tmp_path):
+def test_a_piece_that_few_modules_need_is_named_and_the_rest_is_used(wheels):
+    del wheels["nvidia-curand"]
+    assert use_wheels()[1].endswith("pip install nvidia-curand") and toolkit.is_pips()
+
+
+def test_a_missing_host_compiler_is_named(wheels, tmp_path):
     (tmp_path / "bin/g++").unlink()
     assert "Install g++" in use_wheels()[1] and "CUDA_HOME" not in os.environ
 

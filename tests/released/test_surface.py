@@ -155,7 +155,8 @@ def test_an_interrupt_exits_130(command, cache, monkeypatch, tmp_path):
         raise KeyboardInterrupt
 
     fake_card(monkeypatch).cost = interrupt
-    assert main([command, small_model(tmp_path, "channel")]) == 130
+    few_tokens = ["--tokens", "1", "--peers", "marlin"] if command == "bench" else []
+    assert main([command, small_model(tmp_path, "channel"), *few_tokens]) == 130
 
 
 def doctors_fullest_report(report, installed, monkeypatch, folder):

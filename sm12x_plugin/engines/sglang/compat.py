@@ -29,6 +29,7 @@ EXPERTS = {
     ),
 }
 MX_EXPERTS = {
+    **names_in("sglang.srt.runtime_context", "get_lora"),
     **names_in(f"{LAYERS}.moe.utils", "get_moe_a2a_backend", "get_moe_runner_backend"),
     **names_in(
         f"{LAYERS}.moe.moe_runner.base",

@@ -21,7 +21,8 @@ ALL = (
 
 def install() -> None:
     """In the launcher, this runs before flags are parsed."""
-    if settings.is_on(settings.PLUGIN):
-        toolkit.use_wheels()
     for feature in ALL:
         installer.install(feature, always=feature is switch.FLAG)
+    # Last, as SGLang would swallow the error for a bad value and go on without the hooks.
+    if settings.is_on(settings.PLUGIN):
+        toolkit.use_wheels()

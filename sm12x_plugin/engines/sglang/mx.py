@@ -31,6 +31,10 @@ def _problem(config: Any, options: ops.Options) -> str | None:
         return f"the plugin serves only the Triton runner, not {runner}"
     if not compat.get_moe_a2a_backend().is_none():
         return "kernel does not support an all-to-all backend"
+    if compat.is_symmetric_memory_enabled():
+        return "kernel does not allocate its output in symmetric memory"
+    if compat.get_lora().enable_lora:
+        return "kernel does not support LoRA"
     if not config.is_gated:
         return "kernel does not support an activation without a gate"
     try:

@@ -1,11 +1,12 @@
 """MXFP4 and MXFP8 checkpoints through SGLang's loaders, down to our kernels in the interpreter."""
 
 import dataclasses
+from types import SimpleNamespace
 
 import pytest
 import torch
 
-from sm12x_plugin.engines.sglang import worker
+from sm12x_plugin.engines.sglang import compat, worker
 from sm12x_plugin.engines.sglang.standalone import forward
 from sm12x_plugin.moe import selfcheck
 from sm12x_plugin.moe.layer import Activation, Shape
@@ -69,3 +70,19 @@ def test_sglangs_kernel_never_gets_weights_that_it_cannot_read(layers, monkeypat
     monkeypatch.setattr(selfcheck, "execute", lambda layer, batch, out, plan: out.zero_())
     with pytest.raises(RuntimeError, match="SELF-CHECK FAILED"):
         forward(layer, batch)
+
+
+@pytest.mark.parametrize(
+    ("name", "answer", "reason"),
+    [
+        ("is_symmetric_memory_enabled", True, "symmetric memory"),
+        ("is_batch_invariant_mode_enabled", True, "deterministic"),
+        ("get_lora", SimpleNamespace(enable_lora=True), "LoRA"),
+    ],
+)
+def test_what_would_fail_at_the_first_call_is_declined_as_the_layer_is_built(
+    layers, monkeypatch, log, name, answer, reason
+):
+    monkeypatch.setitem(vars(compat), name, lambda: answer)
+    assert not layers.load(case()[0], "v4-flash").quant_method.on_sm12x_kernels
+    assert [reason in line for line in log()] == [True]
