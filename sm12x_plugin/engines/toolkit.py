@@ -94,7 +94,8 @@ def use_wheels() -> tuple[int, str] | None:
         os.environ["PATH"] = os.pathsep.join([*os.get_exec_path(), sysconfig.get_path("scripts")])
     message = f"CUDA_HOME is {os.environ['CUDA_HOME']}, which links to pip's toolkit"
     if _release(_RANDOM) is None:
-        return logging.WARNING, f"{message}. For FlashInfer's sampling, run pip install {_RANDOM}"
+        remedy = f"For FlashInfer's MoE and sampling kernels, run pip install {_RANDOM}"
+        return logging.WARNING, f"{message}. {remedy}"
     return logging.INFO, message
 
 
