@@ -155,7 +155,7 @@ def test_an_interrupt_exits_130(command, cache, monkeypatch, tmp_path):
         raise KeyboardInterrupt
 
     fake_card(monkeypatch).cost = interrupt
-    few_tokens = ["--tokens", "1", "--peers", "marlin"] if command == "bench" else []
+    few_tokens = ["--tokens", "1"] if command == "bench" else []
     assert main([command, small_model(tmp_path, "channel"), *few_tokens]) == 130
 
 
