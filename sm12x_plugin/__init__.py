@@ -6,8 +6,8 @@ The names in `__all__` are the public API. Every submodule is internal.
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
-    from sm12x_plugin.linear.op import fp8_linear
-    from sm12x_plugin.moe.op import fused_moe
+    from sm12x_plugin.linear.api import fp8_linear
+    from sm12x_plugin.moe.api import fused_moe
 
 __version__ = "0.4.0"
 __all__ = ["__version__", "fp8_linear", "fused_moe"]
@@ -17,11 +17,11 @@ def __getattr__(name: str) -> Any:
     # Engines import this package in every process, enabled or not, and Triton reads
     # TRITON_INTERPRET as it is imported. So the kernels load on first use.
     if name == "fused_moe":
-        from sm12x_plugin.moe.op import fused_moe
+        from sm12x_plugin.moe.api import fused_moe
 
         return fused_moe
     if name == "fp8_linear":
-        from sm12x_plugin.linear.op import fp8_linear
+        from sm12x_plugin.linear.api import fp8_linear
 
         return fp8_linear
     raise AttributeError(f"module {__name__!r} has no attribute {name!r}")

@@ -7,8 +7,8 @@ import tempfile
 import pytest
 import torch
 
-from sm12x_plugin.common.capability import has_fp8
-from tests import sm120_on_hopper
+from sm12x_plugin.core.capability import has_fp8
+from tests.support import sm120_on_hopper
 
 ON_GPU = (
     os.environ.get("TRITON_INTERPRET") != "1"
@@ -19,7 +19,7 @@ ENGINES = {name: importlib.util.find_spec(name) is not None for name in ("vllm",
 
 if not ON_GPU:
     os.environ["TRITON_INTERPRET"] = "1"
-    from tests.interpreter_types import remember_types
+    from tests.support.interpreter_types import remember_types
 
     remember_types()
 for variable in ("SM12X_PLUGIN", "SM12X_FORCE", "SM12X_OPS"):
@@ -74,7 +74,8 @@ def tracing(monkeypatch):
 @pytest.fixture
 def cache(tmp_path, monkeypatch):
     """An empty cache folder, and a function after which tuning is read as by a new process."""
-    from sm12x_plugin.common import device, tuning
+    from sm12x_plugin.core import tuning
+    from sm12x_plugin.runtime import device
 
     def restart():
         device.device_of.cache_clear()

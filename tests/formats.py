@@ -2,8 +2,8 @@
 
 import json
 
-from sm12x_plugin.engines.stand_in import compressed_tensors
-from tests.checkpoints import QUANTIZATION_CONFIGS, write_config
+from sm12x_plugin.engines.synthetic_checkpoint import compressed_tensors
+from tests.support.checkpoints import QUANTIZATION_CONFIGS, write_config
 
 _BLOCK = QUANTIZATION_CONFIGS["block"]
 _UE8M0 = _BLOCK | {"scale_fmt": "ue8m0"}

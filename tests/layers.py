@@ -7,16 +7,16 @@ import triton
 from packaging.version import Version
 
 import sm12x_plugin
-from sm12x_plugin.common.device import device_of
-from sm12x_plugin.common.exact import exact_activations
-from sm12x_plugin.common.limits import MX_BLOCK
-from sm12x_plugin.common.verdict import TOLERANCE, worst_row_error
+from sm12x_plugin.core.layers import MX_BLOCK
 from sm12x_plugin.moe import synthetic
-from sm12x_plugin.moe.execute import execute
-from sm12x_plugin.moe.layer import Batch
+from sm12x_plugin.moe.args import Batch
+from sm12x_plugin.moe.op import execute
 from sm12x_plugin.moe.plan import reachable_plans
 from sm12x_plugin.moe.reference import reference_moe
 from sm12x_plugin.moe.scratch import scratch_bytes
+from sm12x_plugin.runtime.device import device_of
+from sm12x_plugin.verify.exact import exact_activations
+from sm12x_plugin.verify.selfcheck import TOLERANCE, worst_row_error
 from tests.conftest import ON_GPU
 
 DEVICE = torch.device("cuda:0" if ON_GPU else "cpu")
@@ -31,7 +31,7 @@ def seeded(seed=0):
 def exact_case(shape, scheme, tokens, dtype=torch.bfloat16, seed=0, **changes):
     """Inputs on which the kernels must match the reference closely on any tensor core."""
     generator = seeded(seed)
-    layer = synthetic.exact_layer(synthetic.outline(shape, scheme), generator)
+    layer = synthetic.exact_layer(synthetic.meta_layer(shape, scheme), generator)
     _, weights, ids = synthetic.normal_batch(shape, tokens, dtype, generator)
     x = exact_activations(tokens, shape.hidden, generator, (layer.block or (0, 128))[1]).to(dtype)
     return dataclasses.replace(layer, **changes), Batch(x, weights, ids)
@@ -39,7 +39,7 @@ def exact_case(shape, scheme, tokens, dtype=torch.bfloat16, seed=0, **changes):
 
 def normal_case(shape, scheme, tokens, dtype=torch.bfloat16, seed=0):
     generator = seeded(seed)
-    layer = synthetic.normal_layer(synthetic.outline(shape, scheme), generator)
+    layer = synthetic.normal_layer(synthetic.meta_layer(shape, scheme), generator)
     return layer, synthetic.normal_batch(shape, tokens, dtype, generator)
 
 

@@ -7,11 +7,10 @@ from unittest import mock
 import torch
 import triton
 
-from sm12x_plugin.measure import card, cases, floor, rig, station, subject, timing
-from sm12x_plugin.measure.errors import one_line
-from sm12x_plugin.measure.worker import Failure
-from tests.checkpoints import write_config
+from sm12x_plugin.bench import card, floor, gpu_runner, layer_bench, ops, workload
+from sm12x_plugin.bench.worker import Failure, one_line
 from tests.layers import DEVICE
+from tests.support.checkpoints import write_config
 
 CARD = card.Card("A card", (12, 0), 4, 101_376, 2**16, triton.__version__)
 
@@ -47,24 +46,22 @@ def fake_card(monkeypatch):
         """Our kernels are not run. Anything else is, and takes 200."""
         plans = []
         with (
-            mock.patch.object(cases.execute, "execute", lambda *call: plans.append(call[-1])),
-            mock.patch.object(
-                cases.linear_execute, "execute", lambda *call: plans.append(call[-1])
-            ),
+            mock.patch.object(ops.op, "execute", lambda *call: plans.append(call[-1])),
+            mock.patch.object(ops.linear_execute, "execute", lambda *call: plans.append(call[-1])),
         ):
             run(inputs[0])
         clock.timed += plans
         return clock.cost(*plans) if plans else 200.0
 
-    monkeypatch.setattr(timing, "microseconds", microseconds)
+    monkeypatch.setattr(card, "microseconds", microseconds)
     monkeypatch.setattr(card, "why_not_the_gpu", lambda: None)
     monkeypatch.setattr(card, "torch_device", lambda: DEVICE)
     monkeypatch.setattr(card, "describe", lambda: CARD)
     monkeypatch.setattr(floor, "_WORDS", 2**15)
     monkeypatch.setattr(floor, "_SIDE", 64)
-    monkeypatch.setattr(station, "Worker", InThisProcess)
-    monkeypatch.setattr(rig, "_current", {})
-    monkeypatch.setattr(subject, "installed_engines", lambda: clock.engines)
+    monkeypatch.setattr(gpu_runner, "Worker", InThisProcess)
+    monkeypatch.setattr(layer_bench, "_current", {})
+    monkeypatch.setattr(workload, "installed_engines", lambda: clock.engines)
     return clock
 
 
@@ -80,7 +77,7 @@ class TorchEngine:
 def load(layer, copies, backend):
     if backend == "refused":
         raise ValueError("it needs\nanother card")
-    case = cases.case_of(layer)
+    case = ops.case_of(layer)
 
     def kernel_on(weights):
         def run(batch):

@@ -1,1 +1,1 @@
-"""`sm12x bench`: the plugin's kernels beside the engines' and the floor."""
+"""Checks and times kernels on the card at hand: `sm12x check`, `bench` and `tune`."""

@@ -4,8 +4,8 @@ from matplotlib.figure import Figure
 
 from sm12x_plugin.bench.report import Report
 from sm12x_plugin.bench.text import heading, kind_of
-from sm12x_plugin.common.launch import ceil_div
 from sm12x_plugin.policy.deployment import OURS
+from sm12x_plugin.runtime.launch import ceil_div
 
 _MOST_COLUMNS = 4
 

@@ -9,18 +9,18 @@ from typing import Any
 from tqdm import tqdm
 
 from sm12x_plugin import __version__
-from sm12x_plugin.common import tuning
-from sm12x_plugin.common.capability import dotted
-from sm12x_plugin.common.device import Device
-from sm12x_plugin.doctor.machine import find_software
-from sm12x_plugin.measure import floor, jobs
-from sm12x_plugin.measure.cases import case_of
-from sm12x_plugin.measure.jobs import Point, Timed
-from sm12x_plugin.measure.station import NoCardError, Station
-from sm12x_plugin.measure.subject import ENGINES, Subject
-from sm12x_plugin.measure.worker import Failure
+from sm12x_plugin.bench import floor, jobs
+from sm12x_plugin.bench.gpu_runner import GpuRunner, NoCardError
+from sm12x_plugin.bench.jobs import Point, Timed
+from sm12x_plugin.bench.ops import case_of
+from sm12x_plugin.bench.worker import Failure
+from sm12x_plugin.bench.workload import ENGINES, Workload
+from sm12x_plugin.core import tuning
+from sm12x_plugin.core.capability import dotted
+from sm12x_plugin.engines.contract import installed_versions
 from sm12x_plugin.policy.deployment import OURS
 from sm12x_plugin.policy.layers import ModelLayer, MoeLayer
+from sm12x_plugin.runtime.device import Device
 
 Report = dict[str, Any]
 
@@ -31,32 +31,32 @@ _SECONDS_A_PEER = 1200
 
 
 def build(
-    subject: Subject,
-    station: Station,
+    workload: Workload,
+    runner: GpuRunner,
     sizes: Sequence[int],
     routings: Sequence[str],
     only_backends: Sequence[str] | None = None,
 ) -> Report:
-    card, peaks = station.card, _peaks(station)
-    device = station.device(tuning.load(station.tuning_path))
+    card, peaks = runner.card, _peaks(runner)
+    device = runner.device(tuning.load(runner.tuning_path))
     tables: list[Report] = []
-    for layer in tqdm(subject.layers, "Timing", unit="layer"):
+    for layer in tqdm(workload.layers, "Timing", unit="layer"):
         peers = [
             (engine, backend)
-            for engine in subject.engines
+            for engine in workload.engines
             for backend in engine.backends(layer)
             if only_backends is None or backend in only_backends
         ]
-        tables += _tables(layer, peers, station, device, peaks, sizes, routings)
-    absent = (engine for engine in ENGINES if engine not in subject.engines)
+        tables += _tables(layer, peers, runner, device, peaks, sizes, routings)
+    absent = (engine for engine in ENGINES if engine not in workload.engines)
     return {
         "schema_version": SCHEMA_VERSION,
         "card": {"name": card.name, "capability": dotted(card.capability), "sms": card.sm_count},
-        "versions": {"sm12x-plugin": __version__, **find_software().versions},
+        "versions": {"sm12x-plugin": __version__, **installed_versions()},
         "peaks": peaks._asdict(),
-        "model": subject.name,
-        "tensor_parallel_size": subject.ranks,
-        "left_out": [*subject.left_out, *(f"{engine.NAME} is not installed" for engine in absent)],
+        "model": workload.name,
+        "tensor_parallel_size": workload.ranks,
+        "left_out": [*workload.left_out, *(f"{engine.NAME} is not installed" for engine in absent)],
         "tokens": list(sizes),
         "layers": tables,
         "speedups": list(_speedups(tables)),
@@ -67,18 +67,18 @@ def ours_failed(report: Report) -> bool:
     return any(table["kernels"][0]["problem"] for table in report["layers"])
 
 
-def _peaks(station: Station) -> floor.Peaks:
-    bandwidth = station.worker.call(floor.bytes_per_second)
+def _peaks(runner: GpuRunner) -> floor.Peaks:
+    bandwidth = runner.worker.call(floor.bytes_per_second)
     if isinstance(bandwidth, Failure):
-        raise NoCardError(f"cannot time a plain read on {station.card}: {bandwidth.reason}")
-    rate = station.worker.call(floor.operations_per_second)
+        raise NoCardError(f"cannot time a plain read on {runner.card}: {bandwidth.reason}")
+    rate = runner.worker.call(floor.operations_per_second)
     return floor.Peaks(bandwidth, None if isinstance(rate, Failure) else rate)
 
 
 def _tables(
     layer: ModelLayer,
     peers: Sequence[tuple[ModuleType, str]],
-    station: Station,
+    runner: GpuRunner,
     device: Device,
     peaks: floor.Peaks,
     sizes: Sequence[int],
@@ -88,15 +88,15 @@ def _tables(
     case, is_routed = case_of(layer), isinstance(layer, MoeLayer)
     routings = routings if is_routed else routings[:1]
     points: list[Point] = [(size, routing) for routing in routings for size in sizes]
-    work = station.worker.call(jobs.work, layer, points)
+    work = runner.worker.call(jobs.work, layer, points)
     results: dict[str, Timed | Failure]
     if isinstance(work, Failure):
         results, floors = {OURS: work}, []
     else:
         floors = [peaks.microseconds(each) for each in work]
-        results = {OURS: station.worker.call(jobs.time_ours, layer, device, points)}
+        results = {OURS: runner.worker.call(jobs.time_ours, layer, device, points)}
         for engine, backend in peers:
-            timed = station.time_peer(layer, engine, backend, points, _SECONDS_A_PEER)
+            timed = runner.time_peer(layer, engine, backend, points, _SECONDS_A_PEER)
             results[f"{engine.PACKAGE} {backend}"] = timed
     for index, routing in enumerate(routings):
         part = slice(index * len(sizes), (index + 1) * len(sizes))

@@ -3,7 +3,7 @@
 from collections.abc import Iterator, Sequence
 
 from sm12x_plugin.bench.report import Report
-from sm12x_plugin.measure.subject import title
+from sm12x_plugin.bench.workload import title
 
 
 def render(report: Report) -> str:

@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 
 from sm12x_plugin.checkpoint.fields import CheckpointError
 from sm12x_plugin.checkpoint.model import Model, describe
-from sm12x_plugin.common.json_file import read_object
+from sm12x_plugin.core.json_file import read_object
 
 # The limit of the safetensors format.
 _MAX_HEADER_BYTES = 100_000_000

@@ -4,7 +4,7 @@ from collections.abc import Mapping
 from typing import Any, NamedTuple
 
 from sm12x_plugin.checkpoint.fields import CheckpointError, Fields
-from sm12x_plugin.checkpoint.formats import Scheme, schemes_of
+from sm12x_plugin.checkpoint.quantization import Scheme, schemes_of
 
 _OP_ACTIVATIONS = {
     "silu": "silu",

@@ -4,7 +4,8 @@ import argparse
 from collections.abc import Sequence
 
 from sm12x_plugin import __version__
-from sm12x_plugin.cli import bench, check, doctor, tune
+from sm12x_plugin.bench import check
+from sm12x_plugin.cli import bench, doctor, tune
 
 
 def main(argv: Sequence[str] | None = None) -> int:

@@ -8,10 +8,11 @@ import sys
 from collections.abc import Sequence
 from importlib import util
 from pathlib import Path
+from typing import Any
 
+from sm12x_plugin.bench import presets
 from sm12x_plugin.checkpoint.fields import CheckpointError
 from sm12x_plugin.cli import options
-from sm12x_plugin.measure import presets, subject
 
 _SIZES = (1, 4, 16, 64, 1024, 8192)
 _ROUTINGS = ("uniform", "skewed")
@@ -35,17 +36,17 @@ def configure(parser: argparse.ArgumentParser) -> None:
 
 
 def run(arguments: argparse.Namespace) -> int:
-    from sm12x_plugin.bench import report, text
-    from sm12x_plugin.measure.station import NoCardError, open_station
+    from sm12x_plugin.bench import report, text, workload
+    from sm12x_plugin.bench.gpu_runner import NoCardError, open_runner
 
     sizes, routings = sorted(set(arguments.tokens)), list(dict.fromkeys(arguments.routing))
     try:
-        measured = subject.find(arguments.model, arguments.tp)
+        measured = workload.find(arguments.model, arguments.tp)
         if problem := _unknown_peer(measured, arguments.peers or ()):
             print(f"sm12x bench: {problem}", file=sys.stderr)
             return 2
-        with open_station() as station:
-            found = report.build(measured, station, sizes, routings, arguments.peers)
+        with open_runner() as runner:
+            found = report.build(measured, runner, sizes, routings, arguments.peers)
         print(json.dumps(found, indent=2) if arguments.json else text.render(found), flush=True)
         if arguments.plot:
             from sm12x_plugin.bench import plot
@@ -59,7 +60,7 @@ def run(arguments: argparse.Namespace) -> int:
     return int(report.ours_failed(found))
 
 
-def _unknown_peer(measured: subject.Subject, names: Sequence[str]) -> str | None:
+def _unknown_peer(measured: Any, names: Sequence[str]) -> str | None:
     pairs = itertools.product(measured.engines, measured.layers)
     known = sorted({backend for engine, layer in pairs for backend in engine.backends(layer)})
     if unknown := [name for name in names if name not in known]:

@@ -3,10 +3,10 @@
 import argparse
 import sys
 
+from sm12x_plugin.bench import presets
 from sm12x_plugin.checkpoint.fields import CheckpointError
 from sm12x_plugin.cli import options
-from sm12x_plugin.common.tuning import NewerFormatError
-from sm12x_plugin.measure import presets, subject
+from sm12x_plugin.core.tuning import NewerFormatError
 
 
 def configure(parser: argparse.ArgumentParser) -> None:
@@ -17,13 +17,14 @@ def configure(parser: argparse.ArgumentParser) -> None:
 
 
 def run(arguments: argparse.Namespace) -> int:
-    from sm12x_plugin.measure.station import NoCardError, open_station
-    from sm12x_plugin.tune.run import tune
+    from sm12x_plugin.bench import workload
+    from sm12x_plugin.bench.gpu_runner import NoCardError, open_runner
+    from sm12x_plugin.bench.tune.run import tune
 
     try:
-        tuned = subject.find(arguments.model, arguments.tp)
-        with open_station() as station:
-            return 0 if tune(tuned, station) else 1
+        tuned = workload.find(arguments.model, arguments.tp)
+        with open_runner() as runner:
+            return 0 if tune(tuned, runner) else 1
     except (CheckpointError, NoCardError, NewerFormatError, OSError) as error:
         print(f"sm12x tune: {error}", file=sys.stderr)
         return 1

@@ -1,16 +1,13 @@
 """The cards and software at hand."""
 
-import contextlib
 import shutil
-from importlib import metadata
 from typing import NamedTuple
 
-from sm12x_plugin.common import tuning
-from sm12x_plugin.common.capability import Capability
+from sm12x_plugin.core import tuning
+from sm12x_plugin.core.capability import Capability
 from sm12x_plugin.engines import toolkit
+from sm12x_plugin.engines.contract import installed_versions
 from sm12x_plugin.policy.deployment import Software
-
-DISTRIBUTIONS = ("torch", "triton", "vllm", "sglang", "flashinfer-python", "flashinfer-cubin")
 
 
 class Card(NamedTuple):
@@ -39,11 +36,8 @@ def find_tuning(card: Card) -> tuning.Tuning:
 
 
 def find_software() -> Software:
-    versions = {}
-    for name in DISTRIBUTIONS:
-        with contextlib.suppress(metadata.PackageNotFoundError):
-            versions[name] = metadata.version(name)
-    software = Software(versions, toolkit.machines_nvcc(), shutil.which("ninja") is not None)
+    ninja = shutil.which("ninja") is not None
+    software = Software(installed_versions(), toolkit.machines_nvcc(), ninja)
     try:
         wheels = toolkit.wanted_wheels()
     except toolkit.NoToolkitError as error:

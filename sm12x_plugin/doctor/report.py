@@ -8,10 +8,11 @@ from typing import Any
 
 from sm12x_plugin import __version__
 from sm12x_plugin.checkpoint.files import Checkpoint
-from sm12x_plugin.common.capability import dotted
-from sm12x_plugin.common.tuning import Tuning
+from sm12x_plugin.core.capability import dotted
+from sm12x_plugin.core.tuning import Tuning
 from sm12x_plugin.doctor import traps
-from sm12x_plugin.doctor.machine import DISTRIBUTIONS, Card, find_tuning
+from sm12x_plugin.doctor.machine import Card, find_tuning
+from sm12x_plugin.engines.contract import DISTRIBUTIONS
 from sm12x_plugin.engines.feature import Feature, State
 from sm12x_plugin.engines.sglang import forecast as sglang
 from sm12x_plugin.engines.vllm import forecast as vllm

@@ -4,9 +4,9 @@ import os
 from collections.abc import Iterator, Sequence
 from types import ModuleType
 
-from sm12x_plugin.checkpoint.formats import Scheme
-from sm12x_plugin.common.capability import Capability, dotted, emulates_fp8
-from sm12x_plugin.common.limits import BLOCK_SIZES
+from sm12x_plugin.checkpoint.quantization import Scheme
+from sm12x_plugin.core.capability import Capability, dotted, emulates_fp8
+from sm12x_plugin.core.layers import BLOCK_SIZES
 from sm12x_plugin.policy.deployment import Deployment, Software, Trap, splits_block
 
 

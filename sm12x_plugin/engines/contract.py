@@ -2,8 +2,10 @@
 
 import ast
 import contextlib
+import functools
 import importlib
-from collections.abc import Mapping
+import logging
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
 from importlib import metadata
 from typing import Any, NamedTuple
@@ -12,6 +14,31 @@ from packaging.specifiers import SpecifierSet
 from packaging.version import Version
 
 from sm12x_plugin.engines import source
+
+Log = Callable[[int, str], None]
+
+DISTRIBUTIONS = ("torch", "triton", "vllm", "sglang", "flashinfer-python", "flashinfer-cubin")
+
+
+def version_of(distribution: str) -> str | None:
+    with contextlib.suppress(metadata.PackageNotFoundError):
+        return metadata.version(distribution)
+    return None
+
+
+def installed_versions() -> dict[str, str]:
+    return {name: version for name in DISTRIBUTIONS if (version := version_of(name))}
+
+
+def once_a_process(logger_name: str) -> Log:
+    """The engines' own helpers speak for the first rank alone, and ranks can differ."""
+    logger = logging.getLogger(logger_name)
+
+    @functools.cache
+    def log_once(level: int, message: str) -> None:
+        logger.log(level, "sm12x: %s", message, stacklevel=2)
+
+    return log_once
 
 
 class Name(NamedTuple):
@@ -44,9 +71,7 @@ class Engine:
     _homes: dict[str, tuple[Any, str]] = field(default_factory=dict)
 
     def version(self) -> str | None:
-        with contextlib.suppress(metadata.PackageNotFoundError):
-            return metadata.version(self.package)
-        return None
+        return version_of(self.package)
 
     def is_tested(self, version: str) -> bool:
         """A post-release or a build for another CUDA has the same code. A pre-release has not."""

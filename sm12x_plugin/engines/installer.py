@@ -5,22 +5,23 @@ through until the plugin is enabled. Only then is the engine's source read.
 """
 
 import functools
+import importlib.abc
 import logging
 import sys
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
+from importlib.machinery import ModuleSpec
+from types import ModuleType
 from typing import Any
 
-from sm12x_plugin.engines import hooks, imports
-from sm12x_plugin.engines.feature import Feature
-from sm12x_plugin.engines.hooks import Hook, Site
-from sm12x_plugin.engines.log import Log
+from sm12x_plugin.engines.contract import Log
+from sm12x_plugin.engines.feature import Feature, Hook, Site, locate, wrap
 
 Attach = Callable[[Hook, Site, Callable[..., Any]], None]
 
 
 def wrap_directly(hook: Hook, site: Site, around: Callable[..., Any]) -> None:
-    hooks.wrap(site, around)
+    wrap(site, around)
 
 
 @dataclass
@@ -45,7 +46,7 @@ class Installer:
             around = hook.around if always else functools.partial(self._call, feature, hook)
             attach = self.attach_to_loaded if hook.module in sys.modules else wrap_directly
             put = functools.partial(self._put, feature, hook, around, attach)
-            imports.when_imported(hook.module, put)
+            when_imported(hook.module, put)
 
     def why_off(self, feature: Feature) -> str | None:
         """The feature's own reason, or else that a hook did not take. The log gets it once."""
@@ -68,7 +69,7 @@ class Installer:
     def _put(
         self, feature: Feature, hook: Hook, around: Callable[..., Any], attach: Attach
     ) -> None:
-        self._sites[hook] = site = hooks.locate(hook)
+        self._sites[hook] = site = locate(hook)
         if site is None:
             self._acting.pop(feature.name, None)
         else:
@@ -85,3 +86,43 @@ class Installer:
         if is_on and hook.target in self._acting[feature.name]:
             return hook.around(original, *args, **kwargs)
         return original(*args, **kwargs)
+
+
+Action = Callable[[], object]
+
+
+def when_imported(module: str, action: Action) -> None:
+    """Call `action` now if the module is loaded, and otherwise before its importer goes on."""
+    if module in sys.modules:
+        action()
+        return
+    _watcher.actions.setdefault(module, []).append(action)
+    if _watcher not in sys.meta_path:
+        sys.meta_path.insert(0, _watcher)
+
+
+class _Watcher(importlib.abc.MetaPathFinder):
+    def __init__(self) -> None:
+        self.actions: dict[str, list[Action]] = {}
+
+    def find_spec(
+        self, name: str, path: Sequence[str] | None, target: ModuleType | None = None
+    ) -> ModuleSpec | None:
+        if name not in self.actions:
+            return None
+        others = (f for f in sys.meta_path if f is not self and hasattr(f, "find_spec"))
+        spec = next(filter(None, (other.find_spec(name, path, target) for other in others)), None)
+        if spec is not None and spec.loader is not None:
+            loader: Any = spec.loader
+            execute = loader.exec_module
+
+            def execute_then_act(module: ModuleType) -> None:
+                execute(module)
+                for action in self.actions.pop(module.__name__, []):
+                    action()
+
+            loader.exec_module = execute_then_act
+        return spec
+
+
+_watcher = _Watcher()

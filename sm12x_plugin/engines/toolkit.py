@@ -21,9 +21,9 @@ from typing import NamedTuple
 
 from packaging.version import Version
 
-from sm12x_plugin.common import settings
+from sm12x_plugin.core import settings
 from sm12x_plugin.engines import source
-from sm12x_plugin.engines.log import Log
+from sm12x_plugin.engines.contract import Log
 
 Release = tuple[int, int]
 

@@ -3,8 +3,8 @@
 import triton
 import triton.language as tl
 
-from sm12x_plugin.common.overlap import await_previous, release_next
-from sm12x_plugin.common.product import Operand, tile_product
+from sm12x_plugin.kernels.matmul import Operand, tile_product
+from sm12x_plugin.kernels.pdl import await_previous, release_next
 
 
 @triton.jit

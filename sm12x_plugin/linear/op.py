@@ -1,110 +1,46 @@
-"""The public linear call, and the torch custom ops behind it."""
+"""Run a validated call under a plan, and compile ahead for the batch sizes still to come."""
 
-from collections.abc import Sequence
-from typing import Any
+from collections.abc import Hashable
 
 import torch
 
-from sm12x_plugin.common.arguments import parse_block_shape
-from sm12x_plugin.common.device import device_of
-from sm12x_plugin.common.library import custom_op
-from sm12x_plugin.linear.call import Call
-from sm12x_plugin.linear.execute import execute, warm_up
-from sm12x_plugin.linear.plan import plan_for
-from sm12x_plugin.linear.validate import validate
+from sm12x_plugin.linear.args import LinearArgs, group_stride
+from sm12x_plugin.linear.pipeline import launches
+from sm12x_plugin.linear.plan import Plan, reachable_plans
+from sm12x_plugin.runtime.device import device_of
+from sm12x_plugin.runtime.launch import alignment, on_device
+
+_warm: set[Hashable] = set()
 
 
-def fp8_linear(
-    x: torch.Tensor,
-    weight: torch.Tensor,
-    weight_scale: torch.Tensor,
-    *,
-    block_shape: Sequence[int] = (128, 128),
-    x_scale: torch.Tensor | None = None,
-    bias: torch.Tensor | None = None,
-    row_scale: torch.Tensor | None = None,
-    out: torch.Tensor | None = None,
-) -> torch.Tensor:
-    """x @ weight.T + bias, [..., N], for FP8 weights with block scales.
-
-    With a weight of [G, N, K], x is [..., G, K] and each group has its own product. The first
-    call for a layer compiles the kernels for every batch size. Results repeat bit for bit, and
-    the call can be captured in a CUDA graph or traced by `torch.compile`.
-
-    Args:
-        x: [..., K]. bfloat16 or float16, which is quantized in groups of a block's columns; or
-            e4m3, with `x_scale`.
-        weight: [N, K] or [G, N, K], e4m3.
-        weight_scale: float32 or UE8M0, one for each block of `weight`.
-        block_shape: The rows and columns that share a weight scale, each 128, 64 or 32.
-        x_scale: float32 or UE8M0, [..., ceil(K / block columns)].
-        bias: [N] or [G, N].
-        row_scale: One factor for each row of x. It multiplies the rounded result, and the
-            product is rounded again, as a separate multiplication would be.
-        out: Where to write the result. For an e4m3 x its dtype sets the result's, which is
-            otherwise bfloat16.
-
-    Raises:
-        TypeError, ValueError: An argument is not as described; nothing has been written.
-    """
-    block = parse_block_shape(block_shape)
-    if block is None:
-        raise ValueError("block_shape is None; expected two sizes, such as (128, 128)")
-    validate(Call(x, weight, weight_scale, block, x_scale, bias, row_scale), out)
-    arguments = x, weight, weight_scale, list(block), x_scale, bias, row_scale
-    if out is None:
-        return _linear_op(*arguments)
-    _linear_out_op(*arguments, out)
+def execute(call: LinearArgs, out: torch.Tensor, plan: Plan) -> torch.Tensor:
+    """Any plan gives the right result for any batch that is not empty. `out` aliases nothing."""
+    with on_device(out.device):
+        for launch in launches(call, out, plan, device_of(out.device)):
+            launch.run()
     return out
 
 
-def _linear(
-    x: torch.Tensor,
-    weight: torch.Tensor,
-    weight_scale: torch.Tensor,
-    block: list[int],
-    x_scale: torch.Tensor | None,
-    bias: torch.Tensor | None,
-    row_scale: torch.Tensor | None,
-) -> torch.Tensor:
-    call = Call(x, weight, weight_scale, (block[0], block[1]), x_scale, bias, row_scale)
-    return _run(call, call.new_output(call.natural_dtype))
-
-
-def _linear_fake(*arguments: Any) -> torch.Tensor:
-    call = Call(*arguments)
-    return call.new_output(call.natural_dtype)
-
-
-def _linear_out(
-    x: torch.Tensor,
-    weight: torch.Tensor,
-    weight_scale: torch.Tensor,
-    block: list[int],
-    x_scale: torch.Tensor | None,
-    bias: torch.Tensor | None,
-    row_scale: torch.Tensor | None,
-    out: torch.Tensor,
-) -> None:
-    call = Call(x, weight, weight_scale, (block[0], block[1]), x_scale, bias, row_scale)
-    memory = out.untyped_storage().data_ptr()
-    inputs = (t.untyped_storage().data_ptr() for t in call if isinstance(t, torch.Tensor))
-    strides_suffice = out.is_contiguous() or (out.dim() == weight.dim() and out.stride(-1) == 1)
-    if strides_suffice and memory not in inputs:
-        _run(call, out)
-    else:
-        out.copy_(_run(call, call.new_output(out.dtype)))
-
-
-def _run(call: Call, out: torch.Tensor) -> torch.Tensor:
+def warm_up(call: LinearArgs, out: torch.Tensor) -> None:
+    """Compile every plan for calls like this one, unless that has been done. Launches nothing."""
+    key = signature(call, out)
+    if key in _warm:
+        return
     device = device_of(out.device)
-    if out.numel():
-        call = call.as_grouped()
-        rows = out.view(*call.x.shape[:2], -1)
-        warm_up(call, rows)
-        execute(call, rows, plan_for(call.shape, len(rows), device))
-    return out
+    # Two tokens have the strides of them all, and need next to no scratch.
+    few = call.first_tokens(2)
+    with on_device(out.device):
+        for plan in reachable_plans(call.shape, device):
+            for launch in launches(few, out[:2], plan, device):
+                launch.compile()
+    _warm.add(key)
 
 
-_linear_op = custom_op("fp8_linear", _linear, _linear_fake)
-_linear_out_op = custom_op("fp8_linear_out", _linear_out, lambda *_: None, mutates=("out",))
+def signature(call: LinearArgs, out: torch.Tensor) -> Hashable:
+    """Equal for calls that run the same compiled kernels, whatever their batch size."""
+    return (
+        tuple((t.dtype, t.shape, t.stride()) for t in (call.weight, call.weight_scale)),
+        tuple(None if t is None else t.dtype for t in (call.x_scale, call.bias, call.row_scale)),
+        tuple((t.dtype, alignment(t), group_stride(t) % 16 == 0) for t in (call.x, out)),
+        (call.block, out.device, alignment(call.weight)),
+    )

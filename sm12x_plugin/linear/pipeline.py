@@ -2,18 +2,18 @@
 
 import torch
 
-from sm12x_plugin.common.device import Device
-from sm12x_plugin.common.launch import Launch, ceil_div, chain
-from sm12x_plugin.common.quantize import quantize
-from sm12x_plugin.common.scales import FP8, as_kernel_argument
+from sm12x_plugin.kernels.quantize import quantize
 from sm12x_plugin.linear import kernels
-from sm12x_plugin.linear.call import Call, group_stride
+from sm12x_plugin.linear.args import LinearArgs, group_stride
 from sm12x_plugin.linear.plan import Plan
+from sm12x_plugin.runtime.device import Device
+from sm12x_plugin.runtime.dtypes import FP8, as_kernel_argument
+from sm12x_plugin.runtime.launch import Launch, ceil_div, chain
 
 _SUM_BLOCK = 256
 
 
-def launches(call: Call, out: torch.Tensor, plan: Plan, device: Device) -> list[Launch]:
+def launches(call: LinearArgs, out: torch.Tensor, plan: Plan, device: Device) -> list[Launch]:
     """`out` is [T, G, N]. Scratch comes from torch's allocator, and the launches hold it."""
     x, x_scale, steps = call.x, call.x_scale, []
     (tokens, groups, k), n = x.shape, call.shape.n

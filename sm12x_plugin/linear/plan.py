@@ -9,11 +9,11 @@ import functools
 from collections.abc import Iterator
 from typing import NamedTuple
 
-from sm12x_plugin.common.device import Device, allows
-from sm12x_plugin.common.launch import ceil_div, next_power_of_2
-from sm12x_plugin.common.limits import MAX_LINEAR_ROWS
-from sm12x_plugin.common.schedules import Schedule, plan_at, plans_up_to, powers_of_2, with_tuning
-from sm12x_plugin.linear.call import Shape
+from sm12x_plugin.core.layers import MAX_LINEAR_ROWS
+from sm12x_plugin.linear.args import Shape
+from sm12x_plugin.runtime.device import Device, allows
+from sm12x_plugin.runtime.launch import ceil_div, next_power_of_2
+from sm12x_plugin.runtime.schedules import Schedule, plan_at, plans_up_to, powers_of_2, with_tuning
 
 _MOST_PARTS = 16
 # Summing the parts takes another launch, which costs as much as this many pipeline steps.

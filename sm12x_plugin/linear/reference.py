@@ -2,14 +2,14 @@
 
 import torch
 
-from sm12x_plugin.common.reference import dequantize, through_fp8
-from sm12x_plugin.linear.call import Call
+from sm12x_plugin.linear.args import LinearArgs
+from sm12x_plugin.verify.reference import dequantize, through_fp8
 
 # Weight rows widened at a time, so that the start-up check needs little memory.
 _SLAB = 1024
 
 
-def reference_linear(call: Call, dtype: torch.dtype) -> torch.Tensor:
+def reference_linear(call: LinearArgs, dtype: torch.dtype) -> torch.Tensor:
     """[T, G, N]"""
     x, weight, weight_scale, (rows, columns), x_scale, bias, row_scale = call
     a = through_fp8(x, columns) if x_scale is None else dequantize(x, x_scale, (1, columns))

@@ -2,21 +2,21 @@
 
 import torch
 
-from sm12x_plugin.common.exact import exact_activations, exact_weights, stored_like
-from sm12x_plugin.common.launch import ceil_div
-from sm12x_plugin.common.reference import to_fp8
-from sm12x_plugin.common.scales import FP8, FP8_MAX
-from sm12x_plugin.linear.call import Call, Shape
+from sm12x_plugin.linear.args import LinearArgs, Shape
+from sm12x_plugin.runtime.dtypes import FP8, FP8_MAX
+from sm12x_plugin.runtime.launch import ceil_div
+from sm12x_plugin.verify.exact import exact_activations, exact_weights, stored_like
+from sm12x_plugin.verify.reference import to_fp8
 
 
-def outline(
+def meta_layer(
     shape: Shape, dtype: torch.dtype = torch.bfloat16, scale_dtype: torch.dtype = torch.float32
-) -> Call:
+) -> LinearArgs:
     """A call whose tensors have only shapes and dtypes. `dtype` is x's, and may be e4m3."""
     n, k, block, groups = shape
     blocks = ceil_div(n, block[0]), ceil_div(k, block[1])
     with torch.device("meta"):
-        return Call(
+        return LinearArgs(
             torch.empty(1, groups, k, dtype=dtype),
             torch.empty(groups, n, k, dtype=FP8),
             torch.empty(groups, *blocks, dtype=scale_dtype),
@@ -27,9 +27,9 @@ def outline(
 
 def normal_call(
     shape: Shape, tokens: int, generator: torch.Generator, dtype: torch.dtype = torch.bfloat16
-) -> Call:
+) -> LinearArgs:
     """Normal values that keep unit variance, and scales that use their whole mantissa."""
-    pattern, device, spread = outline(shape), generator.device, FP8_MAX / 4
+    pattern, device, spread = meta_layer(shape), generator.device, FP8_MAX / 4
 
     def normal(size: tuple[int, ...]) -> torch.Tensor:
         return torch.randn(size, generator=generator, device=device)
@@ -46,7 +46,7 @@ def normal_call(
     )
 
 
-def exact_call(pattern: Call, tokens: int, generator: torch.Generator) -> Call:
+def exact_call(pattern: LinearArgs, tokens: int, generator: torch.Generator) -> LinearArgs:
     """Like the pattern in all but its batch size and its values."""
     _, k, block, groups = pattern.shape
 
@@ -59,7 +59,7 @@ def exact_call(pattern: Call, tokens: int, generator: torch.Generator) -> Call:
     if pattern.x_scale is not None:
         x, x_scale = to_fp8(x, block[1])
         x_scale = stored_like(pattern.x_scale.new_empty(x_scale.shape), x_scale)
-    return Call(
+    return LinearArgs(
         x.to(pattern.x.dtype).contiguous(),
         weight,
         stored_like(pattern.weight_scale, weight_scale),

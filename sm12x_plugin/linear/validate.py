@@ -4,23 +4,23 @@ import math
 
 import torch
 
-from sm12x_plugin.common.arguments import (
+from sm12x_plugin.core.layers import MAX_LINEAR_ROWS, MAX_LINEAR_WIDTH
+from sm12x_plugin.linear.args import LinearArgs
+from sm12x_plugin.runtime.arguments import (
     ACTIVATION_DTYPES,
+    UnsupportedValueError,
     expect,
     expect_dense_rows,
     expect_tensor,
     expect_within,
 )
-from sm12x_plugin.common.errors import UnsupportedValueError
-from sm12x_plugin.common.launch import ceil_div
-from sm12x_plugin.common.limits import MAX_LINEAR_ROWS, MAX_LINEAR_WIDTH
-from sm12x_plugin.common.scales import FP8, PACKED_UE8M0, SCALE_DTYPES
-from sm12x_plugin.linear.call import Call
+from sm12x_plugin.runtime.dtypes import FP8, PACKED_UE8M0, SCALE_DTYPES
+from sm12x_plugin.runtime.launch import ceil_div
 
 _FLOAT_DTYPES = (torch.float32, *ACTIVATION_DTYPES)
 
 
-def validate(call: Call, out: torch.Tensor | None, may_be_packed: bool = False) -> None:
+def validate(call: LinearArgs, out: torch.Tensor | None, may_be_packed: bool = False) -> None:
     """`call` has the public call's shapes. Only an engine's weight scales may be packed."""
     x, weight, weight_scale, block, x_scale, bias, row_scale = call
     expect_tensor("x", x, (*ACTIVATION_DTYPES, FP8))

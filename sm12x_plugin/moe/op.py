@@ -1,88 +1,69 @@
-"""The public MoE call."""
+"""Run a validated call under a plan, and compile ahead for the batch sizes still to come."""
 
-from collections.abc import Sequence
+from collections.abc import Hashable
 
 import torch
 
-from sm12x_plugin.common.arguments import parse_block_shape
-from sm12x_plugin.common.device import device_of
-from sm12x_plugin.moe.execute import execute, warm_up
-from sm12x_plugin.moe.layer import Batch, Layer
-from sm12x_plugin.moe.plan import plan_for
-from sm12x_plugin.moe.validate import parse_activation, validate
+from sm12x_plugin.moe.args import Batch, MoeWeights
+from sm12x_plugin.moe.pipeline import Pipeline
+from sm12x_plugin.moe.plan import Plan, reachable_plans
+from sm12x_plugin.moe.scratch import scratch_bytes
+from sm12x_plugin.runtime.device import device_of
+from sm12x_plugin.runtime.launch import alignment, on_device
+
+_warm: set[Hashable] = set()
 
 
-def fused_moe(
-    x: torch.Tensor,
-    w13: torch.Tensor,
-    w2: torch.Tensor,
-    topk_weights: torch.Tensor,
-    topk_ids: torch.Tensor,
-    *,
-    w13_scale: torch.Tensor,
-    w2_scale: torch.Tensor,
-    block_shape: Sequence[int] | None = None,
-    per_token: bool = True,
-    a1_scale: torch.Tensor | None = None,
-    a2_scale: torch.Tensor | None = None,
-    activation: str = "silu",
-    swiglu_limit: float | None = None,
-    swiglu_alpha: float | None = None,
-    swiglu_beta: float | None = None,
-    expert_map: torch.Tensor | None = None,
-    out: torch.Tensor | None = None,
+def execute(
+    layer: MoeWeights,
+    batch: Batch,
+    out: torch.Tensor,
+    plan: Plan,
+    memory: torch.Tensor | None = None,
 ) -> torch.Tensor:
-    """Send each token through its quantized experts and return their weighted sum, [M, H].
+    """Any plan gives the right result for any batch that is not empty.
 
-    The first call for a layer compiles the kernels for every batch size. Results repeat bit for
-    bit, and the call never waits for the GPU, so it can be captured in a CUDA graph.
-
-    Args:
-        x: [M, H], bfloat16 or float16.
-        w13: [E, 2I, H] e4m3, the gate half first.
-        w2: [E, H, I] e4m3. MXFP4 weights are uint8 and half as wide: two e2m1 values a byte,
-            the low nibble first.
-        topk_weights: [M, top_k] router weights.
-        topk_ids: [M, top_k] experts. An id of -1, or any other out of range, adds nothing.
-        w13_scale, w2_scale: float32 or UE8M0. [E], [E, rows] or [E, rows, 1]; with
-            `block_shape`, [E, ceil(rows / block rows), ceil(columns / block columns)].
-        block_shape: The rows and columns that share a weight scale, each 128, 64 or 32.
-            Activations are then quantized in groups of that many columns. Or (1, 32), for MXFP4
-            and MXFP8: the scales are UE8M0, and H and I are multiples of 32.
-        per_token: Without `block_shape`, whether a dynamic scale covers a token or the batch.
-        a1_scale, a2_scale: One float32 each: a static scale for the input of w13, or of w2.
-        activation: "silu", "gelu" or "gelu_tanh".
-        swiglu_limit, swiglu_alpha, swiglu_beta: For "silu", h = g * sigmoid(alpha * g) *
-            (u + beta), with g capped above at the limit and u on both sides.
-        expert_map: For each id, its index in `w13` and `w2`, or -1 if it is on another rank.
-        out: Where to write the result. It may be `x`.
-
-    Raises:
-        TypeError, ValueError: An argument is not as described; nothing has been written.
+    `memory` is uint8 scratch of at least `scratch_bytes`, apart from every other tensor.
     """
-    if topk_weights is None:
-        raise TypeError("topk_weights is None; expected a torch.Tensor")
-    if not isinstance(per_token, bool):
-        raise TypeError(f"per_token is {per_token!r}; expected True or False")
-    layer = Layer(
-        w13,
-        w2,
-        w13_scale,
-        w2_scale,
-        block=parse_block_shape(block_shape, mx=True),
-        per_token=per_token,
-        a1_scale=a1_scale,
-        a2_scale=a2_scale,
-        activation=parse_activation(activation, swiglu_limit, swiglu_alpha, swiglu_beta),
-        expert_map=expert_map,
+    with on_device(out.device):
+        for launch in pipeline(layer, batch, out, memory).launches(plan, device_of(out.device)):
+            launch.run()
+    return out
+
+
+def warm_up(layer: MoeWeights, batch: Batch, out: torch.Tensor) -> None:
+    """Compile every plan for calls like this one, unless that has been done. Launches nothing."""
+    key = (signature(layer, batch), alignment(out))
+    if key in _warm:
+        return
+    device = device_of(out.device)
+    steps = pipeline(layer, batch, out)
+    with on_device(out.device):
+        for plan in reachable_plans(steps.shape, device):
+            for launch in steps.launches(plan, device):
+                launch.compile()
+    _warm.add(key)
+
+
+def signature(layer: MoeWeights, batch: Batch) -> Hashable:
+    """Equal for calls that run the same compiled kernels, whatever their batch size."""
+    x, weights, ids = batch
+    scales = (layer.w13_scale, layer.w2_scale, layer.a1_scale, layer.a2_scale)
+    tensors = (layer.w13, layer.w2, *scales, layer.expert_map)
+    return (
+        tuple(None if t is None else (t.dtype, t.shape, t.stride()) for t in tensors),
+        (layer.block, layer.down_block, layer.per_token, layer.activation, layer.weight_gate_up),
+        (layer.output_scale is None, layer.global_experts),
+        (x.device, x.dtype, ids.dtype, ids.shape[1], None if weights is None else weights.dtype),
+        tuple(alignment(t) for t in (x, layer.w13, layer.w2, layer.w13_scale, layer.w2_scale)),
     )
-    batch = Batch(x, topk_weights, topk_ids)
-    validate(layer, batch, out)
-    device = device_of(x.device)
-    if out is None:
-        out = x.new_empty(x.shape)
-    tokens, top_k = topk_ids.shape
-    if tokens == 0:
-        return out
-    warm_up(layer, batch, out)
-    return execute(layer, batch, out, plan_for(layer.shape(top_k), tokens, device))
+
+
+def pipeline(
+    layer: MoeWeights, batch: Batch, out: torch.Tensor, memory: torch.Tensor | None = None
+) -> Pipeline:
+    if memory is None:
+        tokens, top_k = batch.topk_ids.shape
+        size = scratch_bytes(layer.shape(top_k), tokens, out.dtype)
+        memory = torch.empty(size, dtype=torch.uint8, device=out.device)
+    return Pipeline(layer, batch, out, memory)

@@ -5,16 +5,16 @@ from typing import Any
 
 import torch
 
-from sm12x_plugin.common.device import Device
-from sm12x_plugin.common.launch import Launch, ceil_div, chain, holds_words, next_power_of_2
-from sm12x_plugin.common.limits import MX_BLOCK
-from sm12x_plugin.common.quantize import quantize
-from sm12x_plugin.common.scales import Quantization, as_kernel_argument
+from sm12x_plugin.core.layers import MX_BLOCK
+from sm12x_plugin.kernels.quantize import quantize
+from sm12x_plugin.moe.args import Batch, MoeWeights
 from sm12x_plugin.moe.kernels import decode, prefill, routing
-from sm12x_plugin.moe.layer import Batch, Layer
 from sm12x_plugin.moe.plan import Plan
 from sm12x_plugin.moe.scratch import Slab, cut_scratch, slabs
 from sm12x_plugin.moe.tiles import Tile
+from sm12x_plugin.runtime.device import Device
+from sm12x_plugin.runtime.dtypes import Quantization, as_kernel_argument
+from sm12x_plugin.runtime.launch import Launch, ceil_div, chain, holds_words, next_power_of_2
 
 Arguments = dict[str, Any]
 
@@ -22,7 +22,9 @@ Arguments = dict[str, Any]
 class Pipeline:
     """x is read only by the first launches and `out` written only by the last: they may alias."""
 
-    def __init__(self, layer: Layer, batch: Batch, out: torch.Tensor, memory: torch.Tensor) -> None:
+    def __init__(
+        self, layer: MoeWeights, batch: Batch, out: torch.Tensor, memory: torch.Tensor
+    ) -> None:
         self.layer, self.batch, self.out = layer, batch, out
         self.tokens, top_k = batch.topk_ids.shape
         self.routes = self.tokens * top_k
@@ -155,7 +157,7 @@ class Pipeline:
             slab_start=slab.start,
             slab_width=slab.width,
             strips=strips,
-            SWEPT=tile.sweep > 1,
+            FLATTENED=tile.sweep > 1,
         )
         return Launch(prefill.prefill_down_kernel, self._most_tiles(tile) * strips, arguments)
 

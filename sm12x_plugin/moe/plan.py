@@ -3,12 +3,12 @@
 import functools
 from typing import NamedTuple
 
-from sm12x_plugin.common.device import Device, allows
-from sm12x_plugin.common.launch import next_power_of_2
-from sm12x_plugin.common.limits import MAX_ROUTES, MX_BLOCK
-from sm12x_plugin.common.schedules import Schedule, plan_at, plans_up_to, with_tuning
-from sm12x_plugin.moe.layer import Shape
-from sm12x_plugin.moe.tiles import Tile, early_tiles, ladder, plain_mx_tiles
+from sm12x_plugin.core.layers import MAX_ROUTES, MX_BLOCK
+from sm12x_plugin.moe.args import Shape
+from sm12x_plugin.moe.tiles import Tile, early_tiles, plain_mx_tiles, tile_table
+from sm12x_plugin.runtime.device import Device, allows
+from sm12x_plugin.runtime.launch import next_power_of_2
+from sm12x_plugin.runtime.schedules import Schedule, plan_at, plans_up_to, with_tuning
 
 _MOST_DECODE_SLOTS = 16
 # More keep the memory busy as it is.
@@ -85,7 +85,7 @@ def schedule(shape: Shape, device: Device) -> Schedule[Plan]:
 
     # Decode's down kernel spends as long on a remote route as on a local one.
     all_local = (shape.global_experts or 0) <= shape.experts
-    (load, tiles), *sorted_steps = ladder(shape, device)
+    (load, tiles), *sorted_steps = tile_table(shape, device)
     decode_tokens = max(1, tokens_at(load)) if all_local else 1
     steps = []
     if shape.top_k <= _MOST_DECODE_SLOTS:

@@ -3,13 +3,13 @@
 import torch
 import torch.nn.functional as F
 
-from sm12x_plugin.common.limits import MX_BLOCK
-from sm12x_plugin.common.reference import dequantize, through_fp8
-from sm12x_plugin.common.scales import Quantization
-from sm12x_plugin.moe.layer import SILU_THEN_CLAMP, Activation, Batch, Layer
+from sm12x_plugin.core.layers import MX_BLOCK
+from sm12x_plugin.moe.args import SILU_THEN_CLAMP, Activation, Batch, MoeWeights
+from sm12x_plugin.runtime.dtypes import Quantization
+from sm12x_plugin.verify.reference import dequantize, through_fp8
 
 
-def reference_moe(layer: Layer, batch: Batch) -> torch.Tensor:
+def reference_moe(layer: MoeWeights, batch: Batch) -> torch.Tensor:
     x, topk_weights, topk_ids = batch
     tokens, top_k = topk_ids.shape
     experts, _, hidden, inner, *_ = layer.shape(top_k)
@@ -43,7 +43,7 @@ def reference_moe(layer: Layer, batch: Batch) -> torch.Tensor:
 
 
 def _through_fp8(
-    x: torch.Tensor, layer: Layer, block: tuple[int, int] | None, static: torch.Tensor | None
+    x: torch.Tensor, layer: MoeWeights, block: tuple[int, int] | None, static: torch.Tensor | None
 ) -> torch.Tensor:
     tensor_wide = layer.quantization(static) is Quantization.TENSOR
     group = block[1] if block else x.shape[1]

@@ -6,11 +6,11 @@ from typing import NamedTuple
 
 import torch
 
-from sm12x_plugin.common.launch import ceil_div
-from sm12x_plugin.common.limits import MX_BLOCK
-from sm12x_plugin.common.quantize import MAX_MAXIMA
-from sm12x_plugin.common.scales import FP8
-from sm12x_plugin.moe.layer import Shape
+from sm12x_plugin.core.layers import MX_BLOCK
+from sm12x_plugin.kernels.quantize import MAX_MAXIMA
+from sm12x_plugin.moe.args import Shape
+from sm12x_plugin.runtime.dtypes import FP8
+from sm12x_plugin.runtime.launch import ceil_div
 
 _ALIGNMENT = 128
 # The routes' outputs dwarf the rest. Past this many, they are made and summed in slabs of columns.

@@ -4,18 +4,18 @@ import functools
 
 import torch
 
-from sm12x_plugin.common.device import device_of
-from sm12x_plugin.common.exact import exact_activations
-from sm12x_plugin.common.launch import ceil_div
-from sm12x_plugin.common.verdict import Audit
-from sm12x_plugin.moe.execute import execute
-from sm12x_plugin.moe.layer import Batch, Layer
+from sm12x_plugin.moe.args import Batch, MoeWeights
+from sm12x_plugin.moe.op import execute
 from sm12x_plugin.moe.plan import Plan, reachable_plans
 from sm12x_plugin.moe.reference import reference_moe
 from sm12x_plugin.moe.synthetic import exact_layer
+from sm12x_plugin.runtime.device import device_of
+from sm12x_plugin.runtime.launch import ceil_div
+from sm12x_plugin.verify.exact import exact_activations
+from sm12x_plugin.verify.selfcheck import CheckReport
 
 
-def audit(layer: Layer, batch: Batch, plans: list[Plan] | None = None) -> Audit:
+def audit(layer: MoeWeights, batch: Batch, plans: list[Plan] | None = None) -> CheckReport:
     """Compile and check these variants, or else all that calls like this one can reach.
 
     The arguments are only patterns: the values are made up, as an engine's may not be loaded.
@@ -23,18 +23,18 @@ def audit(layer: Layer, batch: Batch, plans: list[Plan] | None = None) -> Audit:
     device = batch.x.device
     generator = torch.Generator(device).manual_seed(0)
     layer = exact_layer(layer, generator)
-    result = Audit([], {})
+    result = CheckReport([], {})
     for plan in plans or reachable_plans(layer.shape(batch.topk_ids.shape[1]), device_of(device)):
         probe = _probe_batch(layer, batch, plan, generator)
         result.judge(plan, functools.partial(_run, layer, probe), reference_moe(layer, probe))
     return result
 
 
-def _run(layer: Layer, batch: Batch, plan: Plan) -> torch.Tensor:
+def _run(layer: MoeWeights, batch: Batch, plan: Plan) -> torch.Tensor:
     return execute(layer, batch, torch.full_like(batch.x, torch.nan), plan)
 
 
-def _probe_batch(layer: Layer, like: Batch, plan: Plan, generator: torch.Generator) -> Batch:
+def _probe_batch(layer: MoeWeights, like: Batch, plan: Plan, generator: torch.Generator) -> Batch:
     """Routes that give one expert a full and a partial tile, two a few rows, and some none."""
     device, top_k = generator.device, like.topk_ids.shape[1]
     shape = layer.shape(top_k)

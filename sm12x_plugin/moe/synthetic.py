@@ -10,11 +10,11 @@ from collections.abc import Callable
 
 import torch
 
-from sm12x_plugin.common.exact import exact_mx_weights, exact_weights, stored_like
-from sm12x_plugin.common.launch import ceil_div
-from sm12x_plugin.common.limits import MX_BLOCK
-from sm12x_plugin.common.scales import E2M1_VALUES, FP8, FP8_MAX
-from sm12x_plugin.moe.layer import Batch, Layer, Shape
+from sm12x_plugin.core.layers import MX_BLOCK
+from sm12x_plugin.moe.args import Batch, MoeWeights, Shape
+from sm12x_plugin.runtime.dtypes import E2M1_VALUES, FP8, FP8_MAX
+from sm12x_plugin.runtime.launch import ceil_div
+from sm12x_plugin.verify.exact import exact_mx_weights, exact_weights, stored_like
 
 SCHEMES = ("block", "channel", "tensor", "static")
 MX_SCHEMES = ("mxfp4", "mxfp8")
@@ -22,7 +22,7 @@ MX_SCHEMES = ("mxfp4", "mxfp8")
 _Weights = Callable[[torch.Tensor, torch.Tensor], tuple[torch.Tensor, torch.Tensor]]
 
 
-def outline(shape: Shape, scheme: str, scale_dtype: torch.dtype = torch.float32) -> Layer:
+def meta_layer(shape: Shape, scheme: str, scale_dtype: torch.dtype = torch.float32) -> MoeWeights:
     """The block scheme takes its blocks from the shape, and 128 x 128 if that has none."""
     block = (shape.block or (128, 128)) if scheme == "block" else None
     if scheme in MX_SCHEMES:
@@ -43,7 +43,7 @@ def outline(shape: Shape, scheme: str, scale_dtype: torch.dtype = torch.float32)
         return empty(shape.experts, *size, dtype=scale_dtype)
 
     w13, w2 = (2 * shape.inner, shape.hidden), (shape.hidden, shape.inner)
-    return Layer(
+    return MoeWeights(
         weight(*w13),
         weight(*w2),
         scale(*w13, block),
@@ -57,7 +57,7 @@ def outline(shape: Shape, scheme: str, scale_dtype: torch.dtype = torch.float32)
     )
 
 
-def normal_layer(pattern: Layer, generator: torch.Generator) -> Layer:
+def normal_layer(pattern: MoeWeights, generator: torch.Generator) -> MoeWeights:
     """Normal weights, or uniform MXFP4 codes, with uneven scales that keep unit variance."""
     device, spread = generator.device, FP8_MAX / 4
 
@@ -87,7 +87,7 @@ def normal_batch(
     return Batch(x, logits.softmax(1), ids.int())
 
 
-def exact_layer(pattern: Layer, generator: torch.Generator) -> Layer:
+def exact_layer(pattern: MoeWeights, generator: torch.Generator) -> MoeWeights:
     """Small integer weights and short scales, in about the memory of one expert.
 
     With `exact_activations`, every gate and up sum is exact in any order and on any tensor core.
@@ -104,8 +104,8 @@ def exact_layer(pattern: Layer, generator: torch.Generator) -> Layer:
 
 
 def _fill(
-    pattern: Layer, weights: _Weights, statics: tuple[float, float], device: torch.device
-) -> Layer:
+    pattern: MoeWeights, weights: _Weights, statics: tuple[float, float], device: torch.device
+) -> MoeWeights:
     def static(like: torch.Tensor | None, value: float) -> torch.Tensor | None:
         return None if like is None else torch.full_like(like, value, device=device)
 

@@ -7,11 +7,11 @@ without spills.
 import math
 from typing import NamedTuple
 
-from sm12x_plugin.common.device import Device
-from sm12x_plugin.common.launch import ceil_div, next_power_of_2
-from sm12x_plugin.common.limits import MX_BLOCK
-from sm12x_plugin.common.schedules import powers_of_2
-from sm12x_plugin.moe.layer import Shape
+from sm12x_plugin.core.layers import MX_BLOCK
+from sm12x_plugin.moe.args import Shape
+from sm12x_plugin.runtime.device import Device
+from sm12x_plugin.runtime.launch import ceil_div, next_power_of_2
+from sm12x_plugin.runtime.schedules import powers_of_2
 
 # The longest row of w2 that a decode program can hold whole.
 _MOST_EARLY_INNER = 512
@@ -58,13 +58,13 @@ class Tile(NamedTuple):
 Rung = tuple[float, tuple[Tile, Tile]]
 
 
-def ladder(shape: Shape, device: Device) -> list[Rung]:
+def tile_table(shape: Shape, device: Device) -> list[Rung]:
     """The first rung is for the decode kernels, and the last has no bound."""
     if shape.block == MX_BLOCK:
-        return (_mx_ladder if device.block_scaled_mma else _plain_mx_ladder)(shape, device)
+        return (_mx_table if device.block_scaled_mma else _plain_mx_table)(shape, device)
     if shape.down_block:
-        by_w13 = ladder(shape._replace(down_block=None), device)
-        by_w2 = ladder(shape._replace(block=shape.down_block, down_block=None), device)
+        by_w13 = tile_table(shape._replace(down_block=None), device)
+        by_w2 = tile_table(shape._replace(block=shape.down_block, down_block=None), device)
         return [
             (max(load, w2_load), (gate_up, down))
             for (load, (gate_up, _)), (w2_load, (_, down)) in zip(by_w13, by_w2, strict=True)
@@ -90,7 +90,7 @@ def early_tiles(
     return gate_up, down._replace(early=ceil_div(shape.inner, down.k))
 
 
-def _mx_ladder(shape: Shape, device: Device) -> list[Rung]:
+def _mx_table(shape: Shape, device: Device) -> list[Rung]:
     """The block-scaled MMA applies the scales, so these follow the tiles of channel scales."""
     line, down_line = _line(shape, shape.hidden), _line(shape, shape.inner)
     gate_up = _mx(64, 128, line, 8, band=_band(shape))
@@ -105,7 +105,7 @@ def _mx_ladder(shape: Shape, device: Device) -> list[Rung]:
     ]
 
 
-def _plain_mx_ladder(shape: Shape, device: Device) -> list[Rung]:
+def _plain_mx_table(shape: Shape, device: Device) -> list[Rung]:
     """The plain MMA keeps a sum for each row and group, so a row of padding is dear."""
     gate_up = _mx(4, 64, _line(shape, shape.hidden), 4, stages=4)
     sweep = _sweep(shape, 64, device, longest=4)

@@ -6,18 +6,19 @@ from typing import Any
 
 import torch
 
-from sm12x_plugin.common.arguments import (
+from sm12x_plugin.core.layers import MAX_EXPERTS, MAX_ROUTES, MAX_TOP_K, MAX_WIDTH, MX_BLOCK
+from sm12x_plugin.moe.args import ACTIVATIONS, Activation, Batch, MoeWeights
+from sm12x_plugin.runtime.arguments import (
     ACTIVATION_DTYPES,
+    UnsupportedTypeError,
+    UnsupportedValueError,
     expect,
     expect_contiguous,
     expect_dense_rows,
     expect_within,
 )
-from sm12x_plugin.common.errors import UnsupportedTypeError, UnsupportedValueError
-from sm12x_plugin.common.launch import ceil_div, holds_words
-from sm12x_plugin.common.limits import MAX_EXPERTS, MAX_ROUTES, MAX_TOP_K, MAX_WIDTH, MX_BLOCK
-from sm12x_plugin.common.scales import FP8, SCALE_DTYPES, UE8M0_DTYPES
-from sm12x_plugin.moe.layer import ACTIVATIONS, Activation, Batch, Layer
+from sm12x_plugin.runtime.dtypes import FP8, SCALE_DTYPES, UE8M0_DTYPES
+from sm12x_plugin.runtime.launch import ceil_div, holds_words
 
 _INDEX_DTYPES = (torch.int32, torch.int64)
 
@@ -44,7 +45,7 @@ def parse_activation(name: Any, limit: Any, alpha: Any, beta: Any) -> Activation
     return Activation(name, **given)
 
 
-def validate(layer: Layer, batch: Batch, out: torch.Tensor | None) -> None:
+def validate(layer: MoeWeights, batch: Batch, out: torch.Tensor | None) -> None:
     """Check what the host can see. The kernels themselves skip ids that are out of range."""
     x = batch.x
     expect("x", x, ACTIVATION_DTYPES, None, ("M", "H"))
@@ -70,7 +71,7 @@ def validate(layer: Layer, batch: Batch, out: torch.Tensor | None) -> None:
             )
 
 
-def _validate_layer(layer: Layer, hidden: int, device: torch.device) -> None:
+def _validate_layer(layer: MoeWeights, hidden: int, device: torch.device) -> None:
     mx = layer.block == MX_BLOCK
     if not mx and getattr(layer.w2, "dtype", None) == torch.uint8:
         raise UnsupportedValueError(

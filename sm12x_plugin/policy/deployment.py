@@ -6,10 +6,10 @@ from dataclasses import dataclass, replace
 from typing import NamedTuple
 
 from sm12x_plugin.checkpoint.files import Checkpoint
-from sm12x_plugin.checkpoint.formats import FP8_FORMATS, MX_FORMATS, Scheme
 from sm12x_plugin.checkpoint.model import Experts, Model
-from sm12x_plugin.common.capability import Capability
-from sm12x_plugin.common.tuning import UNTUNED, Tuning
+from sm12x_plugin.checkpoint.quantization import FP8_FORMATS, MX_FORMATS, Scheme
+from sm12x_plugin.core.capability import Capability
+from sm12x_plugin.core.tuning import UNTUNED, Tuning
 from sm12x_plugin.policy import ops
 
 OURS = "sm12x"

@@ -4,9 +4,10 @@ Capabilities are listed, never compared: sm_90, sm_100 and sm_120 each have tens
 instructions that the others lack.
 """
 
+from collections.abc import Sequence
 from dataclasses import dataclass
 
-from sm12x_plugin.common.capability import Capability, dotted
+from sm12x_plugin.core.capability import Capability, dotted
 
 _DATACENTER_BLACKWELL = ((10, 0), (10, 3), (10, 7))
 _SM12X = ((12, 0), (12, 1))
@@ -15,7 +16,7 @@ _KNOWN = ((7, 0), (7, 5), (8, 0), (8, 6), (8, 7), (8, 9), (9, 0), *_WITH_FP4)
 
 
 @dataclass(frozen=True)
-class Kernel:
+class Gate:
     capabilities: tuple[Capability, ...]
     why: str
     # Its name in `flashinfer.mm_fp4`, whose answer for the installed version replaces the list.
@@ -58,28 +59,28 @@ class Kernel:
 _NO_FP4 = "earlier cards have no FP4 tensor cores"
 _TCGEN05 = "it is built on tcgen05 instructions, which only those cards have"
 
-TRTLLM_FP4_GEMM = Kernel(_DATACENTER_BLACKWELL, _TCGEN05, "trtllm")
-CUDNN_FP4_GEMM = Kernel(_WITH_FP4, _NO_FP4, "cudnn")
-CUTLASS_FP4_GEMM = Kernel(_WITH_FP4, _NO_FP4, "cutlass")
-B12X_FP4_GEMM = Kernel(_SM12X, "it is built on instructions that only those cards have", "b12x")
-FBGEMM_FP4_GEMM = Kernel(_WITH_FP4, _NO_FP4)
-CUTE_DSL_NVFP4_GEMM = Kernel(
+TRTLLM_FP4_GEMM = Gate(_DATACENTER_BLACKWELL, _TCGEN05, "trtllm")
+CUDNN_FP4_GEMM = Gate(_WITH_FP4, _NO_FP4, "cudnn")
+CUTLASS_FP4_GEMM = Gate(_WITH_FP4, _NO_FP4, "cutlass")
+B12X_FP4_GEMM = Gate(_SM12X, "it is built on instructions that only those cards have", "b12x")
+FBGEMM_FP4_GEMM = Gate(_WITH_FP4, _NO_FP4)
+CUTE_DSL_NVFP4_GEMM = Gate(
     (*_DATACENTER_BLACKWELL, *_SM12X), "FlashInfer has it for no other card", "cute-dsl"
 )
-CUTE_DSL_MXFP4_GEMM = Kernel(
+CUTE_DSL_MXFP4_GEMM = Gate(
     _DATACENTER_BLACKWELL,
     "FlashInfer's CuTe DSL GEMM takes only NVFP4 on sm_12x, and nothing on other cards",
     "cute-dsl",
     rejected_on=_SM12X,
 )
-TRTLLM_MOE = Kernel(_DATACENTER_BLACKWELL, _TCGEN05)
-CUTE_DSL_MOE = Kernel(_DATACENTER_BLACKWELL, _TCGEN05)
-FLASHINFER_MXFP4_MOE = Kernel(
+TRTLLM_MOE = Gate(_DATACENTER_BLACKWELL, _TCGEN05)
+CUTE_DSL_MOE = Gate(_DATACENTER_BLACKWELL, _TCGEN05)
+FLASHINFER_MXFP4_MOE = Gate(
     ((9, 0), *_DATACENTER_BLACKWELL, *_SM12X), "FlashInfer has it for no other card"
 )
-CUTLASS_NVFP4_MOE = Kernel(_WITH_FP4, _NO_FP4)
-MARLIN_NVFP4 = Kernel(tuple(c for c in _KNOWN if c >= (8, 0)), "it needs bfloat16 tensor cores")
-SGLANG_MXFP8_MOE = Kernel(_DATACENTER_BLACKWELL, "SGLang lays the weights out for no other card")
+CUTLASS_NVFP4_MOE = Gate(_WITH_FP4, _NO_FP4)
+MARLIN_NVFP4 = Gate(tuple(c for c in _KNOWN if c >= (8, 0)), "it needs bfloat16 tensor cores")
+SGLANG_MXFP8_MOE = Gate(_DATACENTER_BLACKWELL, "SGLang lays the weights out for no other card")
 
 
 def cutlass_block_fp8_refusal(shape: tuple[int, int], capability: Capability) -> str | None:
@@ -87,3 +88,8 @@ def cutlass_block_fp8_refusal(shape: tuple[int, int], capability: Capability) ->
     if capability in _SM12X and (n % 128 or k % 128):
         return f"CUTLASS's block-FP8 GEMM needs sides in multiples of 128 here, not {n} x {k}"
     return None
+
+
+def cutlass_takes(n: int, k: int, block: Sequence[int]) -> bool:
+    """For other shapes, SGLang's CUTLASS function runs its Triton kernel."""
+    return n % 128 == k % 128 == 0 and list(block) == [128, 128]

@@ -4,9 +4,9 @@ from collections.abc import Iterator
 from typing import NamedTuple
 
 from sm12x_plugin.checkpoint.fields import CheckpointError, Fields
-from sm12x_plugin.checkpoint.formats import Format, Scheme
 from sm12x_plugin.checkpoint.model import Experts, Model
-from sm12x_plugin.common.limits import MAX_LINEAR_WIDTH
+from sm12x_plugin.checkpoint.quantization import Format, Scheme
+from sm12x_plugin.core.layers import MAX_LINEAR_WIDTH
 from sm12x_plugin.policy.deployment import Deployment
 
 # As `moe/synthetic.py` and tuning files call them.

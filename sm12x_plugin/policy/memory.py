@@ -3,8 +3,8 @@
 import re
 from typing import NamedTuple
 
-from sm12x_plugin.checkpoint.formats import Format, Scheme
 from sm12x_plugin.checkpoint.model import Model
+from sm12x_plugin.checkpoint.quantization import Format, Scheme
 from sm12x_plugin.policy.layers import attention_sizes
 
 GIB = 2**30

@@ -3,9 +3,9 @@
 from collections.abc import Sequence
 from typing import NamedTuple
 
-from sm12x_plugin.common import settings
-from sm12x_plugin.common.capability import Capability, dotted, emulates_fp8, has_fp8, is_sm12x
-from sm12x_plugin.common.limits import BLOCK_SIZES, MAX_EXPERTS, MAX_TOP_K, MAX_WIDTH, MX_BLOCK
+from sm12x_plugin.core import settings
+from sm12x_plugin.core.capability import Capability, dotted, emulates_fp8, has_fp8, is_sm12x
+from sm12x_plugin.core.layers import BLOCK_SIZES, MAX_EXPERTS, MAX_TOP_K, MAX_WIDTH, MX_BLOCK
 
 # Above this many tokens, a linear layer goes to the engine's native kernel if it has one.
 MOST_TOKENS_BEFORE_HANDOVER = 128

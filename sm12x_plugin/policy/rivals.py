@@ -4,9 +4,9 @@ import functools
 from importlib import metadata
 from typing import NamedTuple
 
-from sm12x_plugin.checkpoint.formats import Format, Scheme
 from sm12x_plugin.checkpoint.model import Experts
-from sm12x_plugin.common.tuning import Tuning
+from sm12x_plugin.checkpoint.quantization import Format, Scheme
+from sm12x_plugin.core.tuning import Tuning
 from sm12x_plugin.policy import ops
 from sm12x_plugin.policy.deployment import Deployment
 from sm12x_plugin.policy.layers import moe_layers

@@ -6,11 +6,10 @@ import sys
 
 import pytest
 
-from sm12x_plugin.bench import plot, text
+from sm12x_plugin.bench import floor, gpu_runner, jobs, plot, presets, text
+from sm12x_plugin.bench.ops import case_of
+from sm12x_plugin.bench.worker import Failure
 from sm12x_plugin.cli import main
-from sm12x_plugin.measure import floor, jobs, presets, station
-from sm12x_plugin.measure.cases import case_of
-from sm12x_plugin.measure.worker import Failure
 from sm12x_plugin.moe import selfcheck
 from tests.measuring import InThisProcess, TorchEngine, fake_card, small_model
 
@@ -110,7 +109,7 @@ def test_a_peer_that_runs_out_of_time_is_waited_for_once(bench, clock, tmp_path,
             waits.append(args[0].role)
             return Failure("too slow", timed_out=True)
 
-    monkeypatch.setattr(station, "Worker", Slow)
+    monkeypatch.setattr(gpu_runner, "Worker", Slow)
     clock.engines.append(TorchEngine("slow"))
     report = bench(small_model(tmp_path), "--tokens", 1, "--routing", "uniform")
     assert [table["kernels"][1]["problem"] for table in report["layers"]] == ["too slow"] * 3

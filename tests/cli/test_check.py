@@ -4,8 +4,8 @@ import sys
 
 import torch
 
+from sm12x_plugin.bench.card import why_not_the_gpu
 from sm12x_plugin.cli import main
-from sm12x_plugin.measure.card import why_not_the_gpu
 from sm12x_plugin.moe import selfcheck
 from tests.conftest import ON_GPU
 

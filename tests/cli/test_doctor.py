@@ -13,7 +13,7 @@ import torch
 import triton
 
 from sm12x_plugin.cli import main
-from sm12x_plugin.common import json_file, tuning
+from sm12x_plugin.core import json_file, tuning
 from sm12x_plugin.doctor import machine
 from sm12x_plugin.engines.sglang import selection
 from sm12x_plugin.policy.deployment import Software

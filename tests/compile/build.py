@@ -11,16 +11,16 @@ import torch
 import triton
 from triton.backends.nvidia.compiler import CUDABackend
 
-from sm12x_plugin.common.device import describe
+from sm12x_plugin.bench.tune.compiler import AbsentCard
 from sm12x_plugin.linear.pipeline import launches as linear_launches
 from sm12x_plugin.linear.plan import reachable_plans as linear_plans
-from sm12x_plugin.linear.synthetic import outline as linear_outline
-from sm12x_plugin.moe import execute
-from sm12x_plugin.moe.layer import Batch
+from sm12x_plugin.linear.synthetic import meta_layer as linear_meta_layer
+from sm12x_plugin.moe import op
+from sm12x_plugin.moe.args import Batch
 from sm12x_plugin.moe.plan import reachable_plans
-from sm12x_plugin.moe.synthetic import outline
-from sm12x_plugin.tune.compiler import AbsentCard
-from tests import sm120_on_hopper
+from sm12x_plugin.moe.synthetic import meta_layer
+from sm12x_plugin.runtime.device import describe
+from tests.support import sm120_on_hopper
 
 SM_COUNTS = {(8, 9): 142, (12, 0): 188, (12, 1): 48}
 
@@ -66,7 +66,7 @@ def linear_builds_by_batch_size(shape, capability, sizes):
 
 
 def _linear_call(shape, tokens, fused_epilogue, packed=False):
-    call = linear_outline(shape)
+    call = linear_meta_layer(shape)
     call = call._replace(x=call.x.new_empty(tokens, shape.groups, shape.k))
     if packed:
         words = call.x.new_empty(-(-shape.k // 512), shape.n, dtype=torch.int32)
@@ -103,7 +103,7 @@ def _card(capability):
 
 
 def _pipeline(model, tokens):
-    layer = outline(model.shape, model.scheme, model.scale_dtype)
+    layer = meta_layer(model.shape, model.scheme, model.scale_dtype)
     layer = dataclasses.replace(layer, activation=model.activation)
     top_k = model.shape.top_k
     with torch.device("meta"):
@@ -111,7 +111,7 @@ def _pipeline(model, tokens):
         # The routing starts at a different alignment for each batch size.
         weights = torch.empty(2 * tokens, top_k)[tokens:]
         ids = torch.empty(2 * tokens, top_k, dtype=torch.int32)[tokens:]
-    return execute.pipeline(layer, Batch(x, weights, ids), x)
+    return op.pipeline(layer, Batch(x, weights, ids), x)
 
 
 def _inspect(launch, plan):

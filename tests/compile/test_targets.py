@@ -7,8 +7,8 @@ from concurrent.futures import ProcessPoolExecutor
 import pytest
 import triton
 
-from sm12x_plugin.common.capability import emulates_fp8
-from sm12x_plugin.common.limits import BLOCK_SIZES
+from sm12x_plugin.core.capability import emulates_fp8
+from sm12x_plugin.core.layers import BLOCK_SIZES
 from tests.compile.build import (
     build,
     build_for_hopper,
@@ -16,8 +16,8 @@ from tests.compile.build import (
     builds_by_batch_size,
     linear_builds_by_batch_size,
 )
-from tests.models import LINEARS, MODELS
-from tests.tiers import tiered
+from tests.support.models import LINEARS, MODELS
+from tests.support.tiers import tiered
 
 SHARED_MEMORY = 101_376
 

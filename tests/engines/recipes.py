@@ -8,9 +8,9 @@ import subprocess
 import sys
 
 from sm12x_plugin.cli import main
-from tests import real_sizes
-from tests.checkpoints import write_tokenizer
 from tests.engines.processes import ROOT
+from tests.support import real_sizes
+from tests.support.checkpoints import write_tokenizer
 
 _RECORDER = f"""#!{sys.executable}
 import json, os, sys

@@ -8,8 +8,7 @@ import pytest
 
 from sm12x_plugin.engines import source
 from sm12x_plugin.engines.contract import Engine, Name, names_in
-from sm12x_plugin.engines.feature import Feature
-from sm12x_plugin.engines.hooks import Hook
+from sm12x_plugin.engines.feature import Feature, Hook
 from sm12x_plugin.engines.installer import Installer
 
 PLATFORMS = """

@@ -17,7 +17,7 @@ import pytest
 from sm12x_plugin.checkpoint import files
 from sm12x_plugin.cli import main
 from sm12x_plugin.policy.memory import GIB, weights_of
-from tests import real_sizes
+from tests.support import real_sizes
 
 # What CUDA reports of an RTX PRO 6000 and of a DGX Spark.
 MEMORY = {"12.0": int(95.0 * GIB), "12.1": int(119.7 * GIB)}

@@ -10,14 +10,14 @@ import statistics
 
 import torch
 
-from sm12x_plugin.common.device import device_of
-from sm12x_plugin.common.launch import ceil_div
-from sm12x_plugin.measure.timing import microseconds
-from sm12x_plugin.moe.execute import pipeline
+from sm12x_plugin.bench.card import microseconds
+from sm12x_plugin.moe.op import pipeline
 from sm12x_plugin.moe.plan import plan_for
 from sm12x_plugin.moe.synthetic import SCHEMES
+from sm12x_plugin.runtime.device import device_of
+from sm12x_plugin.runtime.launch import ceil_div
 from tests.layers import DEVICE, normal_batches, normal_case
-from tests.models import MODELS
+from tests.support.models import MODELS
 
 STAGES = {"gate_up": "gate/up", "down": "down", "combine": "sum"}
 OTHERS = "quantize, sort"

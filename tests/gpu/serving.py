@@ -14,7 +14,7 @@ from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
-from tests.checkpoints import VOCABULARY
+from tests.support.checkpoints import VOCABULARY
 
 START_SECONDS = 600
 NEW_TOKENS = 48

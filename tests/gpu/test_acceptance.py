@@ -5,9 +5,9 @@ import itertools
 import pytest
 import torch
 
-from sm12x_plugin.common.scales import FP8_MAX
-from sm12x_plugin.moe.layer import Batch, Shape
+from sm12x_plugin.moe.args import Batch, Shape
 from sm12x_plugin.moe.reference import reference_moe
+from sm12x_plugin.runtime.dtypes import FP8_MAX
 from tests.layers import DEVICE, call, mean_relative_error, normal_case, seeded
 
 

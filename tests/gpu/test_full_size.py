@@ -2,7 +2,7 @@
 
 import pytest
 
-from sm12x_plugin.moe.layer import Activation, Shape
+from sm12x_plugin.moe.args import Activation, Shape
 from sm12x_plugin.moe.reference import reference_moe
 from tests.layers import (
     assert_every_plan_matches,
@@ -13,7 +13,7 @@ from tests.layers import (
     normal_case,
     run_every_plan,
 )
-from tests.models import MODELS
+from tests.support.models import MODELS
 
 
 @pytest.mark.parametrize("name", MODELS)

@@ -5,12 +5,12 @@ import itertools
 import pytest
 import torch
 
-from sm12x_plugin.common.scales import FP8
-from sm12x_plugin.linear.call import Shape
+from sm12x_plugin.linear.args import Shape
 from sm12x_plugin.linear.reference import reference_linear
+from sm12x_plugin.runtime.dtypes import FP8
 from tests.layers import assert_rows_match, mean_relative_error
-from tests.linears import exact_call, linear, normal_call
-from tests.models import LINEARS
+from tests.support.linears import exact_call, linear, normal_call
+from tests.support.models import LINEARS
 
 BF16 = torch.bfloat16
 SIZES = (1, 2, 15, 16, 17, 33, 128, 129, 255, 257, 513, 4097)

@@ -3,7 +3,7 @@
 import pytest
 import torch
 
-from sm12x_plugin.moe.layer import Shape
+from sm12x_plugin.moe.args import Shape
 from sm12x_plugin.moe.reference import reference_moe
 from sm12x_plugin.moe.synthetic import MX_SCHEMES, SCHEMES
 from tests.layers import assert_rows_match, call, exact_case, normal_case

@@ -13,9 +13,9 @@ import torch
 import transformers
 from safetensors.torch import load_file, save_file
 
-from sm12x_plugin.common.reference import dequantize
-from tests.checkpoints import fp8_blocks, write_config, write_tokenizer
+from sm12x_plugin.verify.reference import dequantize
 from tests.layers import DEVICE
+from tests.support.checkpoints import fp8_blocks, write_config, write_tokenizer
 
 # A server may be this many times as far from float32 as the engine is without the plugin.
 MOST_ERROR = 1.15

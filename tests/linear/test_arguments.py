@@ -2,10 +2,10 @@ import pytest
 import torch
 
 from sm12x_plugin import fp8_linear
-from sm12x_plugin.common.scales import FP8
-from sm12x_plugin.linear.call import Shape
+from sm12x_plugin.linear.args import Shape
+from sm12x_plugin.runtime.dtypes import FP8
 from tests.layers import DEVICE
-from tests.linears import arguments, exact_call
+from tests.support.linears import arguments, exact_call
 
 
 def named(tokens=6, dtype=torch.bfloat16, shape=Shape(128, 128)):  # noqa: B008

@@ -3,13 +3,13 @@ import itertools
 import pytest
 import torch
 
-from sm12x_plugin.common.limits import BLOCK_SIZES
-from sm12x_plugin.common.scales import FP8
-from sm12x_plugin.linear.call import Call, Shape
+from sm12x_plugin.core.layers import BLOCK_SIZES
+from sm12x_plugin.linear.args import LinearArgs, Shape
 from sm12x_plugin.linear.plan import Plan
 from sm12x_plugin.linear.reference import reference_linear
+from sm12x_plugin.runtime.dtypes import FP8
 from tests.layers import DEVICE, assert_rows_match, mean_relative_error, seeded
-from tests.linears import (
+from tests.support.linears import (
     as_deep_gemm_packs,
     every_plan,
     exact_call,
@@ -31,7 +31,9 @@ def test_the_reference_is_the_plain_product():
     x = torch.tensor([[[1.0] * 32 + [2.0] * 8]], dtype=BF16)
     weight = torch.ones(1, 33, 40).to(FP8)
     scale = torch.tensor([[[1.0, 0.5], [4.0, 0.0]]])
-    call = Call(x, weight, scale, (32, 32), None, torch.full((1, 33), 2.0), torch.tensor([[0.5]]))
+    call = LinearArgs(
+        x, weight, scale, (32, 32), None, torch.full((1, 33), 2.0), torch.tensor([[0.5]])
+    )
     assert reference_linear(call, BF16).flatten().tolist() == [21.0] * 32 + [65.0]
 
 
@@ -92,7 +94,7 @@ def test_each_group_is_a_linear_layer_of_its_own():
     call = exact_call(Shape(64, 256, groups=3), 4, FP8)
     together = linear(call)
     for g in range(3):
-        one = Call(call.x[:, [g]], call.weight[[g]], call.weight_scale[[g]], call.block)
+        one = LinearArgs(call.x[:, [g]], call.weight[[g]], call.weight_scale[[g]], call.block)
         assert_rows_match(together[:, [g]], linear(one._replace(x_scale=call.x_scale[:, [g]])))
 
 
@@ -113,7 +115,7 @@ def test_equal_scales_in_any_type_give_equal_output(byte):
 
 def test_a_float32_scale_is_never_rounded():
     x, weight = (torch.ones(1, 1, 1, device=DEVICE).to(FP8) for _ in range(2))
-    call = Call(x, weight, torch.full_like(x, 0.0123, dtype=torch.float32), (128, 128))
+    call = LinearArgs(x, weight, torch.full_like(x, 0.0123, dtype=torch.float32), (128, 128))
     out = torch.empty(1, 1, dtype=torch.float16, device=DEVICE)
     linear(call._replace(x_scale=torch.ones(1, 1, 1, device=DEVICE)), out=out)
     assert out.item() == torch.tensor(0.0123, dtype=torch.float16).item()

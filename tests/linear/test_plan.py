@@ -3,13 +3,13 @@ import itertools
 import pytest
 import torch
 
-from sm12x_plugin.common.device import describe, device_of
-from sm12x_plugin.common.launch import ceil_div
 from sm12x_plugin.linear import selfcheck
-from sm12x_plugin.linear.call import Shape
-from sm12x_plugin.linear.execute import execute
+from sm12x_plugin.linear.args import Shape
+from sm12x_plugin.linear.op import execute
 from sm12x_plugin.linear.plan import plan_for, reachable_plans, schedule
-from tests.linears import exact_call
+from sm12x_plugin.runtime.device import describe, device_of
+from sm12x_plugin.runtime.launch import ceil_div
+from tests.support.linears import exact_call
 
 CARDS = [describe((12, 0), 188, "3.8"), describe((12, 1), 48, "3.8"), describe((8, 9), 142, "3.8")]
 SHAPES = [Shape(n, k) for n, k in itertools.product([1, 512, 2112, 129280], [1, 256, 7168, 65536])]
@@ -56,8 +56,8 @@ def test_the_self_check_distrusts_only_the_faulty_variant(monkeypatch):
     monkeypatch.setattr(selfcheck, "execute", card)
     call = exact_call(Shape(64, 512), 1)
     plans = reachable_plans(call.shape, device_of(call.x.device), 128)
-    verdicts, trusted = selfcheck.audit(call, torch.bfloat16, plans)
+    results, trusted = selfcheck.audit(call, torch.bfloat16, plans)
     expected = {plan: plan for plan in plans if plan != plans[1]}
     if plans[1].block_scaled_mma:  # Then the same tiles on the plain MMA stand in.
         expected[plans[1]] = plans[1].plain()
-    assert trusted == expected and len(verdicts) >= len(plans) >= 3
+    assert trusted == expected and len(results) >= len(plans) >= 3

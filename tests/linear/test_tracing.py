@@ -7,10 +7,10 @@ import pytest
 import torch
 
 import sm12x_plugin
-from sm12x_plugin.common.scales import FP8
-from sm12x_plugin.linear import op  # noqa: F401  (registers the custom ops)
-from sm12x_plugin.linear.call import Shape
-from tests.linears import arguments, exact_call
+from sm12x_plugin.linear import api  # noqa: F401  (registers the custom ops)
+from sm12x_plugin.linear.args import Shape
+from sm12x_plugin.runtime.dtypes import FP8
+from tests.support.linears import arguments, exact_call
 
 EXTRAS = dict(bias=torch.empty(()), row_scale=torch.empty(()))
 CALLS = {

@@ -3,8 +3,8 @@
 import pytest
 import torch
 
-from sm12x_plugin.common.scales import FP8
-from sm12x_plugin.moe.layer import Shape
+from sm12x_plugin.moe.args import Shape
+from sm12x_plugin.runtime.dtypes import FP8
 from tests.layers import DEVICE, arguments, call, exact_case
 
 

@@ -7,8 +7,8 @@ import pytest
 import torch
 
 from sm12x_plugin.moe import scratch
-from sm12x_plugin.moe.execute import execute
-from sm12x_plugin.moe.layer import Batch, Shape
+from sm12x_plugin.moe.args import Batch, Shape
+from sm12x_plugin.moe.op import execute
 from sm12x_plugin.moe.reference import reference_moe
 from sm12x_plugin.moe.scratch import scratch_bytes
 from tests.conftest import ON_GPU

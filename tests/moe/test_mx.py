@@ -7,11 +7,11 @@ import pytest
 import torch
 import torch.nn.functional as F
 
-from sm12x_plugin.common.device import device_of
-from sm12x_plugin.common.scales import FP8
-from sm12x_plugin.moe.layer import Activation, Batch, Layer, Shape
+from sm12x_plugin.moe.args import Activation, Batch, MoeWeights, Shape
 from sm12x_plugin.moe.reference import reference_moe
 from sm12x_plugin.moe.synthetic import MX_SCHEMES
+from sm12x_plugin.runtime.device import device_of
+from sm12x_plugin.runtime.dtypes import FP8
 from tests.conftest import ON_GPU
 from tests.layers import (
     DEVICE,
@@ -58,7 +58,7 @@ def reading_w2(codes, w2_scale, scheme, columns):
     # The gate is 32, which SiLU leaves as it is, and up is 1.
     w13_scale = torch.cat([scales(1, inner, hidden // 32, byte=b) for b in (132, 127)], dim=1)
     w13 = stored(w13.view(1, 2 * inner, hidden), scheme)
-    layer = Layer(w13, stored(codes[None], scheme), w13_scale, w2_scale[None], block=(1, 32))
+    layer = MoeWeights(w13, stored(codes[None], scheme), w13_scale, w2_scale[None], block=(1, 32))
     x = torch.eye(len(columns), hidden, dtype=torch.bfloat16, device=DEVICE)
     ids = torch.zeros(len(columns), 1, dtype=torch.int32, device=DEVICE)
     return layer, Batch(x, torch.ones_like(ids).float(), ids)

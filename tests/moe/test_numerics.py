@@ -7,11 +7,11 @@ import pytest
 import torch
 import torch.nn.functional as F
 
-from sm12x_plugin.common.limits import BLOCK_SIZES
-from sm12x_plugin.common.scales import FP8
-from sm12x_plugin.moe.layer import ACTIVATIONS, Activation, Batch, Layer, Shape
+from sm12x_plugin.core.layers import BLOCK_SIZES
+from sm12x_plugin.moe.args import ACTIVATIONS, Activation, Batch, MoeWeights, Shape
 from sm12x_plugin.moe.reference import reference_moe
 from sm12x_plugin.moe.synthetic import SCHEMES
+from sm12x_plugin.runtime.dtypes import FP8
 from tests.conftest import ON_GPU
 from tests.layers import (
     DEVICE,
@@ -145,7 +145,7 @@ def test_activation_formula(activation, formula):
     pairs = torch.tensor([(g, u) for g in gates for u in (-30.0, 0.5, 30.0)], device=DEVICE)
     count = len(pairs)
     ones = torch.ones(count, 2, 1, device=DEVICE)
-    layer = Layer(
+    layer = MoeWeights(
         ones.to(FP8), ones[:, :1].to(FP8), pairs, ones[:, 0, 0].clone(), activation=activation
     )
     ids = torch.arange(count, dtype=torch.int32, device=DEVICE)[:, None]

@@ -1,9 +1,9 @@
 import pytest
 
-from sm12x_plugin.common.device import describe
-from sm12x_plugin.common.limits import MAX_ROUTES
-from sm12x_plugin.moe.layer import Shape
+from sm12x_plugin.core.layers import MAX_ROUTES
+from sm12x_plugin.moe.args import Shape
 from sm12x_plugin.moe.plan import plan_for, reachable_plans
+from sm12x_plugin.runtime.device import describe
 
 RTX_PRO_6000 = describe((12, 0), 188, "3.8.0")
 DEEPSEEK = Shape(256, 8, 7168, 256, (128, 128))

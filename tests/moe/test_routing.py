@@ -3,7 +3,7 @@
 import pytest
 import torch
 
-from sm12x_plugin.moe.layer import Batch, Shape
+from sm12x_plugin.moe.args import Batch, Shape
 from sm12x_plugin.moe.reference import reference_moe
 from sm12x_plugin.moe.synthetic import SCHEMES
 from tests.layers import (

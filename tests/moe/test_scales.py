@@ -5,10 +5,10 @@ import dataclasses
 import pytest
 import torch
 
-from sm12x_plugin.common.scales import FP8
-from sm12x_plugin.moe.layer import Batch, Layer, Shape
+from sm12x_plugin.moe.args import Batch, MoeWeights, Shape
 from sm12x_plugin.moe.reference import reference_moe
 from sm12x_plugin.moe.synthetic import SCHEMES
+from sm12x_plugin.runtime.dtypes import FP8
 from tests.layers import (
     DEVICE,
     assert_every_plan_matches,
@@ -47,7 +47,7 @@ def single_value_layer(w2_scale, block, dtype):
     w13 = torch.tensor([[[32.0], [14.0]]], device=DEVICE).to(FP8)
     one = torch.ones(1, 1, device=DEVICE)
     shape = (1, 1, 1) if block else (1,)
-    layer = Layer(w13, one[None].to(FP8), one.view(shape), w2_scale.view(shape), block=block)
+    layer = MoeWeights(w13, one[None].to(FP8), one.view(shape), w2_scale.view(shape), block=block)
     return layer, Batch(one.to(dtype), one, torch.zeros(1, 1, dtype=torch.int32, device=DEVICE))
 
 

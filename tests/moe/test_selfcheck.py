@@ -5,16 +5,16 @@ import dataclasses
 import pytest
 import torch
 
-from sm12x_plugin.common.device import device_of
-from sm12x_plugin.common.verdict import worst_row_error
 from sm12x_plugin.moe import selfcheck
-from sm12x_plugin.moe.execute import execute
-from sm12x_plugin.moe.layer import Activation, Shape
-from sm12x_plugin.moe.synthetic import normal_batch, outline
+from sm12x_plugin.moe.args import Activation, Shape
+from sm12x_plugin.moe.op import execute
+from sm12x_plugin.moe.synthetic import meta_layer, normal_batch
+from sm12x_plugin.runtime.device import device_of
+from sm12x_plugin.verify.selfcheck import worst_row_error
 from tests.layers import DEVICE, plans_of, seeded, sorted_plans_of
 
 SHAPE = Shape(4, 2, 256, 32, (32, 128))
-LAYER = dataclasses.replace(outline(SHAPE, "block"), activation=Activation(limit=10.0))
+LAYER = dataclasses.replace(meta_layer(SHAPE, "block"), activation=Activation(limit=10.0))
 BATCH = normal_batch(SHAPE, 1, torch.bfloat16, seeded())
 
 
@@ -36,9 +36,9 @@ def does_not_compile(*_):
 
 
 def test_sound_kernels_pass():
-    verdicts, trusted = selfcheck.audit(LAYER, BATCH)
+    results, trusted = selfcheck.audit(LAYER, BATCH)
     assert trusted == {plan: plan for plan in plans_of(LAYER, BATCH)}
-    assert len(verdicts) == len(trusted)
+    assert len(results) == len(trusted)
 
 
 @pytest.mark.parametrize(
@@ -70,11 +70,11 @@ def test_the_plain_mma_stands_in_for_a_faulty_block_scaled_one(monkeypatch):
         "execute",
         lambda *a: (does_not_compile if a[-1].block_scaled_mma else execute)(*a),
     )
-    verdicts, trusted = selfcheck.audit(LAYER, BATCH)
+    results, trusted = selfcheck.audit(LAYER, BATCH)
     assert {str(plan): str(variant) for plan, variant in trusted.items()} == {
         f"{name}/scaled-mma": name for name in ("decode-early", "prefill-16", "prefill-64")
     }
-    assert str(verdicts[0]) == "decode-early/scaled-mma: RuntimeError: ptxas fatal"
+    assert str(results[0]) == "decode-early/scaled-mma: RuntimeError: ptxas fatal"
 
 
 @pytest.mark.parametrize(
@@ -89,12 +89,12 @@ def test_the_plain_mma_stands_in_for_a_faulty_block_scaled_one(monkeypatch):
 )
 def test_faults_of_mxfp4_are_caught(monkeypatch, faulty):
     shape = Shape(2, 2, 256, 32)
-    layer = dataclasses.replace(outline(shape, "mxfp4"), activation=LAYER.activation)
+    layer = dataclasses.replace(meta_layer(shape, "mxfp4"), activation=LAYER.activation)
     plan = sorted_plans_of(layer, BATCH)[0]
     monkeypatch.setattr(selfcheck, "reachable_plans", lambda *_: [plan])
     monkeypatch.setattr(selfcheck, "execute", faulty)
-    (verdict,) = selfcheck.audit(layer, BATCH).verdicts
-    assert verdict.failure is None and not verdict.passed
+    (result,) = selfcheck.audit(layer, BATCH).results
+    assert result.failure is None and not result.passed
 
 
 def test_one_bad_row_is_not_averaged_away():

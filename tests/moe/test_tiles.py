@@ -2,11 +2,11 @@
 
 import pytest
 
-from sm12x_plugin.common.device import device_of
-from sm12x_plugin.moe.layer import Shape
+from sm12x_plugin.moe.args import Shape
 from sm12x_plugin.moe.plan import plan_for
 from sm12x_plugin.moe.reference import reference_moe
 from sm12x_plugin.moe.tiles import Tile
+from sm12x_plugin.runtime.device import device_of
 from tests.layers import (
     DEVICE,
     assert_rows_match,

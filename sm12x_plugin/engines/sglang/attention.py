@@ -8,13 +8,12 @@ from collections.abc import Callable
 from typing import Any
 
 from sm12x_plugin.checkpoint.model import Model
-from sm12x_plugin.common.capability import is_sm12x
+from sm12x_plugin.core.capability import is_sm12x
 from sm12x_plugin.engines import source
-from sm12x_plugin.engines.feature import Feature
-from sm12x_plugin.engines.hooks import Hook
+from sm12x_plugin.engines.feature import Feature, Hook
 from sm12x_plugin.engines.sglang import compat
-from sm12x_plugin.engines.sglang.launcher import MODEL_DEFAULTS, Launch, at_step
-from sm12x_plugin.engines.sglang.log import log_once
+from sm12x_plugin.engines.sglang.compat import log_once
+from sm12x_plugin.engines.sglang.server_args import MODEL_DEFAULTS, ServerArgsView, at_step
 
 BACKEND = "flashinfer_sparse_mla"
 _FIELDS = ("dsa_prefill_backend", "dsa_decode_backend")
@@ -39,11 +38,11 @@ def geometry_problem(model: Model, ranks: int) -> str | None:
     return None
 
 
-def _flag_remedy(launch: Launch) -> str | None:
-    flags = launch.resolved
+def _flag_remedy(view: ServerArgsView) -> str | None:
+    flags = view.resolved
     for wrong, remedy in (
         (flags.kv_cache_dtype != "fp8_e4m3", "Use --kv-cache-dtype fp8_e4m3"),
-        (str(launch.dtype) != "torch.bfloat16", "Use --dtype bfloat16"),
+        (str(view.dtype) != "torch.bfloat16", "Use --dtype bfloat16"),
         ((flags.dcp_size or 1) > 1, "Leave out --dcp-size"),
         (flags.enable_hisparse, "Leave out --enable-hisparse"),
     ):
@@ -52,25 +51,25 @@ def _flag_remedy(launch: Launch) -> str | None:
     return None
 
 
-def _check_backends(launch: Launch) -> None:
-    chosen = {field: getattr(launch.resolved, field) or "" for field in _FIELDS}
+def _check_backends(view: ServerArgsView) -> None:
+    chosen = {field: getattr(view.resolved, field) or "" for field in _FIELDS}
     wrong = [field for field, backend in chosen.items() if backend.startswith(_NOT_ON_SM12X)]
     # DeepSeek-V4 has attention kernels of its own.
-    is_used = launch.model.has_indexer and launch.model.config.count("kv_lora_rank")
-    if not (wrong and is_used and is_sm12x(launch.capability)):
+    is_used = view.model.has_indexer and view.model.config.count("kv_lora_rank")
+    if not (wrong and is_used and is_sm12x(view.capability)):
         return
     refusal = f"the sparse attention backend {chosen[wrong[0]]} cannot run on sm_12x"
-    if problem := geometry_problem(launch.model, launch.attention_ranks):
+    if problem := geometry_problem(view.model, view.attention_ranks):
         raise ValueError(
             f"sm12x: {refusal}. Nor can {BACKEND} serve this model: {problem}. "
             "Try --dsa-prefill-backend tilelang --dsa-decode-backend tilelang, or vLLM."
         )
-    if remedy := _flag_remedy(launch):
+    if remedy := _flag_remedy(view):
         raise ValueError(f"sm12x: {refusal}. {remedy}, so that {BACKEND} can take its place.")
-    if asked := [field for field in wrong if getattr(launch.raw, field)]:
+    if asked := [field for field in wrong if getattr(view.raw, field)]:
         flags = " ".join(f"--{field.replace('_', '-')} {BACKEND}" for field in asked)
         raise ValueError(f"sm12x: {refusal}. Use {flags}.")
-    launch.declare(**dict.fromkeys(wrong, BACKEND))
+    view.declare(**dict.fromkeys(wrong, BACKEND))
     log_once(logging.INFO, f"gate: {BACKEND} replaces SGLang's default, because {refusal}")
 
 

@@ -2,7 +2,7 @@
 
 from typing import Any
 
-from sm12x_plugin.engines.contract import Engine, Name, names_in
+from sm12x_plugin.engines.contract import Engine, Name, names_in, once_a_process
 
 TESTED = ("0.5.21", "0.5.22", "0.5.23", "1.0.1")
 
@@ -112,3 +112,6 @@ ENGINE = Engine("SGLang", "sglang", TESTED, _REGISTRY | _IN_WORKERS | _IN_LAUNCH
 
 def __getattr__(name: str) -> Any:
     return ENGINE.load(name)
+
+
+log_once = once_a_process("sglang.sm12x_plugin")

@@ -5,13 +5,13 @@ from collections.abc import Iterator
 from dataclasses import replace
 
 from sm12x_plugin.checkpoint import files
-from sm12x_plugin.checkpoint.formats import FP8_FORMATS, MX_FORMATS, Format
 from sm12x_plugin.checkpoint.model import Experts
-from sm12x_plugin.common.capability import has_fp8, is_sm12x
+from sm12x_plugin.checkpoint.quantization import FP8_FORMATS, MX_FORMATS, Format
+from sm12x_plugin.core.capability import has_fp8, is_sm12x
 from sm12x_plugin.engines import source
-from sm12x_plugin.engines.sglang import compat, features, gates, mx_loading, mx_runner, selection
+from sm12x_plugin.engines.sglang import compat, features, gates, selection
+from sm12x_plugin.policy import config_rules, ops
 from sm12x_plugin.policy import gates as table
-from sm12x_plugin.policy import ops, switches
 from sm12x_plugin.policy.deployment import NONE, OURS, UNKNOWN, Deployment, Pick, Setting, Trap
 from sm12x_plugin.policy.rivals import Rival
 
@@ -75,10 +75,10 @@ def picks(deployment: Deployment) -> list[Pick]:
 
 
 def settings(deployment: Deployment) -> Iterator[Setting]:
-    for switch in switches.SGLANG:
-        if decision := switch.decide(_Build(deployment), _explicit(switch.variable)):
-            yield Setting(switch.variable, str(int(decision.on)), decision.why)
-    if switches.is_v4_on_sm12x(deployment.model, deployment.capability):
+    for rule in config_rules.SGLANG:
+        if decision := rule.decide(_Build(deployment), _explicit(rule.variable)):
+            yield Setting(rule.variable, str(int(decision.on)), decision.why)
+    if config_rules.is_v4_on_sm12x(deployment.model, deployment.capability):
         for variable, value, why in V4_OVERRIDES:
             if (explicit := _explicit(variable)) is None:
                 yield Setting(variable, value, f"SGLang's own override: {why}")
@@ -122,9 +122,9 @@ def _experts(deployment: Deployment, experts: Experts) -> Pick:
 
 def _mx_experts(deployment: Deployment, experts: Experts, theirs: str) -> Pick:
     misfit = _shape_refusal(deployment, experts, theirs)
-    native = None if misfit else mx_runner.if_native(theirs, deployment.capability)
-    problem = deployment.moe_problem(experts) or mx_loading.producer_problem(deployment.model)
-    problem = problem or mx_loading.FEATURE.why_off()
+    native = None if misfit else gates.if_native(theirs, deployment.capability)
+    problem = deployment.moe_problem(experts) or selection.producer_problem(deployment.model)
+    problem = problem or selection.MX_EXPERTS.why_off()
     if experts.scheme.format is Format.MXFP8 and deployment.capability < (10, 0):
         problem = problem or "it refuses MXFP8 checkpoints below capability 10.0"
     elif theirs in gates.MOE_RUNNERS:
@@ -150,7 +150,7 @@ def _stock_runner(deployment: Deployment, experts: Experts) -> str:
             return "flashinfer_trtllm_routed"
         if kind is Format.MXFP4 and table.FLASHINFER_MXFP4_MOE.runs_on(capability):
             return "flashinfer_mxfp4"
-    if kind is Format.MXFP8 and not mx_loading.producer_problem(model):
+    if kind is Format.MXFP8 and not selection.producer_problem(model):
         runs = gates.converts_mxfp8() or table.SGLANG_MXFP8_MOE.runs_on(capability)
         return UNKNOWN if runs else NONE
     if kind is Format.NVFP4 and model.producer == "modelopt" and is_sm12x(capability):

@@ -3,12 +3,19 @@
 import logging
 import os
 
-from sm12x_plugin.checkpoint.formats import MX_FORMATS, Format
 from sm12x_plugin.checkpoint.model import Model
-from sm12x_plugin.common.capability import Capability, is_sm12x
-from sm12x_plugin.engines.sglang.launcher import Launch
-from sm12x_plugin.engines.sglang.log import log_once
-from sm12x_plugin.policy import gates
+from sm12x_plugin.checkpoint.quantization import MX_FORMATS, Format
+from sm12x_plugin.core.capability import Capability, is_sm12x
+from sm12x_plugin.engines.feature import Feature
+from sm12x_plugin.engines.sglang import compat
+from sm12x_plugin.engines.sglang.compat import log_once
+from sm12x_plugin.engines.sglang.server_args import (
+    FORMAT_DEFAULTS,
+    MODEL_DEFAULTS,
+    ServerArgsView,
+    at_step,
+)
+from sm12x_plugin.policy import gates, ops
 
 FP4_GEMMS = {
     "flashinfer_cutlass": gates.CUTLASS_FP4_GEMM,
@@ -34,7 +41,7 @@ def working_runner(experts: Format, *capabilities: Capability) -> str | None:
     return _first_that_runs(choices[experts], capabilities) if experts in choices else "triton"
 
 
-def _first_that_runs(choices: dict[str, gates.Kernel], cards: tuple[Capability, ...]) -> str | None:
+def _first_that_runs(choices: dict[str, gates.Gate], cards: tuple[Capability, ...]) -> str | None:
     return next((name for name, kernel in choices.items() if all(map(kernel.runs_on, cards))), None)
 
 
@@ -43,8 +50,8 @@ def converts_mxfp8() -> bool:
     return os.environ.get("SGLANG_FORCE_MXFP8_BLOCK_CONVERT", "").lower() in ("1", "true")
 
 
-def _refusal(launch: Launch, name: str, kernel: gates.Kernel | None) -> str | None:
-    for capability, card in launch.cards.items():
+def _refusal(view: ServerArgsView, name: str, kernel: gates.Gate | None) -> str | None:
+    for capability, card in view.cards.items():
         if kernel and (refusal := kernel.refusal(name, capability)):
             return f"on {card}, {refusal}"
     return None
@@ -56,52 +63,52 @@ def _expert_format(model: Model, quantization: str | None) -> Format | None:
     return model.experts and named.get(quantization or "", model.experts.scheme.format)
 
 
-def check_fp4_gemm(launch: Launch) -> None:
-    backend = launch.raw.fp4_gemm_runner_backend
-    if refusal := _refusal(launch, f"--fp4-gemm-backend {backend}", FP4_GEMMS.get(backend)):
-        other = _first_that_runs(FP4_GEMMS, tuple(launch.cards))
+def check_fp4_gemm(view: ServerArgsView) -> None:
+    backend = view.raw.fp4_gemm_runner_backend
+    if refusal := _refusal(view, f"--fp4-gemm-backend {backend}", FP4_GEMMS.get(backend)):
+        other = _first_that_runs(FP4_GEMMS, tuple(view.cards))
         remedy = f"Use --fp4-gemm-backend {other}." if other else "SGLang has none for this card."
         raise ValueError(f"sm12x: {refusal}. {remedy}")
 
 
-def check_moe_runners(launch: Launch) -> None:
-    _check_moe_runner(launch, "moe_runner_backend")
-    _check_moe_runner(launch, "speculative_moe_runner_backend")
+def check_moe_runners(view: ServerArgsView) -> None:
+    _check_moe_runner(view, "moe_runner_backend")
+    _check_moe_runner(view, "speculative_moe_runner_backend")
 
 
-def _check_moe_runner(launch: Launch, field: str) -> None:
-    runner, flag = getattr(launch.resolved, field), f"--{field.replace('_', '-')}"
-    refusal = _refusal(launch, f"{flag} {runner}", MOE_RUNNERS.get(runner))
+def _check_moe_runner(view: ServerArgsView, field: str) -> None:
+    runner, flag = getattr(view.resolved, field), f"--{field.replace('_', '-')}"
+    refusal = _refusal(view, f"{flag} {runner}", MOE_RUNNERS.get(runner))
     if refusal is None:
         return
-    asked_for = runner == getattr(launch.raw, field)
-    experts = _expert_format(launch.model, launch.resolved.quantization)
+    asked_for = runner == getattr(view.raw, field)
+    experts = _expert_format(view.model, view.resolved.quantization)
     if experts is None and not asked_for:
         return  # No layer will use it.
-    other = working_runner(experts or Format.UNQUANTIZED, *launch.cards)
+    other = working_runner(experts or Format.UNQUANTIZED, *view.cards)
     remedy = ""
     if other is None and experts in MX_FORMATS:
-        problem = launch.mx_problem()
+        problem = view.mx_problem()
         other, remedy = (None, _without_mx_kernel(problem)) if problem else ("triton", "")
     if other is None:
         raise ValueError(f"sm12x: {refusal}. SGLang has no other for {experts} experts. {remedy}")
     if asked_for:
         raise ValueError(f"sm12x: {refusal}. Use {flag} {other}.")
-    launch.declare(**{field: other})
+    view.declare(**{field: other})
     log_once(logging.INFO, f"gate: {other} replaces SGLang's default, because {refusal}")
 
 
-def check_mxfp8_experts(launch: Launch) -> None:
+def check_mxfp8_experts(view: ServerArgsView) -> None:
     """SGLang says as much itself, once it has loaded all of the weights."""
-    experts = _expert_format(launch.model, launch.resolved.quantization)
+    experts = _expert_format(view.model, view.resolved.quantization)
     if experts is not Format.MXFP8 or converts_mxfp8():
         return
-    if launch.resolved.moe_runner_backend.startswith("lora_"):
+    if view.resolved.moe_runner_backend.startswith("lora_"):
         return  # Those lay out the weights themselves.
-    if refusal := _refusal(launch, "SGLang's MXFP8 MoE", gates.SGLANG_MXFP8_MOE):
-        if problem := launch.mx_problem():
+    if refusal := _refusal(view, "SGLang's MXFP8 MoE", gates.SGLANG_MXFP8_MOE):
+        if problem := view.mx_problem():
             raise ValueError(f"sm12x: {refusal}. {_without_mx_kernel(problem)}")
-        if launch.resolved.moe_runner_backend not in ("auto", "triton"):
+        if view.resolved.moe_runner_backend not in ("auto", "triton"):
             raise ValueError(f"sm12x: {refusal}. Use --moe-runner-backend triton.")
 
 
@@ -122,21 +129,19 @@ def shape_refusal(runner: str, model: Model, capability: Capability, width: int)
     return None
 
 
-def launch_shape_refusal(launch: Launch) -> str | None:
-    runner = launch.resolved.moe_runner_backend
-    return shape_refusal(runner, launch.model, launch.capability, launch.expert_width)
+def launch_shape_refusal(view: ServerArgsView) -> str | None:
+    runner = view.resolved.moe_runner_backend
+    return shape_refusal(runner, view.model, view.capability, view.expert_width)
 
 
-def check_expert_shapes(launch: Launch) -> None:
+def check_expert_shapes(view: ServerArgsView) -> None:
     """For the runner that the launch has ended on."""
-    flags, experts = launch.resolved, launch.model.experts
-    if refusal := launch_shape_refusal(launch):
+    flags, experts = view.resolved, view.model.experts
+    if refusal := launch_shape_refusal(view):
         raise ValueError(f"sm12x: {refusal}. Use --ep-size {flags.tp_size}.")
-    is_mxfp4 = (
-        experts and experts.scheme.format is Format.MXFP4 and launch.model.producer == "native"
-    )
-    on_triton = flags.moe_runner_backend == "triton" and is_sm12x(launch.capability)
-    if problem := is_mxfp4 and on_triton and launch.mx_problem():
+    is_mxfp4 = experts and experts.scheme.format is Format.MXFP4 and view.model.producer == "native"
+    on_triton = flags.moe_runner_backend == "triton" and is_sm12x(view.capability)
+    if problem := is_mxfp4 and on_triton and view.mx_problem():
         raise ValueError(
             "sm12x: SGLang's Triton kernel would read MXFP4 experts as FP8. Nor can the plugin's "
             f"kernel run them: {problem}. Use --moe-runner-backend auto."
@@ -148,3 +153,47 @@ def _without_mx_kernel(problem: str) -> str:
         f"Nor can the plugin's kernel run them: {problem}. Serve the model with vLLM, which has "
         "weight-only kernels, or use an FP8 checkpoint."
     )
+
+
+def if_native(runner: str, *cards: Capability) -> str | None:
+    """FlashInfer's MXFP4 runner is weight-only on Hopper."""
+    return runner if all(major >= 10 for major, _ in cards) else None
+
+
+def choose_mx_runner(view: ServerArgsView) -> None:
+    """A runner that was asked for stays."""
+    runner, experts = view.resolved.moe_runner_backend, view.model.experts
+    is_default = view.raw.moe_runner_backend == "auto" and runner in MOE_RUNNERS
+    if not (is_default and experts and experts.scheme.format in MX_FORMATS):
+        return
+    native = None if launch_shape_refusal(view) else if_native(runner, *view.cards)
+    if problem := view.mx_problem() or ops.native_mx_problem(native, view.options):
+        log_once(logging.INFO, f"SGLang's own kernel runs the MX experts: {problem}")
+    else:
+        view.declare(moe_runner_backend="triton")
+        log_once(logging.INFO, f"the plugin's kernels run the MX experts, in place of {runner}")
+
+
+FEATURE = Feature(
+    compat.ENGINE,
+    "the gates on GEMM and MoE backends",
+    (
+        # At once, because the steps that follow size memory and graphs by the runner.
+        at_step(
+            MODEL_DEFAULTS,
+            "FP4 GEMM and MoE backends are not checked against the card",
+            check_fp4_gemm,
+            check_moe_runners,
+            choose_mx_runner,
+        ),
+        at_step(
+            FORMAT_DEFAULTS,
+            "some experts fail on all but sm_10x, and only once their weights have loaded",
+            check_moe_runners,
+            check_mxfp8_experts,
+            choose_mx_runner,
+            check_expert_shapes,
+        ),
+    ),
+    needs=tuple(compat.LAUNCHER),
+)

@@ -6,17 +6,16 @@ from typing import Any
 
 import torch
 
-from sm12x_plugin.common.library import custom_op
-from sm12x_plugin.common.scales import SCALE_DTYPES
-from sm12x_plugin.engines.linear import try_linear
-from sm12x_plugin.engines.sglang import compat, worker
-from sm12x_plugin.engines.sglang.log import log_once
-from sm12x_plugin.engines.sglang.peers import cutlass_takes
-from sm12x_plugin.engines.trust import Trust
-from sm12x_plugin.linear.call import Call
+from sm12x_plugin.engines.dispatch import Trust, try_linear
+from sm12x_plugin.engines.sglang import card, compat
+from sm12x_plugin.engines.sglang.compat import log_once
+from sm12x_plugin.linear.args import LinearArgs
 from sm12x_plugin.linear.reference import reference_linear
 from sm12x_plugin.policy import ops
+from sm12x_plugin.policy.gates import cutlass_takes
 from sm12x_plugin.policy.rivals import Rival
+from sm12x_plugin.runtime.dtypes import SCALE_DTYPES
+from sm12x_plugin.runtime.op import custom_op
 
 Linear = Callable[..., torch.Tensor]
 
@@ -61,7 +60,7 @@ def _problem(stock: Linear, block: Sequence[int] | None, options: ops.Options) -
         return "SGLANG_OPT_MOE_QUANT_ONCE works only with SGLang's own"
     if getattr(stock, "keywords", {}).get("act_scale_ue8m0"):
         return "kernel does not round activation scales to powers of two"
-    return worker.determinism_problem() or ops.block_problem(block or ())
+    return card.determinism_problem() or ops.block_problem(block or ())
 
 
 def _block_linear(
@@ -73,7 +72,7 @@ def _block_linear(
     bias: torch.Tensor | None,
     has_cutlass: bool,
 ) -> torch.Tensor:
-    call = Call(x, weight, weight_scale, (block[0], block[1]), x_scale, bias)
+    call = LinearArgs(x, weight, weight_scale, (block[0], block[1]), x_scale, bias)
     rival = Rival("sglang", "cutlass" if has_cutlass else "triton")
     if (out := try_linear(trust, call, call.natural_dtype, rival)) is not None:
         return out
@@ -85,7 +84,7 @@ def _block_linear(
 def _block_linear_fake(
     x: torch.Tensor, weight: torch.Tensor, block: Any, scale: Any, x_scale: Any, *_: Any
 ) -> torch.Tensor:
-    call = Call(x, weight, scale, block, x_scale)
+    call = LinearArgs(x, weight, scale, block, x_scale)
     return call.new_output(call.natural_dtype)
 
 
@@ -93,13 +92,13 @@ def _wo_a(
     x: torch.Tensor, x_scale: torch.Tensor, weight: torch.Tensor, weight_scale: torch.Tensor
 ) -> torch.Tensor:
     """This build has no kernel of its own to fall back on."""
-    call = Call(x, weight, weight_scale, (128, 128), x_scale)
+    call = LinearArgs(x, weight, weight_scale, (128, 128), x_scale)
     out = try_linear(wo_a_trust, call, torch.bfloat16, rival=None)
     return reference_linear(call, torch.bfloat16) if out is None else out
 
 
 def _wo_a_fake(x: torch.Tensor, x_scale: Any, weight: torch.Tensor, scale: Any) -> torch.Tensor:
-    return Call(x, weight, scale, (128, 128), x_scale).new_output(torch.bfloat16)
+    return LinearArgs(x, weight, scale, (128, 128), x_scale).new_output(torch.bfloat16)
 
 
 _op = custom_op("sglang_block_linear", _block_linear, _block_linear_fake)

@@ -7,11 +7,11 @@ finds that nothing is left only once they have loaded.
 import logging
 
 from sm12x_plugin.checkpoint.fields import CheckpointError
-from sm12x_plugin.common.capability import is_sm12x
+from sm12x_plugin.core.capability import is_sm12x
 from sm12x_plugin.engines.feature import Feature
 from sm12x_plugin.engines.sglang import compat
-from sm12x_plugin.engines.sglang.launcher import ENVIRONMENT, Launch, at_step
-from sm12x_plugin.engines.sglang.log import log_once
+from sm12x_plugin.engines.sglang.compat import log_once
+from sm12x_plugin.engines.sglang.server_args import ENVIRONMENT, ServerArgsView, at_step
 from sm12x_plugin.policy.memory import GIB, Weights, weights_of
 
 _SMALLEST_CACHE = GIB
@@ -39,9 +39,9 @@ def fraction_for(weights: Weights, total: int, ranks: int, default: float) -> fl
     return fraction
 
 
-def _weights(launch: Launch) -> Weights | None:
+def _weights(view: ServerArgsView) -> Weights | None:
     """None where the weights on the card are not the checkpoint's."""
-    flags, model = launch.resolved, launch.model
+    flags, model = view.resolved, view.model
     offloads = flags.cpu_offload_gb or flags.offload_group_size > 0
     if offloads or flags.load_format == "gguf" or (model.producer == "none" and flags.quantization):
         return None
@@ -49,7 +49,7 @@ def _weights(launch: Launch) -> Weights | None:
         return weights_of(
             model,
             max(1, flags.tp_size // flags.moe_dp_size),
-            launch.attention_ranks,
+            view.attention_ranks,
             flags.pp_size,
             drafts=flags.speculative_algorithm is not None,
         )
@@ -57,16 +57,16 @@ def _weights(launch: Launch) -> Weights | None:
         return None  # SGLang has its own words for a model that its ranks cannot share.
 
 
-def _leave_room(launch: Launch) -> None:
-    flags = launch.resolved
-    if launch.raw.mem_fraction_static is not None or not is_sm12x(launch.capability):
+def _leave_room(view: ServerArgsView) -> None:
+    flags = view.resolved
+    if view.raw.mem_fraction_static is not None or not is_sm12x(view.capability):
         return
-    weights, mebibytes = _weights(launch), compat.get_device_memory_capacity(flags.device)
+    weights, mebibytes = _weights(view), compat.get_device_memory_capacity(flags.device)
     if weights is None or mebibytes is None:
         return
     default, total = flags.mem_fraction_static, int(mebibytes) * 2**20
     if (fraction := fraction_for(weights, total, flags.tp_size * flags.pp_size, default)) > default:
-        launch.declare(mem_fraction_static=fraction)
+        view.declare(mem_fraction_static=fraction)
         log_once(
             logging.WARNING,
             f"--mem-fraction-static is {fraction} in place of {default}, which leaves no room for "

@@ -8,21 +8,23 @@ from typing import Any
 
 import torch
 
-from sm12x_plugin.checkpoint.formats import Format, Scheme
-from sm12x_plugin.common.arguments import parse_block_shape
-from sm12x_plugin.common.errors import UnsupportedError, UnsupportedValueError
-from sm12x_plugin.common.limits import MX_BLOCK
-from sm12x_plugin.common.scales import Quantization
-from sm12x_plugin.engines.sglang import compat, worker
-from sm12x_plugin.engines.sglang.log import log_once
-from sm12x_plugin.engines.sglang.selection import HONOURED
-from sm12x_plugin.engines.trust import Trust, cannot_run_mx
-from sm12x_plugin.moe.execute import execute
-from sm12x_plugin.moe.layer import SILU_THEN_CLAMP, Activation, Batch, Layer
+from sm12x_plugin.checkpoint.quantization import Format, Scheme
+from sm12x_plugin.core.layers import MX_BLOCK
+from sm12x_plugin.engines.dispatch import Trust, cannot_run_mx
+from sm12x_plugin.engines.sglang import card, compat
+from sm12x_plugin.engines.sglang.compat import log_once
+from sm12x_plugin.moe.args import SILU_THEN_CLAMP, Activation, Batch, MoeWeights
+from sm12x_plugin.moe.op import execute
 from sm12x_plugin.moe.validate import parse_activation, validate
 from sm12x_plugin.policy import ops
 from sm12x_plugin.policy.layers import MoeLayer
 from sm12x_plugin.policy.rivals import Rival
+from sm12x_plugin.runtime.arguments import (
+    UnsupportedError,
+    UnsupportedValueError,
+    parse_block_shape,
+)
+from sm12x_plugin.runtime.dtypes import Quantization
 
 Call = dict[str, Any]
 
@@ -39,13 +41,17 @@ _signature = functools.cache(inspect.signature)
 
 
 def try_fused_experts(
-    original: Callable[..., Any], args: tuple[Any, ...], kwargs: Call, options: ops.Options
+    original: Callable[..., Any],
+    args: tuple[Any, ...],
+    kwargs: Call,
+    honoured: frozenset[str],
+    options: ops.Options,
 ) -> torch.Tensor | None:
     """The layer's output, or None, with nothing written, if SGLang's kernel is to compute it."""
     try:
-        call = _bind(original, args, kwargs)
+        call = _bind(original, args, kwargs, honoured)
         x = call["hidden_states"]
-        if problem := ops.problem("moe", worker.capability_of(x), options) or _problem(call):
+        if problem := ops.problem("moe", card.capability_of(x), options) or _problem(call):
             raise UnsupportedValueError(problem)
         layer, batch = _layer(call), _batch(call)
         validate(layer, batch, x if call["inplace"] else None)
@@ -64,7 +70,7 @@ def try_fused_experts(
     return out.unflatten(0, call["topk_ids"].shape) if call["no_combine"] else out
 
 
-def _name(layer: Layer, batch: Batch) -> str:
+def _name(layer: MoeWeights, batch: Batch) -> str:
     """As `sm12x tune` knows an FP8 layer."""
     kind = _FORMATS[layer.quantization(layer.a1_scale)]
     return MoeLayer(*layer.shape(batch.topk_ids.shape[1])[:4], Scheme(kind)).name
@@ -76,13 +82,15 @@ def _is_mx(call: Call) -> bool:
     return marked and tuple(call.get("block_shape") or ()) == MX_BLOCK
 
 
-def _bind(original: Callable[..., Any], args: tuple[Any, ...], kwargs: Call) -> Call:
+def _bind(
+    original: Callable[..., Any], args: tuple[Any, ...], kwargs: Call, honoured: frozenset[str]
+) -> Call:
     """An argument that we do not know, such as a later SGLang's, has to be at its default."""
     signature = _signature(original)
     bound = signature.bind(*args, **kwargs)
     for name, value in bound.arguments.items():
         default = signature.parameters[name].default
-        if name not in HONOURED and not (type(value) is type(default) and value == default):
+        if name not in honoured and not (type(value) is type(default) and value == default):
             shown = name if isinstance(value, torch.Tensor) else f"{name}={value!r}"
             raise UnsupportedValueError(f"kernel does not support {shown}")
     bound.apply_defaults()
@@ -99,10 +107,10 @@ def _problem(call: Call) -> str | None:
     allocates = not (call["inplace"] or call["no_combine"])
     if allocates and compat.is_symmetric_memory_enabled():
         return "kernel does not allocate its output in symmetric memory"
-    return worker.determinism_problem()
+    return card.determinism_problem()
 
 
-def _layer(call: Call) -> Layer:
+def _layer(call: Call) -> MoeWeights:
     factor, block = (
         call["routed_scaling_factor"],
         parse_block_shape(call["block_shape"], _is_mx(call)),
@@ -110,7 +118,7 @@ def _layer(call: Call) -> Layer:
     down_block = parse_block_shape(call.get("w2_block_shape"), _is_mx(call))
     # Under expert parallelism the ids are local, and -1 for the routes that other ranks serve.
     spread = compat.get_parallel().moe_ep_size if call["filter_expert"] else 1
-    return Layer(
+    return MoeWeights(
         call["w1"],
         call["w2"],
         call["w1_scale"],
@@ -155,4 +163,47 @@ def _batch(call: Call) -> Batch:
         x.repeat_interleave(ids.shape[1], dim=0),
         weights.reshape(-1, 1).contiguous() if weighted else None,
         ids.reshape(-1, 1).contiguous(),
+    )
+
+
+def takes(layer: Any, options: ops.Options) -> bool:
+    """For a FusedMoE that has its config, and no weights yet."""
+    if problem := _mx_problem(layer.moe_runner_config, options):
+        log_once(logging.INFO, f"SGLang's own kernel runs this MX MoE layer: {problem}")
+    return problem is None
+
+
+def _mx_problem(config: Any, options: ops.Options) -> str | None:
+    if problem := ops.problem("moe", torch.cuda.get_device_capability(), options):
+        return problem
+    if (runner := compat.get_moe_runner_backend().value) not in ("auto", "triton"):
+        return f"the plugin serves only the Triton runner, not {runner}"
+    if not compat.get_moe_a2a_backend().is_none():
+        return "kernel does not support an all-to-all backend"
+    if compat.is_symmetric_memory_enabled():
+        return "kernel does not allocate its output in symmetric memory"
+    if compat.get_lora().enable_lora:
+        return "kernel does not support LoRA"
+    if not config.is_gated:
+        return "kernel does not support an activation without a gate"
+    try:
+        activation_of(vars(config) | {"gemm1_limit": config.gemm1_clamp_limit})
+    except UnsupportedError as error:
+        return str(error)
+    sizes = config.hidden_size, config.intermediate_size_per_partition
+    return ops.mx_size_problem(*sizes) or card.determinism_problem()
+
+
+def quant_info(
+    w13: torch.Tensor, w2: torch.Tensor, w13_scale: torch.Tensor, w2_scale: torch.Tensor
+) -> Any:
+    if w13.dtype == torch.int8:
+        w13, w2 = w13.view(torch.uint8), w2.view(torch.uint8)
+    return compat.TritonMoeQuantInfo(
+        w13_weight=w13,
+        w2_weight=w2,
+        use_fp8_w8a8=True,
+        w13_scale=w13_scale.view(torch.float8_e8m0fnu),
+        w2_scale=w2_scale.view(torch.float8_e8m0fnu),
+        block_shape=list(MX_BLOCK),
     )

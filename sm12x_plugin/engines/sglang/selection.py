@@ -3,9 +3,9 @@
 from collections.abc import Callable
 from typing import Any
 
-from sm12x_plugin.common.capability import Capability
-from sm12x_plugin.engines.feature import Feature
-from sm12x_plugin.engines.hooks import Hook
+from sm12x_plugin.checkpoint.model import Model
+from sm12x_plugin.core.capability import Capability
+from sm12x_plugin.engines.feature import Feature, Hook
 from sm12x_plugin.engines.sglang import compat
 from sm12x_plugin.policy import ops
 from sm12x_plugin.policy.ops import Options
@@ -14,7 +14,7 @@ from sm12x_plugin.policy.ops import Options
 def _fused_experts(original: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
     from sm12x_plugin.engines.sglang import moe
 
-    output = moe.try_fused_experts(original, args, kwargs, Options.from_environment())
+    output = moe.try_fused_experts(original, args, kwargs, _HONOURED, Options.from_environment())
     return original(*args, **kwargs) if output is None else output
 
 
@@ -39,9 +39,9 @@ def _wo_a_einsum(
 ) -> Any:
     """On sm_12x, SGLang uses this recipe, of plain float32 scales, only without a DeepGEMM."""
     if tuple(recipe) == (1, 128, 128) and not (more or isinstance(out, tuple)):
-        from sm12x_plugin.engines.sglang import linear, worker
+        from sm12x_plugin.engines.sglang import card, linear
 
-        if ops.problem("linear", worker.capability_of(o_fp8), Options.from_environment()) is None:
+        if ops.problem("linear", card.capability_of(o_fp8), Options.from_environment()) is None:
             result = linear.wo_a(o_fp8, o_s, weight, weight_scale)
             return result if out is None else out.copy_(result)
     return original(o_fp8, o_s, weight, weight_scale, recipe, out, **more)
@@ -83,7 +83,7 @@ EXPERTS = Feature(compat.ENGINE, "FP8 experts", (_EXPERTS,), tuple(compat.EXPERT
 LINEAR = Feature(compat.ENGINE, "block-FP8 linear layers", (_LINEAR,), tuple(compat.LINEAR))
 WO_A = Feature(compat.ENGINE, "DeepSeek-V4's wo_a", (_WO_A,))
 # Of a call's arguments, those that our kernels honour. Only newer releases have the last two.
-HONOURED = frozenset(
+_HONOURED = frozenset(
     (*_EXPERTS.parameters, *_EXPERTS.keywords, "w2_block_shape", "no_combine_keep_router_weight")
 )
 
@@ -91,3 +91,69 @@ HONOURED = frozenset(
 def serves_wo_a(capability: Capability, options: Options) -> bool:
     problem = ops.problem("linear", capability, options) or WO_A.why_off()
     return problem is None and _has_wo_a_helper()
+
+
+_METHOD = f"{compat.LAYERS}.quantization.fp8:Fp8MoEMethod"
+
+
+def _holds_mx(method: Any) -> bool:
+    """Not where SGLang was asked to quantize the experts, or to convert them to FP8 blocks."""
+    if method.is_fp4_expert:
+        return not method.dequant_fp4_to_fp8
+    stored = method.use_mxfp8 and method.quant_config.is_checkpoint_fp8_serialized
+    return stored and not method.convert_mxfp8_to_block
+
+
+def _create_weights(
+    original: Callable[..., Any], self: Any, layer: Any, *args: Any, **kwargs: Any
+) -> Any:
+    if _holds_mx(self) and not kwargs.get("with_bias"):
+        import torch
+
+        from sm12x_plugin.engines.sglang import moe
+
+        self.on_sm12x_kernels = moe.takes(layer, Options.from_environment())
+        if self.on_sm12x_kernels and self.is_fp4_expert:
+            # SGLang's own choice is float32, which would add a sixth to the layer's memory.
+            kwargs["fp4_scale_dtype"] = torch.float8_e8m0fnu
+    return original(self, layer, *args, **kwargs)
+
+
+def _process_weights(original: Callable[..., Any], self: Any, layer: Any) -> None:
+    if not getattr(self, "on_sm12x_kernels", False):
+        original(self, layer)
+
+
+def _quant_info(original: Callable[..., Any], self: Any, layer: Any) -> Any:
+    if not getattr(self, "on_sm12x_kernels", False):
+        return original(self, layer)
+    from sm12x_plugin.engines.sglang import moe
+
+    scales = layer.w13_weight_scale_inv, layer.w2_weight_scale_inv
+    return moe.quant_info(layer.w13_weight, layer.w2_weight, *scales)
+
+
+def producer_problem(model: Model) -> str | None:
+    if model.producer in ("native", "modelopt"):
+        return None
+    return f"SGLang loads {model.producer} checkpoints by a path that the plugin does not take"
+
+
+MX_EXPERTS = Feature(
+    compat.ENGINE,
+    "MXFP4 and MXFP8 experts",
+    tuple(
+        Hook(f"{_METHOD}.{method}", ("self", "layer"), around, reason, borrows_name=True)
+        for method, around, reason in (
+            ("create_weights", _create_weights, "MX experts are offered to the plugin's kernels"),
+            (
+                "process_weights_after_loading_block_quant",
+                _process_weights,
+                "MX experts stay as loaded",
+            ),
+            ("get_triton_quant_info", _quant_info, "MX experts reach the plugin's kernels"),
+        )
+    ),
+    needs=tuple(compat.MX_EXPERTS),
+    builds_on=EXPERTS,
+)

@@ -1,6 +1,6 @@
 """The GPU of this worker. vLLM's own checks look at the first one, whichever worker asks."""
 
-from sm12x_plugin.common.capability import Capability
+from sm12x_plugin.core.capability import Capability
 from sm12x_plugin.engines.vllm import compat
 
 

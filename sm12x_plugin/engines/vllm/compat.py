@@ -2,7 +2,7 @@
 
 from typing import Any
 
-from sm12x_plugin.engines.contract import Engine, Name, names_in
+from sm12x_plugin.engines.contract import Engine, Name, names_in, once_a_process
 
 TESTED = ("0.31.0", "0.32.0", "0.33.0", "0.34.0", "0.35.0", "0.36.0")
 
@@ -118,3 +118,7 @@ ENGINE = Engine("vLLM", "vllm", TESTED, BASICS | _ARGUMENTS | COMPILER | MEMORY 
 
 def __getattr__(name: str) -> Any:
     return ENGINE.load(name)
+
+
+# vLLM configures only the loggers under its own name.
+log_once = once_a_process("vllm.sm12x_plugin")

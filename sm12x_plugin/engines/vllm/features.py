@@ -2,31 +2,22 @@
 
 import logging
 
-from sm12x_plugin.common import settings
+from sm12x_plugin.core import settings
 from sm12x_plugin.engines import toolkit
-from sm12x_plugin.engines.vllm import (
-    compat,
-    compiler,
-    gates,
-    memory,
-    mx,
-    selection,
-    switch,
-    weight_cache,
-)
-from sm12x_plugin.engines.vllm.log import log_once
+from sm12x_plugin.engines.vllm import compat, config_rules, enable, gates, selection
+from sm12x_plugin.engines.vllm.compat import log_once
 
 _ON_CUDA = (
     selection.EXPERTS,
     selection.LINEAR,
-    mx.MXFP4,
-    mx.MXFP8,
+    selection.MXFP4,
+    selection.MXFP8,
     *gates.FEATURES,
-    compiler.FEATURE,
-    memory.FEATURE,
-    weight_cache.FEATURE,
+    config_rules.TOOLKIT,
+    config_rules.CONTEXT,
+    config_rules.WEIGHT_CACHE,
 )
-ALL = (switch.FLAG, switch.SETTINGS, *_ON_CUDA)
+ALL = (enable.FLAG, enable.SETTINGS, *_ON_CUDA)
 
 
 def install() -> None:
@@ -36,8 +27,8 @@ def install() -> None:
         return
     if settings.is_on(settings.PLUGIN):
         toolkit.use_wheels()
-    switch.installer.install(switch.FLAG, always=True)
-    switch.installer.install(switch.SETTINGS, always=True)
+    enable.installer.install(enable.FLAG, always=True)
+    enable.installer.install(enable.SETTINGS, always=True)
     if compat.current_platform.is_cuda():
         for feature in _ON_CUDA:
-            switch.installer.install(feature)
+            enable.installer.install(feature)

@@ -4,11 +4,11 @@ from collections.abc import Iterator
 
 from packaging.version import Version
 
-from sm12x_plugin.checkpoint.formats import MX_FORMATS, Format
 from sm12x_plugin.checkpoint.model import Experts
-from sm12x_plugin.common.capability import is_sm12x
+from sm12x_plugin.checkpoint.quantization import MX_FORMATS, Format
+from sm12x_plugin.core.capability import is_sm12x
 from sm12x_plugin.engines import toolkit
-from sm12x_plugin.engines.vllm import compat, features, gates, mx, selection, stock
+from sm12x_plugin.engines.vllm import compat, features, gates, selection, stock
 from sm12x_plugin.engines.vllm.stock import Stock
 from sm12x_plugin.policy import ops
 from sm12x_plugin.policy.deployment import NONE, OURS, UNQUANTIZED, Deployment, Pick, Setting, Trap
@@ -109,7 +109,10 @@ def _experts(deployment: Deployment, experts: Experts) -> Pick:
                 deployment.capability, triton, deployment.options
             )
         problem = (
-            problem or (mx.MXFP4 if experts.scheme.format is Format.MXFP4 else mx.MXFP8).why_off()
+            problem
+            or (
+                selection.MXFP4 if experts.scheme.format is Format.MXFP4 else selection.MXFP8
+            ).why_off()
         )
     else:
         problem = problem or selection.EXPERTS.why_off()

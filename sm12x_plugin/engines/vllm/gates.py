@@ -5,12 +5,11 @@ import logging
 from collections.abc import Callable
 from typing import Any
 
-from sm12x_plugin.common.capability import is_sm12x
+from sm12x_plugin.core.capability import is_sm12x
 from sm12x_plugin.engines import source
-from sm12x_plugin.engines.feature import Feature
-from sm12x_plugin.engines.hooks import Hook
+from sm12x_plugin.engines.feature import Feature, Hook
 from sm12x_plugin.engines.vllm import card, compat
-from sm12x_plugin.engines.vllm.log import log_once
+from sm12x_plugin.engines.vllm.compat import log_once
 from sm12x_plugin.policy import gates
 
 _BMM_PARAMETERS = ("A", "B", "A_scale", "B_scale", "dtype", "out", "backend")

@@ -4,19 +4,18 @@ from typing import Any
 
 import torch
 
-from sm12x_plugin.common.arguments import ACTIVATION_DTYPES
-from sm12x_plugin.common.library import custom_op
-from sm12x_plugin.common.scales import UE8M0_DTYPES, scale_values
-from sm12x_plugin.engines.linear import try_linear
-from sm12x_plugin.engines.trust import Trust
+from sm12x_plugin.engines.dispatch import Trust, try_linear
 from sm12x_plugin.engines.vllm import compat
 from sm12x_plugin.engines.vllm.card import own_capability
-from sm12x_plugin.engines.vllm.log import log_once
-from sm12x_plugin.engines.vllm.support import is_plain_fp8
-from sm12x_plugin.engines.vllm.switch import current_options
-from sm12x_plugin.linear.call import Call
+from sm12x_plugin.engines.vllm.compat import log_once
+from sm12x_plugin.engines.vllm.enable import current_options
+from sm12x_plugin.engines.vllm.layers import is_plain_fp8
+from sm12x_plugin.linear.args import LinearArgs
 from sm12x_plugin.policy import gates, ops
 from sm12x_plugin.policy.rivals import Rival
+from sm12x_plugin.runtime.arguments import ACTIVATION_DTYPES
+from sm12x_plugin.runtime.dtypes import UE8M0_DTYPES, scale_values
+from sm12x_plugin.runtime.op import custom_op
 
 trust = Trust(
     log_once, ours="Sm12xLinearKernel", theirs="vLLM's own kernel", options=current_options
@@ -71,7 +70,7 @@ class Sm12xLinearKernel(compat.Fp8BlockLinearKernel):
     def _check(self, weight: torch.Tensor, scale: torch.Tensor) -> None:
         """Now, because vLLM's warm-up may never give this layer a small batch."""
         x, x_scale = weight.new_zeros(1, weight.shape[1]), scale.new_ones(1, scale.shape[1])
-        call = Call(x, weight, scale, (self.block[0], self.block[1]), x_scale)
+        call = LinearArgs(x, weight, scale, (self.block[0], self.block[1]), x_scale)
         try_linear(trust, call, self.config.out_dtype, _CUTLASS if self.cutlass else _TRITON)
 
     def apply_block_scaled_mm(
@@ -123,7 +122,7 @@ def _block_linear(
     has_cutlass: bool,
 ) -> torch.Tensor:
     """One op for both kernels, as vLLM compiles one graph for every batch size."""
-    call = Call(x, weight, weight_scale, (block[0], block[1]), x_scale)
+    call = LinearArgs(x, weight, weight_scale, (block[0], block[1]), x_scale)
     if (out := try_linear(trust, call, dtype, _CUTLASS if has_cutlass else _TRITON)) is not None:
         return out
     if has_cutlass:

@@ -8,15 +8,15 @@ from typing import Any, ClassVar
 
 import torch
 
-from sm12x_plugin.common.library import custom_op
-from sm12x_plugin.common.scales import PACKED_UE8M0, scale_values
-from sm12x_plugin.engines.linear import try_linear
+from sm12x_plugin.engines.dispatch import try_linear
 from sm12x_plugin.engines.vllm import compat
+from sm12x_plugin.engines.vllm.compat import log_once
+from sm12x_plugin.engines.vllm.layers import has_ue8m0_scales
 from sm12x_plugin.engines.vllm.linear import accepts, scale_name, trust
-from sm12x_plugin.engines.vllm.log import log_once
-from sm12x_plugin.engines.vllm.support import has_ue8m0_scales
-from sm12x_plugin.linear.call import Call
+from sm12x_plugin.linear.args import LinearArgs
 from sm12x_plugin.policy.rivals import Rival
+from sm12x_plugin.runtime.dtypes import PACKED_UE8M0, scale_values
+from sm12x_plugin.runtime.op import custom_op
 
 _BLOCK = (128, 128)
 _DEEP_GEMM = Rival("vllm", "deep_gemm")
@@ -70,7 +70,7 @@ def suits(config: Any) -> bool:
 def _try_ours(x: torch.Tensor, weight: torch.Tensor, scale: torch.Tensor) -> torch.Tensor | None:
     if scale.dtype == PACKED_UE8M0:
         scale = scale[:: _BLOCK[0]]  # DeepGEMM repeats a block's scale for each of its rows.
-    return try_linear(trust, Call(x, weight, scale, _BLOCK), x.dtype, _DEEP_GEMM)
+    return try_linear(trust, LinearArgs(x, weight, scale, _BLOCK), x.dtype, _DEEP_GEMM)
 
 
 def _linear(x: torch.Tensor, weight: torch.Tensor, scale: torch.Tensor) -> torch.Tensor:

@@ -6,9 +6,9 @@ choices. The tests hold it to the real selection, for each format and capability
 
 import os
 
-from sm12x_plugin.checkpoint.formats import FP8_FORMATS, Format, Scheme, targets_layer
 from sm12x_plugin.checkpoint.model import Experts, Model
-from sm12x_plugin.common.capability import has_fp8, is_sm12x
+from sm12x_plugin.checkpoint.quantization import FP8_FORMATS, Format, Scheme, targets_layer
+from sm12x_plugin.core.capability import has_fp8, is_sm12x
 from sm12x_plugin.engines import source
 from sm12x_plugin.engines.vllm.compat import ENGINE, LAYERS, LINEAR_KERNELS
 from sm12x_plugin.policy.deployment import NONE, UNKNOWN, UNQUANTIZED, Deployment

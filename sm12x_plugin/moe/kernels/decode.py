@@ -8,8 +8,8 @@ product. That gives a split along K, or the sum over a token's routes, inside on
 import triton
 import triton.language as tl
 
-from sm12x_plugin.common.overlap import await_previous, release_next
-from sm12x_plugin.common.product import Operand, tile_product
+from sm12x_plugin.kernels.matmul import Operand, tile_product
+from sm12x_plugin.kernels.pdl import await_previous, release_next
 from sm12x_plugin.moe.kernels.activation import gated_activation
 from sm12x_plugin.moe.kernels.routing import ROUTING_TENSORS, local_expert
 
@@ -159,7 +159,7 @@ def decode_down_kernel(
         Operand(a + a_row * INNER, tl.arange(0, BLOCK_M) < TOP_K, a_scales + a_row * GROUPS),
         Operand(w_rows, live, scales, w_scale_stride_k),
         INNER, GROUP, BLOCK_K, UNROLL, STAGES, SCALED_MMA,
-        WEIGHTS_FIRST=True, AWAIT=PDL, EARLY=EARLY, BRIEF=True,
+        WEIGHTS_FIRST=True, PDL_WAIT=PDL, EARLY=EARLY, PREFETCH_SCALES=True,
     )  # fmt: skip
     # Rounded as the prefill path must round it, so that both give the same numbers.
     weighted = (_diagonal(product, slot) * weight).to(out.dtype.element_ty).to(tl.float32)

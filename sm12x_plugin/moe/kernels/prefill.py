@@ -3,9 +3,9 @@
 import triton
 import triton.language as tl
 
-from sm12x_plugin.common.overlap import await_previous, release_next
-from sm12x_plugin.common.product import Operand, tile_product, twin_products
-from sm12x_plugin.common.tiles import load_scale
+from sm12x_plugin.kernels.loads import load_scale
+from sm12x_plugin.kernels.matmul import Operand, tile_product, twin_products
+from sm12x_plugin.kernels.pdl import await_previous, release_next
 from sm12x_plugin.moe.kernels.activation import gated_activation
 
 
@@ -146,7 +146,7 @@ def prefill_down_kernel(
     slab_start: tl.tensor,
     slab_width: tl.tensor,
     strips: tl.tensor,
-    SWEPT: tl.constexpr,
+    FLATTENED: tl.constexpr,
     BAND: tl.constexpr,
     BLOCK_E: tl.constexpr,
     WEIGHTS_FIRST: tl.constexpr,
@@ -171,7 +171,7 @@ def prefill_down_kernel(
     """
     GROUPS: tl.constexpr = 1 if GROUP is None else (INNER + GROUP - 1) // GROUP
     ONE_SCALE: tl.constexpr = SCALE_ROWS % BLOCK_N == 0
-    TWINS: tl.constexpr = BLOCK_M > 64 and GROUP == BLOCK_K and ONE_SCALE and not SWEPT
+    TWINS: tl.constexpr = BLOCK_M > 64 and GROUP == BLOCK_K and ONE_SCALE and not FLATTENED
     WIDTH: tl.constexpr = BLOCK_N // 2 if TWINS else BLOCK_N
     release_next(PDL)
     await_previous(PDL)
@@ -192,8 +192,8 @@ def prefill_down_kernel(
     w_scales += expert * w_scale_stride_e
     out += route[:, None] * slab_width - slab_start
     blocks = tl.cdiv(tl.minimum(slab_width, HIDDEN - slab_start), BLOCK_N)
-    first_block = strip * blocks // strips if SWEPT else strip
-    sweep = (strip + 1) * blocks // strips - first_block if SWEPT else 1
+    first_block = strip * blocks // strips if FLATTENED else strip
+    sweep = (strip + 1) * blocks // strips - first_block if FLATTENED else 1
     for step in tl.range(sweep, flatten=True, num_stages=STAGES):
         first = slab_start + (first_block + step) * BLOCK_N
         row = first + tl.arange(0, WIDTH)
@@ -215,6 +215,15 @@ def prefill_down_kernel(
             tl.store(out + WIDTH + row[None, :], twin_product * weight[:, None], mask)
         else:
             product = tile_product(
-                h, w2, INNER, GROUP, BLOCK_K, UNROLL, STAGES, SCALED_MMA, WEIGHTS_FIRST, SWEPT=SWEPT
+                h,
+                w2,
+                INNER,
+                GROUP,
+                BLOCK_K,
+                UNROLL,
+                STAGES,
+                SCALED_MMA,
+                WEIGHTS_FIRST,
+                FLATTENED=FLATTENED,
             )
         tl.store(out + row[None, :], product * weight[:, None], live[:, None] & inside[None, :])

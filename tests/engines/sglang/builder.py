@@ -7,7 +7,7 @@ import torch
 
 from tests.engines.meta_device import rank_0_on_meta
 from tests.engines.whole_model import Built, Kernel, in_a_fork, weight_bytes
-from tests.layers_on_meta import dense_rejection, experts_rejection
+from tests.support.layers_on_meta import dense_rejection, experts_rejection
 
 _SETTINGS = ("mem_fraction_static", "dsa_prefill_backend", "dsa_decode_backend", "kv_cache_dtype")
 # By MoE runner: what the hidden size and a rank's width must be multiples of, from its source.

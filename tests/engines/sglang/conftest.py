@@ -46,7 +46,7 @@ def child_environment():
 def scheduler(tmp_path_factory):
     """This process as a scheduler is when it builds its model, with the plugin not enabled."""
     from tests.formats import write_format
-    from tests.sglang_launches import become_scheduler
+    from tests.support.sglang_launches import become_scheduler
 
     become_scheduler(write_format(tmp_path_factory.mktemp("model"), "block"))
 
@@ -85,7 +85,7 @@ def stock(scheduler, monkeypatch):
 @pytest.fixture
 def log(caplog):
     """A function that returns the plugin's lines so far."""
-    from sm12x_plugin.engines.sglang.log import log_once
+    from sm12x_plugin.engines.sglang.compat import log_once
 
     log_once.cache_clear()
     caplog.set_level(logging.INFO, "sglang.sm12x_plugin")

@@ -17,7 +17,7 @@ def child(server_args):
     from sglang.srt.layers.moe.moe_runner.triton_utils.fused_moe import fused_experts_impl
     from sglang.srt.runtime_context import publish
 
-    from sm12x_plugin.moe.layer import Shape
+    from sm12x_plugin.moe.args import Shape
     from sm12x_plugin.moe.reference import reference_moe
 
     with mock.patch.dict(os.environ):  # The tests' own set-up clears the plugin's variables.

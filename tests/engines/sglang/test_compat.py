@@ -1,11 +1,11 @@
 """The installed SGLang, against what the plugin relies on."""
 
 from sm12x_plugin.engines.sglang import compat, features
-from sm12x_plugin.engines.sglang.registry import installer
+from sm12x_plugin.engines.sglang.enable import installer
 from tests.engines import contracts
 from tests.engines.sglang.conftest import on_card
 from tests.formats import write_format
-from tests.sglang_launches import become_scheduler
+from tests.support.sglang_launches import become_scheduler
 
 
 def test_every_feature_is_on_and_every_name_loads(scheduler):

@@ -7,7 +7,7 @@ import sys
 import pytest
 
 from tests.formats import write_format
-from tests.tiers import tiered
+from tests.support.tiers import tiered
 
 
 @pytest.mark.parametrize("command", tiered(["serve", "launch_server"], [], ["serve"]))

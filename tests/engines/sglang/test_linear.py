@@ -10,17 +10,17 @@ import pytest
 import torch
 
 from sm12x_plugin.cli import main
-from sm12x_plugin.common.scales import FP8
 from sm12x_plugin.engines.sglang import linear as adapter
-from sm12x_plugin.engines.sglang.launcher import Launch
-from sm12x_plugin.engines.sglang.standalone import resolve
+from sm12x_plugin.engines.sglang.baselines import resolve
+from sm12x_plugin.engines.sglang.server_args import ServerArgsView
 from sm12x_plugin.linear import selfcheck
-from sm12x_plugin.linear.call import Shape
+from sm12x_plugin.linear.args import Shape
 from sm12x_plugin.linear.reference import reference_linear
 from sm12x_plugin.policy.ops import Options
+from sm12x_plugin.runtime.dtypes import FP8
 from tests.formats import CHANGES, write_format
 from tests.layers import assert_rows_match
-from tests.linears import exact_call
+from tests.support.linears import exact_call
 
 OURS = "sm12x_block_fp8_linear"
 CUTLASS = "cutlass_w8a8_block_fp8_linear_with_fallback"
@@ -124,7 +124,7 @@ def test_doctor_predicts_the_dispatch(fp8_utils, monkeypatch, tmp_path, capsys, 
 def test_deterministic_inference_keeps_wo_a_off_our_kernel(scheduler, tmp_path):
     with mock.patch.dict(os.environ):  # SGLang sets its variables as it resolves.
         server_args = resolve(write_format(tmp_path, "block"))
-    launch = Launch(server_args, Options(force=False))
+    launch = ServerArgsView(server_args, Options(force=False))
     assert launch.plugin_serves_wo_a()
     launch.resolved = SimpleNamespace(enable_deterministic_inference=True)
     assert not launch.plugin_serves_wo_a()

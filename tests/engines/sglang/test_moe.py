@@ -7,23 +7,23 @@ import pytest
 import torch
 import torch.nn.functional as F
 
+from sm12x_plugin.engines.sglang import baselines, selection
 from sm12x_plugin.engines.sglang import moe as adapter
-from sm12x_plugin.engines.sglang import selection, standalone
 from sm12x_plugin.moe import selfcheck
-from sm12x_plugin.moe.execute import execute
-from sm12x_plugin.moe.layer import SILU_THEN_CLAMP, Activation, Shape
+from sm12x_plugin.moe.args import SILU_THEN_CLAMP, Activation, Shape
+from sm12x_plugin.moe.op import execute
 from sm12x_plugin.moe.reference import _activate, reference_moe
 from sm12x_plugin.moe.synthetic import SCHEMES
 from tests.engines.sglang.conftest import ReachedStockError
 from tests.layers import assert_rows_match, exact_case, mean_relative_error, worst_row_error
-from tests.tiers import tiered
+from tests.support.tiers import tiered
 
 SHAPE = Shape(4, 2, 128, 32)
 
 
 @pytest.fixture
 def run(stock):
-    from tests.sglang_layers import runner_for
+    from tests.support.sglang_layers import runner_for
 
     def through_the_runner(layer, batch, **changes):
         runner = runner_for(layer, batch.topk_ids.shape[1], **changes)
@@ -59,7 +59,7 @@ def test_each_scheme(enabled, run, log, scheme):
 
 @pytest.mark.parametrize("inplace", [True, False])
 def test_in_place_or_not(enabled, stock, inplace):
-    from tests.sglang_layers import runner_for
+    from tests.support.sglang_layers import runner_for
 
     layer, batch = exact_case(SHAPE, "block", 3)
     before, expected = batch.x.clone(), reference_moe(layer, batch)
@@ -155,12 +155,12 @@ def test_the_reference_clamps_as_sglangs_own_formulas_do(stock):
 
 @pytest.mark.newest
 def test_ranks_whose_shards_split_a_block_sum_to_the_whole_layer(enabled, stock, log):
-    from tests.sglang_layers import load
+    from tests.support.sglang_layers import load
 
     whole, batch = exact_case(Shape(4, 2, 128, 384), "block", 3)
     ranks = [load(whole, "block", rank=rank, ranks=2) for rank in range(2)]
     assert ranks[0].w13_weight_scale_inv.shape == (4, 6, 1)
-    output = sum(standalone.forward(module, batch) for module in ranks)
+    output = sum(baselines.forward(module, batch) for module in ranks)
     # Each rank quantizes its activations in groups of 64, and the whole layer in groups of 128.
     assert mean_relative_error(output, reference_moe(whole, batch)) < 0.04
     assert ["I=192" in line and "self-check passed" in line for line in log()] == [True]

@@ -6,10 +6,10 @@ from types import SimpleNamespace
 import pytest
 import torch
 
-from sm12x_plugin.engines.sglang import compat, worker
-from sm12x_plugin.engines.sglang.standalone import forward
+from sm12x_plugin.engines.sglang import card, compat
+from sm12x_plugin.engines.sglang.baselines import forward
 from sm12x_plugin.moe import selfcheck
-from sm12x_plugin.moe.layer import Activation, Shape
+from sm12x_plugin.moe.args import Activation, Shape
 from sm12x_plugin.moe.reference import reference_moe
 from tests.layers import assert_rows_match, exact_case
 
@@ -18,7 +18,7 @@ FORMATS = {"v4-flash": "mxfp4", "mxfp8": "mxfp8"}
 
 @pytest.fixture
 def layers(enabled, stock):
-    from tests import sglang_layers
+    from tests.support import sglang_layers
 
     return sglang_layers
 
@@ -64,7 +64,7 @@ def test_sglangs_kernel_never_gets_weights_that_it_cannot_read(layers, monkeypat
     whole, batch = case()
     layer = layers.load(whole, "v4-flash")
     with monkeypatch.context() as patch:
-        patch.setattr(worker, "determinism_problem", lambda: "deterministic inference is on")
+        patch.setattr(card, "determinism_problem", lambda: "deterministic inference is on")
         with pytest.raises(RuntimeError, match=r"deterministic inference is on.*SM12X_OPS=linear"):
             forward(layer, batch)
     monkeypatch.setattr(selfcheck, "execute", lambda layer, batch, out, plan: out.zero_())

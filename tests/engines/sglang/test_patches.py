@@ -6,7 +6,7 @@ import torch
 from tests.engines.processes import patched_copy, patches_for
 from tests.engines.sglang.conftest import on_card
 from tests.formats import write_format, write_wo_a
-from tests.sglang_launches import WO_A, Launch, launch_each
+from tests.support.sglang_launches import WO_A, Launch, launch_each
 
 PATCHES = patches_for("sglang")
 

@@ -4,10 +4,10 @@ import re
 
 import pytest
 
-from tests import real_sizes
 from tests.engines.sglang.conftest import on_card
 from tests.engines.whole_model import MEMORY
-from tests.sglang_launches import Launch, launch_each
+from tests.support import real_sizes
+from tests.support.sglang_launches import Launch, launch_each
 
 OURS = "flashinfer_sparse_mla"
 CASES = {

@@ -9,10 +9,10 @@ import torch
 
 from sm12x_plugin.cli import main
 from sm12x_plugin.engines.sglang import forecast
-from tests.checkpoints import write_config
 from tests.engines.sglang.conftest import on_card
 from tests.formats import write_format, write_wo_a
-from tests.sglang_launches import WO_A, Launch, launch_each
+from tests.support.checkpoints import write_config
+from tests.support.sglang_launches import WO_A, Launch, launch_each
 
 ON = "--plugin sm12x"
 MACHINES = {

@@ -9,7 +9,7 @@ import torch
 from tests.engines.meta_device import rank_0_on_meta
 from tests.engines.vllm.gate_probe import fake_torch_card, without_humming_setup
 from tests.engines.whole_model import Built, Kernel, in_a_fork, weight_bytes
-from tests.layers_on_meta import dense_rejection, experts_rejection
+from tests.support.layers_on_meta import dense_rejection, experts_rejection
 
 # By a part of the class's name: what N and K must be multiples of on sm_12x, from its source.
 _DENSE_SIDES = {

@@ -67,13 +67,13 @@ def _fresh_plugin(monkeypatch):
     """The plugin as its entry point leaves it: installed, and not enabled."""
     from vllm.plugins import load_general_plugins
 
-    from sm12x_plugin.engines.vllm import switch
-    from sm12x_plugin.engines.vllm.log import log_once
+    from sm12x_plugin.engines.vllm import enable
+    from sm12x_plugin.engines.vllm.compat import log_once
 
     monkeypatch.setenv("SM12X_PLUGIN", "0")
     load_general_plugins()
     log_once.cache_clear()
-    monkeypatch.setattr(switch, "_carried", None)
+    monkeypatch.setattr(enable, "_carried", None)
 
 
 @pytest.fixture
@@ -87,9 +87,9 @@ def worker(enabled, monkeypatch):
     import torch
     from vllm.v1.worker import workspace
 
-    from sm12x_plugin.engines.vllm import experts
+    from sm12x_plugin.engines.vllm import moe
 
-    monkeypatch.setattr(experts.trust, "checked", {})
+    monkeypatch.setattr(moe.trust, "checked", {})
     monkeypatch.setattr(torch.accelerator, "empty_cache", lambda: None)
     workspace.init_workspace_manager(torch.device("cpu"))
     yield

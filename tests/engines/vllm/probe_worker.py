@@ -4,7 +4,7 @@ import os
 import time
 from pathlib import Path
 
-from tests.vllm_layers import chosen
+from tests.support.vllm_layers import chosen
 
 
 class ProbeWorker:

@@ -16,7 +16,7 @@ def survey(folders, settings=(False, True)):
     from vllm.config import set_current_vllm_config
     from vllm.distributed import parallel_state
 
-    from sm12x_plugin.engines.vllm.standalone import config_of
+    from sm12x_plugin.engines.vllm.baselines import config_of
 
     fake_torch_card()
     parallel_state._TP = SimpleNamespace(rank_in_group=0, world_size=1)
@@ -40,7 +40,7 @@ def survey_without_the_plugin(folders):
 
 def survey_of_an_untested_release(folders):
     """The installed one, under the number of a bug-fix release. Also returns the warnings."""
-    from sm12x_plugin.engines.vllm.switch import installer
+    from sm12x_plugin.engines.vllm.enable import installer
 
     real, lines = metadata.version, []
     later = f"{real('vllm').rpartition('.')[0]}.99"

@@ -14,12 +14,11 @@ from vllm.engine.arg_utils import AsyncEngineArgs, EngineArgs
 from vllm.utils.argparse_utils import FlexibleArgumentParser
 
 from sm12x_plugin import __version__
-from sm12x_plugin.engines.feature import Feature
-from sm12x_plugin.engines.hooks import Hook
-from sm12x_plugin.engines.vllm import compat, register, switch
-from tests.checkpoints import write_config
+from sm12x_plugin.engines.feature import Feature, Hook
+from sm12x_plugin.engines.vllm import compat, enable, register
 from tests.engines.vllm.conftest import CARDS
-from tests.vllm_layers import chosen
+from tests.support.checkpoints import write_config
+from tests.support.vllm_layers import chosen
 
 
 @pytest.fixture(scope="module")
@@ -104,7 +103,7 @@ def test_a_plugin_flag_of_someone_elses_is_left_alone(log):
 def test_a_feature_that_is_off_is_reported_once_the_plugin_is_enabled(configure, monkeypatch, log):
     gone = Hook("vllm.platforms.gone:function", (), print, "")
     lost = Feature(compat.ENGINE, "something", (gone,))
-    monkeypatch.setattr(switch.installer, "features", [lost])
+    monkeypatch.setattr(enable.installer, "features", [lost])
     configure()
     assert log() == []
     configure("--plugin", "sm12x")

@@ -9,7 +9,7 @@ from sm12x_plugin.engines.vllm import stock
 from tests.engines.vllm.conftest import on_card
 from tests.engines.vllm.survey import survey
 from tests.formats import CHANGES, write_format
-from tests.tiers import tiered
+from tests.support.tiers import tiered
 
 # By the first of these that a class's name holds.
 FAMILIES = {

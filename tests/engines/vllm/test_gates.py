@@ -13,7 +13,7 @@ from sm12x_plugin.engines.vllm import gates
 from sm12x_plugin.policy import gates as table
 from tests.engines.vllm.conftest import on_card
 from tests.engines.vllm.gate_probe import probe
-from tests.tiers import tiered
+from tests.support.tiers import tiered
 
 TRTLLM, CUDNN = "FlashInferTrtllmNvFp4LinearKernel", "FlashInferCudnnNvFp4LinearKernel"
 FBGEMM, MXFP4 = "FbgemmNvFp4LinearKernel", "FlashInferMxFp4LinearKernel"

@@ -9,16 +9,16 @@ from vllm.model_executor.layers.quantization.input_quant_fp8 import QuantFP8
 from vllm.model_executor.layers.quantization.utils import fp8_utils
 from vllm.model_executor.layers.quantization.utils.quant_utils import get_and_maybe_dequant_weights
 
-from sm12x_plugin.common.reference import dequantize
 from sm12x_plugin.engines.vllm import compat
 from sm12x_plugin.engines.vllm import linear as adapter
-from sm12x_plugin.engines.vllm.standalone import linear_kernel_of
+from sm12x_plugin.engines.vllm.baselines import linear_kernel_of
 from sm12x_plugin.linear import selfcheck
-from sm12x_plugin.linear.call import Shape
+from sm12x_plugin.linear.args import Shape
 from sm12x_plugin.linear.reference import reference_linear
+from sm12x_plugin.verify.reference import dequantize
 from tests.layers import assert_rows_match
-from tests.linears import as_deep_gemm_packs, exact_call
-from tests.vllm_linears import load
+from tests.support.linears import as_deep_gemm_packs, exact_call
+from tests.support.vllm_linears import load
 
 SHAPE = Shape(128, 256)
 OURS = adapter.Sm12xLinearKernel

@@ -12,17 +12,16 @@ from vllm.model_executor.layers.quantization.inc.schemes.inc_mxfp4_moe import IN
 from vllm.model_executor.layers.quantization.mxfp4 import Mxfp4MoEMethod
 from vllm.model_executor.layers.quantization.utils.quant_utils import kMxfp8Dynamic
 
-from sm12x_plugin.engines.vllm import experts as adapter
-from sm12x_plugin.engines.vllm.standalone import experts_of, forward
-from sm12x_plugin.engines.vllm.switch import current_options
+from sm12x_plugin.engines.vllm import moe as adapter
+from sm12x_plugin.engines.vllm.baselines import experts_of, forward
+from sm12x_plugin.engines.vllm.enable import current_options
 from sm12x_plugin.moe import selfcheck
-from sm12x_plugin.moe.execute import execute
-from sm12x_plugin.moe.layer import Activation, Shape
+from sm12x_plugin.moe.args import Activation, Shape
+from sm12x_plugin.moe.op import execute
 from sm12x_plugin.moe.reference import reference_moe
 from sm12x_plugin.policy.ops import Options
 from tests.layers import assert_rows_match, exact_case, worst_row_error
-from tests.vllm_layers import moe_config, some_config
-from tests.vllm_loading import load
+from tests.support.vllm_layers import load, moe_config, some_config
 
 pytestmark = pytest.mark.usefixtures("worker")
 

@@ -10,9 +10,9 @@ from vllm.model_executor.layers.fused_moe.activation import ApplyMoEActivationCo
 from vllm.model_executor.layers.quantization.utils import quant_utils as keys
 from vllm.platforms import current_platform
 
-from sm12x_plugin.engines.vllm import ranks, support
+from sm12x_plugin.engines.vllm import layers
 from tests.engines.vllm.conftest import CARDS
-from tests.vllm_layers import KEYS, chosen
+from tests.support.vllm_layers import KEYS, chosen
 
 OURS = "Sm12xExperts"
 
@@ -122,9 +122,9 @@ def test_an_activation_parameter_from_a_later_vllm_is_declined():
     later = dataclasses.make_dataclass(
         "Later", [("gamma", float, 1.0)], bases=(ApplyMoEActivationConfig,), frozen=True
     )
-    assert support.activation_of(MoEActivation.SILU, later()).name == "silu"
+    assert layers.activation_of(MoEActivation.SILU, later()).name == "silu"
     with pytest.raises(ValueError, match="gamma"):
-        support.activation_of(MoEActivation.SILU, later(gamma=2.0))
+        layers.activation_of(MoEActivation.SILU, later(gamma=2.0))
 
 
 @pytest.fixture
@@ -139,9 +139,9 @@ def peer(monkeypatch):
     monkeypatch.setattr(parallel_state, "model_parallel_is_initialized", lambda: True)
     monkeypatch.setattr(parallel_state, "get_ep_group", lambda: group)
     monkeypatch.setattr(torch.distributed, "all_gather_object", gather)
-    ranks._compare.cache_clear()
+    layers._compare.cache_clear()
     yield differences
-    ranks._compare.cache_clear()
+    layers._compare.cache_clear()
 
 
 @pytest.mark.parametrize(

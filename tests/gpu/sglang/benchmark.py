@@ -14,19 +14,19 @@ from pathlib import Path
 
 import torch
 
-from sm12x_plugin.measure.timing import microseconds
+from sm12x_plugin.bench.card import microseconds
 from sm12x_plugin.moe.synthetic import normal_batch
 from tests.engines.processes import plugin
 from tests.formats import write_format
 from tests.layers import mean_relative_error, normal_case, seeded
-from tests.models import MODELS
-from tests.sglang_launches import become_scheduler
+from tests.support.models import MODELS
+from tests.support.sglang_launches import become_scheduler
 
 HEADLINE = ["deepseek-v3-shared-expert", "deepseek-v4-flash-tp4", "minimax-m2.5-tp4", "qwen3.5-35b"]
 
 
 def compare(name, sizes):
-    from tests.sglang_layers import runner_for
+    from tests.support.sglang_layers import runner_for
 
     shape, generator = MODELS[name].shape, seeded()
     layer, _ = normal_case(shape, "block", 1)

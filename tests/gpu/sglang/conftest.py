@@ -1,7 +1,7 @@
 import pytest
 
 from tests.formats import write_format
-from tests.sglang_launches import become_scheduler
+from tests.support.sglang_launches import become_scheduler
 
 
 @pytest.fixture(scope="session")

@@ -5,16 +5,16 @@ import dataclasses
 import pytest
 import torch
 
-from sm12x_plugin.common.scales import FP8
 from sm12x_plugin.engines.sglang import linear, moe
-from sm12x_plugin.linear import call as dense
+from sm12x_plugin.linear import args as dense
 from sm12x_plugin.linear.reference import reference_linear
-from sm12x_plugin.moe.layer import SILU_THEN_CLAMP, Activation, Shape
+from sm12x_plugin.moe.args import SILU_THEN_CLAMP, Activation, Shape
 from sm12x_plugin.moe.reference import reference_moe
 from sm12x_plugin.moe.synthetic import SCHEMES
+from sm12x_plugin.runtime.dtypes import FP8
 from tests.engines.processes import plugin
 from tests.layers import assert_rows_match, exact_case, mean_relative_error, normal_case
-from tests.linears import exact_call, normal_call
+from tests.support.linears import exact_call, normal_call
 
 pytestmark = pytest.mark.usefixtures("enabled")
 
@@ -33,7 +33,7 @@ MEANINGS = {
 
 
 def runner(layer, **config):
-    from tests.sglang_layers import runner_for
+    from tests.support.sglang_layers import runner_for
 
     return runner_for(layer, SHAPE.top_k, **config)
 
@@ -86,8 +86,8 @@ def test_agrees_with_sglangs_triton_kernel(scheme, config, monkeypatch):
 def test_two_ranks_of_mx_experts_through_the_loader(name, scheme, monkeypatch):
     from sglang.srt.layers.quantization.fp8 import Fp8Config
 
-    from sm12x_plugin.engines.sglang.standalone import forward
-    from tests.sglang_layers import load
+    from sm12x_plugin.engines.sglang.baselines import forward
+    from tests.support.sglang_layers import load
 
     # SGLang refuses a whole MXFP8 model below 10.0, for its dense layers' sake.
     monkeypatch.setattr(Fp8Config, "get_min_capability", lambda self: 89)

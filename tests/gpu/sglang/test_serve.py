@@ -9,9 +9,9 @@ import re
 import shlex
 import sys
 
-from tests.checkpoints import write_checkpoint
 from tests.gpu import trained
 from tests.gpu.serving import NEW_TOKENS, Server, assert_servers_agree
+from tests.support.checkpoints import write_checkpoint
 
 
 class Sglang(Server):

@@ -15,12 +15,12 @@ import triton
 import vllm
 from vllm.v1.worker import workspace
 
+from sm12x_plugin.bench.card import microseconds
 from sm12x_plugin.engines.vllm import register
-from sm12x_plugin.measure.timing import microseconds
 from sm12x_plugin.moe.synthetic import SCHEMES
 from tests.layers import DEVICE, mean_relative_error, normal_batches, normal_case
-from tests.models import HEADLINE, MODELS
-from tests.vllm_layers import modular_kernel
+from tests.support.models import HEADLINE, MODELS
+from tests.support.vllm_layers import modular_kernel
 
 SIZES = [1, 4, 16, 64, 1024, 8192]
 REST = 0.2

@@ -14,7 +14,7 @@ import tempfile
 import time
 from pathlib import Path
 
-from tests.checkpoints import write_config
+from tests.support.checkpoints import write_config
 
 RANK_OF_V3 = dict(
     hidden_size=7168,

@@ -17,11 +17,11 @@ from vllm.model_executor.layers.quantization.utils import fp8_utils
 from vllm.utils.deep_gemm import fp8_gemm_nt
 
 from sm12x_plugin import fp8_linear
+from sm12x_plugin.bench.card import microseconds
 from sm12x_plugin.engines.vllm import linear as adapter
-from sm12x_plugin.measure.timing import microseconds
 from tests.layers import mean_relative_error
-from tests.linears import normal_call
-from tests.models import LINEARS
+from tests.support.linears import normal_call
+from tests.support.models import LINEARS
 
 BF16, BLOCK, COPIES = torch.bfloat16, [128, 128], 48
 

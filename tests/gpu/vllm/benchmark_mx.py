@@ -12,16 +12,15 @@ import statistics
 
 import torch
 
-from sm12x_plugin.engines.vllm.standalone import experts_of, forward
-from sm12x_plugin.measure.floor import bytes_per_second
-from sm12x_plugin.measure.timing import microseconds
+from sm12x_plugin.bench.card import microseconds
+from sm12x_plugin.bench.floor import bytes_per_second
+from sm12x_plugin.engines.vllm.baselines import experts_of, forward
 from sm12x_plugin.moe.reference import reference_moe
 from sm12x_plugin.moe.synthetic import normal_batch
 from tests.gpu.vllm.benchmark import REST, start
 from tests.layers import mean_relative_error, normal_batches, normal_case, seeded
-from tests.models import MODELS
-from tests.vllm_layers import modular_kernel
-from tests.vllm_loading import load
+from tests.support.models import MODELS
+from tests.support.vllm_layers import load, modular_kernel
 
 MXFP4 = [name for name, model in MODELS.items() if model.scheme == "mxfp4"]
 

@@ -15,11 +15,11 @@ import os
 from triton.runtime.errors import OutOfResources
 from vllm.model_executor.layers.fused_moe import override_config
 
-from sm12x_plugin.measure.timing import microseconds
+from sm12x_plugin.bench.card import microseconds
 from sm12x_plugin.moe.synthetic import SCHEMES
 from tests.gpu.vllm.benchmark import REST, SIZES, kernels_of, start
 from tests.layers import normal_batches
-from tests.models import MODELS
+from tests.support.models import MODELS
 
 FIELDS = "BLOCK_SIZE_M", "BLOCK_SIZE_N", "GROUP_SIZE_M", "num_warps", "num_stages"
 FINALISTS = 3

@@ -4,15 +4,14 @@ import pytest
 import torch
 from vllm.v1.worker import workspace
 
-from sm12x_plugin.engines.vllm import experts as adapter
-from sm12x_plugin.engines.vllm.standalone import experts_of, forward
+from sm12x_plugin.engines.vllm import moe as adapter
+from sm12x_plugin.engines.vllm.baselines import experts_of, forward
 from sm12x_plugin.moe import selfcheck
-from sm12x_plugin.moe.layer import Activation, Shape
+from sm12x_plugin.moe.args import Activation, Shape
 from sm12x_plugin.moe.reference import reference_moe
 from sm12x_plugin.moe.synthetic import SCHEMES
 from tests.layers import DEVICE, assert_rows_match, exact_case, mean_relative_error, normal_case
-from tests.vllm_layers import modular_kernel
-from tests.vllm_loading import load
+from tests.support.vllm_layers import load, modular_kernel
 
 SHAPE = Shape(32, 4, 1024, 256)
 

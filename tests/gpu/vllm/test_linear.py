@@ -8,16 +8,16 @@ from concurrent.futures import ProcessPoolExecutor
 import pytest
 import torch
 
-from sm12x_plugin.common.scales import scale_values
 from sm12x_plugin.engines.vllm import compat, register
 from sm12x_plugin.engines.vllm import linear as adapter
-from sm12x_plugin.engines.vllm.standalone import linear_kernel_of
+from sm12x_plugin.engines.vllm.baselines import linear_kernel_of
 from sm12x_plugin.linear import selfcheck
-from sm12x_plugin.linear.call import Shape
+from sm12x_plugin.linear.args import Shape
 from sm12x_plugin.linear.reference import reference_linear
+from sm12x_plugin.runtime.dtypes import scale_values
 from tests.layers import mean_relative_error
-from tests.linears import as_deep_gemm_packs, normal_call
-from tests.vllm_linears import load
+from tests.support.linears import as_deep_gemm_packs, normal_call
+from tests.support.vllm_linears import load
 
 SHAPE = Shape(2112, 7168)
 

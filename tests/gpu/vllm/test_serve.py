@@ -4,10 +4,10 @@ import contextlib
 import random
 import statistics
 
-from tests.checkpoints import VOCABULARY, write_checkpoint
 from tests.gpu.serving import NEW_TOKENS, assert_servers_agree, distance
 from tests.gpu.vllm.server import Vllm
-from tests.v4_checkpoint import V4_FLAGS, write_v4_checkpoint
+from tests.support.checkpoints import VOCABULARY, write_checkpoint
+from tests.support.v4_checkpoint import V4_FLAGS, write_v4_checkpoint
 
 ON = "--plugin", "sm12x"
 

@@ -1,0 +1,63 @@
+"""The card, as a command sees it: through a worker, so that no kernel can end the command."""
+
+import contextlib
+from collections.abc import Iterator, Sequence
+from dataclasses import replace
+from pathlib import Path
+from types import ModuleType
+
+from sm12x_plugin.bench import card, jobs
+from sm12x_plugin.bench.jobs import Point, Timed
+from sm12x_plugin.bench.worker import Failure, Worker
+from sm12x_plugin.core import tuning
+from sm12x_plugin.policy.layers import LinearLayer, ModelLayer
+from sm12x_plugin.runtime.device import Device, describe
+
+
+class NoCardError(RuntimeError):
+    pass
+
+
+def _find_card() -> card.Card | Failure:
+    reason = card.why_not_the_gpu()
+    return Failure(reason) if reason else card.describe()
+
+
+class GpuRunner:
+    def __init__(self, worker: Worker) -> None:
+        found = worker.call(_find_card)
+        if isinstance(found, Failure):
+            raise NoCardError(f"it needs a GPU with FP8 to time kernels on: {found.reason}")
+        self.worker, self.card = worker, found
+        self.untuned = describe(found.capability, found.sm_count, found.triton)
+        self.tuning_path: Path = tuning.path_for(found.capability, found.sm_count, found.triton)
+        self._too_slow: dict[tuple[str, str, type], Failure] = {}
+
+    def device(self, tuned: tuning.Tuning) -> Device:
+        return replace(self.untuned, tuning=tuned)
+
+    def time_peer(
+        self,
+        layer: ModelLayer,
+        engine: ModuleType,
+        backend: str,
+        points: Sequence[Point],
+        seconds: float,
+        lossless: bool = False,
+    ) -> Timed | Failure:
+        """A backend that has run out of time, as its JIT builds may, is not waited for again."""
+        if isinstance(layer, LinearLayer) and layer.groups > 1:
+            return Failure("its linear layer has no grouped form")
+        if failure := self._too_slow.get(key := (engine.PACKAGE, backend, type(layer))):
+            return failure
+        arguments = layer, engine.__name__, backend, points, lossless
+        result = self.worker.call(jobs.time_peer, *arguments, seconds=seconds)
+        if isinstance(result, Failure) and result.timed_out:
+            self._too_slow[key] = result
+        return result
+
+
+@contextlib.contextmanager
+def open_runner() -> Iterator[GpuRunner]:
+    with contextlib.closing(Worker(jobs.ENVIRONMENT)) as worker:
+        yield GpuRunner(worker)

@@ -1,0 +1,81 @@
+"""One layer's weights on the card, and inputs that find them in memory and not in L2."""
+
+import statistics
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import torch
+
+from sm12x_plugin.bench import card
+from sm12x_plugin.bench.floor import Work
+from sm12x_plugin.bench.ops import case_of
+from sm12x_plugin.policy.layers import ModelLayer
+from sm12x_plugin.runtime.launch import ceil_div
+from sm12x_plugin.verify.selfcheck import worst_row_error
+
+# A kernel, as a function of a batch for each copy of the weights.
+Kernel = Sequence[Callable[[Any], torch.Tensor]]
+
+_MOST_CALLS = 256
+
+
+class LayerBench:
+    def __init__(self, layer: ModelLayer) -> None:
+        self.case, self.device = case_of(layer), card.torch_device()
+        # This much is read between two reads of a weight.
+        self._cold_bytes = 2 * card.describe().l2_bytes
+        generator = torch.Generator(self.device).manual_seed(0)
+        copies = min(_MOST_CALLS, ceil_div(self._cold_bytes, self.case.weight_bytes))
+        self.copies = [self.case.weights(generator) for _ in range(copies)]
+        self._batches: dict[tuple[int, str], list[Any]] = {}
+        self._expected: dict[tuple[int, str], torch.Tensor] = {}
+
+    def batches(self, tokens: int, routing: str) -> list[Any]:
+        """The same for every kernel."""
+        if (tokens, routing) not in self._batches:
+            generator = torch.Generator(self.device).manual_seed(tokens)
+            source = self.case.batches(tokens, routing, generator)
+            batches: list[Any] = []
+            # Enough short calls that the graph's own launch is lost among them.
+            fewest, read = 32 if tokens <= 16 else 4, 0.0
+            while len(batches) < fewest or (read < self._cold_bytes and len(batches) < _MOST_CALLS):
+                batches.append(next(source))
+                read += self.case.weight_bytes_read(batches[-1])
+            self._batches[tokens, routing] = batches
+        return self._batches[tokens, routing]
+
+    def ours(self, plan: Any) -> Kernel:
+        def on(weights: Any) -> Callable[[Any], torch.Tensor]:
+            return lambda batch: self.case.run(weights, batch, plan)
+
+        return [on(weights) for weights in self.copies]
+
+    def error(self, kernel: Kernel, tokens: int, routing: str) -> float:
+        batch = self.batches(tokens, routing)[0]
+        if (tokens, routing) not in self._expected:
+            self._expected[tokens, routing] = self.case.reference(self.copies[0], batch)
+        expected = self._expected[tokens, routing]
+        return worst_row_error(kernel[0](batch).reshape(expected.shape), expected)
+
+    def microseconds(self, kernel: Kernel, tokens: int, routing: str, rest: float = 0) -> float:
+        batches = self.batches(tokens, routing)
+        calls = [(kernel[index % len(kernel)], batch) for index, batch in enumerate(batches)]
+        # An engine's layer may set itself up at its first call, which a graph cannot hold.
+        for run, batch in calls[1 : len(kernel)]:
+            run(batch)
+        return card.microseconds(lambda call: call[0](call[1]), calls, rest)
+
+    def work(self, tokens: int, routing: str) -> Work:
+        each = [self.case.work(batch) for batch in self.batches(tokens, routing)]
+        return Work(*map(statistics.fmean, zip(*each, strict=True)))
+
+
+_current: dict[ModelLayer, LayerBench] = {}
+
+
+def bench_for(layer: ModelLayer) -> LayerBench:
+    """Kept between a worker's calls. The card may have room for only one."""
+    if layer not in _current:
+        _current.clear()
+        _current[layer] = LayerBench(layer)
+    return _current[layer]

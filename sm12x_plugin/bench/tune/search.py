@@ -1,0 +1,154 @@
+"""Which plans to time, and which of them to keep.
+
+The planner's plans are near the best, so the search changes them one knob at a time, and then
+tries together the changes that helped. Each round covers every layer, to compile in parallel.
+"""
+
+import math
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass, replace
+from typing import Any, NamedTuple
+
+from sm12x_plugin.bench.ops import case_of
+from sm12x_plugin.core.tuning import Knobs
+from sm12x_plugin.policy.layers import ModelLayer
+from sm12x_plugin.runtime.device import Device
+from sm12x_plugin.runtime.schedules import from_knobs, knobs_of
+
+SIZES = (1, 4, 16, 64, 256, 1024, 4096)
+# A smaller gain may be noise.
+LEAST_GAIN = 1.03
+
+_DOUBLED = ("m", "n", "k", "warps", "groups", "sweep", "lanes", "parts")
+
+
+class Trial(NamedTuple):
+    layer: ModelLayer
+    tokens: int
+    plan: Any
+    # To time the same thing again.
+    repeat: int = 0
+
+
+# Takes a round's title and its trials. A trial that failed took infinitely long.
+Measure = Callable[[str, Sequence[Trial]], dict[Trial, float]]
+
+
+@dataclass
+class Contest:
+    """For one layer's batches of about one size."""
+
+    layer: ModelLayer
+    tokens: int
+    fewest_tokens: int
+    most_tokens: int
+    planned: Any
+    best: Any
+    # Of the best plan over the planner's. Infinite if only that failed, and 0 if all did.
+    gain: float = 0
+
+    def trial(self, plan: Any, repeat: int = 0) -> Trial:
+        return Trial(self.layer, self.tokens, plan, repeat)
+
+
+def search(layers: Sequence[ModelLayer], device: Device, measure: Measure) -> list[Contest]:
+    """`device` is untuned."""
+    contests = [contest for layer in layers for contest in _contests(layer, device)]
+    times: dict[Trial, float] = {}
+
+    def hold(title: str, entrants: Callable[[Contest], Sequence[Any]]) -> None:
+        fields = [(c, _sound(entrants(c), c, device)) for c in contests]
+        trials = [c.trial(plan) for c, plans in fields for plan in plans]
+        times.update(measure(title, [trial for trial in trials if trial not in times]))
+        for contest, plans in fields:
+            contest.best = min([contest.best, *plans], key=lambda p: times[contest.trial(p)])
+
+    hold("the planner's plans", lambda contest: _starts(contest, device))
+    starts = {id(contest): contest.best for contest in contests}
+    hold("one change each", lambda contest: list(_variations(contest.best)))
+    hold("the changes together", lambda c: [_combined(c, starts[id(c)], times)])
+    _confirm(contests, times, measure)
+    return contests
+
+
+def _contests(layer: ModelLayer, device: Device) -> Iterator[Contest]:
+    """A size speaks for batches from half to twice as large that get the same plan untuned."""
+    case = case_of(layer)
+    schedule = case.planner.schedule(case.shape, device)
+    for size in SIZES:
+        below = max((most for most, _ in schedule if most < size), default=0)
+        most, planned = next(step for step in schedule if step[0] >= size)
+        most = most if size == SIZES[-1] else min(most, 2 * size)
+        yield Contest(layer, size, max(below, size // 2) + 1, most, planned, planned)
+
+
+def _sound(plans: Sequence[Any], contest: Contest, device: Device) -> list[Any]:
+    shape = case_of(contest.layer).shape
+    return [
+        plan
+        for plan in dict.fromkeys(plans)
+        if plan == contest.planned or plan.is_sound(shape, device, contest.most_tokens)
+    ]
+
+
+def _starts(contest: Contest, device: Device) -> list[Any]:
+    """The plans for this size and for those on either side, on each MMA that the card has."""
+    case, size = case_of(contest.layer), contest.tokens
+    return [
+        case.planner.plan_for(case.shape, tokens, variant)
+        for variant in (device, replace(device, block_scaled_mma=False))
+        for tokens in (size, max(1, size // 4), 4 * size)
+    ]
+
+
+def _variations(plan: Any) -> Iterator[Any]:
+    knobs = knobs_of(plan)
+    for knob, value in knobs.items():
+        for other in _other_values(knob.rpartition(".")[2], value or 0):
+            yield from_knobs(plan, knobs | {knob: other})
+
+
+def _other_values(field: str, value: int) -> tuple[int, ...]:
+    if field == "stages":
+        return value - 1, value + 1
+    if field == "early":
+        return tuple(other for other in (0, 2, 4) if other != value)
+    if field == "band":
+        return (8 if value == 1 else 1,)
+    return (value // 2, 2 * value) if field in _DOUBLED else ()
+
+
+def _combined(contest: Contest, start: Any, times: dict[Trial, float]) -> Any:
+    def time(plan: Any) -> float:
+        return times.get(contest.trial(plan), math.inf)
+
+    knobs = knobs_of(start)
+    changes: Knobs = {}
+    # The fastest comes last, and so has the last word on its knob.
+    for plan in sorted(_variations(start), key=time, reverse=True):
+        if time(plan) * math.sqrt(LEAST_GAIN) < time(start):
+            changes.update(knobs_of(plan).items() - knobs.items())
+    return from_knobs(start, knobs | changes)
+
+
+def _confirm(contests: Sequence[Contest], times: dict[Trial, float], measure: Measure) -> None:
+    """The least of many noisy times is too low, so winners run again, in turn with the planner."""
+    repeats, finalists = (1, 2), []
+    for contest in contests:
+        planned, best = (times[contest.trial(plan)] for plan in (contest.planned, contest.best))
+        contest.gain = 0 if best == math.inf else 1
+        if best * LEAST_GAIN < planned:
+            finalists.append(contest)
+        else:
+            contest.best = contest.planned
+    trials = [c.trial(plan, n) for c in finalists for n in repeats for plan in (c.planned, c.best)]
+    times = measure("the winners again", trials)
+    for contest in finalists:
+        planned, best = (
+            sum(times[contest.trial(plan, n)] for n in repeats)
+            for plan in (contest.planned, contest.best)
+        )
+        if best * LEAST_GAIN < planned:
+            contest.gain = planned / best
+        else:
+            contest.best, contest.gain = contest.planned, float(planned < math.inf)

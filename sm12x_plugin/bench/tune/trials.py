@@ -1,0 +1,104 @@
+"""Takes a round of plans through pruning, compiling, checking and timing."""
+
+import contextlib
+import functools
+import json
+import math
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any
+
+from tqdm import tqdm
+
+from sm12x_plugin.bench import jobs
+from sm12x_plugin.bench.gpu_runner import GpuRunner
+from sm12x_plugin.bench.ops import case_of
+from sm12x_plugin.bench.tune.compiler import Compiler
+from sm12x_plugin.bench.tune.search import Trial
+from sm12x_plugin.bench.worker import Failure
+from sm12x_plugin.policy.layers import ModelLayer
+from sm12x_plugin.runtime.schedules import knobs_of
+
+# Microseconds, or why there are none.
+Result = float | str
+
+
+class Journal:
+    def __init__(self, path: Path) -> None:
+        self.path = path
+        self.results: dict[str, Result] = {}
+        for line in path.read_bytes().splitlines() if path.exists() else ():
+            # The last line may be cut short. What cannot be read is measured again.
+            with contextlib.suppress(ValueError, RecursionError):
+                match json.loads(line):
+                    case [str(key), str(reason)]:
+                        self.results[key] = reason
+                    case [str(key), float(microseconds)] if microseconds > 0:
+                        self.results[key] = microseconds
+
+    def record(self, key: str, result: Result) -> None:
+        self.results[key] = result
+        with self.path.open("a") as file:
+            file.write("\n" + json.dumps([key, result]))
+
+    def discard(self) -> None:
+        self.path.unlink(missing_ok=True)
+
+
+TOO_LARGE = "it needs more shared memory than the card has"
+_SECONDS_A_CALL = 60
+
+Candidate = tuple[ModelLayer, Any]
+
+
+class Trials:
+    def __init__(self, runner: GpuRunner, compiler: Compiler, journal: Journal) -> None:
+        self._runner, self._compiler, self._journal = runner, compiler, journal
+        self._built: set[Candidate] = set()
+        self._checked: set[Candidate] = set()
+        # Each candidate that is out, with the reason.
+        self.skipped: dict[Candidate, str] = {}
+
+    def measure(self, title: str, trials: Sequence[Trial]) -> dict[Trial, float]:
+        results = self._journal.results
+        for trial in trials:
+            if isinstance(reason := results.get(_key(trial)), str):
+                self.skipped[trial.layer, trial.plan] = reason
+        to_do = [trial for trial in trials if _key(trial) not in results]
+        self._build(title, list(dict.fromkeys((trial.layer, trial.plan) for trial in to_do)))
+        for trial in tqdm(to_do, f"Timing {title}", unit="trial", disable=not to_do):
+            self._journal.record(_key(trial), self._time(trial))
+        found = {trial: results[_key(trial)] for trial in trials}
+        return {trial: math.inf if isinstance(t, str) else t for trial, t in found.items()}
+
+    def _build(self, title: str, candidates: list[Candidate]) -> None:
+        limit = self._runner.card.shared_bytes
+        for layer, plan in candidates:
+            if plan.stage_bytes(case_of(layer).shape) > limit:
+                self.skipped[layer, plan] = TOO_LARGE
+        new = [c for c in candidates if c not in self._built and c not in self.skipped]
+        built = zip(new, self._compiler.build_all(new), strict=True)
+        for candidate, shared in tqdm(
+            built, f"Compiling {title}", len(new), unit="plan", disable=not new
+        ):
+            self._built.add(candidate)
+            if isinstance(shared, Failure):
+                self.skipped[candidate] = shared.reason
+            elif shared > limit:
+                self.skipped[candidate] = TOO_LARGE
+
+    def _time(self, trial: Trial) -> Result:
+        call = functools.partial(self._runner.worker.call, seconds=_SECONDS_A_CALL)
+        layer, plan = candidate = trial.layer, trial.plan
+        if candidate in self.skipped:
+            return self.skipped[candidate]
+        failure = None if candidate in self._checked else call(jobs.check, layer, [plan])
+        result: Any = failure or call(jobs.time_plan, layer, plan, (trial.tokens, "uniform"))
+        self._checked.add(candidate)
+        if isinstance(result, Failure):
+            return self.skipped.setdefault(candidate, result.reason)
+        return float(result)
+
+
+def _key(trial: Trial) -> str:
+    return json.dumps([trial.layer, trial.tokens, trial.repeat, knobs_of(trial.plan)])

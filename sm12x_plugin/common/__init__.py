@@ -1,1 +1,0 @@
-"""Pieces that do not depend on the op: devices, scales, quantization, the tile product."""

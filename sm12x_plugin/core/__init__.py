@@ -1,0 +1,1 @@
+"""Descriptions of cards, formats, layers and settings. Imports neither torch nor Triton."""

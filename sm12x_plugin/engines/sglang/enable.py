@@ -1,0 +1,62 @@
+"""Turning the plugin on: `--plugin sm12x` or SM12X_PLUGIN=1, which child processes inherit."""
+
+import logging
+from collections.abc import Callable
+from typing import Any
+
+from sm12x_plugin import __version__
+from sm12x_plugin.core import settings
+from sm12x_plugin.engines import enable, toolkit
+from sm12x_plugin.engines.feature import Feature, Hook, Site
+from sm12x_plugin.engines.installer import Installer
+from sm12x_plugin.engines.sglang import compat
+from sm12x_plugin.engines.sglang.compat import log_once
+from sm12x_plugin.policy.ops import Options
+
+
+def _add_flag(original: Callable[..., Any], parser: Any, *args: Any, **kwargs: Any) -> Any:
+    result = original(parser, *args, **kwargs)
+    enable.add_to(parser, log_once)
+    return result
+
+
+def _announce(original: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+    Options.from_environment()  # A bad value is to stop the launcher, not a scheduler.
+    log_once(logging.INFO, f"plugin {__version__} is enabled")
+    installer.report()
+    toolkit.report(log_once)
+    return original(*args, **kwargs)
+
+
+_FLAG = "sglang.srt.server_args:ServerArgs.add_cli_args"
+FLAG = Feature(
+    compat.ENGINE,
+    f"--plugin, for which {settings.PLUGIN}=1 can stand in",
+    (Hook(_FLAG, ("parser",), _add_flag, "adds --plugin"),),
+)
+REPORT = Feature(
+    compat.ENGINE,
+    "the start-up report",
+    (
+        Hook(
+            f"{compat.ARGUMENTS}.pipeline:run_resolution_pipeline",
+            ("server_args",),
+            _announce,
+            "checks the other hooks in the launcher",
+        ),
+        Hook(
+            f"{compat.LAYERS}.quantization.fp8_utils:initialize_fp8_gemm_config",
+            (),
+            _announce,
+            "checks the other hooks in each scheduler",
+        ),
+    ),
+)
+
+
+def _hand_over(hook: Hook, site: Site, around: Callable[..., Any]) -> None:
+    """SGLang's registry also reaches those who imported the name. It swallows its errors."""
+    compat.HookRegistry.register(hook.target.replace(":", "."), around, compat.HookType.AROUND)
+
+
+installer = Installer(log_once, lambda: settings.is_on(settings.PLUGIN), _hand_over)

@@ -1,0 +1,158 @@
+"""What SGLang's launcher knows while it resolves its arguments, before any weights load."""
+
+import contextlib
+import functools
+import logging
+from collections.abc import Callable, Iterable
+from pathlib import Path
+from typing import Any
+
+from sm12x_plugin.checkpoint import files
+from sm12x_plugin.checkpoint.fields import CheckpointError
+from sm12x_plugin.checkpoint.model import Model, describe
+from sm12x_plugin.checkpoint.quantization import MX_FORMATS, Format
+from sm12x_plugin.core.capability import Capability
+from sm12x_plugin.engines.feature import Hook
+from sm12x_plugin.engines.sglang import compat, selection
+from sm12x_plugin.engines.sglang.compat import log_once
+from sm12x_plugin.engines.sglang.enable import installer
+from sm12x_plugin.policy import ops
+from sm12x_plugin.policy.ops import Options
+
+# The steps at which we act, in their order. The last has SGLang's last word on its variables.
+MODEL_DEFAULTS = "model_hook:handle_model_specific_adjustments"
+FORMAT_DEFAULTS = "moe_hook:handle_moe_kernel_config"
+ENVIRONMENT = "serving_hook:handle_environment_variables"
+
+
+class ServerArgsView:
+    """A `policy.switches.Build`."""
+
+    def __init__(self, server_args: Any, options: Options) -> None:
+        self.raw, self.options = server_args, options
+        self.resolved = compat.resolving_view(server_args)
+
+    @functools.cached_property
+    def cards(self) -> dict[Capability, str]:
+        """A name for each kind among the GPUs that this server will use on this node."""
+        import torch
+
+        flags = self.resolved
+        if flags.device != "cuda" or torch.version.hip:
+            return {}
+        # Before 1.0, this flag turned dp_size into a split of the same GPUs.
+        replicas = 1 if getattr(flags, "enable_dp_attention", False) else flags.dp_size
+        count = max(1, flags.tp_size * flags.pp_size * replicas // flags.nnodes)
+        used = range(flags.base_gpu_id, torch.cuda.device_count(), flags.gpu_id_step)[:count]
+        return {torch.cuda.get_device_capability(i): torch.cuda.get_device_name(i) for i in used}
+
+    @property
+    def capability(self) -> Capability:
+        return next(iter(self.cards))
+
+    @functools.cached_property
+    def model(self) -> Model:
+        config = self._model_config
+        fields, modelopt = config.hf_config.to_dict(), None
+        if not fields.get("quantization_config"):
+            with contextlib.suppress(CheckpointError):  # SGLang has sources that we cannot read.
+                modelopt = files.modelopt_of(config.model_path)
+        try:
+            model = describe(fields, modelopt)
+        except CheckpointError as error:
+            log_once(logging.WARNING, f"no checks by format, as the config is unusual: {error}")
+            return describe({"model_type": "unusual"})
+        # V4's experts are FP4 unless its config says otherwise, but SGLang looks at the weights.
+        is_v4 = model.is_v4 and model.producer == "native"
+        experts = model.experts
+        if (
+            is_v4
+            and experts
+            and experts.scheme.format is Format.MXFP4
+            and not config.is_fp4_experts
+        ):
+            return model._replace(experts=experts._replace(scheme=model.dense))
+        return model
+
+    @property
+    def dtype(self) -> Any:
+        return self._model_config.dtype
+
+    @property
+    def expert_width(self) -> int:
+        """A rank's share of each expert that it holds."""
+        flags, experts = self.resolved, self.model.experts
+        # An all-to-all backend means expert parallelism, which SGLang writes down only later.
+        whole = flags.tp_size if flags.moe_a2a_backend != "none" else flags.ep_size
+        return (
+            experts.inner // max(1, flags.tp_size // whole // flags.moe_dp_size) if experts else 0
+        )
+
+    @property
+    def attention_ranks(self) -> int:
+        flags = self.resolved
+        if getattr(flags, "enable_dp_attention", False):
+            return max(1, flags.tp_size // flags.dp_size)
+        return max(1, flags.tp_size // (getattr(flags, "attn_dp_size", None) or 1))
+
+    def declare(self, **fields: Any) -> None:
+        compat.declare_resolution(self.raw, "sm12x", **fields)
+
+    def has_capable_deep_gemm(self) -> bool:
+        return bool(compat.DEEPGEMM_SCALE_UE8M0)
+
+    def plugin_serves_wo_a(self) -> bool:
+        if self.resolved.enable_deterministic_inference:
+            return False  # The order of its sums depends on the batch size.
+        return all(selection.serves_wo_a(capability, self.options) for capability in self.cards)
+
+    def mx_problem(self) -> str | None:
+        """Why the plugin's kernels would not take the checkpoint's experts as MX ones."""
+        flags, experts = self.resolved, self.model.experts
+        if experts is None or experts.scheme.format not in MX_FORMATS:
+            return "the checkpoint does not store its experts in that format"
+        if problem := selection.producer_problem(self.model):
+            return problem
+        for flag, used in (
+            ("--enable-deterministic-inference", flags.enable_deterministic_inference),
+            ("--enable-lora", flags.enable_lora or flags.lora_paths),
+            ("--enable-symm-mem", flags.enable_symm_mem),
+            ("--moe-a2a-backend", flags.moe_a2a_backend != "none"),
+        ):
+            if used:
+                return f"it does not support {flag}"
+        if problem := ops.mx_size_problem(self.model.hidden or 0, self.expert_width):
+            return problem
+        problems = (ops.problem("moe", capability, self.options) for capability in self.cards)
+        return next(filter(None, problems), None) or installer.why_off(selection.MX_EXPERTS)
+
+    def stored_wo_a_dtype(self) -> str | None:
+        config = self._model_config
+        # SGLang's own probe reads a header from the Hub, but needs an index file.
+        probe = getattr(compat.model_hook, "_probe_wo_a_weight_dtype", lambda *_: None)
+        local = files.stored_dtype(Path(config.model_path), ".wo_a.weight")
+        return local or probe(config, self.resolved.download_dir)
+
+    @property
+    def _model_config(self) -> Any:
+        return compat.model_config_of(self.raw)
+
+
+Action = Callable[[ServerArgsView], None]
+
+
+def at_step(step: str, reason: str, *after: Action, before: Action | None = None) -> Hook:
+    """A hook on a step of the resolution. An action that stops the launch raises ValueError."""
+
+    def act(server_args: Any, actions: Iterable[Action]) -> None:
+        view = ServerArgsView(server_args, Options.from_environment())
+        if view.cards:  # Otherwise there is no NVIDIA GPU to judge by.
+            for action in actions:
+                action(view)
+
+    def around(original: Callable[[Any], None], server_args: Any) -> None:
+        act(server_args, [before] if before else [])
+        original(server_args)
+        act(server_args, after)
+
+    return Hook(f"{compat.ARGUMENTS}.{step}", ("server_args",), around, reason)

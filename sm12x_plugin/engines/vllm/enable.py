@@ -1,0 +1,85 @@
+"""Turning the plugin on: `--plugin sm12x` or SM12X_PLUGIN=1, and their way to the workers."""
+
+import logging
+from collections.abc import Callable
+from typing import Any
+
+from sm12x_plugin import __version__
+from sm12x_plugin.core import settings
+from sm12x_plugin.engines import enable
+from sm12x_plugin.engines.enable import NAME
+from sm12x_plugin.engines.feature import Feature, Hook
+from sm12x_plugin.engines.installer import Installer
+from sm12x_plugin.engines.vllm import compat
+from sm12x_plugin.engines.vllm.compat import log_once
+from sm12x_plugin.policy.ops import Options
+
+_carried: Options | None = None
+
+
+def current_options() -> Options | None:
+    """What the user asked of the plugin, or None if it is not enabled."""
+    global _carried
+    if (config := compat.get_current_vllm_config_or_none()) is None and _carried:
+        return _carried  # vLLM asks about a layer again when it reloads weights.
+    if (carried := _carried_by(config)) is None:
+        return Options.if_enabled()
+    is_first, ops = _carried is None, tuple(carried.get("ops", settings.ALL_OPS))
+    _carried = Options(bool(carried.get("force")), ops, bool(carried.get("named")))
+    if is_first:
+        installer.report()
+    return _carried
+
+
+installer = Installer(log_once, lambda: current_options() is not None)
+
+
+def _carried_by(holder: Any) -> dict[str, Any] | None:
+    extra = getattr(holder, "additional_config", None)
+    carried = extra.get(NAME) if isinstance(extra, dict) else None
+    return carried if isinstance(carried, dict) else None
+
+
+def _add_flag(original: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+    parser = original(*args, **kwargs)
+    enable.add_to(parser, log_once)
+    return parser
+
+
+def _carry_to_workers(original: Callable[..., Any], self: Any, *args: Any, **kwargs: Any) -> Any:
+    """Ray may drop our variables, but every worker gets the config. It keys compile caches too."""
+    if settings.is_on(settings.PLUGIN) and not installer.why_off(SETTINGS):
+        force, ops, named = Options.from_environment()
+        carried = {"version": __version__, "force": force, "ops": list(ops), "named": named}
+        if isinstance(self.additional_config, dict):
+            self.additional_config = {**self.additional_config, NAME: carried}
+        else:
+            message = f"additional_config is not a dict, so Ray workers need {settings.PLUGIN}=1"
+            log_once(logging.WARNING, message)
+        if self.moe_backend not in ("auto", NAME):
+            log_once(logging.INFO, f"leaving MoE layers to --moe-backend {self.moe_backend}")
+    if settings.is_on(settings.PLUGIN):
+        log_once(logging.INFO, f"plugin {__version__} is enabled")
+        installer.report()
+    return original(self, *args, **kwargs)
+
+
+_ADD_FLAGS = "vllm.engine.arg_utils:EngineArgs.add_cli_args"
+FLAG = Feature(
+    compat.ENGINE,
+    f"--plugin, for which {settings.PLUGIN}=1 can stand in",
+    (Hook(_ADD_FLAGS, ("parser",), _add_flag, "adds --plugin"),),
+)
+SETTINGS = Feature(
+    compat.ENGINE,
+    f"settings for Ray workers, which otherwise need {settings.PLUGIN}=1 themselves",
+    (
+        Hook(
+            compat.CREATE_CONFIG,
+            ("self",),
+            _carry_to_workers,
+            "carries the plugin's settings to the workers",
+        ),
+    ),
+    needs=("EngineArgs",),
+)

@@ -1,0 +1,216 @@
+"""The experts class through which vLLM runs a layer on our kernels."""
+
+import logging
+from typing import Any
+
+import torch
+
+from sm12x_plugin.core.layers import MX_BLOCK
+from sm12x_plugin.engines.dispatch import Trust, cannot_run_mx
+from sm12x_plugin.engines.vllm import compat, layers
+from sm12x_plugin.engines.vllm.compat import log_once
+from sm12x_plugin.moe.args import Batch, MoeWeights, Shape
+from sm12x_plugin.moe.op import execute
+from sm12x_plugin.moe.scratch import scratch_bytes
+from sm12x_plugin.moe.validate import validate
+from sm12x_plugin.runtime.arguments import (
+    UnsupportedError,
+    UnsupportedValueError,
+    parse_block_shape,
+)
+from sm12x_plugin.runtime.launch import ceil_div
+
+trust = Trust(log_once, ours="Sm12xExperts", theirs="vLLM's TritonExperts")
+
+
+class Sm12xExperts(compat.FusedMoEExpertsModular):
+    """Reads the layer's own weights and scales at each call, so that vLLM may move or reload them.
+
+    The first call, in vLLM's profiling run, compiles and checks every kernel variant.
+    """
+
+    @staticmethod
+    def is_supported_config(
+        cls: Any, moe_config: Any, weight_key: Any, activation_key: Any, activation_format: Any
+    ) -> tuple[bool, str | None]:
+        if problem := layers.layer_problem(moe_config):
+            return False, problem
+        supported, reason = compat.FusedMoEExperts.is_supported_config(
+            cls, moe_config, weight_key, activation_key, activation_format
+        )
+        if supported and (slower := layers.tuning_problem(moe_config, weight_key, activation_key)):
+            return False, slower
+        return supported, reason
+
+    @staticmethod
+    def activation_format() -> Any:
+        return compat.FusedMoEActivationFormat.Standard
+
+    @staticmethod
+    def _supports_current_device() -> bool:
+        # `is_supported_config` decides, as it knows the layer's device and can give a reason.
+        return True
+
+    @staticmethod
+    def _supports_no_act_and_mul() -> bool:
+        return False
+
+    @staticmethod
+    def _supports_quant_scheme(weight_key: Any, activation_key: Any) -> bool:
+        return layers.supports_scheme(weight_key, activation_key)
+
+    @staticmethod
+    def _supports_activation(activation: Any) -> bool:
+        return activation.value in layers.ACTIVATIONS
+
+    @staticmethod
+    def _supports_parallel_config(moe_parallel_config: Any) -> bool:
+        # Of the other all-to-all backends, some cannot carry the unquantized inputs that we need.
+        return not getattr(moe_parallel_config, "use_passthrough_all2all", False) and (
+            not moe_parallel_config.use_all2all_kernels
+            or moe_parallel_config.use_ag_rs_all2all_kernels
+        )
+
+    @staticmethod
+    def prepare_mxfp4_weights(
+        layer: Any,
+        w13_weight: torch.Tensor,
+        w2_weight: torch.Tensor,
+        w13_weight_scale: torch.Tensor,
+        w2_weight_scale: torch.Tensor,
+        w13_bias: torch.Tensor | None,
+        w2_bias: torch.Tensor | None,
+        activation_key: Any,
+    ) -> tuple[torch.Tensor | None, ...]:
+        """They stay as the checkpoint has them."""
+        tensors = w13_weight, w2_weight, w13_weight_scale, w2_weight_scale
+        return *(tensor.data for tensor in tensors), w13_bias, w2_bias
+
+    @property
+    def expects_unquantized_inputs(self) -> bool:
+        return True
+
+    def finalize_weight_and_reduce_impl(self) -> Any:
+        return compat.TopKWeightAndReduceNoOP()
+
+    def workspace_shapes(
+        self,
+        M: int,
+        N: int,
+        K: int,
+        topk: int,
+        global_num_experts: int,
+        local_num_experts: int,
+        expert_tokens_meta: Any,
+        activation: Any,
+    ) -> tuple[tuple[int, ...], tuple[int, ...], tuple[int, ...]]:
+        """vLLM may put the output in the first workspace, so all scratch goes in the second."""
+        dtype = self.moe_config.in_dtype
+        size = scratch_bytes(Shape(local_num_experts, topk, K, N // 2, self._block), M, dtype)
+        return (0,), (ceil_div(size, dtype.itemsize),), (M, K)
+
+    def apply(
+        self,
+        output: torch.Tensor,
+        hidden_states: torch.Tensor,
+        w1: torch.Tensor,
+        w2: torch.Tensor,
+        topk_weights: torch.Tensor,
+        topk_ids: torch.Tensor,
+        activation: Any,
+        global_num_experts: int,
+        expert_map: torch.Tensor | None,
+        a1q_scale: torch.Tensor | None,
+        a2_scale: torch.Tensor | None,
+        workspace13: torch.Tensor,
+        workspace2: torch.Tensor,
+        expert_tokens_meta: Any,
+        apply_router_weight_on_input: bool,
+    ) -> None:
+        router_weights = None if apply_router_weight_on_input else topk_weights.contiguous()
+        batch = Batch(hidden_states.contiguous(), router_weights, topk_ids.contiguous())
+        try:
+            layer = self._layer(w1, w2, activation, expert_map, a2_scale)
+            validate(layer, batch, output)
+        except UnsupportedError as error:
+            if self._block == MX_BLOCK:
+                raise cannot_run_mx(error) from error
+            log_once(logging.WARNING, f"vLLM's TritonExperts runs this FP8 MoE layer: {error}")
+        else:
+            if plan := trust.moe_plan(layer, batch):
+                execute(layer, batch, output, plan, workspace2.view(torch.uint8))
+                return
+        apply_stock(
+            self,
+            output=output,
+            hidden_states=batch.x,
+            w1=w1,
+            w2=w2,
+            topk_weights=topk_weights,
+            topk_ids=topk_ids,
+            activation=activation,
+            global_num_experts=global_num_experts,
+            expert_map=expert_map,
+            a2_scale=a2_scale,
+            expert_tokens_meta=expert_tokens_meta,
+            apply_router_weight_on_input=apply_router_weight_on_input,
+        )
+
+    @property
+    def _block(self) -> Any:
+        if self.quant_config.weight_quant_dtype == "mxfp4":
+            return MX_BLOCK
+        return tuple(self.block_shape) if self.block_shape else None
+
+    def _layer(
+        self,
+        w13: torch.Tensor,
+        w2: torch.Tensor,
+        activation: Any,
+        expert_map: torch.Tensor | None,
+        a2_scale: torch.Tensor | None,
+    ) -> MoeWeights:
+        """Raises for what vLLM attached to the layer after it had chosen this class."""
+        for name in ("w1_bias", "w2_bias", "w1_zp", "w2_zp", "post_gemm2_hook"):
+            if getattr(self, name, None) is not None:
+                raise UnsupportedValueError(f"kernel does not support {name}")
+        return MoeWeights(
+            w13,
+            w2,
+            self.w1_scale,
+            self.w2_scale,
+            block=parse_block_shape(self._block, mx=True),
+            per_token=self.per_act_token_quant,
+            a1_scale=self.a1_scale,
+            a2_scale=a2_scale,
+            activation=layers.activation_of(activation, self.activation_config),
+            expert_map=expert_map,
+        )
+
+
+def apply_stock(experts: Any, *, hidden_states: torch.Tensor, **call: Any) -> None:
+    """`call` has the rest of `apply`'s arguments, but no workspaces and no input scale."""
+    stock = compat.TritonExperts(moe_config=experts.moe_config, quant_config=experts.quant_config)
+    stock.post_gemm2_hook = getattr(experts, "post_gemm2_hook", None)
+    local_experts, *sizes = stock.moe_problem_size(
+        hidden_states, call["w1"], call["w2"], call["topk_ids"]
+    )
+    workspace13, workspace2, _ = stock.workspace_shapes(
+        *sizes, call["global_num_experts"], local_experts, None, call["activation"]
+    )
+    # A padding row may hold anything, which must not reach a tensor-wide scale.
+    padding = (call["topk_ids"] < 0).all(dim=1, keepdim=True)
+    values, scales = compat.moe_kernel_quantize_input(
+        hidden_states.masked_fill(padding, 0),
+        stock.a1_scale,
+        quant_dtype=stock.quant_dtype,
+        per_act_token_quant=stock.per_act_token_quant,
+        block_shape=stock.block_shape,
+    )
+    stock.apply(
+        hidden_states=values,
+        a1q_scale=scales,
+        workspace13=hidden_states.new_empty(workspace13),
+        workspace2=hidden_states.new_empty(workspace2),
+        **call,
+    )

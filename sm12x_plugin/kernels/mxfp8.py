@@ -1,0 +1,83 @@
+"""One step of a product whose operands both have a UE8M0 scale for every 32 columns.
+
+The block-scaled MMA applies such scales itself. The plain one must keep each group's sum apart
+until it is scaled, so every activation row becomes one row a group, zero outside that group.
+That spends MMA columns, which a batch of few rows has to spare.
+"""
+
+import triton
+import triton.language as tl
+
+from sm12x_plugin.core.layers import MX_BLOCK
+from sm12x_plugin.kernels.loads import as_float, load_run, load_tile
+
+GROUP = tl.constexpr(MX_BLOCK[1])
+
+
+@triton.jit
+def load_scales(
+    rows: tl.tensor,
+    live: tl.tensor,
+    k: tl.tensor,
+    K: tl.constexpr,
+    BLOCK_K: tl.constexpr,
+    EVEN_K: tl.constexpr,
+    stride: tl.tensor = 1,
+) -> tl.tensor:
+    """A byte a group. Rows may hold them four to a word: Triton pipelines no narrower load."""
+    if rows.dtype.element_ty == tl.uint8:
+        return load_run(rows, live[:, None], k, K, BLOCK_K, EVEN_K, GROUP, stride)
+    else:
+        words = load_run(rows, live[:, None], k, K, BLOCK_K, EVEN_K, 4 * GROUP, stride)
+        scales = words[:, :, None] >> (8 * tl.arange(0, 4))[None, None, :]
+        return tl.reshape(scales.to(tl.uint8), (rows.shape[0], BLOCK_K // GROUP))
+
+
+@triton.jit
+def _repeat(values: tl.tensor, TIMES: tl.constexpr) -> tl.tensor:
+    COUNT: tl.constexpr = values.shape[0]
+    return tl.reshape(tl.broadcast_to(values[:, None], (COUNT, TIMES)), (COUNT * TIMES,))
+
+
+@triton.jit
+def load_activations(
+    rows: tl.tensor,
+    live: tl.tensor,
+    k: tl.tensor,
+    K: tl.constexpr,
+    BLOCK_K: tl.constexpr,
+    EVEN_K: tl.constexpr,
+    SCALED_MMA: tl.constexpr,
+) -> tl.tensor:
+    GROUPS: tl.constexpr = BLOCK_K // GROUP
+    if SCALED_MMA:
+        return load_tile(rows, live, k, K, BLOCK_K, EVEN_K)
+    else:
+        group = tl.arange(0, rows.shape[0] * GROUPS) % GROUPS
+        inside = tl.arange(0, BLOCK_K)[None, :] // GROUP == group[:, None]
+        mask = _repeat(live, GROUPS)[:, None] & inside
+        if len(k.shape) == 1:
+            k = _repeat(k, GROUPS)
+        return load_run(_repeat(rows, GROUPS), mask, k, K, BLOCK_K, EVEN_K, 1)
+
+
+@triton.jit
+def accumulate(
+    acc: tl.tensor,
+    a: tl.tensor,
+    a_scales: tl.tensor,
+    w: tl.tensor,
+    w_scales: tl.tensor,
+    SCALED_MMA: tl.constexpr,
+    WEIGHTS_FIRST: tl.constexpr,
+) -> tl.tensor:
+    """For the plain MMA, `acc` is [weight rows, activation rows, groups]."""
+    if not SCALED_MMA:
+        tl.static_assert(WEIGHTS_FIRST)
+        sums = tl.reshape(tl.dot(w, tl.trans(a)), acc.shape)
+        # One scale at a time, as their product could overflow beside a sum of zero.
+        return acc + sums * as_float(a_scales)[None, :, :] * as_float(w_scales)[:, None, :]
+    elif WEIGHTS_FIRST:
+        return tl.dot_scaled(w, w_scales, "e4m3", tl.trans(a), a_scales, "e4m3", acc)
+    else:
+        return tl.dot_scaled(a, a_scales, "e4m3", tl.trans(w), w_scales, "e4m3", acc)

@@ -1,0 +1,88 @@
+"""The public MoE call."""
+
+from collections.abc import Sequence
+
+import torch
+
+from sm12x_plugin.moe.args import Batch, MoeWeights
+from sm12x_plugin.moe.op import execute, warm_up
+from sm12x_plugin.moe.plan import plan_for
+from sm12x_plugin.moe.validate import parse_activation, validate
+from sm12x_plugin.runtime.arguments import parse_block_shape
+from sm12x_plugin.runtime.device import device_of
+
+
+def fused_moe(
+    x: torch.Tensor,
+    w13: torch.Tensor,
+    w2: torch.Tensor,
+    topk_weights: torch.Tensor,
+    topk_ids: torch.Tensor,
+    *,
+    w13_scale: torch.Tensor,
+    w2_scale: torch.Tensor,
+    block_shape: Sequence[int] | None = None,
+    per_token: bool = True,
+    a1_scale: torch.Tensor | None = None,
+    a2_scale: torch.Tensor | None = None,
+    activation: str = "silu",
+    swiglu_limit: float | None = None,
+    swiglu_alpha: float | None = None,
+    swiglu_beta: float | None = None,
+    expert_map: torch.Tensor | None = None,
+    out: torch.Tensor | None = None,
+) -> torch.Tensor:
+    """Send each token through its quantized experts and return their weighted sum, [M, H].
+
+    The first call for a layer compiles the kernels for every batch size. Results repeat bit for
+    bit, and the call never waits for the GPU, so it can be captured in a CUDA graph.
+
+    Args:
+        x: [M, H], bfloat16 or float16.
+        w13: [E, 2I, H] e4m3, the gate half first.
+        w2: [E, H, I] e4m3. MXFP4 weights are uint8 and half as wide: two e2m1 values a byte,
+            the low nibble first.
+        topk_weights: [M, top_k] router weights.
+        topk_ids: [M, top_k] experts. An id of -1, or any other out of range, adds nothing.
+        w13_scale, w2_scale: float32 or UE8M0. [E], [E, rows] or [E, rows, 1]; with
+            `block_shape`, [E, ceil(rows / block rows), ceil(columns / block columns)].
+        block_shape: The rows and columns that share a weight scale, each 128, 64 or 32.
+            Activations are then quantized in groups of that many columns. Or (1, 32), for MXFP4
+            and MXFP8: the scales are UE8M0, and H and I are multiples of 32.
+        per_token: Without `block_shape`, whether a dynamic scale covers a token or the batch.
+        a1_scale, a2_scale: One float32 each: a static scale for the input of w13, or of w2.
+        activation: "silu", "gelu" or "gelu_tanh".
+        swiglu_limit, swiglu_alpha, swiglu_beta: For "silu", h = g * sigmoid(alpha * g) *
+            (u + beta), with g capped above at the limit and u on both sides.
+        expert_map: For each id, its index in `w13` and `w2`, or -1 if it is on another rank.
+        out: Where to write the result. It may be `x`.
+
+    Raises:
+        TypeError, ValueError: An argument is not as described; nothing has been written.
+    """
+    if topk_weights is None:
+        raise TypeError("topk_weights is None; expected a torch.Tensor")
+    if not isinstance(per_token, bool):
+        raise TypeError(f"per_token is {per_token!r}; expected True or False")
+    layer = MoeWeights(
+        w13,
+        w2,
+        w13_scale,
+        w2_scale,
+        block=parse_block_shape(block_shape, mx=True),
+        per_token=per_token,
+        a1_scale=a1_scale,
+        a2_scale=a2_scale,
+        activation=parse_activation(activation, swiglu_limit, swiglu_alpha, swiglu_beta),
+        expert_map=expert_map,
+    )
+    batch = Batch(x, topk_weights, topk_ids)
+    validate(layer, batch, out)
+    device = device_of(x.device)
+    if out is None:
+        out = x.new_empty(x.shape)
+    tokens, top_k = topk_ids.shape
+    if tokens == 0:
+        return out
+    warm_up(layer, batch, out)
+    return execute(layer, batch, out, plan_for(layer.shape(top_k), tokens, device))

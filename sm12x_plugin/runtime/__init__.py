@@ -1,0 +1,1 @@
+"""What both ops need on the host, to check their arguments and launch their kernels."""

@@ -1,0 +1,88 @@
+"""Argument checks. Each error names the argument, what it is and what was expected."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+
+from sm12x_plugin.core.layers import BLOCK_SIZES, MX_BLOCK
+
+
+class UnsupportedError(Exception):
+    pass
+
+
+class UnsupportedTypeError(UnsupportedError, TypeError):
+    pass
+
+
+class UnsupportedValueError(UnsupportedError, ValueError):
+    pass
+
+
+ACTIVATION_DTYPES = (torch.bfloat16, torch.float16)
+
+
+def parse_block_shape(block_shape: Any, mx: bool = False) -> tuple[int, int] | None:
+    if block_shape is None:
+        return None
+    is_pair = isinstance(block_shape, Sequence) and len(block_shape) == 2
+    if is_pair and mx and tuple(block_shape) == MX_BLOCK:
+        return MX_BLOCK
+    if not is_pair or any(size not in BLOCK_SIZES for size in block_shape):
+        expected = f"two sizes from {BLOCK_SIZES}" + (f", or {MX_BLOCK}" if mx else "")
+        raise UnsupportedValueError(f"block_shape is {block_shape!r}; expected {expected}")
+    return int(block_shape[0]), int(block_shape[1])
+
+
+def expect_tensor(name: str, tensor: Any, dtypes: Sequence[torch.dtype]) -> None:
+    if not isinstance(tensor, torch.Tensor):
+        raise UnsupportedTypeError(f"{name} is a {type(tensor).__name__}; expected a torch.Tensor")
+    if tensor.dtype not in dtypes:
+        expected = " or ".join(map(str, dtypes))
+        raise UnsupportedTypeError(f"{name} has dtype {tensor.dtype}; expected {expected}")
+
+
+def expect(
+    name: str,
+    tensor: Any,
+    dtypes: Sequence[torch.dtype],
+    device: torch.device | None,
+    *shapes: Sequence[int | str],
+    note: str = "",
+) -> None:
+    """A string in a shape names a size that may be anything."""
+    expect_tensor(name, tensor, dtypes)
+    if device is not None and tensor.device != device:
+        raise UnsupportedValueError(f"{name} is on {tensor.device}; expected {device}, where x is")
+    if not any(_matches(tensor.shape, shape) for shape in shapes):
+        expected = " or ".join(f"[{', '.join(map(str, shape))}]" for shape in shapes)
+        raise UnsupportedValueError(
+            f"{name} has shape {list(tensor.shape)}; expected {expected}{note}"
+        )
+
+
+def _matches(actual: Sequence[int], shape: Sequence[int | str]) -> bool:
+    return len(actual) == len(shape) and all(
+        isinstance(wanted, str) or size == wanted
+        for size, wanted in zip(actual, shape, strict=True)
+    )
+
+
+def expect_dense_rows(name: str, tensor: torch.Tensor) -> None:
+    if tensor.stride(-1) != 1 and tensor.shape[-1] > 1 and tensor.numel():
+        raise UnsupportedValueError(
+            f"{name} has strides {tensor.stride()}; expected a last stride of 1"
+        )
+
+
+def expect_contiguous(name: str, tensor: torch.Tensor) -> None:
+    if not tensor.is_contiguous():
+        raise UnsupportedValueError(
+            f"{name} has strides {tensor.stride()}; expected it to be contiguous"
+        )
+
+
+def expect_within(name: str, what: str, count: int, most: int) -> None:
+    if not 1 <= count <= most:
+        raise UnsupportedValueError(f"{name} has {count} {what}; expected 1 to {most}")

@@ -1,0 +1,76 @@
+"""Mends Triton's interpreter, for the whole process. Loaded only under TRITON_INTERPRET=1."""
+
+import dataclasses
+from typing import Any
+
+import numpy as np
+import torch
+import triton.language as tl
+from triton.runtime import interpreter
+
+from sm12x_plugin.runtime.dtypes import FP8, FP8_MAX
+
+# Each float type, and the integer type of its width that numpy can hold.
+_TORCH_TYPES = {
+    tl.float32: (torch.float32, torch.int32),
+    tl.float16: (torch.float16, torch.int16),
+    tl.bfloat16: (torch.bfloat16, torch.int16),
+    tl.float8e4nv: (FP8, torch.int8),
+}
+_stock_convert = interpreter._convert_float
+_stock_binary_op = interpreter.InterpreterBuilder.binary_op
+_stock_patch_lang = interpreter._patch_lang
+_stock_patch_lang_tensor = interpreter._patch_lang_tensor
+
+
+def _convert(data: np.ndarray, source: tl.dtype, target: tl.dtype, rounding: Any) -> np.ndarray:
+    """Convert as the GPU does.
+
+    The interpreter truncates to bfloat16, loses the carry when it rounds to e4m3, and widens
+    e4m3's NaN to 480.
+    """
+    to_nearest = rounding in (None, interpreter._ir.ROUNDING_MODE.RTNE)
+    if not (to_nearest and source in _TORCH_TYPES and target in _TORCH_TYPES):
+        return _stock_convert(data, source, target, rounding)
+    bits = np.array(data, order="C").view(f"int{source.primitive_bitwidth}")
+    values = torch.from_numpy(bits).view(_TORCH_TYPES[source][0]).float()
+    if target == tl.float8e4nv:
+        values = values.clamp(-FP8_MAX, FP8_MAX)  # The GPU's conversion saturates.
+    float_type, bits_type = _TORCH_TYPES[target]
+    return values.to(float_type).view(bits_type).numpy().view(f"uint{target.primitive_bitwidth}")
+
+
+def _fma(_builder: Any, x: Any, y: Any, z: Any) -> Any:
+    """Round once. The interpreter rounds the product too."""
+    exact = x.data.astype(np.float64) * y.data + z.data
+    return interpreter.TensorHandle(exact.astype(z.data.dtype), z.dtype.scalar)
+
+
+def _binary_op(builder: Any, lhs: Any, rhs: Any, op: Any) -> Any:
+    """A comparison keeps its operands' type, and Triton 3.9 then refuses it as a mask."""
+    result = _stock_binary_op(builder, lhs, rhs, op)
+    return interpreter.TensorHandle(result.data, tl.int1) if result.data.dtype == bool else result
+
+
+def _patch_lang_tensor(tensor: Any, scope: Any) -> None:
+    """Triton 3.6 calls int() on a loop bound's array, which numpy 2.4 refuses."""
+    _stock_patch_lang_tensor(tensor, scope)
+    scope.set_attr(tensor, "__index__", lambda self: int(self.handle.data.item()))
+
+
+def _patch_lang(function: Any) -> Any:
+    """Every device function call redoes this, for a third of the run time. Once is enough."""
+    if tl.core.is_builtin(tl.load) or tl.core.is_builtin(tl.core.load):
+        return _stock_patch_lang(function)
+    return interpreter._LangPatchScope()
+
+
+def patch_interpreter() -> None:
+    interpreter._convert_float = _convert
+    interpreter.InterpreterBuilder.create_fma = _fma
+    interpreter.InterpreterBuilder.binary_op = _binary_op
+    interpreter._patch_lang_tensor = _patch_lang_tensor
+    interpreter._patch_lang = _patch_lang
+    # Outside debug mode, overflow checks are computed for every integer sum and then dropped.
+    builder = interpreter.interpreter_builder
+    builder.options = dataclasses.replace(builder.options, sanitize_overflow=builder.options.debug)

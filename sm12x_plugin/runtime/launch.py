@@ -1,0 +1,70 @@
+"""A kernel launch as data, so that one description is run, warmed up or cross-compiled."""
+
+import contextlib
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+import numpy as np
+import torch
+
+from sm12x_plugin.runtime.device import Device, interpreting
+
+if interpreting():
+    from sm12x_plugin.runtime.interpreter import patch_interpreter
+
+    patch_interpreter()
+
+
+class Launch(NamedTuple):
+    kernel: Any
+    programs: int
+    arguments: dict[str, Any]
+
+    def run(self) -> None:
+        # The interpreter computes in numpy, which would warn of NaN in lanes that are masked.
+        with np.errstate(all="ignore"):
+            self.kernel[(self.programs,)](**self.arguments)
+
+    def compile(self) -> Any:
+        return self.kernel.warmup(grid=(self.programs,), **self.arguments)
+
+
+def chain(launches: Sequence[Launch], device: Device) -> list[Launch]:
+    """Let each launch but the first start while the one before it is still running.
+
+    Every kernel calls `await_previous` before it touches scratch memory. It may read the
+    caller's tensors earlier, because the first launch starts only once they are complete.
+    """
+    overlap = device.dependent_launch
+    # From 3.10 on, Triton fuses a multiplication with an addition only on request.
+    options = {"PDL": overlap, "enable_fp_fusion": True}
+    return [
+        Launch(kernel, programs, {**arguments, **options, "launch_pdl": overlap and index > 0})
+        for index, (kernel, programs, arguments) in enumerate(launches)
+    ]
+
+
+# Triton's own two cost microseconds a call on the host.
+def ceil_div(numerator: int, denominator: int) -> int:
+    return -(-numerator // denominator)
+
+
+def next_power_of_2(value: int) -> int:
+    return 1 << (value - 1).bit_length()
+
+
+def alignment(tensor: torch.Tensor) -> tuple[bool, bool]:
+    """What Triton compiles a tensor of rows for."""
+    return tensor.data_ptr() % 16 == 0, tensor.stride(0) % 16 == 0
+
+
+def holds_words(tensor: torch.Tensor) -> bool:
+    """Whether a tensor of bytes can be read four at a time."""
+    *outer, last = tensor.stride()
+    counts = (*outer, tensor.shape[-1], tensor.storage_offset(), tensor.data_ptr())
+    return last == 1 and not any(count % 4 for count in counts)
+
+
+def on_device(device: torch.device) -> contextlib.AbstractContextManager[object]:
+    """Triton compiles for, and launches on, the current device rather than the tensors'."""
+    return torch.cuda.device(device) if device.type == "cuda" else contextlib.nullcontext()

@@ -1,0 +1,71 @@
+"""What both planners share: a schedule of plans by batch size, and tuned plans laid over it."""
+
+import warnings
+from collections.abc import Sequence
+from typing import Any, TypeVar
+
+from sm12x_plugin.core.tuning import Knobs
+from sm12x_plugin.runtime.device import Device
+
+# Either op's: a named tuple of numbers, or of such tuples.
+Plan = TypeVar("Plan")
+# Each plan, after the most tokens that it serves, in rising order.
+Schedule = tuple[tuple[int, Plan], ...]
+
+
+def plan_at(schedule: Sequence[tuple[int, Plan]], tokens: int) -> Plan:
+    return next(plan for most, plan in schedule if tokens <= most)
+
+
+def plans_up_to(schedule: Schedule[Plan], tokens: int | None = None) -> list[Plan]:
+    count = len(schedule) if tokens is None else 1 + sum(most < tokens for most, _ in schedule)
+    return list(dict.fromkeys(plan for _, plan in schedule[:count]))
+
+
+def with_tuning(planned: Schedule[Any], shape: Any, device: Device) -> Schedule[Any]:
+    schedule, limit, tuning = list(planned), planned[-1][0], device.tuning
+    for fewest, most, knobs in tuning.plans.get(shape.name, ()):
+        try:
+            plan = from_knobs(planned[0][1], knobs)
+            if most > limit or not plan.is_sound(shape, device, most):
+                raise ValueError("the kernels cannot run one of them")
+        except (TypeError, ValueError) as error:
+            message = f"sm12x: ignoring the plans for {shape.name} in {tuning.path}: {error}"
+            warnings.warn(message, stacklevel=2)
+            return planned
+        below = {bound: other for bound, other in schedule if bound < fewest}
+        if fewest > 1:
+            below[fewest - 1] = plan_at(schedule, fewest - 1)
+        schedule = [*below.items(), (most, plan), *(step for step in schedule if step[0] > most)]
+    return tuple(schedule)
+
+
+def knobs_of(plan: Any, prefix: str = "") -> Knobs:
+    knobs: Knobs = {}
+    for name, value in plan._asdict().items():
+        nested = isinstance(value, tuple)
+        knobs |= knobs_of(value, f"{prefix}{name}.") if nested else {prefix + name: value}
+    return knobs
+
+
+def from_knobs(like: Plan, knobs: Knobs) -> Plan:
+    """A plan of the same type. A field that is left out, as a newer one would be, is at default."""
+    if unknown := knobs.keys() - knobs_of(like).keys():
+        raise ValueError(f"{min(unknown)!r} is not part of a plan")
+    return _assemble(like, knobs, "")
+
+
+def _assemble(like: Any, knobs: Knobs, prefix: str) -> Any:
+    fields = {}
+    for name, example in like._asdict().items():
+        if isinstance(example, tuple):
+            fields[name] = _assemble(example, knobs, f"{prefix}{name}.")
+        elif (knob := prefix + name) in knobs:
+            if isinstance(knobs[knob], bool) != isinstance(example, bool):
+                raise TypeError(f"{knob} is {knobs[knob]}")
+            fields[name] = knobs[knob]
+    return type(like)(**fields)
+
+
+def powers_of_2(least: int, most: int) -> set[int]:
+    return {2**exponent for exponent in range(most.bit_length()) if 2**exponent >= least}

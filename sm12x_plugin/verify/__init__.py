@@ -1,0 +1,1 @@
+"""The self-check, which compares kernels with their reference on the card at hand."""

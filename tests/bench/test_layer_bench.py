@@ -1,0 +1,69 @@
+"""Cold weights, routing and the floor."""
+
+import pytest
+import torch
+
+from sm12x_plugin.bench import card
+from sm12x_plugin.bench.floor import Peaks, Work
+from sm12x_plugin.bench.layer_bench import LayerBench
+from sm12x_plugin.checkpoint.quantization import Format, Scheme
+from sm12x_plugin.policy.layers import LinearLayer, MoeLayer
+from tests.measuring import CARD, fake_card
+
+BLOCK = Scheme(Format.FP8_BLOCK, (128, 128))
+EXPERTS = MoeLayer(64, 2, 128, 128, BLOCK)
+EXPERT_BYTES = 3 * (128 * 128 + 4)
+
+
+@pytest.fixture(autouse=True)
+def _card(monkeypatch):
+    fake_card(monkeypatch)
+    monkeypatch.setattr(card, "describe", lambda: CARD._replace(l2_bytes=16 * EXPERT_BYTES))
+
+
+@pytest.mark.parametrize("routing", ["uniform", "skewed"])
+def test_no_expert_is_read_again_until_the_others_have_been(routing):
+    batches = LayerBench(EXPERTS).batches(4, routing)
+    used = [batch.topk_ids.unique() for batch in batches]
+    for first in range(len(used) - 8):  # Eight batches have at most 64 routes.
+        assert torch.cat(used[first : first + 8]).bincount().max() == 1
+    reads = torch.cat(used).tolist()
+    assert all(abs(reads.count(expert) - len(reads) / 64) < 1 for expert in range(64))
+    assert all(len(set(row)) == 2 for batch in batches for row in batch.topk_ids.tolist())
+
+
+def test_skewed_routing_has_a_few_busy_experts():
+    def busiest(routing):
+        return (
+            LayerBench(EXPERTS).batches(2048, routing)[0].topk_ids.flatten().bincount().max() / 64
+        )
+
+    assert busiest("uniform") < 1.6 and busiest("skewed") > 8
+
+
+def test_a_layer_smaller_than_l2_is_timed_over_copies(monkeypatch):
+    bench, used = LayerBench(LinearLayer("o", 128, 128, BLOCK)), []
+    assert len({copy.weight.data_ptr() for copy in bench.copies}) == 2 * 16 * 3
+    monkeypatch.setattr(card, "microseconds", lambda run, calls, _: [run(c) for c in calls])
+    bench.microseconds([lambda _, index=index: used.append(index) for index in range(96)], 1, "")
+    assert used[-96:] == list(range(96))
+
+
+def test_ue8m0_scales_are_powers_of_two():
+    ue8m0 = BLOCK._replace(ue8m0=True)
+    experts, dense = (
+        LayerBench(layer._replace(scheme=ue8m0))
+        for layer in (EXPERTS, LinearLayer("", 256, 256, BLOCK))
+    )
+    for scale in (experts.copies[0].w2_scale, dense.copies[0].weight_scale):
+        assert (scale.frexp().mantissa == 0.5).all()
+
+
+def test_the_floor_is_the_slower_of_reading_and_multiplying():
+    work = LayerBench(EXPERTS).work(1, "uniform")
+    assert work == Work(2 * EXPERT_BYTES + 2 * 128 * 2, 2 * 2 * 3 * 128 * 128)
+    grouped = LayerBench(LinearLayer("wo_a", 128, 256, BLOCK, 2)).work(3, "uniform")
+    assert grouped == Work(2 * (128 * 256 + 8) + 3 * 2 * 384 * 2, 2 * 3 * 2 * 128 * 256)
+    assert Peaks(1e6, 1e6).microseconds(work) == pytest.approx(work.operations)
+    for rate in (1e9, None):
+        assert Peaks(1e6, rate).microseconds(work) == pytest.approx(work.bytes)

@@ -1,0 +1,153 @@
+import json
+
+import pytest
+
+from sm12x_plugin.bench import card
+from sm12x_plugin.bench.tune import run, search
+from sm12x_plugin.bench.worker import Failure
+from sm12x_plugin.cli import main
+from sm12x_plugin.core import tuning
+from sm12x_plugin.linear import selfcheck
+from sm12x_plugin.moe.args import Shape
+from tests.measuring import CARD, TorchEngine, fake_card, small_model
+
+SHAPE = "linear N=256 K=512 blocks=128x128"
+
+
+@pytest.fixture
+def clock(cache, monkeypatch):
+    """Tuning is for two small sizes, and `build` stands in for the compiler."""
+    clock = fake_card(monkeypatch)
+    clock.built, clock.build = [], lambda plan: 1000
+
+    def build_all(_, candidates):
+        clock.built += [plan for _, plan in candidates]
+        return (clock.build(plan) for _, plan in candidates)
+
+    monkeypatch.setattr(run.Compiler, "build_all", build_all)
+    for module in (search, run, run.rivals):
+        monkeypatch.setattr(module, "SIZES", (4, 8))
+    monkeypatch.setattr(run.rivals.ops, "MOST_TOKENS_BEFORE_HANDOVER", 8)
+    return clock
+
+
+@pytest.fixture
+def dense(tmp_path):
+    return small_model(tmp_path, n_routed_experts=None, hidden_size=512, intermediate_size=128)
+
+
+def path():
+    return tuning.path_for(CARD.capability, CARD.sm_count, CARD.triton)
+
+
+def stored():
+    return json.loads(path().read_text())
+
+
+def test_the_best_plan_is_stored_and_bench_then_runs_it(clock, dense, capsys):
+    clock.cost = lambda plan: 100.0 - 20 * (plan.warps == 8) - 20 * (not plan.block_scaled_mma)
+    assert main(["tune", dense]) == 0
+    printed = capsys.readouterr()
+    assert "1.67x  1.67x; on the plain MMA at 4, 8" in printed.out and str(path()) in printed.out
+    assert "Compiling one change each: 100%" in printed.err
+    plans = [step["plan"] for step in stored()["plans"][SHAPE]]
+    assert [(plan["warps"], plan["block_scaled_mma"]) for plan in plans] == [(8, False)] * 2
+    assert not list(path().parent.glob("*.progress"))
+
+    assert main(["bench", dense, "--json", "--tokens", "1", "4"]) == 0
+    table = json.loads(capsys.readouterr().out)["layers"][0]
+    assert table["tuned"] and table["kernels"][0]["microseconds"] == [100, 60]
+
+
+def test_candidates_that_fail_are_skipped_though_they_are_the_fastest(
+    clock, dense, capsys, monkeypatch
+):
+    def cost(plan):
+        if plan.band > 1:
+            raise RuntimeError("illegal address")
+        return 1.0 if plan.warps != 4 or plan.k > 128 else 100.0
+
+    execute = selfcheck.execute
+    monkeypatch.setattr(selfcheck, "execute", lambda *a: execute(*a) * (1 + (a[-1].warps == 8)))
+    clock.cost = cost
+    clock.build = lambda plan: Failure("ptxas fatal") if plan.warps == 2 else plan.k * 700
+    assert main(["tune", dense]) == 0
+    assert all(steps == [] for steps in stored()["plans"].values())
+    printed = capsys.readouterr().out
+    for reason in ("ptxas fatal", "illegal address", "error 1, limit 0.02", "shared memory"):
+        assert reason in printed
+
+
+def test_what_cannot_fit_is_not_even_compiled(clock, tmp_path, capsys, monkeypatch):
+    monkeypatch.setattr(run.jobs, "check", lambda *_: None)
+    monkeypatch.setattr(card, "describe", lambda: CARD._replace(shared_bytes=60_000))
+    assert main(["tune", small_model(tmp_path, "channel", hidden_size=4096)]) == 0
+    assert "Pruned" in capsys.readouterr().out
+    shape = Shape(8, 2, 4096, 64)
+    assert max(plan.stage_bytes(shape) for plan in clock.built) <= 60_000
+
+
+def test_an_interrupted_run_resumes(clock, dense, capsys, monkeypatch):
+    def cost(plan):
+        if len(clock.timed) == stop_at:
+            raise KeyboardInterrupt
+        return 100.0 - 20 * (plan.warps == 8)
+
+    monkeypatch.setattr(run.jobs, "check", lambda *_: None)
+    clock.cost, stop_at = cost, None
+    assert main(["tune", dense]) == 0
+    expected, trials = stored(), len(clock.timed)
+    path().unlink()
+
+    clock.timed, stop_at = [], 20
+    assert main(["tune", dense]) == 130 and not path().exists()
+    assert "the same command resumes" in capsys.readouterr().err
+    (journal,) = path().parent.glob("*.progress")
+    journal.write_bytes(journal.read_bytes()[:-4])  # As a power cut might leave it.
+    clock.timed, stop_at = [], None
+    assert main(["tune", dense]) == 0
+    assert "Resuming after 18 trials" in capsys.readouterr().out
+    assert (stored(), len(clock.timed)) == (expected, trials - 18)
+
+
+@pytest.mark.parametrize(
+    ("backend", "ours", "words", "left"),
+    [
+        ("cutlass", 300.0, "cutlass kernel is 1.50x as fast, so the plugin leaves it", True),
+        ("cutlass", 204.0, "the plugin is 0.98x as fast as Torch's cutlass kernel", False),
+        ("DeepGemm", 300.0, "DeepGemm kernel may requantize the weights", False),
+        ("wrong", 300.0, "gives wrong numbers", False),
+    ],
+)
+def test_a_layer_is_left_only_to_a_peer_that_is_faster_and_as_right(
+    clock, dense, capsys, monkeypatch, backend, ours, words, left
+):
+    monkeypatch.setattr(run.jobs, "check", lambda *_: None)
+    key = run.rivals.Rival("torch", backend).key(SHAPE)
+    tuning.save(path(), {"another model's": []}, {key: tuning.FasterPeer("earlier", 9)})
+    clock.engines.append(TorchEngine("refused", backend))
+    clock.cost = lambda plan: ours
+    assert main(["tune", dense]) == 0
+    assert words in capsys.readouterr().out
+    peer = {"kernel": f"{backend} kernel", "speedup": 1.5} if left else None
+    assert stored()["faster_peers"].get(key) == peer
+    assert "another model's" in stored()["plans"]
+
+
+def test_a_layer_that_does_not_fit_the_card_fails_the_run(clock, dense, capsys, monkeypatch):
+    def out_of_memory(*_):
+        raise MemoryError("no room")
+
+    monkeypatch.setattr(run.jobs, "rig_for", out_of_memory)
+    assert main(["tune", dense]) == 1
+    assert f"Not tuned: {SHAPE}: MemoryError: no room" in capsys.readouterr().out
+    assert clock.built == [] and stored()["plans"] == {}
+
+
+def test_results_that_could_not_be_kept_are_not_measured(clock, dense, capsys, monkeypatch):
+    path().parent.mkdir()
+    path().write_text('{"version": 2}')
+    assert main(["tune", dense]) == 1 and "needs a later release" in capsys.readouterr().err
+    monkeypatch.setenv("SM12X_CACHE_DIR", str(path()))
+    assert main(["tune", dense]) == 1 and "File exists" in capsys.readouterr().err
+    assert clock.built == []

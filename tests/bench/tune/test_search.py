@@ -1,0 +1,112 @@
+"""The search, against made-up times."""
+
+import dataclasses
+import math
+import random
+
+import pytest
+
+from sm12x_plugin.bench.ops import case_of
+from sm12x_plugin.bench.tune.search import _variations, search
+from sm12x_plugin.checkpoint.quantization import Format, Scheme
+from sm12x_plugin.linear import plan as linear
+from sm12x_plugin.moe import plan as moe
+from sm12x_plugin.moe.synthetic import meta_layer
+from sm12x_plugin.policy.layers import LinearLayer, MoeLayer
+from sm12x_plugin.runtime.device import describe
+from tests.layers import DEVICE, HAS_DOT_SCALED
+from tests.support.models import LINEARS, MODELS
+
+SM120 = describe((12, 0), 188, "3.8.0")
+BLOCK = Scheme(Format.FP8_BLOCK, (128, 128))
+V3, V4 = MoeLayer(256, 8, 7168, 256, BLOCK), MoeLayer(256, 6, 4096, 1024, Scheme(Format.MXFP4))
+DENSE = LinearLayer("o", 7168, 2048, BLOCK)
+
+
+def searched(layer, cost, device=SM120):
+    def measure(title, trials):
+        return {trial: cost(trial) for trial in trials}
+
+    return {contest.tokens: contest for contest in search([layer], device, measure)}
+
+
+def test_changes_that_help_are_combined():
+    def cost(trial):
+        plan = trial.plan
+        return (
+            100 - 10 * (plan.gate_up.stages == 4) - 20 * (plan.down.warps == 8) + 99 * plan.decode
+        )
+
+    contest = searched(V3, cost)[64]
+    gate_up, down = (
+        contest.planned.gate_up._replace(stages=4),
+        contest.planned.down._replace(warps=8),
+    )
+    assert contest.best == contest.planned._replace(gate_up=gate_up, down=down)
+    assert contest.gain == pytest.approx(100 / 70)
+
+
+@pytest.mark.parametrize("layer", [V3, V4, DENSE], ids=["fp8", "mxfp4", "linear"])
+def test_each_size_gets_the_faster_mma(layer):
+    found = searched(layer, lambda trial: 1 + (trial.plan.block_scaled_mma == (trial.tokens < 64)))
+    assert all(contest.best.block_scaled_mma == (size >= 64) for size, contest in found.items())
+
+
+def test_a_card_without_the_block_scaled_mma_never_tries_it():
+    tried = []
+    searched(V4, lambda trial: tried.append(trial.plan) or 1, describe((9, 0), 132, "3.8.0"))
+    assert tried and not any(plan.block_scaled_mma for plan in tried)
+
+
+@pytest.mark.parametrize(("first", "again"), [(98, 98), (80, 100), (80, math.inf)])
+def test_a_small_gain_or_one_that_does_not_repeat_is_not_kept(first, again):
+    found = searched(DENSE, lambda t: (again if t.repeat else first) if t.plan.warps == 2 else 100)
+    assert all((contest.best, contest.gain) == (contest.planned, 1) for contest in found.values())
+
+
+def test_a_plan_that_works_replaces_one_that_does_not():
+    found = searched(V3, lambda trial: math.inf if trial.plan.block_scaled_mma else 1)
+    assert all(c.gain == math.inf and not c.best.block_scaled_mma for c in found.values())
+    found = searched(V3, lambda trial: math.inf)
+    assert all((contest.best, contest.gain) == (contest.planned, 0) for contest in found.values())
+
+
+def test_a_result_reaches_only_batches_like_the_one_that_was_timed():
+    ranges = [(c.fewest_tokens, c.most_tokens) for c in searched(V3, lambda _: 1).values()]
+    # The planner changes plans after 2, 16, 384 and 2304 tokens.
+    assert ranges == [(1, 2), (3, 8), (9, 16), (33, 128), (129, 384), (513, 2048), (2305, 2**24)]
+
+
+@pytest.mark.parametrize("scaled", [False, True], ids=["plain", "block-scaled"])
+def test_the_planners_own_plans_are_sound_and_are_not_pruned(scaled):
+    device = dataclasses.replace(SM120, block_scaled_mma=scaled)
+    shapes = [(moe, meta_layer(m.shape, m.scheme).shape(m.shape.top_k)) for m in MODELS.values()]
+    for planner, shape in [*shapes, *((linear, shape) for shape in LINEARS.values())]:
+        for most, plan in planner.schedule(shape, device):
+            assert plan.is_sound(shape, device, most), (shape, plan)
+            assert plan.stage_bytes(shape) <= 101_376, (shape, plan)
+
+
+@pytest.mark.parametrize(
+    "layer",
+    [
+        MoeLayer(4, 3, 288, 96, BLOCK),
+        MoeLayer(4, 2, 256, 64, Scheme(Format.FP8_CHANNEL)),
+        MoeLayer(4, 2, 256, 96, Scheme(Format.MXFP4)),
+        LinearLayer("", 72, 600, BLOCK._replace(block=(64, 32)), groups=2),
+    ],
+    ids=["block", "channel", "mxfp4", "linear"],
+)
+def test_plans_far_from_the_planners_are_right_if_they_are_sound(layer):
+    """A file may hold any of them, and the public ops do not check numbers."""
+    case, choose = case_of(layer), random.Random(0).choice
+    device = dataclasses.replace(
+        SM120, block_scaled_mma=HAS_DOT_SCALED and layer.scheme.block is None
+    )
+    plans = [case.planner.plan_for(case.shape, tokens, device) for tokens in (1, 16)]
+    for _ in range(12):
+        plans = [
+            choose([other for other in _variations(plan) if other.is_sound(case.shape, device, 64)])
+            for plan in plans
+        ]
+    assert [result.passed for result in case.audit(plans, DEVICE).results] == [True, True]

@@ -1,0 +1,56 @@
+"""Linear calls for tests, and ways to run them."""
+
+import torch
+
+import sm12x_plugin
+from sm12x_plugin.linear import synthetic
+from sm12x_plugin.linear.op import execute
+from sm12x_plugin.linear.plan import reachable_plans
+from sm12x_plugin.runtime.device import describe, device_of
+from tests.layers import DEVICE, seeded
+
+
+def exact_call(shape, tokens, dtype=torch.bfloat16, seed=0, **pattern):
+    """A grouped call on which the kernels must match the reference on any tensor core."""
+    return synthetic.exact_call(
+        synthetic.meta_layer(shape, dtype)._replace(**pattern), tokens, seeded(seed)
+    )
+
+
+def normal_call(shape, tokens, dtype=torch.bfloat16, seed=0):
+    return synthetic.normal_call(shape, tokens, seeded(seed), dtype)
+
+
+def arguments(call):
+    """The public call's keywords, in the plain form for one group."""
+    named = call._asdict()
+    named["block_shape"] = named.pop("block")
+    if call.shape.groups == 1:
+        for name, tensor in named.items():
+            if isinstance(tensor, torch.Tensor):
+                named[name] = tensor.squeeze(1 if name in ("x", "x_scale", "row_scale") else 0)
+    return named
+
+
+def linear(call, **changes):
+    """Through the public call, and back in the grouped form."""
+    out = sm12x_plugin.fp8_linear(**arguments(call) | changes)
+    return out.unsqueeze(-2) if call.shape.groups == 1 else out
+
+
+def every_plan(shape):
+    """Those that real cards get, which split K in ways that the interpreter's one SM would not."""
+    here = device_of(DEVICE)
+    cards = [describe(here.capability, sm_count, "3.8") for sm_count in (4, 188)]
+    plans = (plan for card in cards for plan in reachable_plans(shape, card))
+    return list(dict.fromkeys(p._replace(block_scaled_mma=here.block_scaled_mma) for p in plans))
+
+
+def run_poisoned(call, plan, dtype=torch.bfloat16):
+    return execute(call, call.new_output(dtype).fill_(torch.nan), plan)
+
+
+def as_deep_gemm_packs(scale):
+    """UE8M0 scales of 128 x 128 blocks as a word for each row and four blocks, rows first."""
+    padded = torch.nn.functional.pad(scale.view(torch.uint8), (0, -scale.shape[1] % 4))
+    return padded.view(torch.int32).repeat_interleave(128, dim=0).T.contiguous().T

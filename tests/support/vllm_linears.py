@@ -1,0 +1,32 @@
+"""Ask real vLLM to build and load a linear layer."""
+
+from types import SimpleNamespace
+
+import torch
+from transformers import DeepseekV3Config
+from vllm.config import CompilationConfig, KernelConfig, VllmConfig
+from vllm.model_executor.layers.quantization import get_quantization_config
+
+from sm12x_plugin.engines.vllm import baselines
+from tests.conftest import ON_GPU
+from tests.formats import CHANGES
+from tests.layers import DEVICE
+
+
+def load(call, checkpoint="block", backend="auto", before_processing=lambda layer: None):
+    options = CHANGES[checkpoint]["quantization_config"]
+    config = VllmConfig(
+        kernel_config=KernelConfig(linear_backend=backend),
+        # Without a card, the input is quantized in plain torch.
+        compilation_config=CompilationConfig(custom_ops=["all" if ON_GPU else "none"], mode=0),
+    )
+    hf_config = DeepseekV3Config(quantization_config=options)
+    config.model_config = SimpleNamespace(
+        dtype=torch.bfloat16, hf_config=hf_config, hf_text_config=hf_config
+    )
+    quantization = get_quantization_config(options["quant_method"]).from_config(dict(options))
+    with baselines.as_worker(config), DEVICE:
+        layer = baselines.fill_linear(quantization, call)
+        before_processing(layer)
+        layer.quant_method.process_weights_after_loading(layer)
+    return layer
