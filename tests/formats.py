@@ -83,10 +83,24 @@ CHANGES = {name: {"quantization_config": config} for name, config in _QUANTIZED.
         | {"quant_algo": "MIXED_PRECISION", "moe_quant_algo": "NVFP4", "group_size": 16},
     },
 }
+# Others that doctor's tables cover.
+RARER = {
+    name: {"quantization_config": config}
+    for name, config in {
+        "unquantized": None,
+        "blocks-of-32": _BLOCK | {"weight_block_size": [32, 32]},
+        "blocks-of-32-ue8m0": _UE8M0 | {"weight_block_size": [32, 32]},
+        "compressed-mxfp4-weights": _grouped("mxfp4-pack-quantized", 4, 32, weight_only=True),
+        "modelopt-channel": _modelopt("FP8_PER_CHANNEL_PER_TOKEN"),
+        "modelopt-block": _modelopt("FP8_PB_WO"),
+        "modelopt-mxfp8": _modelopt("MXFP8", group_size=32),
+        "modelopt-nvfp4-weights": _modelopt("W4A16_NVFP4", group_size=16),
+    }.items()
+}
 
 
 def write_format(folder, name, **changes):
-    return write_config(folder / name, None, **CHANGES[name] | changes)
+    return write_config(folder / name, None, **(CHANGES | RARER)[name] | changes)
 
 
 def write_wo_a(folder, dtype):

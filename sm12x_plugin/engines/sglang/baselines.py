@@ -94,14 +94,18 @@ def quantization_of(folder: Path) -> Any:
     return compat._get_quantization_config(compat.ModelConfig(str(folder)), compat.LoadConfig())
 
 
-def load_experts(
-    quantization: Any, whole: MoeWeights, top_k: int, rank: int = 0, ranks: int = 1, **options: Any
-) -> Any:
+def as_rank(rank: int = 0, ranks: int = 1) -> Any:
     parallel = dict(moe_ep_size=1, moe_ep_rank=0)
     for group in ("tp", "attn_tp", "moe_tp"):
         parallel |= {f"{group}_size": ranks, f"{group}_rank": rank}
+    return compat.get_parallel().override(**parallel)
+
+
+def load_experts(
+    quantization: Any, whole: MoeWeights, top_k: int, rank: int = 0, ranks: int = 1, **options: Any
+) -> Any:
     count, _, hidden, inner, *_ = whole.shape(top_k)
-    with compat.get_parallel().override(**parallel):
+    with as_rank(rank, ranks):
         with whole.w2.device:
             module = compat.FusedMoE(
                 num_experts=count,

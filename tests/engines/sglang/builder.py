@@ -12,10 +12,14 @@ from tests.support.layers_on_meta import dense_rejection, experts_rejection
 _SETTINGS = ("mem_fraction_static", "dsa_prefill_backend", "dsa_decode_backend", "kv_cache_dtype")
 # By MoE runner: what the hidden size and a rank's width must be multiples of, from its source.
 _EXPERT_SIDES = {"flashinfer_mxfp4": 128, "flashinfer_cutlass": 64, "marlin": 1, "triton": 1}
-# In doctor's words. Both pad.
 _DENSE_METHODS = {
     "ModelOptNvFp4A16LinearMethod": "marlin",
+    "CompressedTensorsW4A16Fp4": "marlin",
+    "CompressedTensorsW4A16Mxfp4": "marlin",
+    "Fp8LinearMethod": "its scaled FP8 GEMM",
     "ModelOptFp8LinearMethod": "its scaled FP8 GEMM",
+    "CompressedTensorsW8A8Fp8": "its scaled FP8 GEMM",
+    "UnquantizedLinearMethod": "torch",
 }
 
 
@@ -100,8 +104,31 @@ def _initialize(config, load_config):
         return loader._initialize_model(config, load_config, quantization)
 
 
+def _method(module):
+    return getattr(module, "scheme", None) or getattr(module, "quant_method", None)
+
+
+def kernel_name(module):
+    """In doctor's words."""
+    from sglang.srt.layers.quantization.fp4_utils import get_fp4_gemm_runner_backend
+
+    method = _method(module)
+    kind = type(method).__name__
+    if hasattr(module, "moe_runner_config"):
+        runner = getattr(method, "runner", None)
+        return runner.runner_backend.value if runner else kind
+    if getattr(method, "use_mxfp8", False):
+        return "its MXFP8 GEMM"
+    if getattr(method, "weight_block_size", None):
+        function = method.w8a8_block_fp8_linear
+        return getattr(function, "func", function).__name__.partition("_")[0]
+    if kind in ("ModelOptFp4LinearMethod", "CompressedTensorsW4A4Fp4"):
+        return get_fp4_gemm_runner_backend().value
+    return _DENSE_METHODS.get(kind, kind)
+
+
 def _kernel(module):
-    method = getattr(module, "scheme", None) or getattr(module, "quant_method", None)
+    method = _method(module)
     if method is None or "Unquantized" in type(method).__name__:
         return None
     if hasattr(module, "moe_runner_config"):
@@ -110,9 +137,8 @@ def _kernel(module):
 
 
 def _experts(module, method):
-    config = module.moe_runner_config
+    config, runner = module.moe_runner_config, kernel_name(module)
     sizes = config.hidden_size, config.intermediate_size_per_partition
-    runner = method.runner.runner_backend.value
     is_fp8 = module.w2_weight.dtype == torch.float8_e4m3fn and not getattr(method, "use_mxfp8", 0)
     # FP8 layers on the Triton runner reach the plugin at each call.
     if runner == "triton" and (is_fp8 or getattr(method, "on_sm12x_kernels", False)):
@@ -123,17 +149,8 @@ def _experts(module, method):
 
 
 def _dense(module, method):
-    from sglang.srt.layers.quantization.fp4_utils import get_fp4_gemm_runner_backend
-
+    """SGLang's own kernels pad, or fall back on Triton, which masks."""
     sizes = module.weight.shape[0], getattr(module, "input_size_per_partition", module.input_size)
-    if function := getattr(method, "w8a8_block_fp8_linear", None):
-        name = getattr(function, "func", function).__name__.partition("_")[0]
-        block = tuple(method.weight_block_size)
-        # SGLang's own two fall back on Triton, which masks.
-        return Kernel(
-            "dense", name, sizes, dense_rejection(module, block) if name == "sm12x" else None
-        )
-    kind = type(method).__name__
-    if kind in ("ModelOptFp4LinearMethod", "CompressedTensorsW4A4Fp4"):
-        return Kernel("dense", get_fp4_gemm_runner_backend().value, sizes)  # These pad.
-    return Kernel("dense", _DENSE_METHODS.get(kind, kind), sizes)
+    name = kernel_name(module)
+    rejection = name == "sm12x" and dense_rejection(module, tuple(method.weight_block_size))
+    return Kernel("dense", name, sizes, rejection or None)

@@ -1,7 +1,11 @@
 """Builds vLLM's own layers for each checkpoint format, on the fake card of this process."""
 
+import os
+import tempfile
 from importlib import metadata
+from pathlib import Path
 from types import SimpleNamespace
+from unittest import mock
 
 import torch
 
@@ -10,28 +14,70 @@ from tests.engines.contracts import files_parsed
 from tests.engines.processes import or_error, plugin
 from tests.engines.vllm.gate_probe import fake_torch_card, without_humming_setup
 
+_NO_DEEP_GEMM = {"VLLM_USE_DEEP_GEMM": "0"}
+# By what each lacks: its nvcc's release, and its variables.
+_MACHINES = {
+    "": ("13.0", {}),
+    "nvcc": (None, {}),
+    "recent-nvcc": ("12.8", {}),
+    "ninja": ("13.0", {"PATH": ""}),
+    "deep-gemm": ("13.0", _NO_DEEP_GEMM),
+    "nvcc+deep-gemm": (None, _NO_DEEP_GEMM),
+}
+
 
 def survey(folders, settings=(False, True)):
     """The kernel that each layer ends on: {(format, layer, plugin enabled): name or error}."""
-    from vllm.config import set_current_vllm_config
+    configs, picks = _configs(folders), {}
+    for enabled in settings:
+        with plugin(enabled):
+            picks |= {(*key, enabled): kernel for key, kernel in _kernels(configs)}
+    return picks
+
+
+def stock_choices(folders):
+    """{(format, layer, machine): name or error}, on each machine that doctor tells apart."""
+    from vllm.utils import deep_gemm, flashinfer
+
+    configs, picks = _configs(folders), {}
+    for machine, (nvcc, environment) in _MACHINES.items():
+        with tempfile.TemporaryDirectory() as home:
+            if nvcc:
+                (compiler := Path(home, "bin", "nvcc")).parent.mkdir()
+                compiler.write_text(f"#!/bin/sh\necho 'release {nvcc}'")
+                compiler.chmod(0o755)
+            # vLLM keeps its first look at the machine.
+            for function in (*vars(deep_gemm).values(), *vars(flashinfer).values()):
+                if isinstance(function, type(flashinfer.has_flashinfer)):
+                    function.cache_clear()
+            variables = dict(environment, CUDA_HOME=home, VLLM_HAS_FLASHINFER_CUBIN="0")
+            with mock.patch.dict(os.environ, variables):
+                picks |= {(*key, machine): kernel for key, kernel in _kernels(configs)}
+    return picks
+
+
+def _configs(folders):
     from vllm.distributed import parallel_state
 
     from sm12x_plugin.engines.vllm.baselines import config_of
 
     fake_torch_card()
     parallel_state._TP = SimpleNamespace(rank_in_group=0, world_size=1)
-    picks = {}
-    for name, folder in folders.items():
-        config = or_error(config_of, folder)
-        for enabled in settings:
-            for layer, build in (("moe", _experts), ("dense", _dense)):
-                if isinstance(config, str):
-                    picks[name, layer, enabled] = config
-                    continue
-                torch.set_default_dtype(config.model_config.dtype)
-                with plugin(enabled), set_current_vllm_config(config), torch.device("meta"):
-                    picks[name, layer, enabled] = or_error(build, config)
-    return picks
+    return {name: or_error(config_of, folder) for name, folder in folders.items()}
+
+
+def _kernels(configs):
+    from vllm.config import set_current_vllm_config
+
+    for name, config in configs.items():
+        for layer, build in (("moe", _experts), ("dense", _dense)):
+            if isinstance(config, str):
+                yield (name, layer), config
+                continue
+            torch.set_default_dtype(config.model_config.dtype)
+            with set_current_vllm_config(config), torch.device("meta"):
+                kernel = or_error(build, config)
+            yield (name, layer), kernel
 
 
 def survey_without_the_plugin(folders):
@@ -66,7 +112,8 @@ def _experts(config):
         pcp_size=1,
         prefix="model.layers.1.mlp.experts",
     )
-    return layer.routed_experts.quant_method.experts_cls.__name__
+    method = layer.routed_experts.quant_method
+    return "unquantized" if "Unquantized" in type(method).__name__ else method.experts_cls.__name__
 
 
 def _dense(config):
@@ -83,4 +130,6 @@ def _dense(config):
         )
     method = getattr(layer, "scheme", layer.quant_method)
     kernels = (type(value).__name__ for value in vars(method).values())
+    if "Unquantized" in type(method).__name__:
+        return "torch"
     return next(name for name in kernels if name.endswith("Kernel"))
