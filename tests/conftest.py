@@ -22,7 +22,7 @@ if not ON_GPU:
     from tests.support.interpreter_types import remember_types
 
     remember_types()
-for variable in ("SM12X_PLUGIN", "SM12X_FORCE", "SM12X_OPS"):
+for variable in ("SM12X_PLUGIN", "SM12X_FORCE", "SM12X_OPS", "SM12X_PREFER"):
     os.environ.pop(variable, None)
 # So that no test reads, or writes, the user's own tuning.
 _cache = tempfile.TemporaryDirectory()

@@ -7,39 +7,47 @@ import triton
 from packaging.version import Version
 
 import sm12x_plugin
-from sm12x_plugin.core.layers import MX_BLOCK
+from sm12x_plugin.core.formats import FORMATS, formats_of
 from sm12x_plugin.moe import synthetic
 from sm12x_plugin.moe.args import Batch
 from sm12x_plugin.moe.op import execute
-from sm12x_plugin.moe.plan import reachable_plans
 from sm12x_plugin.moe.reference import reference_moe
 from sm12x_plugin.moe.scratch import scratch_bytes
 from sm12x_plugin.runtime.device import device_of
 from sm12x_plugin.verify.exact import exact_activations
 from sm12x_plugin.verify.selfcheck import TOLERANCE, worst_row_error
 from tests.conftest import ON_GPU
+from tests.support.plans import reachable_plans
 
 DEVICE = torch.device("cuda:0" if ON_GPU else "cpu")
 # The interpreter has it from Triton 3.8 on.
 HAS_DOT_SCALED = ON_GPU or Version(triton.__version__) >= Version("3.8")
+# Op tests run over these, so a new row of the table is tested.
+FP8_FORMATS = tuple(format.name for format in formats_of("moe") if not format.microscaled)
+MX_FORMATS = tuple(format.name for format in formats_of("moe") if format.microscaled)
+
+
+def in_format(shape, name):
+    """A shape's own blocks stay."""
+    return shape if shape.format.name == name else shape._replace(format=FORMATS[name])
 
 
 def seeded(seed=0):
     return torch.Generator(DEVICE).manual_seed(seed)
 
 
-def exact_case(shape, scheme, tokens, dtype=torch.bfloat16, seed=0, **changes):
+def exact_case(shape, format, /, tokens, dtype=torch.bfloat16, seed=0, **changes):
     """Inputs on which the kernels must match the reference closely on any tensor core."""
     generator = seeded(seed)
-    layer = synthetic.exact_layer(synthetic.meta_layer(shape, scheme), generator)
+    layer = synthetic.exact_layer(synthetic.meta_layer(in_format(shape, format)), generator)
     _, weights, ids = synthetic.normal_batch(shape, tokens, dtype, generator)
-    x = exact_activations(tokens, shape.hidden, generator, (layer.block or (0, 128))[1]).to(dtype)
+    x = exact_activations(tokens, shape.hidden, generator, layer.format.group or 128).to(dtype)
     return dataclasses.replace(layer, **changes), Batch(x, weights, ids)
 
 
-def normal_case(shape, scheme, tokens, dtype=torch.bfloat16, seed=0):
+def normal_case(shape, format, tokens, dtype=torch.bfloat16, seed=0):
     generator = seeded(seed)
-    layer = synthetic.normal_layer(synthetic.meta_layer(shape, scheme), generator)
+    layer = synthetic.normal_layer(synthetic.meta_layer(in_format(shape, format)), generator)
     return layer, synthetic.normal_batch(shape, tokens, dtype, generator)
 
 
@@ -52,13 +60,14 @@ def normal_batches(shape, tokens):
 def arguments(layer, batch):
     """The public call's keywords for a layer and a batch."""
     name, limit, alpha, beta = layer.activation
-    internal = ("block", "activation", "weight_gate_up", "output_scale")
+    internal = ("format", "activation", "weight_gate_up", "output_scale")
     internal += ("down_block", "global_experts")
     tensors = {k: v for k, v in vars(layer).items() if k not in internal}
     return dict(
         **tensors,
         **batch._asdict(),
-        block_shape=layer.block,
+        block_shape=layer.format.block,
+        per_token=layer.format.activations != "tensor",
         activation=name,
         swiglu_limit=limit,
         swiglu_alpha=alpha,
@@ -72,9 +81,9 @@ def call(layer, batch, **changes):
 
 def plans_of(layer, batch):
     """MX weights have plans of their own for the block-scaled MMA, which other cards emulate."""
-    shape, device = layer.shape(batch.topk_ids.shape[1]), device_of(DEVICE)
+    shape, device = layer.spec(batch.topk_ids.shape[1]), device_of(DEVICE)
     choices = [device.block_scaled_mma]
-    if shape.block == MX_BLOCK and HAS_DOT_SCALED:
+    if shape.format.microscaled and HAS_DOT_SCALED:
         choices = [False, True]
     devices = [dataclasses.replace(device, block_scaled_mma=choice) for choice in choices]
     return [plan for device in devices for plan in reachable_plans(shape, device)]
@@ -91,7 +100,7 @@ def one_plan_of_each_path(layer, batch):
 def run_poisoned(layer, batch, plan):
     """With NaN in the output and all through scratch, so that a stale read shows."""
     tokens, top_k = batch.topk_ids.shape
-    size = scratch_bytes(layer.shape(top_k), tokens, batch.x.dtype)
+    size = scratch_bytes(layer.spec(top_k), tokens, batch.x.dtype)
     memory = torch.full((size,), 0xFF, dtype=torch.uint8, device=DEVICE)
     return execute(layer, batch, batch.x.new_full(batch.x.shape, torch.nan), plan, memory)
 

@@ -9,17 +9,21 @@ import triton
 
 from sm12x_plugin.bench import card, floor, gpu_runner, layer_bench, ops, workload
 from sm12x_plugin.bench.worker import Failure, one_line
+from sm12x_plugin.core.capability import Card
+from sm12x_plugin.linear import op as linear_op
+from sm12x_plugin.moe import op as moe_op
+from sm12x_plugin.policy.select import Baseline
 from tests.layers import DEVICE
 from tests.support.checkpoints import write_config
 
-CARD = card.Card("A card", (12, 0), 4, 101_376, 2**16, triton.__version__)
+CARD = Card((12, 0), triton.__version__, "A card", 4, 101_376, 2**16)
 
 
-def small_model(folder, scheme="block", **changes):
+def small_model(folder, format="block", **changes):
     """Experts, and with blocks a shared expert's two projections."""
     sizes = dict(hidden_size=256, moe_intermediate_size=64, first_k_dense_replace=0)
     sizes |= dict(n_routed_experts=8, num_experts_per_tok=2, num_attention_heads=None)
-    return str(write_config(folder / "model", scheme, **sizes | changes))
+    return str(write_config(folder / "model", format, **sizes | changes))
 
 
 class InThisProcess:
@@ -46,8 +50,8 @@ def fake_card(monkeypatch):
         """Our kernels are not run. Anything else is, and takes 200."""
         plans = []
         with (
-            mock.patch.object(ops.op, "execute", lambda *call: plans.append(call[-1])),
-            mock.patch.object(ops.linear_execute, "execute", lambda *call: plans.append(call[-1])),
+            mock.patch.object(moe_op, "execute", lambda *call: plans.append(call[3])),
+            mock.patch.object(linear_op, "execute", lambda *call: plans.append(call[2])),
         ):
             run(inputs[0])
         clock.timed += plans
@@ -66,18 +70,23 @@ def fake_card(monkeypatch):
 
 
 class TorchEngine:
-    """An engine's `peers` whose kernels are the reference. tests/engines has the real ones."""
+    """An engine's `baselines` whose kernels are the reference. tests/engines has the real ones."""
 
     NAME, PACKAGE, __name__ = "Torch", "torch", __name__
 
     def __init__(self, *backends):
         self.backends = self.displaced = lambda layer: backends
 
+    @staticmethod
+    def describe(layer, backend, kernel):
+        lossy, shared = backend == "lossy", layer.op == "linear"
+        return Baseline(kernel, True, False, lossy, shared, "torch", backend, "1.0")
+
 
 def load(layer, copies, backend):
     if backend == "refused":
         raise ValueError("it needs\nanother card")
-    case = ops.case_of(layer)
+    case = ops.op_for(layer)
 
     def kernel_on(weights):
         def run(batch):
@@ -88,4 +97,4 @@ def load(layer, copies, backend):
 
         return run
 
-    return f"{backend} kernel", [kernel_on(weights) for weights in copies]
+    return [(f"{backend} kernel", kernel_on(weights)) for weights in copies]

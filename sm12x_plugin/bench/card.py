@@ -5,24 +5,11 @@ import os
 import statistics
 import time
 from collections.abc import Callable, Sequence
-from typing import Any, NamedTuple
+from typing import Any
 
 import torch
 
-from sm12x_plugin.core.capability import Capability, has_fp8
-
-
-class Card(NamedTuple):
-    name: str
-    capability: Capability
-    sm_count: int
-    shared_bytes: int
-    l2_bytes: int
-    triton: str
-
-    def __str__(self) -> str:
-        major, minor = self.capability
-        return f"{self.name} (sm_{major}{minor}, {self.sm_count} SMs), Triton {self.triton}"
+from sm12x_plugin.core.capability import Card, has_fp8
 
 
 def why_not_the_gpu() -> str | None:
@@ -45,12 +32,12 @@ def describe() -> Card:
 
     found: Any = torch.cuda.get_device_properties(torch_device())
     return Card(
-        found.name,
         (found.major, found.minor),
+        triton.__version__,
+        found.name,
         found.multi_processor_count,
         found.shared_memory_per_block_optin,
         found.L2_cache_size,
-        triton.__version__,
     )
 
 

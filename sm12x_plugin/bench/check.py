@@ -1,17 +1,21 @@
-"""`sm12x check`: DeepSeek-style layers through every kernel variant, in each scheme.
+"""`sm12x check`: DeepSeek-style layers through every kernel variant, in each format.
 
 Imports wait for `run`, because Triton reads TRITON_INTERPRET as it is imported.
 """
 
 import os
-from functools import partial
 
-# Experts, top-k, hidden size and intermediate size.
-_DEEPSEEK_V3_AT_TP8 = (256, 8, 7168, 256)
-_SMALL = (4, 2, 256, 64)
-# N and K of that model's first projection and its shared expert's, and DeepSeek-V4's wo_a.
-_LINEAR = {"linear": (2112, 7168), "linear-narrow": (512, 7168), "linear-grouped": (1024, 4096)}
-_SMALL_LINEAR = {"linear": (72, 384), "linear-grouped": (64, 256)}
+from sm12x_plugin.core.formats import formats_of
+from sm12x_plugin.core.layers import LinearSpec, MoeSpec
+
+# DeepSeek-V3's experts, first projection and shared expert at TP 8, and DeepSeek-V4's wo_a.
+_EXPERTS, _SMALL_EXPERTS = MoeSpec(256, 8, 7168, 256), MoeSpec(4, 2, 256, 64)
+_LINEAR = {
+    "linear": LinearSpec(2112, 7168),
+    "linear-narrow": LinearSpec(512, 7168),
+    "linear-grouped": LinearSpec(1024, 4096, groups=2),
+}
+_SMALL_LINEAR = {"linear": LinearSpec(72, 384), "linear-grouped": LinearSpec(64, 256, groups=2)}
 
 
 def run() -> int:
@@ -23,34 +27,28 @@ def run() -> int:
     import torch
     import triton
 
-    from sm12x_plugin.linear import args, selfcheck, synthetic
-    from sm12x_plugin.moe.args import Shape
-    from sm12x_plugin.moe.selfcheck import audit
-    from sm12x_plugin.moe.synthetic import MX_SCHEMES, SCHEMES, meta_layer, normal_batch
-    from sm12x_plugin.verify.selfcheck import TOLERANCE
+    from sm12x_plugin.bench.ops import op_for
+    from sm12x_plugin.moe.op import MoeOp
+    from sm12x_plugin.moe.synthetic import meta_layer
+    from sm12x_plugin.verify.selfcheck import TOLERANCE, self_check
 
     if reason:
-        device, shape, where = "cpu", Shape(*_SMALL), f"Triton's interpreter on the CPU ({reason})"
+        device, spec, where = "cpu", _SMALL_EXPERTS, f"Triton's interpreter on the CPU ({reason})"
     else:
         major, minor = torch.cuda.get_device_capability()
-        device, shape = "cuda", Shape(*_DEEPSEEK_V3_AT_TP8)
+        device, spec = "cuda", _EXPERTS
         where = f"{torch.cuda.get_device_name()} (sm_{major}{minor})"
     print(f"Running on {where}, Triton {triton.__version__}, torch {torch.__version__}")
-    print(f"{shape.experts} experts, top-{shape.top_k}, H = {shape.hidden}, I = {shape.inner}\n")
+    print(f"{spec.experts} experts, top-{spec.top_k}, H = {spec.hidden}, I = {spec.inner}\n")
 
-    layers = {scheme: meta_layer(shape, scheme) for scheme in SCHEMES + MX_SCHEMES}
-    layers["block-ue8m0"] = meta_layer(shape, "block", torch.float8_e8m0fnu)
-    batch = normal_batch(shape, 1, torch.bfloat16, torch.Generator(device))
-    audits = {name: partial(audit, layer, batch) for name, layer in sorted(layers.items())}
-    for name, (n, k) in (_SMALL_LINEAR if reason else _LINEAR).items():
-        pattern = synthetic.meta_layer(
-            args.Shape(n, k, groups=2 if name == "linear-grouped" else 1)
-        )
-        audits[name] = partial(selfcheck.audit, pattern, torch.bfloat16, device=batch.x.device)
+    ops = {format.name: op_for(spec._replace(format=format)) for format in formats_of("moe")}
+    ops["block-ue8m0"] = MoeOp(meta_layer(spec, torch.float8_e8m0fnu), MoeOp.of(spec).like)
+    ops = dict(sorted(ops.items()))
+    ops |= {name: op_for(each) for name, each in (_SMALL_LINEAR if reason else _LINEAR).items()}
     failures = []
     print(f"{'scheme':<16}{'variants':<10}{'worst row error':<17}result")
-    for name, run_audit in audits.items():
-        results = run_audit().results
+    for name, op in ops.items():
+        results = self_check(op, torch.device(device)).results
         failed = [f"{name} {result}" for result in results if not result.passed]
         worst = max(result.error for result in results)
         result = "MISMATCH" if failed else "ok"

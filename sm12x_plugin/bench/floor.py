@@ -8,13 +8,9 @@ import triton.language as tl
 
 from sm12x_plugin.bench import card
 from sm12x_plugin.runtime.dtypes import FP8
+from sm12x_plugin.runtime.op import Work
 
 _WORDS, _BLOCK, _SIDE = 2**29, 8192, 8192
-
-
-class Work(NamedTuple):
-    bytes: float
-    operations: float
 
 
 class Peaks(NamedTuple):
@@ -24,7 +20,9 @@ class Peaks(NamedTuple):
 
     def microseconds(self, work: Work) -> float:
         computing = work.operations / (self.operations_per_second or torch.inf)
-        return 1e6 * max(work.bytes / self.bytes_per_second, computing)
+        return 1e6 * max(
+            (work.weight_bytes + work.activation_bytes) / self.bytes_per_second, computing
+        )
 
 
 @triton.jit

@@ -10,7 +10,8 @@ from sm12x_plugin.bench import card, jobs
 from sm12x_plugin.bench.jobs import Point, Timed
 from sm12x_plugin.bench.worker import Failure, Worker
 from sm12x_plugin.core import tuning
-from sm12x_plugin.policy.layers import LinearLayer, ModelLayer
+from sm12x_plugin.core.capability import Card
+from sm12x_plugin.core.layers import LayerSpec
 from sm12x_plugin.runtime.device import Device, describe
 
 
@@ -18,7 +19,7 @@ class NoCardError(RuntimeError):
     pass
 
 
-def _find_card() -> card.Card | Failure:
+def _find_card() -> Card | Failure:
     reason = card.why_not_the_gpu()
     return Failure(reason) if reason else card.describe()
 
@@ -29,29 +30,29 @@ class GpuRunner:
         if isinstance(found, Failure):
             raise NoCardError(f"it needs a GPU with FP8 to time kernels on: {found.reason}")
         self.worker, self.card = worker, found
-        self.untuned = describe(found.capability, found.sm_count, found.triton)
-        self.tuning_path: Path = tuning.path_for(found.capability, found.sm_count, found.triton)
-        self._too_slow: dict[tuple[str, str, type], Failure] = {}
+        kind = found.capability, found.sm_count, found.triton or ""
+        self.untuned = describe(*kind)
+        self.tuning_path: Path = tuning.path_for(*kind)
+        self._too_slow: dict[tuple[str, str, str], Failure] = {}
 
     def device(self, tuned: tuning.Tuning) -> Device:
         return replace(self.untuned, tuning=tuned)
 
-    def time_peer(
+    def time_baseline(
         self,
-        layer: ModelLayer,
+        layer: LayerSpec,
         engine: ModuleType,
         backend: str,
         points: Sequence[Point],
         seconds: float,
-        lossless: bool = False,
     ) -> Timed | Failure:
         """A backend that has run out of time, as its JIT builds may, is not waited for again."""
-        if isinstance(layer, LinearLayer) and layer.groups > 1:
+        if getattr(layer, "groups", 1) > 1:
             return Failure("its linear layer has no grouped form")
-        if failure := self._too_slow.get(key := (engine.PACKAGE, backend, type(layer))):
+        if failure := self._too_slow.get(key := (engine.PACKAGE, backend, layer.op)):
             return failure
-        arguments = layer, engine.__name__, backend, points, lossless
-        result = self.worker.call(jobs.time_peer, *arguments, seconds=seconds)
+        arguments = layer, engine.__name__, backend, points
+        result = self.worker.call(jobs.time_baseline, *arguments, seconds=seconds)
         if isinstance(result, Failure) and result.timed_out:
             self._too_slow[key] = result
         return result

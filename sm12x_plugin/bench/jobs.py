@@ -7,13 +7,14 @@ from typing import Any, NamedTuple
 
 import torch
 
-from sm12x_plugin.bench.floor import Work
 from sm12x_plugin.bench.layer_bench import Kernel, LayerBench, bench_for
 from sm12x_plugin.bench.worker import Failure, one_line
 from sm12x_plugin.core import settings
-from sm12x_plugin.policy.layers import ModelLayer
-from sm12x_plugin.policy.rivals import requantizes
+from sm12x_plugin.core.layers import LayerSpec
 from sm12x_plugin.runtime.device import Device
+from sm12x_plugin.runtime.op import Work
+from sm12x_plugin.runtime.schedules import plan_at
+from sm12x_plugin.verify.selfcheck import self_check
 
 # The engines' own kernels, behind the plugin's gates.
 ENVIRONMENT = {settings.PLUGIN: "1", settings.OPS: "none"}
@@ -33,28 +34,26 @@ class Timed(NamedTuple):
     microseconds: list[float]
 
 
-def work(layer: ModelLayer, points: Sequence[Point]) -> list[Work]:
+def work(layer: LayerSpec, points: Sequence[Point]) -> list[Work]:
     return [bench_for(layer).work(*point) for point in points]
 
 
-def check(layer: ModelLayer, plans: list[Any]) -> Failure | None:
+def check(layer: LayerSpec, plans: list[Any]) -> Failure | None:
     """The engines' start-up check, which is far tighter than ERROR_LIMIT."""
     bench = bench_for(layer)
-    results = bench.case.audit(plans, bench.device).results
+    results = self_check(bench.op, bench.device, plans).results
     _raise_if_context_is_spoiled(bench)
     return next((Failure(str(result)) for result in results if not result.passed), None)
 
 
-def time_plan(layer: ModelLayer, plan: Any, point: Point) -> float:
+def time_plan(layer: LayerSpec, plan: Any, point: Point) -> float:
     bench = bench_for(layer)
     return bench.microseconds(bench.ours(plan), *point)
 
 
-def time_ours(layer: ModelLayer, device: Device, points: Sequence[Point]) -> Timed | Failure:
+def time_ours(layer: LayerSpec, device: Device, points: Sequence[Point]) -> Timed | Failure:
     bench = bench_for(layer)
-    plans = {
-        size: bench.case.planner.plan_for(bench.case.shape, size, device) for size, _ in points
-    }
+    plans = {size: plan_at(bench.op.schedule(device), size) for size, _ in points}
     distinct = list(dict.fromkeys(plans.values()))
     name = ", ".join(dict.fromkeys(map(str, distinct)))
     return check(layer, distinct) or _time(
@@ -62,20 +61,18 @@ def time_ours(layer: ModelLayer, device: Device, points: Sequence[Point]) -> Tim
     )
 
 
-def time_peer(
-    layer: ModelLayer, module: str, backend: str, points: Sequence[Point], lossless: bool = False
+def time_baseline(
+    layer: LayerSpec, module: str, backend: str, points: Sequence[Point]
 ) -> Timed | Failure:
-    """`module` is an engine's `peers`."""
+    """`module` is an engine's `baselines`."""
     bench = bench_for(layer)
-    gc.collect()  # The last peer's copy of the weights is in reference cycles.
+    gc.collect()  # The last baseline's copy of the weights is in reference cycles.
     try:
-        name, kernel = importlib.import_module(module).load(layer, bench.copies, backend)
+        loaded = importlib.import_module(module).load(layer, bench.copies, backend)
     except Exception as error:  # The engines refuse a backend with errors of every type.
         _raise_if_context_is_spoiled(bench)
         return Failure(one_line(error))
-    if lossless and requantizes(name, layer.scheme):
-        return Failure(f"{name} may requantize the weights")
-    return _time(bench, name, lambda _: kernel, points)
+    return _time(bench, loaded[0][0], lambda _: [run for _, run in loaded], points)
 
 
 def _time(

@@ -7,10 +7,10 @@ from typing import Any
 import torch
 
 from sm12x_plugin.bench import card
-from sm12x_plugin.bench.floor import Work
-from sm12x_plugin.bench.ops import case_of
-from sm12x_plugin.policy.layers import ModelLayer
+from sm12x_plugin.bench.ops import op_for
+from sm12x_plugin.core.layers import LayerSpec
 from sm12x_plugin.runtime.launch import ceil_div
+from sm12x_plugin.runtime.op import Work
 from sm12x_plugin.verify.selfcheck import worst_row_error
 
 # A kernel, as a function of a batch for each copy of the weights.
@@ -20,13 +20,13 @@ _MOST_CALLS = 256
 
 
 class LayerBench:
-    def __init__(self, layer: ModelLayer) -> None:
-        self.case, self.device = case_of(layer), card.torch_device()
+    def __init__(self, layer: LayerSpec) -> None:
+        self.op, self.device = op_for(layer), card.torch_device()
         # This much is read between two reads of a weight.
         self._cold_bytes = 2 * card.describe().l2_bytes
         generator = torch.Generator(self.device).manual_seed(0)
-        copies = min(_MOST_CALLS, ceil_div(self._cold_bytes, self.case.weight_bytes))
-        self.copies = [self.case.weights(generator) for _ in range(copies)]
+        copies = min(_MOST_CALLS, ceil_div(self._cold_bytes, self.op.weight_bytes))
+        self.copies = [self.op.weights(generator) for _ in range(copies)]
         self._batches: dict[tuple[int, str], list[Any]] = {}
         self._expected: dict[tuple[int, str], torch.Tensor] = {}
 
@@ -34,26 +34,26 @@ class LayerBench:
         """The same for every kernel."""
         if (tokens, routing) not in self._batches:
             generator = torch.Generator(self.device).manual_seed(tokens)
-            source = self.case.batches(tokens, routing, generator)
+            source = self.op.batches(tokens, routing, generator)
             batches: list[Any] = []
             # Enough short calls that the graph's own launch is lost among them.
             fewest, read = 32 if tokens <= 16 else 4, 0.0
             while len(batches) < fewest or (read < self._cold_bytes and len(batches) < _MOST_CALLS):
                 batches.append(next(source))
-                read += self.case.weight_bytes_read(batches[-1])
+                read += self.op.work(batches[-1]).weight_bytes
             self._batches[tokens, routing] = batches
         return self._batches[tokens, routing]
 
     def ours(self, plan: Any) -> Kernel:
         def on(weights: Any) -> Callable[[Any], torch.Tensor]:
-            return lambda batch: self.case.run(weights, batch, plan)
+            return lambda batch: self.op.run(weights, batch, plan)
 
         return [on(weights) for weights in self.copies]
 
     def error(self, kernel: Kernel, tokens: int, routing: str) -> float:
         batch = self.batches(tokens, routing)[0]
         if (tokens, routing) not in self._expected:
-            self._expected[tokens, routing] = self.case.reference(self.copies[0], batch)
+            self._expected[tokens, routing] = self.op.reference(self.copies[0], batch)
         expected = self._expected[tokens, routing]
         return worst_row_error(kernel[0](batch).reshape(expected.shape), expected)
 
@@ -66,14 +66,14 @@ class LayerBench:
         return card.microseconds(lambda call: call[0](call[1]), calls, rest)
 
     def work(self, tokens: int, routing: str) -> Work:
-        each = [self.case.work(batch) for batch in self.batches(tokens, routing)]
+        each = [self.op.work(batch) for batch in self.batches(tokens, routing)]
         return Work(*map(statistics.fmean, zip(*each, strict=True)))
 
 
-_current: dict[ModelLayer, LayerBench] = {}
+_current: dict[LayerSpec, LayerBench] = {}
 
 
-def bench_for(layer: ModelLayer) -> LayerBench:
+def bench_for(layer: LayerSpec) -> LayerBench:
     """Kept between a worker's calls. The card may have room for only one."""
     if layer not in _current:
         _current.clear()

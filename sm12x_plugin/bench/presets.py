@@ -2,8 +2,8 @@
 
 from typing import Any, NamedTuple
 
-from sm12x_plugin.checkpoint.quantization import Format, Scheme
-from sm12x_plugin.policy.layers import MoeLayer
+from sm12x_plugin.core import formats
+from sm12x_plugin.core.layers import LayerSpec, MoeSpec
 
 
 class Preset(NamedTuple):
@@ -52,19 +52,15 @@ MODELS = {
     ),
 }
 
-# The experts of four models, in each dynamic FP8 scheme.
+# The experts of four models, in each dynamic FP8 format.
 SUITE = "suite"
-SUITE_LAYERS = [
-    MoeLayer(256, top_k, hidden, inner, scheme, role=role)
-    for scheme in (
-        Scheme(Format.FP8_BLOCK, (128, 128)),
-        Scheme(Format.FP8_CHANNEL),
-        Scheme(Format.FP8_TENSOR),
-    )
+SUITE_LAYERS: dict[LayerSpec, str] = {
+    MoeSpec(256, top_k, hidden, inner, format): role
+    for format in (formats.FP8_BLOCK, formats.FP8_CHANNEL, formats.FP8_TENSOR)
     for role, top_k, hidden, inner in (
         ("DeepSeek-V3 at TP 8", 8, 7168, 256),
         ("DeepSeek-V4-Flash at TP 4", 6, 4096, 512),
         ("MiniMax-M2.5 at TP 4", 8, 3072, 384),
         ("Qwen3.5-35B", 8, 2048, 512),
     )
-]
+}

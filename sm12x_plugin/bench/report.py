@@ -12,14 +12,14 @@ from sm12x_plugin import __version__
 from sm12x_plugin.bench import floor, jobs
 from sm12x_plugin.bench.gpu_runner import GpuRunner, NoCardError
 from sm12x_plugin.bench.jobs import Point, Timed
-from sm12x_plugin.bench.ops import case_of
+from sm12x_plugin.bench.ops import op_for
 from sm12x_plugin.bench.worker import Failure
 from sm12x_plugin.bench.workload import ENGINES, Workload
 from sm12x_plugin.core import tuning
 from sm12x_plugin.core.capability import dotted
+from sm12x_plugin.core.layers import LayerSpec
 from sm12x_plugin.engines.contract import installed_versions
 from sm12x_plugin.policy.deployment import OURS
-from sm12x_plugin.policy.layers import ModelLayer, MoeLayer
 from sm12x_plugin.runtime.device import Device
 
 Report = dict[str, Any]
@@ -27,7 +27,7 @@ Report = dict[str, Any]
 # Rises only if a key goes or changes its meaning.
 SCHEMA_VERSION = 1
 # FlashInfer builds for minutes the first time.
-_SECONDS_A_PEER = 1200
+_SECONDS_A_BASELINE = 1200
 
 
 def build(
@@ -40,14 +40,16 @@ def build(
     card, peaks = runner.card, _peaks(runner)
     device = runner.device(tuning.load(runner.tuning_path))
     tables: list[Report] = []
-    for layer in tqdm(workload.layers, "Timing", unit="layer"):
-        peers = [
+    for layer, role in tqdm(workload.layers.items(), "Timing", unit="layer"):
+        baselines = [
             (engine, backend)
             for engine in workload.engines
             for backend in engine.backends(layer)
             if only_backends is None or backend in only_backends
         ]
-        tables += _tables(layer, peers, runner, device, peaks, sizes, routings)
+        labels = {"op": layer.op, "role": role, "shape": layer.key, "format": str(layer.format)}
+        found = _tables(layer, baselines, runner, device, peaks, sizes, routings)
+        tables += [labels | table for table in found]
     absent = (engine for engine in ENGINES if engine not in workload.engines)
     return {
         "schema_version": SCHEMA_VERSION,
@@ -76,8 +78,8 @@ def _peaks(runner: GpuRunner) -> floor.Peaks:
 
 
 def _tables(
-    layer: ModelLayer,
-    peers: Sequence[tuple[ModuleType, str]],
+    layer: LayerSpec,
+    baselines: Sequence[tuple[ModuleType, str]],
     runner: GpuRunner,
     device: Device,
     peaks: floor.Peaks,
@@ -85,7 +87,7 @@ def _tables(
     routings: Sequence[str],
 ) -> Iterator[Report]:
     """One for each routing, though a kernel is loaded once for all."""
-    case, is_routed = case_of(layer), isinstance(layer, MoeLayer)
+    is_routed = op_for(layer).is_routed
     routings = routings if is_routed else routings[:1]
     points: list[Point] = [(size, routing) for routing in routings for size in sizes]
     work = runner.worker.call(jobs.work, layer, points)
@@ -95,18 +97,14 @@ def _tables(
     else:
         floors = [peaks.microseconds(each) for each in work]
         results = {OURS: runner.worker.call(jobs.time_ours, layer, device, points)}
-        for engine, backend in peers:
-            timed = runner.time_peer(layer, engine, backend, points, _SECONDS_A_PEER)
+        for engine, backend in baselines:
+            timed = runner.time_baseline(layer, engine, backend, points, _SECONDS_A_BASELINE)
             results[f"{engine.PACKAGE} {backend}"] = timed
     for index, routing in enumerate(routings):
         part = slice(index * len(sizes), (index + 1) * len(sizes))
         yield {
-            "op": case.op,
-            "role": layer.role,
-            "shape": case.shape.name,
-            "format": str(layer.scheme),
             "routing": routing if is_routed else None,
-            "tuned": case.shape.name in device.tuning.plans,
+            "tuned": layer.key in device.tuning.plans,
             "floor": floors[part],
             "kernels": [_row(name, result, part) for name, result in results.items()],
         }
@@ -120,14 +118,14 @@ def _row(name: str, result: Timed | Failure, part: slice) -> Report:
 
 
 def _speedups(tables: Sequence[Report]) -> Iterator[Report]:
-    """Ours over each peer, as the geometric mean over the like layers on which both ran."""
+    """Ours over each baseline, as the geometric mean over the like layers on which both ran."""
     ratios = collections.defaultdict(list)
     for table in tables:
-        ours, *peers = table["kernels"]
-        for peer in peers:
-            if not (ours["problem"] or peer["problem"]):
-                pairs = zip(peer["microseconds"], ours["microseconds"], strict=True)
-                key = table["op"], table["format"], table["routing"], peer["name"]
+        ours, *baselines = table["kernels"]
+        for baseline in baselines:
+            if not (ours["problem"] or baseline["problem"]):
+                pairs = zip(baseline["microseconds"], ours["microseconds"], strict=True)
+                key = table["op"], table["format"], table["routing"], baseline["name"]
                 ratios[key].append([theirs / mine for theirs, mine in pairs])
     for key, rows in ratios.items():
         means = [statistics.geometric_mean(column) for column in zip(*rows, strict=True)]

@@ -7,13 +7,12 @@ from typing import NamedTuple
 
 from sm12x_plugin.bench import presets
 from sm12x_plugin.checkpoint import files
+from sm12x_plugin.checkpoint import layers as model_layers
 from sm12x_plugin.checkpoint.fields import CheckpointError
-from sm12x_plugin.checkpoint.model import describe
+from sm12x_plugin.checkpoint.model import Model, describe
+from sm12x_plugin.core.layers import Activation, LayerSpec, LinearSpec
 from sm12x_plugin.engines.sglang import baselines as sglang
 from sm12x_plugin.engines.vllm import baselines as vllm
-from sm12x_plugin.policy.deployment import Deployment, Software
-from sm12x_plugin.policy.layers import ModelLayer, layers_of
-from sm12x_plugin.policy.ops import Options
 
 ENGINES = (vllm, sglang)
 
@@ -21,10 +20,11 @@ ENGINES = (vllm, sglang)
 class Workload(NamedTuple):
     name: str
     ranks: int | None
-    layers: list[ModelLayer]
+    # Each with its role.
+    layers: dict[LayerSpec, str]
     # Why other layers are not among them.
     left_out: list[str]
-    # The `peers` module of each that is installed.
+    # The `baselines` module of each that is installed.
     engines: list[ModuleType]
 
 
@@ -43,19 +43,42 @@ def find(source: str, ranks: int | None) -> Workload:
     if is_preset and source == presets.SUITE:
         if ranks is not None:
             raise CheckpointError(f"the {source}'s layers are sharded already, so leave out --tp")
-        return Workload(source, None, list(presets.SUITE_LAYERS), [], engines)
+        return Workload(source, None, presets.SUITE_LAYERS, [], engines)
     if is_preset:
         preset = presets.MODELS[source]
         checkpoint = files.Checkpoint(source, Path(), describe(preset.config))
         ranks = ranks or preset.ranks
     else:
         checkpoint, ranks = files.load(source), ranks or 1
-    # Any FP8 card can be measured, and has the layers that sm_120 would.
-    deployment = Deployment(checkpoint, ranks, (12, 0), Software({}, None, False), Options(True))
     try:
-        layers, left_out = layers_of(deployment, sglang in engines)
+        layers, left_out = _layers_of(checkpoint.model, ranks, sglang in engines)
         if not layers:
             raise CheckpointError("; ".join(left_out) or "it has no layers of a known shape")
     except CheckpointError as error:
         raise CheckpointError(f"{source!r}: {error}") from error
     return Workload(checkpoint.name, ranks, layers, left_out, engines)
+
+
+def _layers_of(
+    model: Model, ranks: int, fuses_shared: bool
+) -> tuple[dict[LayerSpec, str], list[str]]:
+    """Those that the plugin's kernels take, and why the others are left out."""
+    layers: dict[LayerSpec, str] = {}
+    reasons = [LinearSpec(1, 1, model.dense).why_unsupported()]
+    if experts := model.experts:
+        spec = model_layers.experts_spec(model, experts, ranks)
+        reasons.insert(0, spec.why_unsupported())
+        if not reasons[0]:
+            model_layers.share(experts.inner, ranks, "the experts' width")
+            if experts.top_k > experts.number:
+                raise CheckpointError(f"a token takes {spec.top_k} of its {spec.experts} experts")
+            if spec.activation.name == "silu":
+                spec = spec._replace(
+                    activation=Activation(limit=model.config.number("swiglu_limit"))
+                )
+            layers[spec] = "experts"
+            if fuses_shared and (fused := model_layers.with_shared_expert(model, spec)):
+                layers[fused] = "experts with the shared one"
+    if not reasons[-1]:
+        layers.update(model_layers.dense_specs(model, ranks).items())
+    return layers, list(filter(None, reasons))

@@ -4,30 +4,16 @@ from collections.abc import Mapping
 from typing import Any, NamedTuple
 
 from sm12x_plugin.checkpoint.fields import CheckpointError, Fields
-from sm12x_plugin.checkpoint.quantization import Scheme, schemes_of
-
-_OP_ACTIVATIONS = {
-    "silu": "silu",
-    "swish": "silu",
-    # With an alpha and a limit.
-    "swigluoai": "silu",
-    "gelu": "gelu",
-    "gelu_tanh": "gelu_tanh",
-    "gelu_pytorch_tanh": "gelu_tanh",
-}
+from sm12x_plugin.checkpoint.quantization import formats_of
+from sm12x_plugin.core.formats import WeightFormat
 
 
 class Experts(NamedTuple):
-    scheme: Scheme
+    format: WeightFormat
     number: int
     top_k: int
     inner: int
     activation: str
-
-    @property
-    def op_activation(self) -> str | None:
-        """The MoE op's name for the activation, if it has it."""
-        return _OP_ACTIVATIONS.get(self.activation)
 
 
 class Model(NamedTuple):
@@ -36,7 +22,7 @@ class Model(NamedTuple):
     dtype: str
     producer: str
     hidden: int | None
-    dense: Scheme
+    dense: WeightFormat
     # The inner widths of the dense MLPs and shared experts, which tensor parallelism splits.
     mlp_widths: tuple[int, ...]
     experts: Experts | None
@@ -45,7 +31,7 @@ class Model(NamedTuple):
     # For what only some commands need, so that an odd value there stops no other.
     config: Fields
     quantization: Fields
-    other_dense: tuple[Scheme, ...]
+    other_dense: tuple[WeightFormat, ...]
 
     @property
     def is_v4(self) -> bool:
@@ -63,8 +49,8 @@ def describe(config: Mapping[str, Any], modelopt: Mapping[str, Any] | None = Non
         raise CheckpointError("it has neither model_type nor architectures, so is no model config")
     quantization = (top + fields).section("quantization_config", "compression_config")
     quantization += Fields(modelopt or {})
-    producer, dense, expert_scheme, other_dense = schemes_of(fields, quantization)
-    experts = _experts(fields, expert_scheme)
+    producer, dense, expert_format, other_dense = formats_of(fields, quantization)
+    experts = _experts(fields, expert_format)
     return Model(
         architecture=architectures[0] if architectures else model_type or "",
         model_type=model_type or "",
@@ -81,7 +67,7 @@ def describe(config: Mapping[str, Any], modelopt: Mapping[str, Any] | None = Non
     )
 
 
-def _experts(fields: Fields, scheme: Scheme) -> Experts | None:
+def _experts(fields: Fields, format: WeightFormat) -> Experts | None:
     number = fields.count("n_routed_experts", "num_local_experts", "num_experts", "moe_num_experts")
     if number is None:
         return None
@@ -96,7 +82,7 @@ def _experts(fields: Fields, scheme: Scheme) -> Experts | None:
             "num_experts_per_tok"
         )
     activation = fields.text("mlp_hidden_act", "hidden_act", "hidden_activation") or "silu"
-    return Experts(scheme, number, top_k, inner, activation)
+    return Experts(format, number, top_k, inner, activation)
 
 
 def _mlp_widths(fields: Fields, experts: Experts | None) -> tuple[int, ...]:

@@ -7,8 +7,9 @@ import sys
 
 from sm12x_plugin.checkpoint import files
 from sm12x_plugin.cli import options
+from sm12x_plugin.core.capability import Card
+from sm12x_plugin.core.settings import Options
 from sm12x_plugin.doctor import machine, report, text
-from sm12x_plugin.policy.ops import Options
 
 
 def configure(parser: argparse.ArgumentParser) -> None:
@@ -39,9 +40,9 @@ def run(arguments: argparse.Namespace) -> int:
     return 0
 
 
-def _card(value: str) -> machine.Card:
+def _card(value: str) -> Card:
     found = re.fullmatch(r"([1-9][0-9]?)\.([0-9])|sm_?([1-9][0-9]?)([0-9])", value)
     if not found:
         raise argparse.ArgumentTypeError(f"{value!r} is not a capability, such as 12.0 or sm_120")
     major, minor = (int(part) for part in found.groups() if part)
-    return machine.Card("the card asked about", (major, minor))
+    return Card((major, minor))

@@ -2,10 +2,12 @@
 
 import os
 from pathlib import Path
+from typing import NamedTuple
 
 PLUGIN = "SM12X_PLUGIN"
 FORCE = "SM12X_FORCE"
 OPS = "SM12X_OPS"
+PREFER = "SM12X_PREFER"
 CACHE_DIR = "SM12X_CACHE_DIR"
 
 ALL_OPS = ("moe", "linear")
@@ -26,17 +28,30 @@ def cache_folder() -> Path:
     return Path(os.path.expanduser(os.environ.get(CACHE_DIR) or f"{caches}/sm12x-plugin"))
 
 
-def names_ops() -> bool:
-    return bool(_named_ops())
+class Options(NamedTuple):
+    """What the user asked of the plugin."""
+
+    force: bool
+    # Without any, only the gates and config rules act.
+    ops: tuple[str, ...] = ALL_OPS
+    # The user named those ops, which overrules measurements and native MX kernels.
+    named: bool = False
+    # The ops that take every layer and batch size that has not been measured.
+    prefer: tuple[str, ...] = ()
+
+    @classmethod
+    def from_environment(cls) -> "Options":
+        ops, prefer = _ops_in(OPS), _ops_in(PREFER)
+        return cls(is_on(FORCE), ALL_OPS if ops is None else ops, ops is not None, prefer or ())
+
+    @classmethod
+    def if_enabled(cls) -> "Options | None":
+        return cls.from_environment() if is_on(PLUGIN) else None
 
 
-def _named_ops() -> set[str]:
-    return set(os.environ.get(OPS, "").lower().replace(",", " ").split())
-
-
-def chosen_ops() -> tuple[str, ...]:
-    """All of them unless SM12X_OPS names some. "none" leaves only the gates and config hooks."""
-    value, names = os.environ.get(OPS), _named_ops() or set(ALL_OPS)
+def _ops_in(variable: str) -> tuple[str, ...] | None:
+    value = os.environ.get(variable, "")
+    names = set(value.lower().replace(",", " ").split())
     if names != {"none"} and not names <= set(ALL_OPS):
-        raise ValueError(f"{OPS} is {value!r}; expected some of {','.join(ALL_OPS)}, or none")
-    return tuple(op for op in ALL_OPS if op in names)
+        raise ValueError(f"{variable} is {value!r}; expected some of {','.join(ALL_OPS)}, or none")
+    return tuple(op for op in ALL_OPS if op in names) if names else None

@@ -1,24 +1,28 @@
 """The file in which `sm12x tune` keeps its results for one kind of card and one Triton.
 
-docs/tuning.md describes the format. Every later release has to read it whole.
+docs/cli.md describes the format. Every later release has to read it whole.
 """
 
 import functools
+import hashlib
 import json
 import os
 import reprlib
 import tempfile
 import warnings
-from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, field
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any, NamedTuple
 
 from sm12x_plugin.core import settings
 from sm12x_plugin.core.capability import Capability
 from sm12x_plugin.core.json_file import read_object
+from sm12x_plugin.core.layers import LayerSpec
 
-VERSION = 1
+VERSION = 2
+# A smaller gain may be noise.
+LEAST_GAIN = 1.03
 
 # A plan's fields, by names such as "down.warps".
 Knobs = dict[str, int | None]
@@ -32,18 +36,42 @@ class Step(NamedTuple):
     plan: Knobs
 
 
-class FasterPeer(NamedTuple):
+class Timing(NamedTuple):
+    """One layer on the plugin's kernels and on an engine's."""
+
+    layer: str
+    format: str
+    engine: str
+    backend: str
+    release: str
+    # The class or function that the backend gave, and its name as a baseline if that is known.
     kernel: str
+    baseline: str | None
+    # Of the engine's kernel, as the geometric mean over the batch sizes. Format 1 had only this.
     speedup: float
+    tokens: Sequence[int] = ()
+    plugin_microseconds: Sequence[float] = ()
+    engine_microseconds: Sequence[float] = ()
+
+    def is_of(self, layer: LayerSpec, engine: str, backend: str) -> bool:
+        """Format 1 left the blocks out of a MoE layer's key."""
+        keys = layer.key, layer.key.partition(" blocks=")[0]
+        return self.layer in keys and self[1:4] == (layer.format.name, engine, backend)
+
+    @property
+    def format_1_key(self) -> str:
+        is_moe = self.layer.startswith("moe ")
+        layer = f"{self.layer.partition(' blocks=')[0]} {self.format}" if is_moe else self.layer
+        return f"{self.engine} {self.release} {self.backend}: {layer}"
 
 
 @dataclass(frozen=True, eq=False)
 class Tuning:
     path: Path | None = None
-    # By the name of a shape.
+    # By a layer's key.
     plans: Mapping[str, Sequence[Step]] = field(default_factory=dict)
-    # By `Rival.key`.
-    faster_peers: Mapping[str, FasterPeer] = field(default_factory=dict)
+    # Oldest first.
+    timings: Sequence[Timing] = ()
 
 
 UNTUNED = Tuning()
@@ -68,17 +96,36 @@ def load(path: Path) -> Tuning:
         return UNTUNED
 
 
+def fingerprint() -> str:
+    """Changes with any card's results, for the keys of an engine's caches. Needs no GPU."""
+    digest = hashlib.sha256()
+    for path in sorted(settings.cache_folder().glob("sm*-triton*.json")):
+        digest.update(repr(load(path).timings).encode() if load(path).timings else b"")
+    return digest.hexdigest()[:16]
+
+
 def check_writable(path: Path) -> None:
-    """Raises what `save` would, so that no time is spent on results that cannot be kept."""
+    """Raises what saving would, so that no time is spent on results that cannot be kept."""
     path.parent.mkdir(parents=True, exist_ok=True)
     tempfile.TemporaryFile(dir=path.parent).close()
     _read_unless_damaged(path)
 
 
-def save(
-    path: Path, plans: Mapping[str, Sequence[Step]], faster_peers: Mapping[str, FasterPeer | None]
-) -> None:
-    """Replace these entries and keep the others. A peer of None removes its entry."""
+def save_plans(path: Path, plans: Mapping[str, Sequence[Step]]) -> None:
+    _update(path, lambda old: replace(old, plans={**old.plans, **plans}))
+
+
+def save_timing(path: Path, layer: LayerSpec, engine: str, backend: str, *new: Timing) -> None:
+    """In place of the earlier ones, whatever their release."""
+
+    def change(old: Tuning) -> Tuning:
+        others = (timing for timing in old.timings if not timing.is_of(layer, engine, backend))
+        return replace(old, timings=(*others, *new))
+
+    _update(path, change)
+
+
+def _update(path: Path, change: Callable[[Tuning], Tuning]) -> None:
     from filelock import FileLock
 
     path.parent.mkdir(parents=True, exist_ok=True)
@@ -86,11 +133,11 @@ def save(
         if (old := _read_unless_damaged(path)) is None:
             old = UNTUNED
             warnings.warn(f"sm12x: the damaged tuning file is now {_set_aside(path)}", stacklevel=2)
-        plans, faster_peers = {**old.plans, **plans}, {**old.faster_peers, **faster_peers}
+        new = change(old)
         content = {
             "version": VERSION,
-            "plans": {shape: [step._asdict() for step in steps] for shape, steps in plans.items()},
-            "faster_peers": {key: peer._asdict() for key, peer in faster_peers.items() if peer},
+            "plans": {key: [step._asdict() for step in steps] for key, steps in new.plans.items()},
+            "timings": [timing._asdict() for timing in new.timings],
         }
         unfinished = path.with_suffix(".new")
         with unfinished.open("w") as file:
@@ -122,12 +169,13 @@ def _read(path: Path) -> Tuning:
         case {"version": int(version)} if version > VERSION:
             raise NewerFormatError(f"{path.name} has format {version}, which needs a later release")
         case {"version": 1, "plans": dict(plans), "faster_peers": dict(peers)}:
-            return Tuning(
-                path,
-                {shape: _steps(steps) for shape, steps in plans.items()},
-                {key: _faster_peer(peer) for key, peer in peers.items()},
-            )
-    raise ValueError("it lacks a version, plans or faster_peers")
+            timings = [_migrated(key, peer) for key, peer in peers.items()]
+        case {"version": 2, "plans": dict(plans), "timings": list(timings)}:
+            pass
+        case _:
+            raise ValueError("it lacks a version, plans or timings")
+    steps = {key: _steps(steps) for key, steps in plans.items()}
+    return Tuning(path, steps, tuple(map(_timing, timings)))
 
 
 def _steps(value: Any) -> list[Step]:
@@ -145,13 +193,33 @@ def _step(value: Any) -> Step:
     raise _unexpected(value, "a plan for a range of tokens")
 
 
-def _faster_peer(value: Any) -> FasterPeer:
-    match value:
-        case {"kernel": str(kernel), "speedup": int(speedup) | float(speedup)} if (
-            kernel.isprintable() and 1 <= speedup < 1e9
+def _migrated(key: str, peer: Any) -> dict[str, Any]:
+    """From format 1, whose keys are `Timing.format_1_key` and whose dense layers are block FP8."""
+    if not isinstance(peer, dict):
+        raise _unexpected(peer, "a kernel and its speed-up")
+    whose, _, layer = key.partition(": ")
+    layer, format = layer.rsplit(" ", 1) if layer.startswith("moe ") else (layer, "block")
+    engine, release, backend, *_ = *whose.split(" "), "", ""
+    found = peer.get("kernel", ""), None, peer.get("speedup", 0)
+    return Timing(layer, format, engine, backend, release, *found, [], [], [])._asdict()
+
+
+def _timing(value: Any) -> Timing:
+    if isinstance(value, dict) and value.keys() == set(Timing._fields):
+        timing = Timing(**value)
+        texts, (tokens, *times) = (*timing[:6], timing.baseline or ""), timing[8:]
+        if (
+            all(isinstance(text, str) and text.isprintable() for text in texts)
+            and all(isinstance(row, list) and len(row) == len(tokens) for row in timing[8:])
+            and all(map(_is_positive, (timing.speedup, *tokens, *times[0], *times[1])))
+            and tokens == sorted({int(size) for size in tokens})
         ):
-            return FasterPeer(kernel, speedup)
-    raise _unexpected(value, "a kernel and its speed-up")
+            return timing
+    raise _unexpected(value, "a layer's timing")
+
+
+def _is_positive(value: Any) -> bool:
+    return type(value) in (int, float) and 0 < value < 1e9
 
 
 def _unexpected(value: Any, expected: str) -> ValueError:

@@ -8,16 +8,16 @@ from typing import Any
 
 from sm12x_plugin import __version__
 from sm12x_plugin.checkpoint.files import Checkpoint
-from sm12x_plugin.core.capability import dotted
-from sm12x_plugin.core.tuning import Tuning
+from sm12x_plugin.core.capability import Card, dotted
+from sm12x_plugin.core.settings import Options
+from sm12x_plugin.core.tuning import LEAST_GAIN, Tuning
 from sm12x_plugin.doctor import traps
-from sm12x_plugin.doctor.machine import Card, find_tuning
+from sm12x_plugin.doctor.machine import find_tuning
 from sm12x_plugin.engines.contract import DISTRIBUTIONS
 from sm12x_plugin.engines.feature import Feature, State
 from sm12x_plugin.engines.sglang import forecast as sglang
 from sm12x_plugin.engines.vllm import forecast as vllm
 from sm12x_plugin.policy.deployment import Deployment, Software, Trap
-from sm12x_plugin.policy.ops import Options
 
 Report = dict[str, Any]
 
@@ -50,7 +50,7 @@ def build(
         | {"nvcc": software.nvcc and dotted(software.nvcc)}
         | ({"nvcc from pip": dotted(software.pip_nvcc)} if software.pip_nvcc else {}),
         "model": checkpoint and _model(checkpoint, ranks),
-        "tuning": [_tuning(tuning) for tuning in tunings.values() if tuning.path],
+        "tuning": [_tuning(tuning, software) for tuning in tunings.values() if tuning.path],
         "traps": _traps(traps.of_machine(capabilities, software)),
         "engines": {
             engine.PACKAGE: _engine(engine, checkpoint, ranks, deployments, software)
@@ -69,7 +69,7 @@ def _model(checkpoint: Checkpoint, ranks: int) -> Report:
         "dense": {"format": str(model.dense)},
         "moe": experts
         and {
-            "format": str(experts.scheme),
+            "format": str(experts.format),
             "experts": experts.number,
             "top_k": experts.top_k,
             "hidden_size": model.hidden,
@@ -78,9 +78,20 @@ def _model(checkpoint: Checkpoint, ranks: int) -> Report:
     }
 
 
-def _tuning(tuning: Tuning) -> Report:
-    peers = {key: peer._asdict() for key, peer in tuning.faster_peers.items()}
-    return {"file": str(tuning.path), "shapes": list(tuning.plans), "faster_peers": peers}
+def _tuning(tuning: Tuning, software: Software) -> Report:
+    return {
+        "file": str(tuning.path),
+        "shapes": list(tuning.plans),
+        "timings": [
+            t._asdict() | {"due": software.versions.get(t.engine, t.release) != t.release}
+            for t in tuning.timings
+        ],
+        "faster_peers": {
+            t.format_1_key: {"kernel": t.kernel, "speedup": t.speedup}
+            for t in tuning.timings
+            if t.speedup > LEAST_GAIN or not t.tokens
+        },
+    }
 
 
 def _engine(

@@ -23,8 +23,9 @@ def _lines(report: Report) -> Iterator[str]:
         yield from _section(title, rows)
     for tuning in report["tuning"]:
         rows = [[shape, "tuned"] for shape in tuning["shapes"]]
-        for key, peer in tuning["faster_peers"].items():
-            rows.append([key, "{kernel} was {speedup:.2f}x as fast".format_map(peer)])
+        for timing in tuning["timings"]:
+            found = "{engine} {release}'s {kernel} was {speedup:.2f}x as fast".format_map(timing)
+            rows.append([timing["layer"], found + "; run sm12x tune again" * timing["due"]])
         yield from _section(f"Tuning in {tuning['file']}", rows)
     yield from _section("Traps", _traps(report["traps"]))
     for engine in report["engines"].values():

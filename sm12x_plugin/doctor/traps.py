@@ -4,10 +4,10 @@ import os
 from collections.abc import Iterator, Sequence
 from types import ModuleType
 
-from sm12x_plugin.checkpoint.quantization import Scheme
+from sm12x_plugin.checkpoint.layers import splits_block
 from sm12x_plugin.core.capability import Capability, dotted, emulates_fp8
-from sm12x_plugin.core.layers import BLOCK_SIZES
-from sm12x_plugin.policy.deployment import Deployment, Software, Trap, splits_block
+from sm12x_plugin.core.formats import BLOCK_SIZES, WeightFormat
+from sm12x_plugin.policy.deployment import Deployment, Software, Trap
 
 
 def of_machine(capabilities: Sequence[Capability], software: Software) -> Iterator[Trap]:
@@ -33,7 +33,8 @@ def of_installation(engine: ModuleType, software: Software) -> Iterator[Trap]:
         yield Trap(
             "unsupported-engine",
             f"The plugin has not been tested with {engine.NAME} {version}.",
-            f"Features that do not fit it stay off. Install {engine.PACKAGE}=={newest}.",
+            f"Features that do not fit it stay off, and its kernels are forecast from the nearest "
+            f"tested release. Install {engine.PACKAGE}=={newest}.",
         )
     allowed = os.environ.get(engine.ALLOW_LIST)
     if allowed and "sm12x" not in map(str.strip, allowed.split(",")):
@@ -47,34 +48,35 @@ def of_installation(engine: ModuleType, software: Software) -> Iterator[Trap]:
 def of_shards(engine: ModuleType, deployment: Deployment) -> Iterator[Trap]:
     model, ranks, experts = deployment.model, deployment.ranks, deployment.model.experts
     dense = [(width, model.dense) for width in model.mlp_widths]
-    sizes = _ranks_that_fit([*dense, (experts.inner, experts.scheme)] if experts else dense)
+    sizes = _ranks_that_fit([*dense, (experts.inner, experts.format)] if experts else dense)
 
-    def trap(whose: str, width: int, scheme: Scheme, outcome: str, remedy: str) -> Trap:
-        shards = f"{ranks} shards of whole scale blocks" if scheme.block else f"{ranks} shards"
+    def trap(whose: str, width: int, format: WeightFormat, outcome: str, remedy: str) -> Trap:
+        in_blocks = format.name == "block"
+        shards = f"{ranks} shards of whole scale blocks" if in_blocks else f"{ranks} shards"
         return Trap(
-            "split-scale-block" if scheme.block else "uneven-shards",
+            "split-scale-block" if in_blocks else "uneven-shards",
             f"{whose} width of {width} does not divide into {shards}, so {outcome}.",
             f"{remedy} a tensor parallel size of {sizes}.",
         )
 
-    for width, scheme in dense:
-        if not _fits(width, ranks, scheme):
-            yield trap("A dense MLP's", width, scheme, "the model may not load", "Use")
-    if experts and not _fits(experts.inner, ranks, experts.scheme):
-        side = (deployment.expert_block(experts) or (0,))[0]
+    for width, format in dense:
+        if not _fits(width, ranks, format):
+            yield trap("A dense MLP's", width, format, "the model may not load", "Use")
+    if experts and not _fits(experts.inner, ranks, experts.format):
+        side = (deployment.experts_spec(experts).format.block or (0,))[0]
         loads = side in BLOCK_SIZES and experts.inner % ranks == 0
         loads = loads and engine.refines_blocks(deployment)
         outcome = f"they run on slower blocks of {side}" if loads else "they may not load"
         flags = engine.expert_parallel_flags(ranks)
         remedy = f"Pass {' '.join(flags)}, or use"
-        found = trap("The experts'", experts.inner, experts.scheme, outcome, remedy)
+        found = trap("The experts'", experts.inner, experts.format, outcome, remedy)
         yield found._replace(flags=() if loads else flags)
 
 
-def _fits(width: int, ranks: int, scheme: Scheme) -> bool:
-    return width % ranks == 0 and (ranks == 1 or not splits_block(width, ranks, scheme))
+def _fits(width: int, ranks: int, format: WeightFormat) -> bool:
+    return width % ranks == 0 and (ranks == 1 or not splits_block(width, ranks, format))
 
 
-def _ranks_that_fit(widths: Sequence[tuple[int, Scheme]]) -> str:
+def _ranks_that_fit(widths: Sequence[tuple[int, WeightFormat]]) -> str:
     sizes = (1, 2, 4, 8, 16)
-    return " or ".join(str(n) for n in sizes if all(_fits(w, n, scheme) for w, scheme in widths))
+    return " or ".join(str(n) for n in sizes if all(_fits(w, n, format) for w, format in widths))

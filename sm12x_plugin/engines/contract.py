@@ -14,6 +14,7 @@ from packaging.specifiers import SpecifierSet
 from packaging.version import Version
 
 from sm12x_plugin.engines import source
+from sm12x_plugin.policy.select import Baseline
 
 Log = Callable[[int, str], None]
 
@@ -68,6 +69,8 @@ class Engine:
     # Oldest first.
     tested: tuple[str, ...]
     names: Mapping[str, Name]
+    # Its kernels, each by a part of the name of its class or backend. The first that fits counts.
+    kernels: Mapping[str, Baseline] = field(default_factory=dict)
     _homes: dict[str, tuple[Any, str]] = field(default_factory=dict)
 
     def version(self) -> str | None:
@@ -81,6 +84,14 @@ class Engine:
     def is_among(self, releases: str) -> bool:
         """`releases` is a specifier. An engine that is not installed counts as the newest."""
         return Version(self.version() or self.tested[-1]).base_version in SpecifierSet(releases)
+
+    def baseline(self, kernel: str | None, backend: str, **known: Any) -> Baseline:
+        name = (kernel or "").lower().replace("_", "")
+        found = (baseline for part, baseline in self.kernels.items() if part in name)
+        where: dict[str, Any] = dict(
+            engine=self.package, backend=backend, release=self.version() or ""
+        )
+        return next(found, Baseline(kernel))._replace(**where | known)
 
     def load(self, name: str) -> Any:
         """Imports it on first use. The value is not kept, as hooks replace some."""

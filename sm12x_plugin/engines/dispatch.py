@@ -1,176 +1,195 @@
-"""The start-up check: an engine runs only the variants that matched the reference on this card."""
+"""Sends an engine's call to a variant that passed the self-check on this card, or back to it.
+
+The first call of a kind is validated, chosen for and checked. Later ones only look up a table.
+"""
 
 import logging
 from collections.abc import Callable, Hashable
 from dataclasses import dataclass, field
+from typing import Any
 
 import torch
+import triton
 
 from sm12x_plugin.core import settings
-from sm12x_plugin.core.layers import MX_BLOCK
+from sm12x_plugin.core.capability import Capability, Card, has_fp8
+from sm12x_plugin.core.formats import WeightFormat
+from sm12x_plugin.core.layers import LayerSpec, MoeSpec
+from sm12x_plugin.core.tuning import UNTUNED, Tuning
 from sm12x_plugin.engines.contract import Log
-from sm12x_plugin.linear import op as linear_execute
-from sm12x_plugin.linear import plan as linear_plan
-from sm12x_plugin.linear import selfcheck as linear_selfcheck
+from sm12x_plugin.linear import op as linear
 from sm12x_plugin.linear.args import LinearArgs
-from sm12x_plugin.linear.op import execute
-from sm12x_plugin.linear.validate import validate
-from sm12x_plugin.moe import args as moe_layer
-from sm12x_plugin.moe import op as moe_execute
-from sm12x_plugin.moe import plan as moe_plan
-from sm12x_plugin.moe import selfcheck as moe_selfcheck
-from sm12x_plugin.policy.ops import MOST_TOKENS_BEFORE_HANDOVER, Options
-from sm12x_plugin.policy.rivals import Rival
+from sm12x_plugin.linear.validate import validate as validate_linear
+from sm12x_plugin.moe import op as moe
+from sm12x_plugin.moe.args import Batch, MoeWeights
+from sm12x_plugin.moe.validate import validate as validate_moe
+from sm12x_plugin.policy.select import ANY_SIZE, Baseline, Choice, Use, select
 from sm12x_plugin.runtime.arguments import UnsupportedError
-from sm12x_plugin.runtime.device import Device, device_of
-from sm12x_plugin.verify.selfcheck import CheckReport, Plan
+from sm12x_plugin.runtime.device import device_of, interpreting
+from sm12x_plugin.runtime.op import Op, Plan
+from sm12x_plugin.runtime.schedules import Schedule, plan_at
+from sm12x_plugin.verify.selfcheck import self_check
+
+# By batch size, a variant that passed and when it runs.
+Table = Schedule[tuple[Plan | None, Use]]
+
+_TO_THE_ENGINE: Table = ((ANY_SIZE, (None, Use.NEVER)),)
 
 
-def cannot_run_mx(why: object) -> RuntimeError:
-    return RuntimeError(
-        f"sm12x: cannot run a layer of MX experts: {why}. No kernel of the engine's reads them as "
-        f"they were loaded, so start again with {settings.OPS}=linear."
-    )
+class CannotRunError(RuntimeError):
+    def __init__(self, why: object) -> None:
+        super().__init__(
+            f"sm12x: cannot run a layer of MX experts: {why}. No kernel of the engine's reads them "
+            f"as the plugin keeps them, so start again with {settings.OPS}=linear."
+        )
+        self.why = str(why)
+
+
+def tuning_of(capability: Capability, index: int | None) -> Tuning:
+    return device_of(_gpu(index)).tuning if has_fp8(capability) else UNTUNED
+
+
+def choose(
+    layer: LayerSpec,
+    capability: Capability,
+    index: int | None,
+    options: settings.Options,
+    baseline: Baseline | None,
+) -> Choice:
+    """`select`, for the GPU of this index."""
+    card, timings = Card(capability, triton.__version__), tuning_of(capability, index).timings
+    return select(layer, card, options, baseline, timings)
 
 
 @dataclass
-class Trust:
-    """Each method gives the planner's choice, or its stand-in, or None for the engine's kernel."""
-
+class CheckedPlans:
     log: Log
     # What the log calls our kernels in this engine, and the engine's own.
     ours: str
     theirs: str
-    options: Callable[[], Options | None] = Options.if_enabled
-    # By call signature, so that a model's identical layers are checked once.
-    checked: dict[Hashable, dict[Plan, Plan]] = field(default_factory=dict)
-    # A cheaper key than the signature, for calls that go to the engine once they are checked.
-    layers_seen: set[Hashable] = field(default_factory=set)
+    # Takes a layer, the engine's kernel for it, and the GPU's index.
+    choose: Callable[[LayerSpec, Baseline | None, int | None], Choice]
+    # A model's like layers share an entry.
+    tables: dict[Hashable, Table] = field(default_factory=dict)
 
-    def leaves_to(self, rival: Rival, name: Callable[[], str], device: torch.device) -> bool:
-        """Whether tuning found the engine's kernel the faster. The log then says so.
+    def try_moe(
+        self,
+        layer: MoeWeights,
+        batch: Batch,
+        out: torch.Tensor,
+        baseline: Baseline | None = None,
+        memory: torch.Tensor | None = None,
+    ) -> bool:
+        """Whether `out` now has the result. If not, nothing is written and the engine is to run."""
 
-        Every call asks, so the layer's name is made only if there is something to look up.
-        """
-        tuning = device_of(device).tuning
-        options = self.options() if tuning.faster_peers else None
-        if problem := options and rival.problem(name(), tuning, options):
-            self.log(logging.INFO, f"{self.theirs} runs this layer: {problem}")
-        return bool(problem)
+        def describe() -> Op:
+            validate_moe(layer, batch, out)
+            return moe.MoeOp(layer, batch)
 
-    def moe_plan(self, layer: moe_layer.MoeWeights, batch: moe_layer.Batch) -> moe_plan.Plan | None:
-        """The engine has no kernel for MX weights in our layout, so for them it is never None."""
+        key, x = _moe_key(layer, batch, out), batch.x
+        plan = self._plan(key, describe, layer.format, x, x.shape[0], baseline)
+        if plan and out.numel():
+            moe.execute(layer, batch, out, plan, memory)
+        return plan is not None
 
-        def check() -> dict[Plan, Plan]:
-            self._note_tuning(shape.name, device)
-            audit = moe_selfcheck.audit(layer, batch)
-            sizes = f"E={shape.experts}, H={shape.hidden}, I={shape.inner}"
-            if shape.block != MX_BLOCK:
-                which = f"FP8 MoE ({sizes}, {layer.quantization(layer.a1_scale).value} scales)"
-                return self._report(which, audit, self.theirs)
-            # The sorted kernels take a batch of any size.
-            spare = next((plan for plan in audit.trusted.values() if not plan.decode), None)
-            if spare is None:
-                raise cannot_run_mx(f"SELF-CHECK FAILED on this GPU ({audit.results[-1]})")
-            which = f"{'MXFP4' if shape.packed else 'MXFP8'} MoE ({sizes})"
-            planned = moe_plan.reachable_plans(shape, device)
-            return dict.fromkeys(planned, spare) | self._report(which, audit, str(spare))
+    def try_linear(
+        self, call: LinearArgs, dtype: torch.dtype, baseline: Baseline | None
+    ) -> torch.Tensor | None:
+        """The layer's output, or None if the engine's kernel is to compute it."""
 
-        tokens, top_k = batch.topk_ids.shape
-        shape, device = layer.shape(top_k), device_of(batch.x.device)
-        trusted = self._trusted(moe_execute.signature(layer, batch), batch.x, check)
-        if not trusted and shape.block == MX_BLOCK:
-            raise cannot_run_mx("it was captured before it was checked")
-        return trusted.get(moe_plan.plan_for(shape, tokens, device))
+        def describe() -> Op:
+            validate_linear(call, None, may_be_packed=True)
+            return linear.LinearOp(call.as_grouped(), dtype)
 
-    def linear_plan(
-        self, call: LinearArgs, out: torch.Tensor, most_tokens: int | None = None
-    ) -> linear_plan.Plan | None:
-        """Variants that serve only batches over `most_tokens` are neither built nor checked."""
+        x, weight = call.x, call.weight
+        if not x.numel():
+            return call.new_output(dtype)
+        tokens = x.numel() // (weight.shape[-1] * (weight.shape[0] if weight.dim() > 2 else 1))
+        plan = self._plan(linear.signature(call, dtype), describe, call.format, x, tokens, baseline)
+        if plan is None:
+            return None
+        out, grouped = call.new_output(dtype), call.as_grouped()
+        linear.execute(grouped, out.view(tokens, grouped.x.shape[1], -1), plan)
+        return out
 
-        def check() -> dict[Plan, Plan]:
-            self._note_tuning(call.shape.name, device)
-            n, k, block, groups = call.shape
-            grouped = f"{groups} groups, " if groups > 1 else ""
-            which = f"FP8 linear ({grouped}N={n}, K={k}, blocks of {block[0]}x{block[1]})"
-            when = f" in CUDA graphs of up to {most_tokens} tokens" if most_tokens else ""
-            plans = linear_plan.reachable_plans(call.shape, device, most_tokens)
-            audit = linear_selfcheck.audit(call, out.dtype, plans)
-            return self._report(which, audit, self.theirs, when)
+    def why_check_fails(self, spec: MoeSpec, dtype: torch.dtype, index: int | None) -> str | None:
+        """For a layer that could not fall back once it has loaded, before it is claimed."""
+        op = moe.MoeOp.of(spec, dtype)
+        where = torch.device("cpu") if interpreting() else _gpu(index)
+        like = op.like._replace(x=torch.empty_like(op.like.x, device=where))
+        try:
+            self._plan(_moe_key(op.pattern, like, like.x), lambda: op, spec.format, like.x, 1, None)
+        except CannotRunError as error:
+            return error.why
+        return None
 
-        device = device_of(out.device)
-        trusted = self._trusted((linear_execute.signature(call, out), most_tokens), out, check)
-        return trusted.get(linear_plan.plan_for(call.shape, len(out), device))
+    def decline(self, format: WeightFormat, why: object, level: int = logging.WARNING) -> None:
+        if not format.has_fallback:
+            raise CannotRunError(why)
+        self.log(level, f"{self.theirs} runs this layer: {why}")
 
-    def _trusted(
-        self, key: Hashable, x: torch.Tensor, check: Callable[[], dict[Plan, Plan]]
-    ) -> dict[Plan, Plan]:
-        if key not in self.checked:
+    def _plan(
+        self,
+        key: Hashable,
+        describe: Callable[[], Op],
+        format: WeightFormat,
+        x: torch.Tensor,
+        tokens: int,
+        baseline: Baseline | None,
+    ) -> Any:
+        if (table := self.tables.get((key, baseline))) is None:
             if x.is_cuda and torch.cuda.is_current_stream_capturing():
-                message = f"{self.theirs} runs a layer that was captured before it was checked"
-                self.log(logging.WARNING, message)
-                return {}
-            self.checked[key] = check()
-        return self.checked[key]
+                self.decline(format, "it was captured before it was checked")
+                return None
+            try:
+                table = self._table(describe(), x.device, baseline)
+            except UnsupportedError as error:
+                self.decline(format, error)
+                table = _TO_THE_ENGINE
+            self.tables[key, baseline] = table
+        plan, use = plan_at(table, tokens)
+        if use is Use.IN_GRAPHS and x.is_cuda and not torch.cuda.is_current_stream_capturing():
+            return None
+        if plan is None and not format.has_fallback:
+            raise CannotRunError(f"a batch of {tokens} tokens is over the kernels' limit")
+        return plan
 
-    def _note_tuning(self, shape: str, device: Device) -> None:
-        if shape in device.tuning.plans:
-            self.log(logging.INFO, f"{shape} was tuned; its plans are in {device.tuning.path}")
-
-    def _report(
-        self, which: str, audit: CheckReport, stand_in: str, when: str = ""
-    ) -> dict[Plan, Plan]:
-        results, trusted = audit
+    def _table(self, op: Op, where: torch.device, baseline: Baseline | None) -> Table:
+        """Variants that only the engine's batch sizes would reach are neither built nor checked."""
+        spec, choice = op.spec, self.choose(op.spec, baseline, where.index)
+        if not choice.takes:
+            self.decline(spec.format, choice.why, logging.INFO)
+            return _TO_THE_ENGINE
+        device, limit = device_of(where), spec.most_tokens
+        if spec.key in device.tuning.plans:
+            self.log(logging.INFO, f"{spec.key} was tuned; its plans are in {device.tuning.path}")
+        schedule = op.schedule(device)
+        ends = sorted({min(most, limit) for most, _ in (*schedule, *choice.sizes)})
+        rows = [(most, plan_at(schedule, most), plan_at(choice.sizes, most)) for most in ends]
+        results, passed = self_check(op, where, [*dict.fromkeys(p for _, p, use in rows if use)])
+        spare = None
+        if not spec.format.has_fallback:
+            spare = next((p for p in passed.values() if p.is_sound(spec, device, limit)), None)
+            if spare is None:
+                raise CannotRunError(f"SELF-CHECK FAILED on this GPU ({results[-1]})")
         for result in results:
             if not result.passed:
-                instead = trusted.get(result.plan, stand_in)
+                instead = passed.get(result.plan, spare or self.theirs)
                 self.log(
                     logging.ERROR,
-                    f"SELF-CHECK FAILED on this GPU for {which}. {result}. That variant will "
-                    f"never run; {instead} takes its batches. Please report this.",
+                    f"SELF-CHECK FAILED on this GPU for {spec}. {result}. That variant will never "
+                    f"run; {instead} takes its batches. Please report this.",
                 )
-        if trusted:
-            variants = ", ".join(map(str, trusted.values()))
-            message = f"{which} runs on {self.ours}{when}; self-check passed for {variants}"
+        if variants := ", ".join(map(str, passed.values())):
+            message = f"{spec} runs on {self.ours}{choice.when}; self-check passed for {variants}"
             self.log(logging.INFO, message)
-        return trusted
+        table = [(most, (passed.get(p, spare) if use else None, use)) for most, p, use in rows]
+        return (*table, *_TO_THE_ENGINE)
 
 
-def try_linear(
-    trust: Trust, call: LinearArgs, dtype: torch.dtype, rival: Rival | None
-) -> torch.Tensor | None:
-    """The layer's output, or None if the engine's own kernel is to compute it.
+def _gpu(index: int | None) -> torch.device:
+    return torch.device("cuda") if index is None else torch.device("cuda", index)
 
-    `rival` is that kernel. A native one gets the large batches, and those outside a CUDA graph:
-    there a launch from Python costs more than our kernel saves. One that was measured faster
-    gets them all. That is decided here, inside the op, so no compiled graph depends on it.
-    """
-    hands_over = rival is not None and rival.is_native
-    x, weight = call.x, call.weight
-    if hands_over and x.numel() > MOST_TOKENS_BEFORE_HANDOVER * weight.shape[-1]:
-        return None
-    # Engines run a batch once before they capture it, and that is when it can be checked.
-    only_check = hands_over and x.is_cuda and not torch.cuda.is_current_stream_capturing()
-    layer = weight.shape, x.dtype, call.bias is None
-    if only_check and layer in trust.layers_seen:
-        return None
 
-    try:
-        validate(call, None, may_be_packed=True)
-    except UnsupportedError as error:
-        trust.log(logging.WARNING, f"{trust.theirs} runs this block-FP8 linear layer: {error}")
-        return None
-    out = call.new_output(dtype)
-    if out.numel() == 0:
-        return out
-    call = call.as_grouped()
-    if rival and trust.leaves_to(rival, lambda: call.shape.name, x.device):
-        trust.layers_seen.add(layer)
-        return None
-    rows = out.view(*call.x.shape[:2], -1)
-    plan = trust.linear_plan(call, rows, MOST_TOKENS_BEFORE_HANDOVER if hands_over else None)
-    trust.layers_seen.add(layer)
-    if plan is None or only_check:
-        return None
-    execute(call, rows, plan)
-    return out
+def _moe_key(layer: MoeWeights, batch: Batch, out: torch.Tensor) -> Hashable:
+    return moe.signature(layer, batch), out.dtype, out.stride()

@@ -7,7 +7,7 @@ from typing import Any
 
 import torch
 
-from sm12x_plugin.checkpoint.quantization import Format, Scheme
+from sm12x_plugin.core.formats import WeightFormat, fp8_blocks
 from sm12x_plugin.moe.args import MoeWeights
 
 EXPERTS_PREFIX = "model.layers.1.mlp.experts"
@@ -26,32 +26,36 @@ _V4 = dict(
 )
 
 
-def write_config(folder: Path, scheme: Scheme) -> Path:
+def write_config(folder: Path, format: WeightFormat) -> Path:
     """Only the format matters: a layer is given its own sizes."""
     config: dict[str, Any] = dict(
         model_type="deepseek_v3",
         architectures=["DeepseekV3ForCausalLM"],
         dtype="bfloat16",
-        quantization_config=quantization_config(scheme),
+        quantization_config=quantization_config(format),
     )
-    if scheme.format is Format.MXFP4:
+    if format.name == "mxfp4":
         config |= _V4
     (folder / "config.json").write_text(json.dumps(config))
     return folder
 
 
-def quantization_config(scheme: Scheme) -> dict[str, Any]:
-    if scheme.format is Format.FP8_CHANNEL:
+def quantization_config(format: WeightFormat) -> dict[str, Any]:
+    if format.name == "channel":
         return compressed_tensors("channel", "token")
-    if scheme.format is Format.MXFP4:  # DeepSeek-V4 states the format of its dense layers here.
-        return quantization_config(Scheme(Format.FP8_BLOCK, (128, 128), ue8m0=True))
+    if format.name == "mxfp4":  # DeepSeek-V4 states the format of its dense layers here.
+        return quantization_config(fp8_blocks((128, 128), ue8m0=True))
     config: dict[str, Any] = {
-        "quant_method": "mxfp8" if scheme.format is Format.MXFP8 else "fp8",
-        "activation_scheme": "static" if scheme.format is Format.FP8_STATIC else "dynamic",
+        "quant_method": "mxfp8" if format.name == "mxfp8" else "fp8",
+        "activation_scheme": "static" if format.static else "dynamic",
     }
-    if block := (1, 32) if scheme.format is Format.MXFP8 else scheme.block:
-        config["weight_block_size"] = list(block)
-    return config | {"scale_fmt": "ue8m0"} if scheme.ue8m0 else config
+    if format.block:
+        config["weight_block_size"] = list(format.block)
+    return (
+        config | {"scale_fmt": "ue8m0"}
+        if format.scale == "ue8m0" and not format.microscaled
+        else config
+    )
 
 
 def compressed_tensors(weights: str, inputs: str, dynamic: bool = True) -> dict[str, Any]:
@@ -76,7 +80,7 @@ def expert_tensors(whole: MoeWeights, module: Any) -> Iterator[tuple[str, torch.
         ("w13", ("w1", "w3"), whole.w13, whole.w13_scale, whole.a1_scale),
         ("w2", ("w2",), whole.w2, whole.w2_scale, whole.a2_scale),
     ):
-        if weights.dtype == torch.uint8 and f"{matrix}_weight" in parameters:  # DeepSeek-V4's.
+        if whole.format.name == "mxfp4" and f"{matrix}_weight" in parameters:  # DeepSeek-V4's.
             weights, scales = weights.view(torch.int8), scales.view(torch.float8_e8m0fnu)
         stacks = [
             (weights, "weight", "weight_packed"),

@@ -1,9 +1,28 @@
 """Load tiles of operands and their scales. Rows that are not live are not read."""
 
+from typing import NamedTuple
+
 import triton
 import triton.language as tl
 
-from sm12x_plugin.kernels.mxfp4 import widen
+
+class Operand(NamedTuple):
+    """Rows of K values, each with one scale for every GROUP columns, or one if GROUP is None."""
+
+    rows: tl.tensor
+    # The other rows are not read.
+    live: tl.tensor
+    # Each row's first. If GROUP is None, the caller may keep the activations' to apply itself.
+    scales: tl.tensor
+    scale_stride: tl.tensor = 1
+    # Where all even weight rows share their scales and so do the odd, this and `scales` are two
+    # scalar pointers instead.
+    odd_scales: tl.tensor = None
+    # With LANES > 1, a row sums only every LANES-th run of BLOCK_K columns, starting at this one.
+    lane: tl.tensor = 0
+    # Bytes to add to every row of weights. A flattened loop then carries one number from step to
+    # step. A pointer for each row costs registers, and on Triton 3.6 the pipelining of the loads.
+    skip: tl.tensor = 0
 
 
 @triton.jit
@@ -52,9 +71,27 @@ def load_tile(
     EVEN_K: tl.constexpr,
     skip: tl.tensor = 0,
 ) -> tl.tensor:
-    """BLOCK_K e4m3 values of each row, from column k on. Rows of bytes hold MXFP4."""
-    if rows.dtype.element_ty == tl.uint8:
-        words = rows.to(tl.pointer_type(tl.uint32))
-        return widen(load_run(words, live[:, None], k, K, BLOCK_K, EVEN_K, 8, skip=skip // 4))
+    """BLOCK_K values of each row, from column k on."""
+    return load_run(rows, live[:, None], k, K, BLOCK_K, EVEN_K, 1, skip=skip)
+
+
+@triton.jit
+def _load_block_scale(
+    scales: tl.tensor, stride: tl.tensor, group: tl.tensor, mask: tl.tensor
+) -> tl.tensor:
+    """Words hold the UE8M0 scales of four groups each."""
+    if scales.dtype.element_ty == tl.int32:
+        word = tl.load(scales + group // 4 * stride, mask=mask, other=0)
+        return as_float((word >> group % 4 * 8).to(tl.uint8))
     else:
-        return load_run(rows, live[:, None], k, K, BLOCK_K, EVEN_K, 1, skip=skip)
+        return load_scale(scales + group * stride, mask)
+
+
+@triton.jit
+def load_weight_scales(w: Operand, group: tl.tensor, inside: tl.tensor) -> tl.tensor:
+    if w.odd_scales is None:
+        return _load_block_scale(w.scales, w.scale_stride, group, w.live & inside)
+    else:
+        even = _load_block_scale(w.scales, w.scale_stride, group, inside)
+        odd = _load_block_scale(w.odd_scales, w.scale_stride, group, inside)
+        return tl.where(tl.arange(0, w.live.shape[0]) % 2 == 0, even, odd)

@@ -1,4 +1,4 @@
-"""Widen packed e2m1 values to e4m3, eight at a time.
+"""MXFP4 weights, which are widened to e4m3, eight at a time, and then multiplied as MXFP8.
 
 Triton runs an FP8 x FP4 product in bfloat16 on sm_12x, and an FP8 x FP8 one on the tensor cores'
 FP8 path. An e2m1 value's bits, moved to their places in an e4m3 byte, stand for a 64th of it,
@@ -11,6 +11,8 @@ operand in the same order.
 
 import triton
 import triton.language as tl
+
+from sm12x_plugin.kernels.loads import Operand, load_run
 
 WIDENED_TOO_SMALL_BY = tl.constexpr(64.0)
 
@@ -25,7 +27,7 @@ def evens_first(tile: tl.tensor, RUN: tl.constexpr) -> tl.tensor:
 
 
 @triton.jit
-def widen(words: tl.tensor) -> tl.tensor:
+def _widen(words: tl.tensor) -> tl.tensor:
     """[N, K / 8] uint32 to [N, K] e4m3."""
     SIGNS: tl.constexpr = 0x80808080
     MAGNITUDES: tl.constexpr = 0x1C1C1C1C
@@ -37,3 +39,11 @@ def widen(words: tl.tensor) -> tl.tensor:
     odd = tl.join((wide >> 8).to(tl.uint8), (wide >> 24).to(tl.uint8))
     values = tl.reshape(tl.join(even, odd), (words.shape[0], words.shape[1] * 8))
     return values.to(tl.float8e4nv, bitcast=True)
+
+
+@triton.jit
+def load_weights(
+    w: Operand, k: tl.tensor, K: tl.constexpr, BLOCK_K: tl.constexpr, EVEN_K: tl.constexpr
+) -> tl.tensor:
+    words = w.rows.to(tl.pointer_type(tl.uint32))
+    return _widen(load_run(words, w.live[:, None], k, K, BLOCK_K, EVEN_K, 8, skip=w.skip // 4))

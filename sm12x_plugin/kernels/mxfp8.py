@@ -1,4 +1,4 @@
-"""One step of a product whose operands both have a UE8M0 scale for every 32 columns.
+"""FP8 operands that both have a UE8M0 scale for every 32 columns.
 
 The block-scaled MMA applies such scales itself. The plain one must keep each group's sum apart
 until it is scaled, so every activation row becomes one row a group, zero outside that group.
@@ -8,10 +8,10 @@ That spends MMA columns, which a batch of few rows has to spare.
 import triton
 import triton.language as tl
 
-from sm12x_plugin.core.layers import MX_BLOCK
-from sm12x_plugin.kernels.loads import as_float, load_run, load_tile
+from sm12x_plugin.core.formats import MXFP8
+from sm12x_plugin.kernels.loads import Operand, as_float, load_run, load_tile
 
-GROUP = tl.constexpr(MX_BLOCK[1])
+GROUP = tl.constexpr(MXFP8.group)
 
 
 @triton.jit
@@ -41,37 +41,38 @@ def _repeat(values: tl.tensor, TIMES: tl.constexpr) -> tl.tensor:
 
 @triton.jit
 def load_activations(
-    rows: tl.tensor,
-    live: tl.tensor,
+    a: Operand,
     k: tl.tensor,
     K: tl.constexpr,
     BLOCK_K: tl.constexpr,
     EVEN_K: tl.constexpr,
     SCALED_MMA: tl.constexpr,
-) -> tl.tensor:
+) -> tuple[tl.tensor, tl.tensor]:
+    """Their scales lie in aligned rows."""
     GROUPS: tl.constexpr = BLOCK_K // GROUP
     if SCALED_MMA:
-        return load_tile(rows, live, k, K, BLOCK_K, EVEN_K)
+        values = load_tile(a.rows, a.live, k, K, BLOCK_K, EVEN_K)
     else:
-        group = tl.arange(0, rows.shape[0] * GROUPS) % GROUPS
+        group = tl.arange(0, a.rows.shape[0] * GROUPS) % GROUPS
         inside = tl.arange(0, BLOCK_K)[None, :] // GROUP == group[:, None]
-        mask = _repeat(live, GROUPS)[:, None] & inside
-        if len(k.shape) == 1:
-            k = _repeat(k, GROUPS)
-        return load_run(_repeat(rows, GROUPS), mask, k, K, BLOCK_K, EVEN_K, 1)
+        mask = _repeat(a.live, GROUPS)[:, None] & inside
+        first = _repeat(k, GROUPS) if len(k.shape) == 1 else k
+        values = load_run(_repeat(a.rows, GROUPS), mask, first, K, BLOCK_K, EVEN_K, 1)
+    scales = a.scales.to(tl.pointer_type(tl.int32)) if K // GROUP % 4 == 0 else a.scales
+    return values, load_scales(scales, a.live, k, K, BLOCK_K, EVEN_K)
 
 
 @triton.jit
 def accumulate(
     acc: tl.tensor,
-    a: tl.tensor,
-    a_scales: tl.tensor,
-    w: tl.tensor,
-    w_scales: tl.tensor,
+    activations: tl.tuple,
+    weights: tl.tuple,
     SCALED_MMA: tl.constexpr,
     WEIGHTS_FIRST: tl.constexpr,
 ) -> tl.tensor:
     """For the plain MMA, `acc` is [weight rows, activation rows, groups]."""
+    a, a_scales = activations
+    w, w_scales = weights
     if not SCALED_MMA:
         tl.static_assert(WEIGHTS_FIRST)
         sums = tl.reshape(tl.dot(w, tl.trans(a)), acc.shape)

@@ -4,6 +4,7 @@ import torch
 import triton
 import triton.language as tl
 
+from sm12x_plugin.core.formats import WeightFormat
 from sm12x_plugin.kernels.mxfp4 import evens_first
 from sm12x_plugin.kernels.pdl import await_previous, release_next
 from sm12x_plugin.runtime import dtypes
@@ -45,6 +46,7 @@ def quantize_kernel(
     GROUPS_PER_PROGRAM: tl.constexpr,
     MAX_MAXIMA: tl.constexpr,
     SCALES_BY_COLUMN: tl.constexpr,
+    UE8M0: tl.constexpr,
     EVENS_FIRST: tl.constexpr,
     KEEP: tl.constexpr,
     PDL: tl.constexpr,
@@ -68,7 +70,7 @@ def quantize_kernel(
         scale = _scale_for(amax) + tl.zeros((GROUPS_PER_PROGRAM, 1), tl.float32)
     else:
         scale = _scale_for(tl.max(tl.abs(x), axis=1, keep_dims=True))
-    if value_scales.dtype.element_ty == tl.uint8:
+    if UE8M0:
         # Up to a power of two, whose exponent is the UE8M0 byte.
         scale = (scale.to(tl.uint32, bitcast=True) + 0x7FFFFF) >> 23
         quantized = (x * ((254 - scale) << 23).to(tl.float32, bitcast=True)).to(tl.float8e4nv)
@@ -86,23 +88,21 @@ def quantize(
     source: torch.Tensor,
     values: torch.Tensor,
     value_scales: torch.Tensor,
+    format: WeightFormat,
     *,
-    group: int | None,
     static: torch.Tensor | None = None,
     maxima: torch.Tensor | None = None,
     scales_by_column: bool = False,
-    for_mxfp4: bool = False,
     keep: bool = False,
 ) -> Launch:
-    """Fill `values` and `value_scales`, which has one entry a group, or a row without `group`.
+    """Fill `values` and `value_scales` as a product with weights in this format needs them.
 
     The scale is `static` if given, else comes from the largest of `maxima` if given, else
     from the values that share it. `scales_by_column` stores them as [groups, rows].
-    Scales of uint8 are UE8M0. `for_mxfp4` orders each group's values as `mxfp4.widen` does.
     `keep` asks L2 to hold the values while weights stream past, until they are overwritten.
     """
     rows, width = source.shape
-    group = group or next_power_of_2(width)
+    group = format.group or next_power_of_2(width)
     groups_per_program = max(1, _VALUES_PER_PROGRAM // group)
     return Launch(
         quantize_kernel,
@@ -121,7 +121,8 @@ def quantize(
             GROUPS_PER_PROGRAM=groups_per_program,
             MAX_MAXIMA=MAX_MAXIMA,
             SCALES_BY_COLUMN=scales_by_column,
-            EVENS_FIRST=for_mxfp4,
+            UE8M0=format.activation_scale == "ue8m0",
+            EVENS_FIRST=format.kernel == "mxfp4",
             KEEP=keep,
             num_warps=min(16, max(4, group // 512)),
         ),

@@ -5,13 +5,15 @@ from typing import Any
 
 import torch
 
+from sm12x_plugin.core.formats import FP8_BLOCKS
 from sm12x_plugin.linear.args import LinearArgs
 from sm12x_plugin.linear.op import execute, warm_up
-from sm12x_plugin.linear.plan import plan_for
+from sm12x_plugin.linear.plan import schedule
 from sm12x_plugin.linear.validate import validate
 from sm12x_plugin.runtime.arguments import parse_block_shape
 from sm12x_plugin.runtime.device import device_of
 from sm12x_plugin.runtime.op import custom_op
+from sm12x_plugin.runtime.schedules import plan_at
 
 
 def fp8_linear(
@@ -48,9 +50,7 @@ def fp8_linear(
         TypeError, ValueError: An argument is not as described; nothing has been written.
     """
     block = parse_block_shape(block_shape)
-    if block is None:
-        raise ValueError("block_shape is None; expected two sizes, such as (128, 128)")
-    validate(LinearArgs(x, weight, weight_scale, block, x_scale, bias, row_scale), out)
+    validate(LinearArgs(x, weight, weight_scale, FP8_BLOCKS[block], x_scale, bias, row_scale), out)
     arguments = x, weight, weight_scale, list(block), x_scale, bias, row_scale
     if out is None:
         return _linear_op(*arguments)
@@ -67,7 +67,9 @@ def _linear(
     bias: torch.Tensor | None,
     row_scale: torch.Tensor | None,
 ) -> torch.Tensor:
-    call = LinearArgs(x, weight, weight_scale, (block[0], block[1]), x_scale, bias, row_scale)
+    call = LinearArgs(
+        x, weight, weight_scale, FP8_BLOCKS[block[0], block[1]], x_scale, bias, row_scale
+    )
     return _run(call, call.new_output(call.natural_dtype))
 
 
@@ -86,7 +88,9 @@ def _linear_out(
     row_scale: torch.Tensor | None,
     out: torch.Tensor,
 ) -> None:
-    call = LinearArgs(x, weight, weight_scale, (block[0], block[1]), x_scale, bias, row_scale)
+    call = LinearArgs(
+        x, weight, weight_scale, FP8_BLOCKS[block[0], block[1]], x_scale, bias, row_scale
+    )
     memory = out.untyped_storage().data_ptr()
     inputs = (t.untyped_storage().data_ptr() for t in call if isinstance(t, torch.Tensor))
     strides_suffice = out.is_contiguous() or (out.dim() == weight.dim() and out.stride(-1) == 1)
@@ -102,7 +106,7 @@ def _run(call: LinearArgs, out: torch.Tensor) -> torch.Tensor:
         call = call.as_grouped()
         rows = out.view(*call.x.shape[:2], -1)
         warm_up(call, rows)
-        execute(call, rows, plan_for(call.shape, len(rows), device))
+        execute(call, rows, plan_at(schedule(call.spec, device), len(rows)))
     return out
 
 

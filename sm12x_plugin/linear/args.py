@@ -4,35 +4,23 @@ from typing import NamedTuple
 
 import torch
 
-
-class Shape(NamedTuple):
-    """All that a plan depends on, besides the batch size and the device."""
-
-    n: int
-    k: int
-    block: tuple[int, int] = (128, 128)
-    groups: int = 1
-
-    @property
-    def name(self) -> str:
-        """Its key in tuning files."""
-        name = f"linear N={self.n} K={self.k} blocks={self.block[0]}x{self.block[1]}"
-        return f"{name} groups={self.groups}" if self.groups > 1 else name
+from sm12x_plugin.core.formats import WeightFormat
+from sm12x_plugin.core.layers import LinearSpec
 
 
 class LinearArgs(NamedTuple):
     x: torch.Tensor  # [T, G, K]
     weight: torch.Tensor  # [G, N, K]
     weight_scale: torch.Tensor  # [G, N / block rows, K / block columns]
-    block: tuple[int, int]
+    format: WeightFormat
     x_scale: torch.Tensor | None = None  # [T, G, K / block columns]
     bias: torch.Tensor | None = None  # [G, N]
     row_scale: torch.Tensor | None = None  # [T, G]
 
     @property
-    def shape(self) -> Shape:
+    def spec(self) -> LinearSpec:
         groups, n, k = self.weight.shape
-        return Shape(n, k, self.block, groups)
+        return LinearSpec(n, k, self.format, groups)
 
     def as_grouped(self) -> "LinearArgs":
         """From the public call's shapes. Copies only a tensor that the kernels cannot stride."""
@@ -46,7 +34,7 @@ class LinearArgs(NamedTuple):
             x if x.stride(2) == 1 else x.contiguous(),
             weight,
             weight_scale,
-            self.block,
+            self.format,
             None if x_scale is None else x_scale.reshape(len(x), groups, x_scale.shape[-1]),
             None if bias is None else bias.reshape(groups, n).contiguous(),
             None if row_scale is None else row_scale.reshape(len(x), groups).contiguous(),

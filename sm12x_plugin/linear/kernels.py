@@ -3,7 +3,8 @@
 import triton
 import triton.language as tl
 
-from sm12x_plugin.kernels.matmul import Operand, tile_product
+from sm12x_plugin.kernels.loads import Operand
+from sm12x_plugin.kernels.matmul import tile_product
 from sm12x_plugin.kernels.pdl import await_previous, release_next
 
 
@@ -61,7 +62,8 @@ def linear_kernel(
     K: tl.constexpr,
     GROUPS: tl.constexpr,
     SCALE_ROWS: tl.constexpr,
-    SCALE_COLUMNS: tl.constexpr,
+    FORMAT: tl.constexpr,
+    GROUP: tl.constexpr,
     BLOCK_M: tl.constexpr,
     BLOCK_N: tl.constexpr,
     UNROLL: tl.constexpr,
@@ -113,7 +115,7 @@ def linear_kernel(
     total = tile_product(
         Operand(a_rows, token < tokens, a_scales, a_scale_stride_k, lane=a_lane),
         Operand(w_rows, inside, scales, w_scale_stride_k, odd_scales, w_lane),
-        K, SCALE_COLUMNS, SCALE_COLUMNS, UNROLL, STAGES, SCALED_MMA, WEIGHTS_FIRST,
+        K, FORMAT, GROUP, GROUP, UNROLL, STAGES, SCALED_MMA, WEIGHTS_FIRST,
         LANES, part * SPAN, SPAN,
     )  # fmt: skip
     if LANES > 1:

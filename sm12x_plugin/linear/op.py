@@ -1,14 +1,20 @@
-"""Run a validated call under a plan, and compile ahead for the batch sizes still to come."""
+"""Runs a validated call under a plan, and describes the op to the checks and the benchmarks."""
 
-from collections.abc import Hashable
+import itertools
+from collections.abc import Hashable, Iterator, Sequence
 
 import torch
 
+from sm12x_plugin.core.layers import LinearSpec
+from sm12x_plugin.linear import synthetic
 from sm12x_plugin.linear.args import LinearArgs, group_stride
 from sm12x_plugin.linear.pipeline import launches
-from sm12x_plugin.linear.plan import Plan, reachable_plans
-from sm12x_plugin.runtime.device import device_of
-from sm12x_plugin.runtime.launch import alignment, on_device
+from sm12x_plugin.linear.plan import Plan, schedule
+from sm12x_plugin.linear.reference import reference_linear
+from sm12x_plugin.runtime.device import Device, device_of
+from sm12x_plugin.runtime.launch import Launch, alignment, on_device
+from sm12x_plugin.runtime.op import Work
+from sm12x_plugin.runtime.schedules import Schedule, plans_in
 
 _warm: set[Hashable] = set()
 
@@ -23,24 +29,77 @@ def execute(call: LinearArgs, out: torch.Tensor, plan: Plan) -> torch.Tensor:
 
 def warm_up(call: LinearArgs, out: torch.Tensor) -> None:
     """Compile every plan for calls like this one, unless that has been done. Launches nothing."""
-    key = signature(call, out)
+    key = signature(call, out.dtype), alignment(out), group_stride(out) % 16 == 0
     if key in _warm:
         return
     device = device_of(out.device)
     # Two tokens have the strides of them all, and need next to no scratch.
     few = call.first_tokens(2)
     with on_device(out.device):
-        for plan in reachable_plans(call.shape, device):
+        for plan in plans_in(schedule(call.spec, device)):
             for launch in launches(few, out[:2], plan, device):
                 launch.compile()
     _warm.add(key)
 
 
-def signature(call: LinearArgs, out: torch.Tensor) -> Hashable:
+def signature(call: LinearArgs, dtype: torch.dtype) -> Hashable:
     """Equal for calls that run the same compiled kernels, whatever their batch size."""
+    x, weight, scale, format, *optional = call
     return (
-        tuple((t.dtype, t.shape, t.stride()) for t in (call.weight, call.weight_scale)),
-        tuple(None if t is None else t.dtype for t in (call.x_scale, call.bias, call.row_scale)),
-        tuple((t.dtype, alignment(t), group_stride(t) % 16 == 0) for t in (call.x, out)),
-        (call.block, out.device, alignment(call.weight)),
+        (weight.dtype, weight.shape, weight.stride(), scale.dtype, scale.shape, scale.stride()),
+        (x.dtype, x.device, x.shape[-1], x.data_ptr() % 16, weight.data_ptr() % 16, format, dtype),
+        *[stride % 16 == 0 for stride in x.stride()],
+        *[t if t is None else t.dtype for t in optional],
     )
+
+
+class LinearOp:
+    """A `runtime.op.Op`, for grouped calls like this one. A batch is x alone."""
+
+    is_routed = False
+
+    def __init__(self, pattern: LinearArgs, dtype: torch.dtype) -> None:
+        self.pattern, self.dtype, self.spec = pattern, dtype, pattern.spec
+        self.weight_bytes = pattern.weight.nbytes + pattern.weight_scale.nbytes
+
+    @classmethod
+    def of(cls, spec: LinearSpec, dtype: torch.dtype = torch.bfloat16) -> "LinearOp":
+        return cls(synthetic.meta_layer(spec, dtype), dtype)
+
+    def schedule(self, device: Device) -> Schedule[Plan]:
+        return schedule(self.spec, device)
+
+    def launches(self, plan: Plan, device: Device) -> list[Launch]:
+        call = self.pattern._replace(x=self.pattern.x.repeat(2, 1, 1))
+        return launches(call, call.new_output(self.dtype), plan, device)
+
+    def run(
+        self, weights: LinearArgs, batch: torch.Tensor, plan: Plan, out: torch.Tensor | None = None
+    ) -> torch.Tensor:
+        call = weights._replace(x=batch)
+        return execute(call, call.new_output(self.dtype) if out is None else out, plan)
+
+    def reference(self, weights: LinearArgs, batch: torch.Tensor) -> torch.Tensor:
+        return reference_linear(weights._replace(x=batch), self.dtype)
+
+    def exact_inputs(
+        self, plans: Sequence[Plan], generator: torch.Generator
+    ) -> Iterator[tuple[LinearArgs, torch.Tensor]]:
+        # Each plan gets a full tile of tokens and a partial one.
+        whole = synthetic.exact_call(self.pattern, max(plan.m for plan in plans) + 1, generator)
+        return ((call, call.x) for call in (whole.first_tokens(plan.m + 1) for plan in plans))
+
+    def weights(self, generator: torch.Generator) -> LinearArgs:
+        return synthetic.normal_call(self.spec, 1, generator)
+
+    def batches(
+        self, tokens: int, routing: str, generator: torch.Generator
+    ) -> Iterator[torch.Tensor]:
+        size, device = (tokens, self.spec.groups, self.spec.k), generator.device
+        x = torch.randn(size, generator=generator, device=device, dtype=self.dtype)
+        return itertools.repeat(x)
+
+    def work(self, batch: torch.Tensor) -> Work:
+        n, k, _, groups = self.spec
+        rows = len(batch) * groups
+        return Work(self.weight_bytes, rows * (n + k) * self.dtype.itemsize, 2 * rows * n * k)

@@ -16,13 +16,14 @@ _SUM_BLOCK = 256
 def launches(call: LinearArgs, out: torch.Tensor, plan: Plan, device: Device) -> list[Launch]:
     """`out` is [T, G, N]. Scratch comes from torch's allocator, and the launches hold it."""
     x, x_scale, steps = call.x, call.x_scale, []
-    (tokens, groups, k), n = x.shape, call.shape.n
+    spec = call.spec
+    tokens, (n, k, format, groups), block = len(x), spec, spec.block
     if x_scale is None:
         rows, x = x.flatten(0, 1), x.new_empty(x.shape, dtype=FP8)
         # By column, so that a tile's scales for one step lie side by side.
-        size = ceil_div(k, call.block[1]), tokens, groups
+        size = ceil_div(k, block[1]), tokens, groups
         x_scale = x.new_empty(size, dtype=torch.float32).permute(1, 2, 0)
-        steps.append(quantize(rows, x, x_scale, group=call.block[1], scales_by_column=True))
+        steps.append(quantize(rows, x, x_scale, format, scales_by_column=True))
 
     span = plan.span(k)
     parts = ceil_div(k, span)
@@ -54,11 +55,12 @@ def launches(call: LinearArgs, out: torch.Tensor, plan: Plan, device: Device) ->
         w_scale_stride_k=call.weight_scale.stride(2),
         W_STRIDE_N=call.weight.stride(1),
         K=k,
-        SCALE_ROWS=call.block[0],
-        SCALE_COLUMNS=call.block[1],
+        SCALE_ROWS=block[0],
+        FORMAT=format.kernel,
+        GROUP=block[1],
         BLOCK_M=plan.m,
         BLOCK_N=plan.n,
-        UNROLL=plan.k // call.block[1],
+        UNROLL=plan.k // block[1],
         SPAN=span,
         LANES=plan.lanes,
         BAND=plan.band,

@@ -9,11 +9,10 @@ import functools
 from collections.abc import Iterator
 from typing import NamedTuple
 
-from sm12x_plugin.core.layers import MAX_LINEAR_ROWS
-from sm12x_plugin.linear.args import Shape
+from sm12x_plugin.core.layers import MAX_LINEAR_ROWS, LinearSpec
 from sm12x_plugin.runtime.device import Device, allows
 from sm12x_plugin.runtime.launch import ceil_div, next_power_of_2
-from sm12x_plugin.runtime.schedules import Schedule, plan_at, plans_up_to, powers_of_2, with_tuning
+from sm12x_plugin.runtime.schedules import Schedule, powers_of_2, with_tuning
 
 _MOST_PARTS = 16
 # Summing the parts takes another launch, which costs as much as this many pipeline steps.
@@ -44,136 +43,124 @@ class Plan(NamedTuple):
         name = f"{self.m}x{self.n}/split-{split}" if split > 1 else f"{self.m}x{self.n}"
         return f"{name}/scaled-mma" if self.block_scaled_mma else name
 
-    def plain(self) -> "Plan":
-        """What stands in for this plan where the block-scaled MMA fails."""
+    def fallback(self) -> "Plan":
         return self._replace(block_scaled_mma=False)
 
-    def is_sound(self, shape: Shape, device: Device, most_tokens: int) -> bool:
-        """Whether the kernels compute it rightly. It may still be too large for the card."""
+    def is_sound(self, spec: LinearSpec, device: Device, most_tokens: int) -> bool:
         return (
             allows(device, self.block_scaled_mma, self.registers)
             and self.lanes in powers_of_2(1, 32)
             and self.m in powers_of_2(8 // self.lanes, 256 // self.lanes)
             and self.n in powers_of_2(16 // self.lanes, 256 // self.lanes)
-            and self.k in powers_of_2(shape.block[1], 512)
+            and self.k in powers_of_2(spec.block[1], 512)
             and self.warps in powers_of_2(2, 16)
             and self.stages in range(2, 9)
             and self.parts in range(1, 2 * _MOST_PARTS + 1)
             and self.band in range(1, 65)
-            and (self.parts == 1 or 4 * self.parts * most_tokens * shape.n <= _MOST_PARTIAL_BYTES)
+            and (self.parts == 1 or 4 * self.parts * most_tokens * spec.n <= _MOST_PARTIAL_BYTES)
         )
 
-    def stage_bytes(self, shape: Shape) -> int:
-        """The operands that the kernel keeps in flight: a floor on its shared memory."""
-        has_pipeline = self.span(shape.k) > self.k * self.lanes
+    def stage_bytes(self, spec: LinearSpec) -> int:
+        has_pipeline = self.span(spec.k) > self.k * self.lanes
         return has_pipeline * (self.stages - 1) * self.k * self.lanes * (self.m + self.n)
 
 
-def plan_for(shape: Shape, tokens: int, device: Device) -> Plan:
-    return plan_at(schedule(shape, device), tokens)
-
-
-def reachable_plans(shape: Shape, device: Device, tokens: int | None = None) -> list[Plan]:
-    """For batches of up to `tokens`."""
-    return plans_up_to(schedule(shape, device), tokens)
-
-
 @functools.cache
-def schedule(shape: Shape, device: Device) -> Schedule[Plan]:
+def schedule(spec: LinearSpec, device: Device) -> Schedule[Plan]:
     plans: dict[Plan, int] = {}
-    for most, plan in _steps(shape, device):
+    for most, plan in _steps(spec, device):
         if most <= max(plans.values(), default=0):
             continue
         # These spill under any limit, and not without one.
         unlimited = device.capability == (8, 9) or (plan.n, plan.k) == (64, 256)
         registers = None if unlimited else device.gemm_registers or plan.registers
         plans[plan._replace(registers=registers, block_scaled_mma=device.block_scaled_mma)] = most
-    return with_tuning(tuple((most, plan) for plan, most in plans.items()), shape, device)
+    return with_tuning(tuple((most, plan) for plan, most in plans.items()), spec, device)
 
 
-def _steps(shape: Shape, device: Device) -> Iterator[tuple[int, Plan]]:
+def _steps(spec: LinearSpec, device: Device) -> Iterator[tuple[int, Plan]]:
     """The fewer programs an SM gets, the more each must read at once to keep the memory busy."""
 
     def tokens_at(squares_per_sm: int) -> int:
-        return squares_per_sm * device.sm_count // _strips(shape, 64) * 64
+        return squares_per_sm * device.sm_count // _strips(spec, 64) * 64
 
-    single = _single_token(shape, device)
+    single = _single_token(spec, device)
     yield single.m, single
     for most in (8, 16):
-        yield most, _narrow(shape, most, device)
+        yield most, _narrow(spec, most, device)
     for most in (64, 128, 256, 512, tokens_at(1)):
         if 0 < most <= tokens_at(1):
-            yield most, _alone_on_an_sm(shape, most, device)
-    yield max(64, tokens_at(2)), _square(shape)
-    wide = _wide(shape)
+            yield most, _alone_on_an_sm(spec, most, device)
+    yield max(64, tokens_at(2)), _square(spec)
+    wide = _wide(spec)
     deep = wide._replace(stages=4, band=1)
-    if _has_room(shape) and 2 * deep.stage_bytes(shape) <= device.shared_bytes:
+    if _has_room(spec) and 2 * deep.stage_bytes(spec) <= device.shared_bytes:
         yield tokens_at(4), deep
     yield MAX_LINEAR_ROWS, wide
 
 
-def _single_token(shape: Shape, device: Device) -> Plan:
+def _single_token(spec: LinearSpec, device: Device) -> Plan:
     """Lanes fill the MMA's columns that one token leaves empty. A short K has room for tokens."""
-    lanes = min(16, _most_lanes(shape))
-    while lanes > 4 and _strips(shape, 64 // lanes) > 6 * device.sm_count:
+    lanes = min(16, _most_lanes(spec))
+    while lanes > 4 and _strips(spec, 64 // lanes) > 6 * device.sm_count:
         lanes //= 2
     return Plan(max(1, 8 // lanes), 64 // lanes, 128, 4, 3, lanes)
 
 
-def _narrow(shape: Shape, tokens: int, device: Device) -> Plan:
+def _narrow(spec: LinearSpec, tokens: int, device: Device) -> Plan:
     """As many lanes as make two programs an SM."""
-    for lanes in sorted(powers_of_2(1, min(8, _most_lanes(shape))), reverse=True):
+    for lanes in sorted(powers_of_2(1, min(8, _most_lanes(spec))), reverse=True):
         plan = Plan(min(16, 32 // lanes), 64 // lanes, 128, 4, 5, lanes)
-        if _programs(plan, shape, tokens) <= 2 * device.sm_count:
+        if _programs(plan, spec, tokens) <= 2 * device.sm_count:
             break
-    return _in_parts(plan, shape, tokens, device)
+    return _in_parts(plan, spec, tokens, device)
 
 
-def _alone_on_an_sm(shape: Shape, tokens: int, device: Device) -> Plan:
-    plan = Plan(64, 64, 256, 4, 4) if _has_room(shape) else _square(shape)
-    plan = _in_parts(plan, shape, tokens, device)
-    if 2 * _programs(plan, shape, tokens) <= device.sm_count:
+def _alone_on_an_sm(spec: LinearSpec, tokens: int, device: Device) -> Plan:
+    plan = Plan(64, 64, 256, 4, 4) if _has_room(spec) else _square(spec)
+    plan = _in_parts(plan, spec, tokens, device)
+    if 2 * _programs(plan, spec, tokens) <= device.sm_count:
         return plan._replace(n=32, stages=5)
     return plan
 
 
-def _in_parts(plan: Plan, shape: Shape, tokens: int, device: Device) -> Plan:
-    steps = ceil_div(shape.k, plan.k * plan.lanes)
-    sms_each = device.sm_count // _programs(plan, shape, tokens)
+def _in_parts(plan: Plan, spec: LinearSpec, tokens: int, device: Device) -> Plan:
+    steps = ceil_div(spec.k, plan.k * plan.lanes)
+    sms_each = device.sm_count // _programs(plan, spec, tokens)
     parts = max(1, min(_MOST_PARTS, sms_each, steps // _FEWEST_STEPS_A_PART))
     return plan._replace(parts=parts) if steps - steps // parts >= _STEPS_OF_A_SUM else plan
 
 
-def _square(shape: Shape) -> Plan:
-    return Plan(64, 64, 128, _warps(shape), 5)
+def _square(spec: LinearSpec) -> Plan:
+    return Plan(64, 64, 128, _warps(spec), 5)
 
 
-def _wide(shape: Shape) -> Plan:
+def _wide(spec: LinearSpec) -> Plan:
     """The register limits fit three programs, or two, on an SM that has the shared memory."""
-    if not _has_room(shape):
-        return Plan(64, 64, 128, _warps(shape), 3, band=16)
-    if 0 < shape.n % 128 <= 64:
+    if not _has_room(spec):
+        return Plan(64, 64, 128, _warps(spec), 3, band=16)
+    if 0 < spec.n % 128 <= 64:
         return Plan(128, 64, 128, 8, 4, registers=128)
     return Plan(64, 128, 128, 4, 3, band=16, registers=168)
 
 
-def _has_room(shape: Shape) -> bool:
+def _has_room(spec: LinearSpec) -> bool:
     """Finer scales and narrower loads take the registers that a larger tile would need."""
-    return shape.block == (128, 128) and shape.k % 16 == 0
+    return spec.block == (128, 128) and spec.k % 16 == 0
 
 
-def _most_lanes(shape: Shape) -> int:
-    return next_power_of_2(ceil_div(shape.k, 128))
+def _most_lanes(spec: LinearSpec) -> int:
+    return next_power_of_2(ceil_div(spec.k, 128))
 
 
-def _programs(plan: Plan, shape: Shape, tokens: int) -> int:
-    return ceil_div(tokens, plan.m) * _strips(shape, plan.n) * plan.parts
+def _programs(plan: Plan, spec: LinearSpec, tokens: int) -> int:
+    return ceil_div(tokens, plan.m) * _strips(spec, plan.n) * plan.parts
 
 
-def _warps(shape: Shape) -> int:
+def _warps(spec: LinearSpec) -> int:
     """Rows that are not 16-byte aligned load in narrow pieces, each with an address to keep."""
-    return 8 if shape.k % 16 else 4
+    return 8 if spec.k % 16 else 4
 
 
-def _strips(shape: Shape, rows: int) -> int:
-    return shape.groups * ceil_div(shape.n, rows)
+def _strips(spec: LinearSpec, rows: int) -> int:
+    return spec.groups * ceil_div(spec.n, rows)

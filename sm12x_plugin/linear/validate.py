@@ -22,7 +22,7 @@ _FLOAT_DTYPES = (torch.float32, *ACTIVATION_DTYPES)
 
 def validate(call: LinearArgs, out: torch.Tensor | None, may_be_packed: bool = False) -> None:
     """`call` has the public call's shapes. Only an engine's weight scales may be packed."""
-    x, weight, weight_scale, block, x_scale, bias, row_scale = call
+    x, weight, weight_scale, format, x_scale, bias, row_scale = call
     expect_tensor("x", x, (*ACTIVATION_DTYPES, FP8))
     expect("weight", weight, (FP8,), x.device, ("N", "K"), ("G", "N", "K"))
     *groups, n, k = weight.shape
@@ -31,6 +31,7 @@ def validate(call: LinearArgs, out: torch.Tensor | None, may_be_packed: bool = F
     expect_within("weight", "groups", math.prod(groups), MAX_LINEAR_WIDTH)
     expect_within("weight", "bytes a row", max(1, weight.stride(-2)), MAX_LINEAR_WIDTH)
     expect_dense_rows("weight", weight)
+    block = format.block or (1, k)
     blocks, note = (ceil_div(n, block[0]), ceil_div(k, block[1])), f" with block_shape={block}"
     dtypes, size = SCALE_DTYPES, (*groups, *blocks)
     if may_be_packed and weight_scale.dtype == PACKED_UE8M0:

@@ -6,10 +6,10 @@ import torch
 
 from sm12x_plugin.moe.args import Batch, MoeWeights
 from sm12x_plugin.moe.op import execute, warm_up
-from sm12x_plugin.moe.plan import plan_for
-from sm12x_plugin.moe.validate import parse_activation, validate
-from sm12x_plugin.runtime.arguments import parse_block_shape
+from sm12x_plugin.moe.plan import schedule
+from sm12x_plugin.moe.validate import parse_activation, parse_format, validate
 from sm12x_plugin.runtime.device import device_of
+from sm12x_plugin.runtime.schedules import plan_at
 
 
 def fused_moe(
@@ -69,8 +69,7 @@ def fused_moe(
         w2,
         w13_scale,
         w2_scale,
-        block=parse_block_shape(block_shape, mx=True),
-        per_token=per_token,
+        parse_format(w2, block_shape, per_token, a1_scale is not None),
         a1_scale=a1_scale,
         a2_scale=a2_scale,
         activation=parse_activation(activation, swiglu_limit, swiglu_alpha, swiglu_beta),
@@ -85,4 +84,4 @@ def fused_moe(
     if tokens == 0:
         return out
     warm_up(layer, batch, out)
-    return execute(layer, batch, out, plan_for(layer.shape(top_k), tokens, device))
+    return execute(layer, batch, out, plan_at(schedule(layer.spec(top_k), device), tokens))

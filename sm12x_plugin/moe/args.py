@@ -5,47 +5,8 @@ from typing import NamedTuple
 
 import torch
 
-from sm12x_plugin.runtime.dtypes import Quantization
-
-ACTIVATIONS = ("silu", "gelu", "gelu_tanh")
-# SGLang's other clamp, on the gate once it is activated. The public call does not offer it.
-SILU_THEN_CLAMP = "silu_then_clamp"
-
-
-class Shape(NamedTuple):
-    """All that a plan depends on, besides the batch size and the device."""
-
-    experts: int
-    top_k: int
-    hidden: int
-    inner: int
-    block: tuple[int, int] | None = None
-    # Experts on all ranks together, where expert parallelism spreads the routes over more.
-    global_experts: int | None = None
-    # Two e2m1 weights a byte: MXFP4.
-    packed: bool = False
-    # w2's blocks, where they are not w13's.
-    down_block: tuple[int, int] | None = None
-
-    @property
-    def w2_block(self) -> tuple[int, int] | None:
-        return self.down_block or self.block
-
-    @property
-    def name(self) -> str:
-        """Its key in tuning files."""
-        name = f"moe E={self.experts} k={self.top_k} H={self.hidden} I={self.inner}"
-        name += f" blocks={self.block[0]}x{self.block[1]}" if self.block else ""
-        name += f" down={self.down_block[0]}x{self.down_block[1]}" if self.down_block else ""
-        name += f" of={self.global_experts}" if self.global_experts else ""
-        return f"{name} packed" if self.packed else name
-
-
-class Activation(NamedTuple):
-    name: str = "silu"
-    limit: float | None = None
-    alpha: float = 1.0
-    beta: float = 0.0
+from sm12x_plugin.core.formats import Block, WeightFormat
+from sm12x_plugin.core.layers import Activation, MoeSpec
 
 
 @dataclass(frozen=True)
@@ -54,8 +15,8 @@ class MoeWeights:
     w2: torch.Tensor
     w13_scale: torch.Tensor
     w2_scale: torch.Tensor
-    block: tuple[int, int] | None = None
-    per_token: bool = True
+    format: WeightFormat
+    # Either input's static scale, which takes the place of the format's dynamic one.
     a1_scale: torch.Tensor | None = None
     a2_scale: torch.Tensor | None = None
     activation: Activation = field(default_factory=Activation)
@@ -65,32 +26,20 @@ class MoeWeights:
     # Multiplies the sum over a token's routes.
     output_scale: float | None = None
     # w2's blocks, where they are not w13's.
-    down_block: tuple[int, int] | None = None
+    down_block: Block | None = None
     # For the planner, where the engine has mapped the ids to this rank's experts itself.
     global_experts: int | None = None
 
     @property
-    def w2_block(self) -> tuple[int, int] | None:
-        return self.down_block or self.block
-
-    @property
     def num_ids(self) -> int:
         """Routes with an id from this one on go nowhere."""
-        return len(self.w2 if self.expert_map is None else self.expert_map)
+        return (self.w2 if self.expert_map is None else self.expert_map).shape[0]
 
-    def shape(self, top_k: int) -> Shape:
-        experts, hidden, _ = self.w2.shape
-        inner, packed = self.w13.shape[1] // 2, self.w2.dtype == torch.uint8
+    def spec(self, top_k: int) -> MoeSpec:
+        (experts, hidden, _), inner = self.w2.shape, self.w13.shape[1] // 2
         spread = self.global_experts if self.expert_map is None else self.num_ids
-        return Shape(experts, top_k, hidden, inner, self.block, spread, packed, self.down_block)
-
-    def quantization(self, static_scale: torch.Tensor | None) -> Quantization:
-        """How the input that has this static scale, or none, is quantized."""
-        if self.block is not None:
-            return Quantization.GROUP
-        if static_scale is not None:
-            return Quantization.STATIC
-        return Quantization.TOKEN if self.per_token else Quantization.TENSOR
+        sizes = experts, top_k, hidden, inner
+        return MoeSpec(*sizes, self.format, spread, self.down_block, self.activation)
 
 
 class Batch(NamedTuple):

@@ -1,15 +1,20 @@
-"""Run a validated call under a plan, and compile ahead for the batch sizes still to come."""
+"""Runs a validated call under a plan, and describes the op to the checks and the benchmarks."""
 
-from collections.abc import Hashable
+from collections.abc import Hashable, Iterator, Sequence
 
 import torch
 
+from sm12x_plugin.core.layers import MoeSpec
+from sm12x_plugin.moe import synthetic
 from sm12x_plugin.moe.args import Batch, MoeWeights
 from sm12x_plugin.moe.pipeline import Pipeline
-from sm12x_plugin.moe.plan import Plan, reachable_plans
+from sm12x_plugin.moe.plan import Plan, schedule
+from sm12x_plugin.moe.reference import reference_moe
 from sm12x_plugin.moe.scratch import scratch_bytes
-from sm12x_plugin.runtime.device import device_of
-from sm12x_plugin.runtime.launch import alignment, on_device
+from sm12x_plugin.runtime.device import Device, device_of
+from sm12x_plugin.runtime.launch import Launch, alignment, on_device
+from sm12x_plugin.runtime.op import Work
+from sm12x_plugin.runtime.schedules import Schedule, plans_in
 
 _warm: set[Hashable] = set()
 
@@ -39,7 +44,7 @@ def warm_up(layer: MoeWeights, batch: Batch, out: torch.Tensor) -> None:
     device = device_of(out.device)
     steps = pipeline(layer, batch, out)
     with on_device(out.device):
-        for plan in reachable_plans(steps.shape, device):
+        for plan in plans_in(schedule(steps.spec, device)):
             for launch in steps.launches(plan, device):
                 launch.compile()
     _warm.add(key)
@@ -52,10 +57,11 @@ def signature(layer: MoeWeights, batch: Batch) -> Hashable:
     tensors = (layer.w13, layer.w2, *scales, layer.expert_map)
     return (
         tuple(None if t is None else (t.dtype, t.shape, t.stride()) for t in tensors),
-        (layer.block, layer.down_block, layer.per_token, layer.activation, layer.weight_gate_up),
+        (layer.format, layer.down_block, layer.activation, layer.weight_gate_up),
         (layer.output_scale is None, layer.global_experts),
-        (x.device, x.dtype, ids.dtype, ids.shape[1], None if weights is None else weights.dtype),
-        tuple(alignment(t) for t in (x, layer.w13, layer.w2, layer.w13_scale, layer.w2_scale)),
+        (x.device, x.dtype, x.shape[1]),
+        (ids.dtype, ids.shape[1], None if weights is None else weights.dtype),
+        (alignment(x), *(t is None or t.data_ptr() % 16 == 0 for t in tensors[:4])),
     )
 
 
@@ -64,6 +70,70 @@ def pipeline(
 ) -> Pipeline:
     if memory is None:
         tokens, top_k = batch.topk_ids.shape
-        size = scratch_bytes(layer.shape(top_k), tokens, out.dtype)
+        size = scratch_bytes(layer.spec(top_k), tokens, out.dtype)
         memory = torch.empty(size, dtype=torch.uint8, device=out.device)
     return Pipeline(layer, batch, out, memory)
+
+
+class MoeOp:
+    """A `runtime.op.Op`, for calls like this one."""
+
+    is_routed = True
+
+    def __init__(self, pattern: MoeWeights, like: Batch) -> None:
+        self.pattern, self.like, self.spec = pattern, like, pattern.spec(like.topk_ids.shape[1])
+        tensors = pattern.w13, pattern.w2, pattern.w13_scale, pattern.w2_scale
+        self.weight_bytes = sum(tensor.nbytes for tensor in tensors)
+
+    @classmethod
+    def of(cls, spec: MoeSpec, dtype: torch.dtype = torch.bfloat16) -> "MoeOp":
+        x, routes = torch.empty(2, spec.hidden, dtype=dtype, device="meta"), (2, spec.top_k)
+        weights, ids = (x.new_empty(routes, dtype=kind) for kind in (torch.float32, torch.int32))
+        return cls(synthetic.meta_layer(spec), Batch(x, weights, ids))
+
+    def schedule(self, device: Device) -> Schedule[Plan]:
+        return schedule(self.spec, device)
+
+    def launches(self, plan: Plan, device: Device) -> list[Launch]:
+        return pipeline(self.pattern, self.like, self.like.x).launches(plan, device)
+
+    def run(
+        self, weights: MoeWeights, batch: Batch, plan: Plan, out: torch.Tensor | None = None
+    ) -> torch.Tensor:
+        return execute(weights, batch, torch.empty_like(batch.x) if out is None else out, plan)
+
+    def reference(self, weights: MoeWeights, batch: Batch) -> torch.Tensor:
+        return reference_moe(weights, batch)
+
+    def exact_inputs(
+        self, plans: Sequence[Plan], generator: torch.Generator
+    ) -> Iterator[tuple[MoeWeights, Batch]]:
+        layer = synthetic.exact_layer(self.pattern, generator)
+        for plan in plans:
+            # One expert gets a full tile and a partial one.
+            routes = 0 if plan.decode else 2 * plan.gate_up.m
+            yield layer, synthetic.exact_batch(layer, self.like, routes, generator)
+
+    def weights(self, generator: torch.Generator) -> MoeWeights:
+        return synthetic.normal_layer(self.pattern, generator)
+
+    def batches(self, tokens: int, routing: str, generator: torch.Generator) -> Iterator[Batch]:
+        """Each is routed afresh, and then moved onto the experts that have been idle longest."""
+        (experts, top_k, hidden, *_), device = self.spec, generator.device
+
+        def normal(*size: int) -> torch.Tensor:
+            return torch.randn(size, generator=generator, device=device, dtype=self.like.x.dtype)
+
+        x, rank = normal(tokens, hidden), torch.arange(1, experts + 1, device=device)
+        popularity = 1 / rank if routing == "skewed" else torch.ones_like(rank, dtype=torch.float32)
+        idle = torch.randperm(experts, generator=generator, device=device)
+        while True:
+            drawn = popularity.repeat(tokens, 1).multinomial(top_k, generator=generator)
+            used, ids = drawn.unique(return_inverse=True)
+            yield Batch(x, normal(*ids.shape).float().div(2).softmax(1), idle[ids].int())
+            idle = idle.roll(-len(used))
+
+    def work(self, batch: Batch) -> Work:
+        (experts, _, hidden, inner, *_), ids = self.spec, batch.topk_ids
+        read = self.weight_bytes * ids.unique().numel() / experts
+        return Work(read, 2 * batch.x.nbytes, 2 * ids.numel() * 3 * hidden * inner)

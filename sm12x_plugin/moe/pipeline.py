@@ -5,7 +5,7 @@ from typing import Any
 
 import torch
 
-from sm12x_plugin.core.layers import MX_BLOCK
+from sm12x_plugin.core.formats import WeightFormat
 from sm12x_plugin.kernels.quantize import quantize
 from sm12x_plugin.moe.args import Batch, MoeWeights
 from sm12x_plugin.moe.kernels import decode, prefill, routing
@@ -13,7 +13,7 @@ from sm12x_plugin.moe.plan import Plan
 from sm12x_plugin.moe.scratch import Slab, cut_scratch, slabs
 from sm12x_plugin.moe.tiles import Tile
 from sm12x_plugin.runtime.device import Device
-from sm12x_plugin.runtime.dtypes import Quantization, as_kernel_argument
+from sm12x_plugin.runtime.dtypes import as_kernel_argument
 from sm12x_plugin.runtime.launch import Launch, ceil_div, chain, holds_words, next_power_of_2
 
 Arguments = dict[str, Any]
@@ -28,13 +28,13 @@ class Pipeline:
         self.layer, self.batch, self.out = layer, batch, out
         self.tokens, top_k = batch.topk_ids.shape
         self.routes = self.tokens * top_k
-        self.shape = layer.shape(top_k)
-        self.scratch = cut_scratch(memory, self.shape, self.tokens, batch.x.dtype)
+        self.spec = layer.spec(top_k)
+        self.scratch = cut_scratch(memory, self.spec, self.tokens, batch.x.dtype)
         self.routing = dict(
             ids=batch.topk_ids,
             expert_map=layer.expert_map,
             num_ids=layer.num_ids,
-            num_experts=self.shape.experts,
+            num_experts=self.spec.experts,
         )
 
     def launches(self, plan: Plan, device: Device) -> list[Launch]:
@@ -48,7 +48,7 @@ class Pipeline:
             self.batch.x,
             scratch.x_values,
             scratch.x_scales,
-            layer.block,
+            layer.format,
             layer.a1_scale,
             anywhere,
             keep,
@@ -57,7 +57,7 @@ class Pipeline:
             scratch.h,
             scratch.h_values,
             scratch.h_scales,
-            layer.w2_block,
+            self.spec.down_format,
             layer.a2_scale,
             self.routing,
         )
@@ -65,7 +65,7 @@ class Pipeline:
             steps = [*x, self._decode_gate_up(plan), *h, self._decode_down(plan)]
         else:
             steps = [*x, self._sort(), self._prefill_gate_up(plan), *h]
-            for slab in slabs(self.shape, self.tokens):
+            for slab in slabs(self.spec, self.tokens):
                 steps += [self._prefill_down(plan, slab), self._combine(slab)]
         return chain(steps, device)
 
@@ -74,15 +74,14 @@ class Pipeline:
         source: torch.Tensor,
         values: torch.Tensor,
         scales: torch.Tensor,
-        block: tuple[int, int] | None,
+        format: WeightFormat,
         static: torch.Tensor | None,
         routes: Arguments,
         keep: bool = False,
     ) -> list[Launch]:
-        store = functools.partial(quantize, source, values, scales, keep=keep)
-        if self.layer.quantization(static) is not Quantization.TENSOR:
-            group = block[1] if block else None
-            return [store(group=group, static=static, for_mxfp4=self.shape.packed)]
+        store = functools.partial(quantize, source, values, scales, format, keep=keep)
+        if static is not None or format.activations != "tensor":
+            return [store(static=static)]
         rows, width = source.shape
         block_width = next_power_of_2(width)
         block_rows = min(32, max(1, 4096 // block_width))
@@ -102,11 +101,11 @@ class Pipeline:
         )
         return [
             Launch(routing.live_maxima_kernel, maxima.numel(), arguments),
-            store(group=None, maxima=maxima),
+            store(maxima=maxima),
         ]
 
     def _decode_gate_up(self, plan: Plan) -> Launch:
-        programs = self.routes * ceil_div(2 * self.shape.inner, plan.gate_up.n)
+        programs = self.routes * ceil_div(2 * self.spec.inner, plan.gate_up.n)
         arguments = dict(
             self._gate_up(plan),
             **self.routing,
@@ -123,11 +122,11 @@ class Pipeline:
             out_stride=self.out.stride(0),
             output_scale=self.layer.output_scale,
             tokens=self.tokens,
-            TOP_K=self.shape.top_k,
-            SLOTS=next_power_of_2(self.shape.top_k),
+            TOP_K=self.spec.top_k,
+            SLOTS=next_power_of_2(self.spec.top_k),
             EARLY=plan.down.early,
         )
-        programs = self.tokens * ceil_div(self.shape.hidden, plan.down.n)
+        programs = self.tokens * ceil_div(self.spec.hidden, plan.down.n)
         return Launch(decode.decode_down_kernel, programs, arguments)
 
     def _sort(self) -> Launch:
@@ -139,17 +138,17 @@ class Pipeline:
             BLOCK=2048,
             num_warps=8,
         )
-        return Launch(routing.sort_kernel, self.shape.experts, arguments)
+        return Launch(routing.sort_kernel, self.spec.experts, arguments)
 
     def _prefill_gate_up(self, plan: Plan) -> Launch:
         tile = plan.gate_up
-        programs = self._most_tiles(tile) * ceil_div(2 * self.shape.inner, tile.n)
+        programs = self._most_tiles(tile) * ceil_div(2 * self.spec.inner, tile.n)
         arguments = dict(self._gate_up(plan), **self._sorted(tile))
         return Launch(prefill.prefill_gate_up_kernel, programs, arguments)
 
     def _prefill_down(self, plan: Plan, slab: Slab) -> Launch:
         tile = plan.down
-        strips = ceil_div(min(slab.width, self.shape.hidden - slab.start), tile.n * tile.sweep)
+        strips = ceil_div(min(slab.width, self.spec.hidden - slab.start), tile.n * tile.sweep)
         arguments = dict(
             self._down(plan),
             **self._sorted(tile),
@@ -171,8 +170,8 @@ class Pipeline:
             output_scale=self.layer.output_scale,
             slab_start=slab.start,
             slab_width=slab.width,
-            HIDDEN=self.shape.hidden,
-            TOP_K=self.shape.top_k,
+            HIDDEN=self.spec.hidden,
+            TOP_K=self.spec.top_k,
             BLOCK=block,
         )
         programs = self.tokens * ceil_div(slab.width, block)
@@ -180,7 +179,7 @@ class Pipeline:
 
     def _most_tiles(self, tile: Tile) -> int:
         """The row tiles that the worst routing needs. The host never sees the real one."""
-        busy_experts = min(self.shape.experts, self.routes)
+        busy_experts = min(self.spec.experts, self.routes)
         tiles = busy_experts + (self.routes - busy_experts) // tile.m
         return ceil_div(tiles, tile.band) * tile.band
 
@@ -188,9 +187,9 @@ class Pipeline:
         return dict(
             order=self.scratch.order,
             bounds=self.scratch.bounds,
-            num_experts=self.shape.experts,
+            num_experts=self.spec.experts,
             BAND=tile.band,
-            BLOCK_E=next_power_of_2(self.shape.experts),
+            BLOCK_E=next_power_of_2(self.spec.experts),
             WEIGHTS_FIRST=tile.weights_first,
         )
 
@@ -198,7 +197,7 @@ class Pipeline:
         name, limit, alpha, beta = self.layer.activation
         return dict(
             self._product(
-                self.layer.w13, self.layer.w13_scale, self.layer.block, plan.gate_up, plan
+                self.layer.w13, self.layer.w13_scale, self.layer.format, plan.gate_up, plan
             ),
             a=self.scratch.x_values,
             a_scales=self.scratch.x_scales,
@@ -208,12 +207,14 @@ class Pipeline:
             alpha=alpha,
             beta=beta,
             ACTIVATION=name,
-            TOP_K=self.shape.top_k,
+            TOP_K=self.spec.top_k,
         )
 
     def _down(self, plan: Plan) -> Arguments:
         return dict(
-            self._product(self.layer.w2, self.layer.w2_scale, self.layer.w2_block, plan.down, plan),
+            self._product(
+                self.layer.w2, self.layer.w2_scale, self.spec.down_format, plan.down, plan
+            ),
             a=self.scratch.h_values,
             a_scales=self.scratch.h_scales,
             router_weights=None if self.layer.weight_gate_up else self.batch.topk_weights,
@@ -223,14 +224,14 @@ class Pipeline:
         self,
         w: torch.Tensor,
         scale: torch.Tensor,
-        block: tuple[int, int] | None,
+        format: WeightFormat,
         tile: Tile,
         plan: Plan,
     ) -> Arguments:
         rows_per_scale = 1 if scale.dim() > 1 else next_power_of_2(max(w.shape[1], tile.n))
-        rows_per_scale, group = block or (rows_per_scale, None)
+        rows_per_scale, group = format.block or (rows_per_scale, None)
         scale = as_kernel_argument(scale)
-        if self.shape.block == MX_BLOCK and holds_words(scale):
+        if format.microscaled and holds_words(scale):
             scale = scale.view(torch.int32)
         # A stride of zero repeats a tensor's or a channel's scale along the axes that it lacks.
         stride_e, stride_n, stride_k = (*scale.stride(), 0, 0)[:3]
@@ -243,9 +244,10 @@ class Pipeline:
             w_scale_stride_k=stride_k,
             W_STRIDE_N=w.stride(1),
             W_SCALE_STRIDE_N=stride_n,
-            HIDDEN=self.shape.hidden,
-            INNER=self.shape.inner,
+            HIDDEN=self.spec.hidden,
+            INNER=self.spec.inner,
             SCALE_ROWS=rows_per_scale,
+            FORMAT=format.kernel,
             GROUP=group,
             BLOCK_M=tile.m,
             BLOCK_N=tile.n,

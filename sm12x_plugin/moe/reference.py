@@ -3,16 +3,16 @@
 import torch
 import torch.nn.functional as F
 
-from sm12x_plugin.core.layers import MX_BLOCK
-from sm12x_plugin.moe.args import SILU_THEN_CLAMP, Activation, Batch, MoeWeights
-from sm12x_plugin.runtime.dtypes import Quantization
+from sm12x_plugin.core.layers import SILU_THEN_CLAMP, Activation
+from sm12x_plugin.moe.args import Batch, MoeWeights
 from sm12x_plugin.verify.reference import dequantize, through_fp8
 
 
 def reference_moe(layer: MoeWeights, batch: Batch) -> torch.Tensor:
     x, topk_weights, topk_ids = batch
     tokens, top_k = topk_ids.shape
-    experts, _, hidden, inner, *_ = layer.shape(top_k)
+    experts, _, hidden, inner, *_ = spec = layer.spec(top_k)
+    up, down = spec.format, spec.down_format
     if tokens == 0:
         return torch.empty_like(x)
 
@@ -22,32 +22,25 @@ def reference_moe(layer: MoeWeights, batch: Batch) -> torch.Tensor:
     routes_of = {e: (local == e).nonzero()[:, 0] for e in local.unique().tolist() if e >= 0}
 
     live = x.masked_fill(~routed.any(1, keepdim=True), 0)
-    a = _through_fp8(live, layer, layer.block, layer.a1_scale)
+    a = through_fp8(live, up, layer.a1_scale)
     h = x.new_zeros(tokens * top_k, inner)
     for expert, routes in routes_of.items():
-        w13 = dequantize(layer.w13[expert], layer.w13_scale[expert], layer.block)
+        w13 = dequantize(layer.w13[expert], layer.w13_scale[expert], up.block, up.element)
         gate_up = a[routes // top_k] @ w13.T
         if topk_weights is not None and layer.weight_gate_up:
             gate_up *= topk_weights.flatten()[routes, None]
         h[routes] = _activate(gate_up.to(x.dtype), layer.activation)
 
-    a = _through_fp8(h, layer, layer.w2_block, layer.a2_scale)
+    a = through_fp8(h, down, layer.a2_scale)
     outputs = x.new_zeros(tokens * top_k, hidden)
     for expert, routes in routes_of.items():
-        y = a[routes] @ dequantize(layer.w2[expert], layer.w2_scale[expert], layer.w2_block).T
+        w2 = dequantize(layer.w2[expert], layer.w2_scale[expert], down.block, down.element)
+        y = a[routes] @ w2.T
         if topk_weights is not None and not layer.weight_gate_up:
             y *= topk_weights.flatten()[routes, None]
         outputs[routes] = y.to(x.dtype)
     total = outputs.view(tokens, top_k, hidden).sum(1, dtype=torch.float32)
     return (total if layer.output_scale is None else total * layer.output_scale).to(x.dtype)
-
-
-def _through_fp8(
-    x: torch.Tensor, layer: MoeWeights, block: tuple[int, int] | None, static: torch.Tensor | None
-) -> torch.Tensor:
-    tensor_wide = layer.quantization(static) is Quantization.TENSOR
-    group = block[1] if block else x.shape[1]
-    return through_fp8(x, group, static, tensor_wide, ue8m0=block == MX_BLOCK)
 
 
 def _activate(gate_up: torch.Tensor, activation: Activation) -> torch.Tensor:

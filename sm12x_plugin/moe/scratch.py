@@ -1,15 +1,16 @@
 """The op's intermediate tensors, cut from one allocation."""
 
+import functools
 import itertools
 import math
 from typing import NamedTuple
 
 import torch
 
-from sm12x_plugin.core.layers import MX_BLOCK
+from sm12x_plugin.core.formats import WeightFormat
+from sm12x_plugin.core.layers import MoeSpec
 from sm12x_plugin.kernels.quantize import MAX_MAXIMA
-from sm12x_plugin.moe.args import Shape
-from sm12x_plugin.runtime.dtypes import FP8
+from sm12x_plugin.runtime.dtypes import FP8, STORAGE
 from sm12x_plugin.runtime.launch import ceil_div
 
 _ALIGNMENT = 128
@@ -50,52 +51,60 @@ class Slab(NamedTuple):
     width: int
 
 
-def _outputs_at_once(shape: Shape, routes: int) -> int:
-    units, each = ceil_div(shape.hidden, _SLAB_UNIT), routes * _SLAB_UNIT
+def _outputs_at_once(spec: MoeSpec, routes: int) -> int:
+    units, each = ceil_div(spec.hidden, _SLAB_UNIT), routes * _SLAB_UNIT
     return min(units * each, max(_MOST_OUTPUTS_AT_ONCE, ceil_div(units, _MOST_SLABS) * each))
 
 
-def slabs(shape: Shape, tokens: int) -> list[Slab]:
+def slabs(spec: MoeSpec, tokens: int) -> list[Slab]:
     """As few as `Scratch.route_outputs` allows, which holds one at a time as [routes, width]."""
-    routes, units = tokens * shape.top_k, ceil_div(shape.hidden, _SLAB_UNIT)
-    count = ceil_div(units, _outputs_at_once(shape, routes) // (routes * _SLAB_UNIT))
+    routes, units = tokens * spec.top_k, ceil_div(spec.hidden, _SLAB_UNIT)
+    count = ceil_div(units, _outputs_at_once(spec, routes) // (routes * _SLAB_UNIT))
     edges = [units * index // count * _SLAB_UNIT for index in range(count + 1)]
     return [Slab(start, end - start) for start, end in itertools.pairwise(edges)]
 
 
-def _layout(shape: Shape, tokens: int, dtype: torch.dtype) -> list[_Region]:
+@functools.lru_cache(maxsize=1024)
+def _layout(spec: MoeSpec, tokens: int, dtype: torch.dtype) -> list[_Region]:
     """Where each field of Scratch lies."""
-    routes = tokens * shape.top_k
-    scale_dtype = torch.uint8 if shape.block == MX_BLOCK else torch.float32
+    routes = tokens * spec.top_k
+    scale_dtype = STORAGE[spec.format.activation_scale]
 
     def after(size: tuple[int, ...], dtype: torch.dtype, *earlier: _Region) -> _Region:
         end = max((region.end for region in earlier), default=0)
         return _Region(ceil_div(end, _ALIGNMENT) * _ALIGNMENT, size, dtype)
 
-    def groups(width: int, block: tuple[int, int] | None) -> int:
-        return ceil_div(width, block[1]) if block else 1
+    def groups(width: int, format: WeightFormat) -> int:
+        return ceil_div(width, format.group or width)
 
-    x_values = after((tokens, shape.hidden), FP8)
-    x_scales = after((tokens, groups(shape.hidden, shape.block)), scale_dtype, x_values)
-    h = after((routes, shape.inner), dtype, x_scales)
+    x_values = after((tokens, spec.hidden), FP8)
+    x_scales = after((tokens, groups(spec.hidden, spec.format)), scale_dtype, x_values)
+    h = after((routes, spec.inner), dtype, x_scales)
     # The three above are dead by the time that the down product is written.
-    route_outputs = after((_outputs_at_once(shape, routes),), dtype)
-    h_values = after((routes, shape.inner), FP8, h, route_outputs)
-    h_scales = after((routes, groups(shape.inner, shape.w2_block)), scale_dtype, h_values)
+    route_outputs = after((_outputs_at_once(spec, routes),), dtype)
+    h_values = after((routes, spec.inner), FP8, h, route_outputs)
+    h_scales = after((routes, groups(spec.inner, spec.down_format)), scale_dtype, h_values)
     maxima = after((min(routes, MAX_MAXIMA),), torch.float32, h_scales)
     order = after((routes,), torch.int32, maxima)
-    bounds = after((shape.experts + 1,), torch.int32, order)
+    bounds = after((spec.experts + 1,), torch.int32, order)
     return [x_values, x_scales, h, route_outputs, h_values, h_scales, maxima, order, bounds]
 
 
-def scratch_bytes(shape: Shape, tokens: int, dtype: torch.dtype) -> int:
+def scratch_bytes(spec: MoeSpec, tokens: int, dtype: torch.dtype) -> int:
     """Grows with the batch and ignores the plan: engines size it once, at their largest batch."""
-    return _layout(shape, tokens, dtype)[-1].end
+    return _layout(spec, tokens, dtype)[-1].end
 
 
-def cut_scratch(memory: torch.Tensor, shape: Shape, tokens: int, dtype: torch.dtype) -> Scratch:
+def cut_scratch(memory: torch.Tensor, spec: MoeSpec, tokens: int, dtype: torch.dtype) -> Scratch:
     """Views of `memory`, which is `scratch_bytes` of uint8 and may hold anything."""
+    regions = _layout(spec, tokens, dtype)
+    if len(memory) < regions[-1].end:
+        raise ValueError(f"the scratch has {len(memory)} bytes; expected {regions[-1].end}")
+    # A view costs microseconds, so each tensor gets only one of its own.
+    whole = memory[: regions[-1].end]
+    typed = {kind: whole.view(kind) for kind in {region.dtype for region in regions}}
+    first = memory.storage_offset()
     return Scratch._make(
-        memory[region.start : region.end].view(region.dtype).view(region.size)
-        for region in _layout(shape, tokens, dtype)
+        typed[kind].as_strided(size, (*size[1:], 1), (first + start) // kind.itemsize)
+        for start, size, kind in regions
     )

@@ -1,59 +1,58 @@
 """Made-up layers and batches, for checks and benchmarks.
 
-An outline is a layer whose tensors have only shapes and dtypes. It, or a real layer, is the
-pattern that `normal_layer` and `exact_layer` fill with values.
+A meta layer's tensors have only shapes and dtypes. It, or a real layer, is the pattern that
+`normal_layer` and `exact_layer` fill with values.
 """
 
 import dataclasses
+import functools
 import math
 from collections.abc import Callable
 
 import torch
 
-from sm12x_plugin.core.layers import MX_BLOCK
-from sm12x_plugin.moe.args import Batch, MoeWeights, Shape
-from sm12x_plugin.runtime.dtypes import E2M1_VALUES, FP8, FP8_MAX
+from sm12x_plugin.core.formats import Block
+from sm12x_plugin.core.layers import MoeSpec
+from sm12x_plugin.moe.args import Batch, MoeWeights
+from sm12x_plugin.runtime.dtypes import E2M1_VALUES, FP8_MAX, STORAGE
 from sm12x_plugin.runtime.launch import ceil_div
-from sm12x_plugin.verify.exact import exact_mx_weights, exact_weights, stored_like
-
-SCHEMES = ("block", "channel", "tensor", "static")
-MX_SCHEMES = ("mxfp4", "mxfp8")
+from sm12x_plugin.verify.exact import (
+    exact_activations,
+    exact_weights,
+    scales_like,
+)
 
 _Weights = Callable[[torch.Tensor, torch.Tensor], tuple[torch.Tensor, torch.Tensor]]
 
 
-def meta_layer(shape: Shape, scheme: str, scale_dtype: torch.dtype = torch.float32) -> MoeWeights:
-    """The block scheme takes its blocks from the shape, and 128 x 128 if that has none."""
-    block = (shape.block or (128, 128)) if scheme == "block" else None
-    if scheme in MX_SCHEMES:
-        block, scale_dtype = MX_BLOCK, torch.uint8
+def meta_layer(spec: MoeSpec, scale_dtype: torch.dtype | None = None) -> MoeWeights:
+    format = spec.format
+    scales = scale_dtype or (STORAGE[format.scale] if format.microscaled else torch.float32)
 
     def empty(*size: int, dtype: torch.dtype = torch.float32) -> torch.Tensor:
         return torch.empty(size, dtype=dtype, device="meta")
 
     def weight(rows: int, columns: int) -> torch.Tensor:
-        if scheme == "mxfp4":
-            return empty(shape.experts, rows, columns // 2, dtype=torch.uint8)
-        return empty(shape.experts, rows, columns, dtype=FP8)
+        return empty(spec.experts, rows, columns // format.per_byte, dtype=STORAGE[format.element])
 
-    def scale(rows: int, columns: int, block: tuple[int, int] | None) -> torch.Tensor:
-        size: tuple[int, ...] = (rows, 1) if scheme == "channel" else ()
+    def scale(rows: int, columns: int, block: Block | None) -> torch.Tensor:
+        size: tuple[int, ...] = (rows, 1) if format.activations == "token" else ()
         if block:
             size = (ceil_div(rows, block[0]), ceil_div(columns, block[1]))
-        return empty(shape.experts, *size, dtype=scale_dtype)
+        return empty(spec.experts, *size, dtype=scales)
 
-    w13, w2 = (2 * shape.inner, shape.hidden), (shape.hidden, shape.inner)
+    w13, w2 = (2 * spec.inner, spec.hidden), (spec.hidden, spec.inner)
     return MoeWeights(
         weight(*w13),
         weight(*w2),
-        scale(*w13, block),
-        scale(*w2, shape.down_block or block),
-        block=block,
-        down_block=shape.down_block,
-        per_token=scheme not in ("tensor", "static"),
-        a1_scale=empty() if scheme == "static" else None,
-        a2_scale=empty() if scheme == "static" else None,
-        expert_map=empty(shape.global_experts, dtype=torch.int32) if shape.global_experts else None,
+        scale(*w13, format.block),
+        scale(*w2, spec.down_format.block),
+        format,
+        activation=spec.activation,
+        down_block=spec.down_block,
+        a1_scale=empty() if format.static else None,
+        a2_scale=empty() if format.static else None,
+        expert_map=empty(spec.global_experts, dtype=torch.int32) if spec.global_experts else None,
     )
 
 
@@ -63,7 +62,7 @@ def normal_layer(pattern: MoeWeights, generator: torch.Generator) -> MoeWeights:
 
     def weights(like: torch.Tensor, like_scale: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:
         values = torch.empty(like.shape, dtype=like.dtype, device=device)
-        if like.dtype == FP8:
+        if pattern.format.element == "e4m3":
             for expert in values:
                 normal = torch.randn(expert.shape, generator=generator, device=device)
                 expert.copy_(normal.mul_(spread).clamp_(-FP8_MAX, FP8_MAX))
@@ -72,18 +71,18 @@ def normal_layer(pattern: MoeWeights, generator: torch.Generator) -> MoeWeights:
             values.random_(generator=generator)
             row_norm = math.hypot(*E2M1_VALUES) / 4 * math.sqrt(2 * like.shape[2])
         scale = torch.rand(like_scale.shape, generator=generator, device=device) + 0.5
-        return values, stored_like(like_scale, scale / row_norm)
+        return values, scales_like(pattern.format, like_scale, scale / row_norm)
 
     return _fill(pattern, weights, (0.0123, 0.103), device)
 
 
 def normal_batch(
-    shape: Shape, tokens: int, dtype: torch.dtype, generator: torch.Generator
+    spec: MoeSpec, tokens: int, dtype: torch.dtype, generator: torch.Generator
 ) -> Batch:
     """Normal activations, routed uniformly."""
-    device, experts = generator.device, shape.global_experts or shape.experts
-    x = torch.randn(tokens, shape.hidden, generator=generator, device=device, dtype=dtype)
-    logits, ids = torch.randn(tokens, experts, generator=generator, device=device).topk(shape.top_k)
+    device, experts = generator.device, spec.global_experts or spec.experts
+    x = torch.randn(tokens, spec.hidden, generator=generator, device=device, dtype=dtype)
+    logits, ids = torch.randn(tokens, experts, generator=generator, device=device).topk(spec.top_k)
     return Batch(x, logits.softmax(1), ids.int())
 
 
@@ -93,14 +92,25 @@ def exact_layer(pattern: MoeWeights, generator: torch.Generator) -> MoeWeights:
     With `exact_activations`, every gate and up sum is exact in any order and on any tensor core.
     No rounding then tips an FP8 value of h, so a tight comparison raises no false alarm.
     """
-
-    def weights(like: torch.Tensor, like_scale: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:
-        if pattern.block == MX_BLOCK:
-            return exact_mx_weights(like, like_scale, generator)
-        values, scale = exact_weights(like, like_scale, generator)
-        return values, stored_like(like_scale, scale)
-
+    weights = functools.partial(exact_weights, pattern.format, generator=generator)
     return _fill(pattern, weights, (7 / FP8_MAX, 0.25), generator.device)
+
+
+def exact_batch(layer: MoeWeights, like: Batch, routes: int, generator: torch.Generator) -> Batch:
+    """Over half of `routes` go to one expert, a few to two others, and some nowhere."""
+    device, top_k = generator.device, like.topk_ids.shape[1]
+    spec = layer.spec(top_k)
+    last = layer.num_ids - 1
+    cycle = [last, max(0, last - spec.experts // 2), last, -1, last, 0, last]
+    tokens = ceil_div(routes + len(cycle), top_k) + 1
+    ids = torch.tensor(cycle, dtype=like.topk_ids.dtype, device=device)
+    ids = ids.repeat(ceil_div(tokens * top_k, len(cycle)))[: tokens * top_k].view(tokens, top_k)
+    weights = None
+    if like.topk_weights is not None:
+        weights = torch.rand(ids.shape, generator=generator, device=device, dtype=torch.float32)
+        weights = (weights + 0.5).to(like.topk_weights.dtype)
+    x = exact_activations(tokens, spec.hidden, generator, spec.format.group or 128)
+    return Batch(x.to(like.x.dtype), weights, ids)
 
 
 def _fill(

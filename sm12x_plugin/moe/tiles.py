@@ -7,8 +7,8 @@ without spills.
 import math
 from typing import NamedTuple
 
-from sm12x_plugin.core.layers import MX_BLOCK
-from sm12x_plugin.moe.args import Shape
+from sm12x_plugin.core.formats import WeightFormat
+from sm12x_plugin.core.layers import MoeSpec
 from sm12x_plugin.runtime.device import Device
 from sm12x_plugin.runtime.launch import ceil_div, next_power_of_2
 from sm12x_plugin.runtime.schedules import powers_of_2
@@ -17,6 +17,8 @@ from sm12x_plugin.runtime.schedules import powers_of_2
 _MOST_EARLY_INNER = 512
 # About here the down GEMM's loop fills its own pipeline, and an expert's w13 outgrows L2.
 _LONG_INNER = 2048
+# The columns of one MMA, and of one scale that it applies.
+_MX_GROUP = 32
 
 
 class Tile(NamedTuple):
@@ -34,7 +36,8 @@ class Tile(NamedTuple):
     def weights_first(self) -> bool:
         return self.m < 64
 
-    def is_sound(self, mx: bool, block_scaled_mma: bool) -> bool:
+    def is_sound(self, format: WeightFormat, block_scaled_mma: bool) -> bool:
+        mx = format.microscaled
         if not (
             self.m in powers_of_2(1, 256)
             and self.n in powers_of_2(8, 256)
@@ -51,67 +54,67 @@ class Tile(NamedTuple):
             return self.m >= 8
         # The plain MMA gives each group of a row a column, in its narrow operand.
         rows_fit = self.m >= 8 if block_scaled_mma else self.m >= 2 and self.weights_first
-        return rows_fit and self.groups * MX_BLOCK[1] <= self.k
+        return rows_fit and self.groups * _MX_GROUP <= self.k
 
 
 # The most routes an expert that it serves, the gate/up tile and the down tile.
 Rung = tuple[float, tuple[Tile, Tile]]
 
 
-def tile_table(shape: Shape, device: Device) -> list[Rung]:
+def tile_table(spec: MoeSpec, device: Device) -> list[Rung]:
     """The first rung is for the decode kernels, and the last has no bound."""
-    if shape.block == MX_BLOCK:
-        return (_mx_table if device.block_scaled_mma else _plain_mx_table)(shape, device)
-    if shape.down_block:
-        by_w13 = tile_table(shape._replace(down_block=None), device)
-        by_w2 = tile_table(shape._replace(block=shape.down_block, down_block=None), device)
+    if spec.format.microscaled:
+        return (_mx_table if device.block_scaled_mma else _plain_mx_table)(spec, device)
+    if spec.down_block:
+        by_w13 = tile_table(spec._replace(down_block=None), device)
+        by_w2 = tile_table(spec._replace(format=spec.down_format, down_block=None), device)
         return [
             (max(load, w2_load), (gate_up, down))
             for (load, (gate_up, _)), (w2_load, (_, down)) in zip(by_w13, by_w2, strict=True)
         ]
     # Only `twin_products` leaves block scales the registers for a tall tile.
-    has_tall = shape.block in (None, (128, 128))
+    has_tall = spec.format.block in (None, (128, 128))
     return [
-        (0.5, _decode_tiles(shape, device)),
-        _long_narrow_rung() if has_tall and shape.inner > _LONG_INNER else _narrow_rung(shape),
-        (72 if has_tall else math.inf, _wide_tiles(shape, device)),
-        (math.inf, _tall_tiles(shape, device)),
+        (0.5, _decode_tiles(spec, device)),
+        _long_narrow_rung() if has_tall and spec.inner > _LONG_INNER else _narrow_rung(spec),
+        (72 if has_tall else math.inf, _wide_tiles(spec, device)),
+        (math.inf, _tall_tiles(spec, device)),
     ]
 
 
 def early_tiles(
-    shape: Shape, device: Device, gate_up: Tile, down: Tile
+    spec: MoeSpec, device: Device, gate_up: Tile, down: Tile
 ) -> tuple[Tile, Tile] | None:
     """Decode tiles that read all of w2's share while gate/up still runs, if it is small enough."""
-    if shape.inner > _MOST_EARLY_INNER:
+    if spec.inner > _MOST_EARLY_INNER:
         return None
-    if shape.block != MX_BLOCK:
-        gate_up = _one_token_gate_up(shape, device)
-    return gate_up, down._replace(early=ceil_div(shape.inner, down.k))
+    if not spec.format.microscaled:
+        gate_up = _one_token_gate_up(spec, device)
+    return gate_up, down._replace(early=ceil_div(spec.inner, down.k))
 
 
-def _mx_table(shape: Shape, device: Device) -> list[Rung]:
+def _mx_table(spec: MoeSpec, device: Device) -> list[Rung]:
     """The block-scaled MMA applies the scales, so these follow the tiles of channel scales."""
-    line, down_line = _line(shape, shape.hidden), _line(shape, shape.inner)
-    gate_up = _mx(64, 128, line, 8, band=_band(shape))
-    down = _mx(64, 128, down_line, 8, sweep=_sweep(shape, 128, device))
+    line, down_line = _line(spec, spec.hidden), _line(spec, spec.inner)
+    gate_up = _mx(64, 128, line, 8, band=_band(spec))
+    down = _mx(64, 128, down_line, 8, sweep=_sweep(spec, 128, device))
     tall = _mx(128, 128, 128, 8)
-    tall_down = tall if shape.inner >= _LONG_INNER else down
+    tall_down = tall if spec.inner >= _LONG_INNER else down
     return [
-        (0.25, (_mx(8, 16, 128, 4), _mx_decode_down(shape))),
+        (0.25, (_mx(8, 16, 128, 4), _mx_decode_down(spec))),
         (12, (_mx(16, 64, 256, 4), _mx(16, 128, down_line, 4))),
         (96, (gate_up, down)),
         (math.inf, (tall._replace(band=gate_up.band), tall_down)),
     ]
 
 
-def _plain_mx_table(shape: Shape, device: Device) -> list[Rung]:
+def _plain_mx_table(spec: MoeSpec, device: Device) -> list[Rung]:
     """The plain MMA keeps a sum for each row and group, so a row of padding is dear."""
-    gate_up = _mx(4, 64, _line(shape, shape.hidden), 4, stages=4)
-    sweep = _sweep(shape, 64, device, longest=4)
-    down = Tile(4, 64, _line(shape, shape.inner), 4, 3, sweep, groups=4)
+    gate_up = _mx(4, 64, _line(spec, spec.hidden), 4, stages=4)
+    sweep = _sweep(spec, 64, device, longest=4)
+    down = Tile(4, 64, _line(spec, spec.inner), 4, 3, sweep, groups=4)
     return [
-        (0.25, (Tile(2, 32, 256, 4, 3, groups=4), _mx_decode_down(shape))),
+        (0.25, (Tile(2, 32, 256, 4, 3, groups=4), _mx_decode_down(spec))),
         (4, (gate_up, down)),
         (math.inf, plain_mx_tiles(sweep)),
     ]
@@ -122,40 +125,40 @@ def plain_mx_tiles(sweep: int = 1) -> tuple[Tile, Tile]:
     return _mx(16, 64, 128, 4), _mx(16, 64, 128, 4, sweep=sweep)
 
 
-def _mx_decode_down(shape: Shape) -> Tile:
-    slots = next_power_of_2(shape.top_k)
+def _mx_decode_down(spec: MoeSpec) -> Tile:
+    slots = next_power_of_2(spec.top_k)
     return _mx(max(8, slots), max(8, 128 // slots), 128, 4)
 
 
 def _mx(m: int, n: int, k: int, warps: int, stages: int = 3, **rest: int) -> Tile:
-    return Tile(m, n, k, warps, stages, groups=k // MX_BLOCK[1], **rest)
+    return Tile(m, n, k, warps, stages, groups=k // _MX_GROUP, **rest)
 
 
-def _line(shape: Shape, columns: int) -> int:
+def _line(spec: MoeSpec, columns: int) -> int:
     """The columns in 128 bytes of a weight row, if they tile it. Shorter reads lose bandwidth."""
-    return 256 if shape.packed and columns % 256 == 0 else 128
+    return 128 if columns % (line := 128 * spec.format.per_byte) else line
 
 
-def _decode_tiles(shape: Shape, device: Device) -> tuple[Tile, Tile]:
-    gets_one_token = shape.inner > _MOST_EARLY_INNER
-    gate_up = _one_token_gate_up(shape, device) if gets_one_token else _decode_gate_up(shape)
-    slots, depth = next_power_of_2(shape.top_k), 128 if shape.inner < 1024 else 256
+def _decode_tiles(spec: MoeSpec, device: Device) -> tuple[Tile, Tile]:
+    gets_one_token = spec.inner > _MOST_EARLY_INNER
+    gate_up = _one_token_gate_up(spec, device) if gets_one_token else _decode_gate_up(spec)
+    slots, depth = next_power_of_2(spec.top_k), 128 if spec.inner < 1024 else 256
     return gate_up, Tile(max(8, slots), max(8, 64 // slots), depth, 4, 3)
 
 
-def _decode_gate_up(shape: Shape) -> Tile:
+def _decode_gate_up(spec: MoeSpec) -> Tile:
     """A loop of three steps gains less from a third stage than from more programs an SM."""
-    return Tile(8, 16, 128, 4, 2 if shape.hidden <= 3 * 8 * 128 else 3)
+    return Tile(8, 16, 128, 4, 2 if spec.hidden <= 3 * 8 * 128 else 3)
 
 
-def _one_token_gate_up(shape: Shape, device: Device) -> Tile:
-    tile = _decode_gate_up(shape)
-    fills_the_card = shape.top_k * ceil_div(2 * shape.inner, tile.n) >= 2 * device.sm_count
+def _one_token_gate_up(spec: MoeSpec, device: Device) -> Tile:
+    tile = _decode_gate_up(spec)
+    fills_the_card = spec.top_k * ceil_div(2 * spec.inner, tile.n) >= 2 * device.sm_count
     return tile if fills_the_card else Tile(8, 8, 128, 4, 4)
 
 
-def _narrow_rung(shape: Shape) -> Rung:
-    group = shape.block[1] if shape.block else 128
+def _narrow_rung(spec: MoeSpec) -> Rung:
+    group = spec.format.group or 128
     return 12, (Tile(16, 64, 256, 4, 3), Tile(16, 128, group, 4, 3 if group == 128 else 4))
 
 
@@ -165,38 +168,38 @@ def _long_narrow_rung() -> Rung:
     return 24, (tile, tile)
 
 
-def _wide_tiles(shape: Shape, device: Device) -> tuple[Tile, Tile]:
+def _wide_tiles(spec: MoeSpec, device: Device) -> tuple[Tile, Tile]:
     """Finer blocks get tiles that span one scale, or else make the weights the left operand."""
-    if shape.block is None:
-        down = Tile(64, 128, 128, 4, 4, sweep=_sweep(shape, 128, device, longest=4))
-        return Tile(64, 128, 128, 4, 3, band=_band(shape)), down
-    rows, group = shape.block
+    if spec.format.block is None:
+        down = Tile(64, 128, 128, 4, 4, sweep=_sweep(spec, 128, device, longest=4))
+        return Tile(64, 128, 128, 4, 3, band=_band(spec)), down
+    rows, group = spec.format.block
     gate_up = Tile(64, 64, 128, 4, 3) if rows == 32 else Tile(64, 128, 128, 8, 4)
     m, n, warps = {128: (64, 128, 8), 64: (64, 64, 4), 32: (32, 128, 4)}[rows]
-    sweep = _sweep(shape, n, device, longest=4 if shape.block == (128, 128) else 8)
-    return gate_up._replace(band=_band(shape)), Tile(m, n, group, warps, 4, sweep)
+    sweep = _sweep(spec, n, device, longest=4 if spec.format.block == (128, 128) else 8)
+    return gate_up._replace(band=_band(spec)), Tile(m, n, group, warps, 4, sweep)
 
 
-def _tall_tiles(shape: Shape, device: Device) -> tuple[Tile, Tile]:
+def _tall_tiles(spec: MoeSpec, device: Device) -> tuple[Tile, Tile]:
     tall = Tile(128, 128, 128, 8, 3)
-    gate_up = tall._replace(band=2 * _band(shape))
-    if shape.inner > _LONG_INNER and not shape.block:
+    gate_up = tall._replace(band=2 * _band(spec))
+    if spec.inner > _LONG_INNER and not spec.format.block:
         return gate_up, tall._replace(stages=4)
-    if shape.inner >= _LONG_INNER:
+    if spec.inner >= _LONG_INNER:
         return gate_up, tall
     # A short down product is bound by its stores, and taller tiles only pad it.
-    _, down = _wide_tiles(shape, device)
-    sweep = _sweep(shape, down.n, device, longest=16 if shape.inner <= 256 else 8)
+    _, down = _wide_tiles(spec, device)
+    sweep = _sweep(spec, down.n, device, longest=16 if spec.inner <= 256 else 8)
     return gate_up, down._replace(sweep=sweep)
 
 
-def _band(shape: Shape) -> int:
-    return 8 if shape.inner > _LONG_INNER else 1
+def _band(spec: MoeSpec) -> int:
+    return 8 if spec.inner > _LONG_INNER else 1
 
 
-def _sweep(shape: Shape, block_n: int, device: Device, longest: int = 8) -> int:
+def _sweep(spec: MoeSpec, block_n: int, device: Device, longest: int = 8) -> int:
     """The longest sweep that still leaves every SM two programs."""
-    if shape.inner >= _LONG_INNER:
+    if spec.inner >= _LONG_INNER:
         return 1
-    blocks = ceil_div(shape.hidden, block_n)
-    return max(1, min(longest, blocks, shape.experts * blocks // (2 * device.sm_count)))
+    blocks = ceil_div(spec.hidden, block_n)
+    return max(1, min(longest, blocks, spec.experts * blocks // (2 * device.sm_count)))

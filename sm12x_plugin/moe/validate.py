@@ -6,8 +6,17 @@ from typing import Any
 
 import torch
 
-from sm12x_plugin.core.layers import MAX_EXPERTS, MAX_ROUTES, MAX_TOP_K, MAX_WIDTH, MX_BLOCK
-from sm12x_plugin.moe.args import ACTIVATIONS, Activation, Batch, MoeWeights
+from sm12x_plugin.core import formats
+from sm12x_plugin.core.formats import WeightFormat
+from sm12x_plugin.core.layers import (
+    ACTIVATIONS,
+    MAX_EXPERTS,
+    MAX_ROUTES,
+    MAX_TOP_K,
+    MAX_WIDTH,
+    Activation,
+)
+from sm12x_plugin.moe.args import Batch, MoeWeights
 from sm12x_plugin.runtime.arguments import (
     ACTIVATION_DTYPES,
     UnsupportedTypeError,
@@ -15,12 +24,32 @@ from sm12x_plugin.runtime.arguments import (
     expect,
     expect_contiguous,
     expect_dense_rows,
+    expect_tensor,
     expect_within,
+    parse_block_shape,
 )
-from sm12x_plugin.runtime.dtypes import FP8, SCALE_DTYPES, UE8M0_DTYPES
+from sm12x_plugin.runtime.dtypes import STORAGE, scale_dtypes
 from sm12x_plugin.runtime.launch import ceil_div, holds_words
 
 _INDEX_DTYPES = (torch.int32, torch.int64)
+_MICROSCALED = [format for format in formats.formats_of("moe") if format.microscaled]
+_FIXED_BLOCKS = list(dict.fromkeys(format.block for format in _MICROSCALED))
+
+
+def parse_format(w2: Any, block_shape: Any, per_token: bool, static: bool) -> WeightFormat:
+    """From the words of the public call, which are both engines' too."""
+    block = None if block_shape is None else parse_block_shape(block_shape, _FIXED_BLOCKS)
+    if by_dtype := {STORAGE[f.element]: f for f in _MICROSCALED if f.block == block}:
+        expect_tensor("w2", w2, list(by_dtype))
+        return by_dtype[w2.dtype]
+    if getattr(w2, "dtype", None) == torch.uint8:
+        raise UnsupportedValueError(
+            f"block_shape is {block}; expected {formats.MXFP4.block}, as w2 holds MXFP4"
+        )
+    if block:
+        return formats.FP8_BLOCKS[block]
+    dynamic = formats.FP8_CHANNEL if per_token else formats.FP8_TENSOR
+    return formats.FP8_STATIC._replace(activations=dynamic.activations) if static else dynamic
 
 
 def parse_activation(name: Any, limit: Any, alpha: Any, beta: Any) -> Activation:
@@ -72,29 +101,24 @@ def validate(layer: MoeWeights, batch: Batch, out: torch.Tensor | None) -> None:
 
 
 def _validate_layer(layer: MoeWeights, hidden: int, device: torch.device) -> None:
-    mx = layer.block == MX_BLOCK
-    if not mx and getattr(layer.w2, "dtype", None) == torch.uint8:
-        raise UnsupportedValueError(
-            f"block_shape is {layer.block}; expected {MX_BLOCK}, as w2 holds MXFP4"
-        )
-    expect("w2", layer.w2, (FP8, torch.uint8) if mx else (FP8,), device, ("E", hidden, "I"))
-    per_byte = 2 if layer.w2.dtype == torch.uint8 else 1
+    format, per_byte = layer.format, layer.format.per_byte
+    expect("w2", layer.w2, (STORAGE[format.element],), device, ("E", hidden, "I"))
     experts, inner = layer.w2.shape[0], layer.w2.shape[2] * per_byte
     expect_within("w2", "experts", experts, MAX_EXPERTS)
     expect_within("w2", "columns", inner, MAX_WIDTH)
     for name, columns in (("x", hidden), ("w2", inner)):
-        if mx and columns % MX_BLOCK[1]:
+        if format.microscaled and format.block and columns % format.block[1]:
             raise UnsupportedValueError(
-                f"{name} has {columns} columns; expected a multiple of {MX_BLOCK[1]}"
+                f"{name} has {columns} columns; expected a multiple of {format.group}"
             )
     expect("w13", layer.w13, (layer.w2.dtype,), device, (experts, 2 * inner, hidden // per_byte))
 
     for name, weight, scale, block in (
-        ("w13", layer.w13, layer.w13_scale, layer.block),
-        ("w2", layer.w2, layer.w2_scale, layer.w2_block),
+        ("w13", layer.w13, layer.w13_scale, format.block),
+        ("w2", layer.w2, layer.w2_scale, layer.down_block or format.block),
     ):
         expect_dense_rows(name, weight)
-        if per_byte == 2 and not holds_words(weight):
+        if per_byte > 1 and not holds_words(weight):
             raise UnsupportedValueError(
                 f"{name} has a misaligned row; expected each to start on 4 bytes"
             )
@@ -106,14 +130,13 @@ def _validate_layer(layer: MoeWeights, hidden: int, device: torch.device) -> Non
             layouts = [(experts,), (experts, rows), (experts, rows, 1)]
         else:
             layouts = [(experts, ceil_div(rows, block[0]), ceil_div(columns, block[1]))]
-        dtypes = UE8M0_DTYPES if mx else SCALE_DTYPES
         note = f" with block_shape={block}"
-        expect(f"{name}_scale", scale, dtypes, device, *layouts, note=note)
+        expect(f"{name}_scale", scale, scale_dtypes(format), device, *layouts, note=note)
 
     for name, static in (("a1_scale", layer.a1_scale), ("a2_scale", layer.a2_scale)):
         if static is None:
             continue
-        if layer.block is not None:
+        if format.block is not None:
             raise UnsupportedValueError(
                 f"{name} is given; expected None, as block_shape scales by group"
             )

@@ -4,10 +4,10 @@ Capabilities are listed, never compared: sm_90, sm_100 and sm_120 each have tens
 instructions that the others lack.
 """
 
-from collections.abc import Sequence
 from dataclasses import dataclass
 
 from sm12x_plugin.core.capability import Capability, dotted
+from sm12x_plugin.core.layers import LinearSpec
 
 _DATACENTER_BLACKWELL = ((10, 0), (10, 3), (10, 7))
 _SM12X = ((12, 0), (12, 1))
@@ -90,6 +90,6 @@ def cutlass_block_fp8_refusal(shape: tuple[int, int], capability: Capability) ->
     return None
 
 
-def cutlass_takes(n: int, k: int, block: Sequence[int]) -> bool:
-    """For other shapes, SGLang's CUTLASS function runs its Triton kernel."""
-    return n % 128 == k % 128 == 0 and list(block) == [128, 128]
+def cutlass_takes(layer: LinearSpec) -> bool:
+    """On sm_12x. For other layers, the plugin falls back on the engine's Triton kernel."""
+    return layer.n % 128 == layer.k % 128 == 0 and layer.format.block == (128, 128)

@@ -3,23 +3,11 @@
 import re
 from typing import NamedTuple
 
+from sm12x_plugin.checkpoint.layers import attention_sizes
 from sm12x_plugin.checkpoint.model import Model
-from sm12x_plugin.checkpoint.quantization import Format, Scheme
-from sm12x_plugin.policy.layers import attention_sizes
 
 GIB = 2**30
 
-# With the scales, where they count.
-_BYTES_A_WEIGHT = {
-    Format.UNQUANTIZED: 2,
-    Format.FP8_BLOCK: 1,
-    Format.FP8_CHANNEL: 1,
-    Format.FP8_TENSOR: 1,
-    Format.FP8_STATIC: 1,
-    Format.MXFP8: 1 + 1 / 32,
-    Format.MXFP4: 1 / 2 + 1 / 32,
-    Format.NVFP4: 1 / 2 + 1 / 16,
-}
 # Keys by which a config departs from experts in every layer, in ways that are not counted here.
 _OTHER_LAYOUTS = re.compile(
     r"moe_layer|mlp_only|sparse_step|hybrid|block_type|interleave_moe|latent"
@@ -39,8 +27,8 @@ def weights_of(
     """None for a format or layout that is not known. Raises CheckpointError."""
     config, hidden, experts = model.config, model.hidden, model.experts
     layers, sparse = config.count("num_hidden_layers"), _layers_with_experts(model)
-    formats = {model.dense.format, experts.scheme.format} if experts else {model.dense.format}
-    if not (hidden and layers) or sparse is None or not formats <= _BYTES_A_WEIGHT.keys():
+    formats = [model.dense, experts.format] if experts else [model.dense]
+    if not (hidden and layers) or sparse is None or not all(format.bits for format in formats):
         return None
     drafted = (config.count("num_nextn_predict_layers") or 0) if drafts and experts else 0
     layers, sparse = layers + drafted, sparse + drafted
@@ -58,16 +46,15 @@ def weights_of(
         shared = config.count("shared_expert_intermediate_size", "shared_intermediate_size")
         dense += sparse * mlp(shared or (config.count("n_shared_experts") or 0) * experts.inner)
         fixed += (
-            sparse * experts.number * (mlp(experts.inner) * _bytes(experts.scheme) + 2 * hidden)
+            sparse
+            * experts.number
+            * (mlp(experts.inner) * experts.format.bytes_per_weight + 2 * hidden)
         )
-    widest = _bytes(model.dense) if model.producer == "native" else 2
-    least, most = ((fixed + dense * each) / stages for each in (_bytes(model.dense), widest))
+    narrowest = model.dense.bytes_per_weight
+    widest = narrowest if model.producer == "native" else 2
+    least, most = ((fixed + dense * each) / stages for each in (narrowest, widest))
     # Norms, scales and buffers are not counted.
     return Weights(int(0.99 * least), int(1.01 * most))
-
-
-def _bytes(scheme: Scheme) -> float:
-    return _BYTES_A_WEIGHT[scheme.format]
 
 
 def _layers_with_experts(model: Model) -> int | None:

@@ -5,7 +5,7 @@ from typing import Any
 
 import torch
 
-from sm12x_plugin.core.layers import BLOCK_SIZES, MX_BLOCK
+from sm12x_plugin.core.formats import BLOCK_SIZES, Block
 
 
 class UnsupportedError(Exception):
@@ -23,16 +23,13 @@ class UnsupportedValueError(UnsupportedError, ValueError):
 ACTIVATION_DTYPES = (torch.bfloat16, torch.float16)
 
 
-def parse_block_shape(block_shape: Any, mx: bool = False) -> tuple[int, int] | None:
-    if block_shape is None:
-        return None
-    is_pair = isinstance(block_shape, Sequence) and len(block_shape) == 2
-    if is_pair and mx and tuple(block_shape) == MX_BLOCK:
-        return MX_BLOCK
-    if not is_pair or any(size not in BLOCK_SIZES for size in block_shape):
-        expected = f"two sizes from {BLOCK_SIZES}" + (f", or {MX_BLOCK}" if mx else "")
+def parse_block_shape(block_shape: Any, others: Sequence[Any] = ()) -> Block:
+    """Two sides of an FP8 block, or one of the other blocks."""
+    block = tuple(block_shape) if isinstance(block_shape, Sequence) else ()
+    if len(block) != 2 or not (block in others or all(size in BLOCK_SIZES for size in block)):
+        expected = ", or ".join([f"two sizes from {BLOCK_SIZES}", *map(str, others)])
         raise UnsupportedValueError(f"block_shape is {block_shape!r}; expected {expected}")
-    return int(block_shape[0]), int(block_shape[1])
+    return int(block[0]), int(block[1])
 
 
 def expect_tensor(name: str, tensor: Any, dtypes: Sequence[torch.dtype]) -> None:

@@ -1,8 +1,8 @@
-"""Number formats, and the ways in which weights and activations are scaled."""
-
-import enum
+"""How torch holds each format's elements and scales."""
 
 import torch
+
+from sm12x_plugin.core.formats import WeightFormat
 
 FP8 = torch.float8_e4m3fn
 FP8_MAX = 448.0
@@ -17,13 +17,13 @@ SCALE_DTYPES: tuple[torch.dtype, ...] = (torch.float32, *UE8M0_DTYPES)
 PACKED_UE8M0 = torch.int32
 
 
-class Quantization(enum.Enum):
-    """Which activations share one scale."""
+# By the names in a WeightFormat.
+STORAGE = {"e4m3": FP8, "e2m1": torch.uint8, "float32": torch.float32, "ue8m0": torch.uint8}
 
-    GROUP = "group"
-    TOKEN = "token"
-    TENSOR = "tensor"
-    STATIC = "static"
+
+def scale_dtypes(format: WeightFormat) -> tuple[torch.dtype, ...]:
+    """Those in which the kernels read a format's weight scales."""
+    return UE8M0_DTYPES if format.microscaled else SCALE_DTYPES
 
 
 def scale_values(scale: torch.Tensor) -> torch.Tensor:

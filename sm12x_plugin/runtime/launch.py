@@ -9,7 +9,8 @@ import torch
 
 from sm12x_plugin.runtime.device import Device, interpreting
 
-if interpreting():
+_INTERPRETING, _AS_IT_IS = interpreting(), contextlib.nullcontext()
+if _INTERPRETING:
     from sm12x_plugin.runtime.interpreter import patch_interpreter
 
     patch_interpreter()
@@ -22,7 +23,7 @@ class Launch(NamedTuple):
 
     def run(self) -> None:
         # The interpreter computes in numpy, which would warn of NaN in lanes that are masked.
-        with np.errstate(all="ignore"):
+        with np.errstate(all="ignore") if _INTERPRETING else _AS_IT_IS:
             self.kernel[(self.programs,)](**self.arguments)
 
     def compile(self) -> Any:
@@ -67,4 +68,5 @@ def holds_words(tensor: torch.Tensor) -> bool:
 
 def on_device(device: torch.device) -> contextlib.AbstractContextManager[object]:
     """Triton compiles for, and launches on, the current device rather than the tensors'."""
-    return torch.cuda.device(device) if device.type == "cuda" else contextlib.nullcontext()
+    is_elsewhere = device.type == "cuda" and device.index != torch.cuda.current_device()
+    return torch.cuda.device(device) if is_elsewhere else _AS_IT_IS

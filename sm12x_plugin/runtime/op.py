@@ -1,9 +1,71 @@
-"""Registers functions as torch custom ops, which `torch.compile` calls without tracing."""
+"""What an op provides for the self-check, `bench` and `tune`; and its registration with torch."""
 
-from collections.abc import Callable
-from typing import Any
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any, NamedTuple, Protocol, Self
 
 import torch
+
+from sm12x_plugin.core.layers import LayerSpec
+from sm12x_plugin.runtime.device import Device
+from sm12x_plugin.runtime.launch import Launch
+from sm12x_plugin.runtime.schedules import Schedule
+
+
+class Plan(Protocol):
+    """A kernel variant: a named tuple of numbers, whose field names tuning files store."""
+
+    @property
+    def block_scaled_mma(self) -> bool: ...
+
+    def fallback(self) -> Self:
+        """The variant to try if this one fails the self-check."""
+
+    def is_sound(self, spec: Any, device: Device, most_tokens: int) -> bool:
+        """Whether the kernels compute it rightly. It may still be too large for the card."""
+
+    def stage_bytes(self, spec: Any) -> int:
+        """The operands that it keeps in flight: a floor on its shared memory."""
+
+
+class Work(NamedTuple):
+    """The least that a call must do."""
+
+    weight_bytes: float
+    activation_bytes: float
+    operations: float
+
+
+class Op(Protocol):
+    """An op for one layer. It keeps the shapes, dtypes and strides of a call, and no values."""
+
+    # Whether `batches` heeds its routing.
+    is_routed: bool
+    weight_bytes: int
+
+    @property
+    def spec(self) -> LayerSpec: ...
+
+    def schedule(self, device: Device) -> Schedule[Any]: ...
+
+    def launches(self, plan: Any, device: Device) -> list[Launch]:
+        """Only to be compiled."""
+
+    def run(self, weights: Any, batch: Any, plan: Any, out: Any = None) -> torch.Tensor: ...
+
+    def reference(self, weights: Any, batch: Any) -> torch.Tensor: ...
+
+    def exact_inputs(
+        self, plans: Sequence[Any], generator: torch.Generator
+    ) -> Iterator[tuple[Any, Any]]:
+        """For each plan, weights and a batch that try its edges, and whose sums are exact."""
+
+    def weights(self, generator: torch.Generator) -> Any:
+        """With values like a model's."""
+
+    def batches(self, tokens: int, routing: str, generator: torch.Generator) -> Iterator[Any]: ...
+
+    def work(self, batch: Any) -> Work: ...
+
 
 # `torch.library.custom_op` costs tens of microseconds a call; a plain definition does not.
 _library = torch.library.Library("sm12x", "FRAGMENT")
@@ -21,3 +83,9 @@ def custom_op(
     _library.impl(name, function, "CompositeExplicitAutograd")
     torch.library.register_fake(f"sm12x::{name}", fake, lib=_library)
     return getattr(torch.ops.sm12x, name).default
+
+
+def traced_only(name: str, function: Callable[..., Any], fake: Callable[..., Any]) -> Any:
+    """A custom op that an eager call goes around, as torch's dispatcher would double its cost."""
+    op = custom_op(name, function, fake)
+    return lambda *args: op(*args) if torch.compiler.is_compiling() else function(*args)

@@ -4,6 +4,7 @@ import warnings
 from collections.abc import Sequence
 from typing import Any, TypeVar
 
+from sm12x_plugin.core.layers import LayerSpec
 from sm12x_plugin.core.tuning import Knobs
 from sm12x_plugin.runtime.device import Device
 
@@ -17,20 +18,19 @@ def plan_at(schedule: Sequence[tuple[int, Plan]], tokens: int) -> Plan:
     return next(plan for most, plan in schedule if tokens <= most)
 
 
-def plans_up_to(schedule: Schedule[Plan], tokens: int | None = None) -> list[Plan]:
-    count = len(schedule) if tokens is None else 1 + sum(most < tokens for most, _ in schedule)
-    return list(dict.fromkeys(plan for _, plan in schedule[:count]))
+def plans_in(schedule: Schedule[Plan]) -> list[Plan]:
+    return list(dict.fromkeys(plan for _, plan in schedule))
 
 
-def with_tuning(planned: Schedule[Any], shape: Any, device: Device) -> Schedule[Any]:
+def with_tuning(planned: Schedule[Any], spec: LayerSpec, device: Device) -> Schedule[Any]:
     schedule, limit, tuning = list(planned), planned[-1][0], device.tuning
-    for fewest, most, knobs in tuning.plans.get(shape.name, ()):
+    for fewest, most, knobs in tuning.plans.get(spec.key, ()):
         try:
             plan = from_knobs(planned[0][1], knobs)
-            if most > limit or not plan.is_sound(shape, device, most):
+            if most > limit or not plan.is_sound(spec, device, most):
                 raise ValueError("the kernels cannot run one of them")
         except (TypeError, ValueError) as error:
-            message = f"sm12x: ignoring the plans for {shape.name} in {tuning.path}: {error}"
+            message = f"sm12x: ignoring the plans for {spec.key} in {tuning.path}: {error}"
             warnings.warn(message, stacklevel=2)
             return planned
         below = {bound: other for bound, other in schedule if bound < fewest}

@@ -4,40 +4,28 @@ import math
 
 import torch
 
-from sm12x_plugin.runtime.dtypes import FP8, PACKED_UE8M0
+from sm12x_plugin.core.formats import WeightFormat
+from sm12x_plugin.runtime.dtypes import PACKED_UE8M0
 from sm12x_plugin.runtime.launch import ceil_div
 
 
 def exact_weights(
-    like: torch.Tensor, like_scale: torch.Tensor, generator: torch.Generator
+    format: WeightFormat, like: torch.Tensor, like_scale: torch.Tensor, generator: torch.Generator
 ) -> tuple[torch.Tensor, torch.Tensor]:
-    """A stack of small integer matrices, in about the memory of one, and short float32 scales."""
-    size = like_scale.shape
-    if like_scale.dtype == PACKED_UE8M0:
-        size = torch.Size((*size[:-1], 4 * size[-1]))
-    scale = _integers(4, 10, size, generator).float()
-    return _values(like, generator), scale * (2.0 ** _typical_exponent(like) / 8)
-
-
-def exact_mx_weights(
-    like: torch.Tensor, like_scale: torch.Tensor, generator: torch.Generator
-) -> tuple[torch.Tensor, torch.Tensor]:
-    """With UE8M0 scales, which are so many that they too must share one matrix's memory."""
-    typical = 127 + _typical_exponent(like)
-    scale = _windows(like_scale, typical - 2, typical + 1, torch.uint8, generator)
-    return _values(like, generator), scale.view(like_scale.dtype)
-
-
-def _values(like: torch.Tensor, generator: torch.Generator) -> torch.Tensor:
-    low, high = (-2, 2) if like.dtype == FP8 else (0, 255)  # Any byte is two MXFP4 values.
-    return _windows(like, low, high, like.dtype, generator)
-
-
-def _typical_exponent(weights: torch.Tensor) -> int:
-    """Of a scale large enough that gate and up reach the limits that models set."""
-    # A byte of MXFP4 is two values, each about twice as large as the FP8 ones here.
-    columns = weights.shape[2] * (1 if weights.dtype == FP8 else 8)
-    return -round(math.log2(columns) / 2)
+    """A stack of small integer matrices, in about the memory of one, and their short scales."""
+    # Scales this large take gate and up to the limits that models set. A byte of e2m1 may be
+    # anything: it is two values, each about twice as large as the FP8 ones here.
+    low, high, spread = {"e4m3": (-2, 2, 1), "e2m1": (0, 255, 8)}[format.element]
+    exponent = -round(math.log2(like.shape[2] * spread) / 2)
+    if format.microscaled:  # They are so many that they too must share one matrix's memory.
+        scale = _windows(like_scale, 125 + exponent, 128 + exponent, torch.uint8, generator)
+        scale = scale.view(like_scale.dtype)
+    else:
+        *outer, last = like_scale.shape
+        size = *outer, 4 * last if like_scale.dtype == PACKED_UE8M0 else last
+        scale = _integers(4, 10, size, generator).float() * 2.0 ** (exponent - 3)
+        scale = stored_like(like_scale, scale)
+    return _windows(like, low, high, like.dtype, generator), scale
 
 
 def _windows(
@@ -56,6 +44,11 @@ def stored_like(like: torch.Tensor, scale: torch.Tensor) -> torch.Tensor:
     # Kernels are compiled for the strides too. A broadcast scale cannot be written to.
     strides = scale.stride() if 0 in like.stride() else like.stride()
     return scale.new_empty_strided(like.shape, strides).copy_(scale)
+
+
+def scales_like(format: WeightFormat, like: torch.Tensor, scale: torch.Tensor) -> torch.Tensor:
+    """Rounded to values that the format's scales take, whatever type holds them."""
+    return stored_like(like, scale.log2().round().exp2() if format.scale == "ue8m0" else scale)
 
 
 def exact_activations(

@@ -1,15 +1,16 @@
-"""How a kernel variant is judged against its op's reference."""
+"""Compares each kernel variant with its op's reference, on the card that is about to run it."""
 
-from collections.abc import Callable
+from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 import torch
 
+from sm12x_plugin.runtime.device import device_of
+from sm12x_plugin.runtime.op import Op, Plan
+from sm12x_plugin.runtime.schedules import plans_in
+
 # On exact inputs only the output's own rounding differs: 2 ** -8 a value in bfloat16.
 TOLERANCE = 0.02
-
-# Either op's: hashable, and its `plain()` is the variant without the block-scaled MMA.
-Plan = Any
 
 
 class CheckResult(NamedTuple):
@@ -29,17 +30,22 @@ class CheckResult(NamedTuple):
 class CheckReport(NamedTuple):
     results: list[CheckResult]
     # For each plan that the planner can choose, the variant that passed, if one did.
-    trusted: dict[Plan, Plan]
+    passed: dict[Plan, Plan]
 
-    def judge(
-        self, plan: Plan, run: Callable[[Plan], torch.Tensor], expected: torch.Tensor
-    ) -> None:
-        """Where the block-scaled MMA fails, the plain one is tried."""
-        for variant in dict.fromkeys([plan, plan.plain()]):
-            self.results.append(_compare(variant, run, expected))
-            if self.results[-1].passed:
-                self.trusted[plan] = variant
-                return
+
+def self_check(op: Op, device: torch.device, plans: Sequence[Plan] | None = None) -> CheckReport:
+    """Compile and check these variants, or else all of the op's, on made-up values."""
+    plans = plans_in(op.schedule(device_of(device))) if plans is None else plans
+    inputs = op.exact_inputs(plans, torch.Generator(device).manual_seed(0))
+    report = CheckReport([], {})
+    for plan, (weights, batch) in zip(plans, inputs, strict=True):
+        expected = op.reference(weights, batch)
+        for variant in dict.fromkeys([plan, plan.fallback()]):
+            report.results.append(_compare(op, weights, batch, variant, expected))
+            if report.results[-1].passed:
+                report.passed[plan] = variant
+                break
+    return report
 
 
 def worst_row_error(actual: torch.Tensor, expected: torch.Tensor) -> float:
@@ -49,11 +55,9 @@ def worst_row_error(actual: torch.Tensor, expected: torch.Tensor) -> float:
     return relative.nan_to_num(nan=torch.inf, posinf=torch.inf).max().item()
 
 
-def _compare(
-    plan: Plan, run: Callable[[Plan], torch.Tensor], expected: torch.Tensor
-) -> CheckResult:
+def _compare(op: Op, weights: Any, batch: Any, plan: Plan, expected: torch.Tensor) -> CheckResult:
     try:
-        actual = run(plan)
+        actual = op.run(weights, batch, plan, expected.new_full(expected.shape, torch.nan))
     except torch.OutOfMemoryError:
         raise
     except Exception as error:  # Triton's compiler and launcher share no exception type.

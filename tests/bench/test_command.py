@@ -7,10 +7,9 @@ import sys
 import pytest
 
 from sm12x_plugin.bench import floor, gpu_runner, jobs, plot, presets, text
-from sm12x_plugin.bench.ops import case_of
 from sm12x_plugin.bench.worker import Failure
 from sm12x_plugin.cli import main
-from sm12x_plugin.moe import selfcheck
+from sm12x_plugin.moe import op as moe_op
 from tests.measuring import InThisProcess, TorchEngine, fake_card, small_model
 
 
@@ -62,8 +61,8 @@ def test_a_whole_report(bench, clock, tmp_path):
 
 def test_the_titles_of_a_chart_do_not_overlap(bench, tmp_path):
     report = bench(small_model(tmp_path, "channel"), "--tokens", 1, "--routing", "uniform")
-    longest = max(presets.SUITE_LAYERS, key=lambda layer: len(layer.role))
-    names = {"role": longest.role, "shape": case_of(longest).shape.name}
+    longest, role = max(presets.SUITE_LAYERS.items(), key=lambda pair: len(pair[1]))
+    names = {"role": role, "shape": longest.key}
     figure = plot.draw(report | {"layers": [report["layers"][0] | names] * 4})
     figure.draw_without_rendering()
     titles = [axes.title.get_window_extent() for axes in figure.axes]
@@ -83,8 +82,8 @@ def test_only_the_peers_that_are_named_are_tried(bench, clock, tmp_path, capsys)
 
 
 def test_our_kernels_are_not_timed_if_their_numbers_are_wrong(bench, clock, tmp_path, monkeypatch):
-    execute = selfcheck.execute
-    monkeypatch.setattr(selfcheck, "execute", lambda *call: execute(*call) * 1.05)
+    execute = moe_op.execute
+    monkeypatch.setattr(moe_op, "execute", lambda *call: execute(*call) * 1.05)
     report = bench(small_model(tmp_path, "channel"), "--tokens", 1, status=1)
     assert "limit 0.02" in report["layers"][0]["kernels"][0]["problem"]
     assert clock.timed == []
@@ -104,16 +103,16 @@ def test_a_peer_that_runs_out_of_time_is_waited_for_once(bench, clock, tmp_path,
 
     class Slow(InThisProcess):
         def call(self, function, *args, seconds=0):
-            if function is not jobs.time_peer:
+            if function is not jobs.time_baseline:
                 return super().call(function, *args)
-            waits.append(args[0].role)
+            waits.append(args[0].op)
             return Failure("too slow", timed_out=True)
 
     monkeypatch.setattr(gpu_runner, "Worker", Slow)
     clock.engines.append(TorchEngine("slow"))
     report = bench(small_model(tmp_path), "--tokens", 1, "--routing", "uniform")
     assert [table["kernels"][1]["problem"] for table in report["layers"]] == ["too slow"] * 3
-    assert waits == ["experts", "gate and up"]
+    assert waits == ["moe", "linear"]
 
 
 @pytest.mark.parametrize(

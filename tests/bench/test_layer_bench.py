@@ -4,14 +4,14 @@ import pytest
 import torch
 
 from sm12x_plugin.bench import card
-from sm12x_plugin.bench.floor import Peaks, Work
+from sm12x_plugin.bench.floor import Peaks
 from sm12x_plugin.bench.layer_bench import LayerBench
-from sm12x_plugin.checkpoint.quantization import Format, Scheme
-from sm12x_plugin.policy.layers import LinearLayer, MoeLayer
+from sm12x_plugin.core.formats import FP8_BLOCK
+from sm12x_plugin.core.layers import LinearSpec, MoeSpec
+from sm12x_plugin.runtime.op import Work
 from tests.measuring import CARD, fake_card
 
-BLOCK = Scheme(Format.FP8_BLOCK, (128, 128))
-EXPERTS = MoeLayer(64, 2, 128, 128, BLOCK)
+EXPERTS = MoeSpec(64, 2, 128, 128)
 EXPERT_BYTES = 3 * (128 * 128 + 4)
 
 
@@ -42,7 +42,7 @@ def test_skewed_routing_has_a_few_busy_experts():
 
 
 def test_a_layer_smaller_than_l2_is_timed_over_copies(monkeypatch):
-    bench, used = LayerBench(LinearLayer("o", 128, 128, BLOCK)), []
+    bench, used = LayerBench(LinearSpec(128, 128)), []
     assert len({copy.weight.data_ptr() for copy in bench.copies}) == 2 * 16 * 3
     monkeypatch.setattr(card, "microseconds", lambda run, calls, _: [run(c) for c in calls])
     bench.microseconds([lambda _, index=index: used.append(index) for index in range(96)], 1, "")
@@ -50,10 +50,9 @@ def test_a_layer_smaller_than_l2_is_timed_over_copies(monkeypatch):
 
 
 def test_ue8m0_scales_are_powers_of_two():
-    ue8m0 = BLOCK._replace(ue8m0=True)
+    ue8m0 = FP8_BLOCK._replace(scale="ue8m0")
     experts, dense = (
-        LayerBench(layer._replace(scheme=ue8m0))
-        for layer in (EXPERTS, LinearLayer("", 256, 256, BLOCK))
+        LayerBench(layer._replace(format=ue8m0)) for layer in (EXPERTS, LinearSpec(256, 256))
     )
     for scale in (experts.copies[0].w2_scale, dense.copies[0].weight_scale):
         assert (scale.frexp().mantissa == 0.5).all()
@@ -61,9 +60,11 @@ def test_ue8m0_scales_are_powers_of_two():
 
 def test_the_floor_is_the_slower_of_reading_and_multiplying():
     work = LayerBench(EXPERTS).work(1, "uniform")
-    assert work == Work(2 * EXPERT_BYTES + 2 * 128 * 2, 2 * 2 * 3 * 128 * 128)
-    grouped = LayerBench(LinearLayer("wo_a", 128, 256, BLOCK, 2)).work(3, "uniform")
-    assert grouped == Work(2 * (128 * 256 + 8) + 3 * 2 * 384 * 2, 2 * 3 * 2 * 128 * 256)
+    assert work == Work(2 * EXPERT_BYTES, 2 * 128 * 2, 2 * 2 * 3 * 128 * 128)
+    grouped = LayerBench(LinearSpec(128, 256, groups=2)).work(3, "uniform")
+    assert grouped == Work(2 * (128 * 256 + 8), 3 * 2 * 384 * 2, 2 * 3 * 2 * 128 * 256)
     assert Peaks(1e6, 1e6).microseconds(work) == pytest.approx(work.operations)
     for rate in (1e9, None):
-        assert Peaks(1e6, rate).microseconds(work) == pytest.approx(work.bytes)
+        assert Peaks(1e6, rate).microseconds(work) == pytest.approx(
+            work.weight_bytes + work.activation_bytes
+        )

@@ -3,8 +3,9 @@
 import pytest
 
 from sm12x_plugin.bench import workload
-from sm12x_plugin.bench.ops import case_of
 from sm12x_plugin.checkpoint.fields import CheckpointError
+from sm12x_plugin.core.formats import FP8_CHANNEL, MXFP4
+from sm12x_plugin.core.layers import MoeSpec
 from tests.formats import write_format
 from tests.support.checkpoints import write_config
 from tests.support.models import LINEARS, MODELS
@@ -18,37 +19,41 @@ def engines(monkeypatch):
 
 
 def shapes(source, ranks=None):
-    return [case_of(layer).shape for layer in workload.find(str(source), ranks).layers]
+    return list(workload.find(str(source), ranks).layers)
 
 
 def test_deepseek_v3(engines):
     experts, *dense = shapes("deepseek-v3")
-    assert experts == MODELS["deepseek-v3-tp8"].shape._replace(block=(128, 128))
+    assert experts == MODELS["deepseek-v3-tp8"].shape
     others = {(4096, 512), (4608, 7168), (7168, 2304)}  # kv_b, and the first layers' MLP.
     assert {shape[:2] for shape in dense} == {s[:2] for s in list(LINEARS.values())[:5]} | others
     engines.append(workload.sglang)
-    fused = MODELS["deepseek-v3-shared-expert"].shape._replace(block=(128, 128))
+    fused = MODELS["deepseek-v3-shared-expert"].shape
     assert shapes("deepseek-v3")[:3] == [experts, fused, dense[0]]
 
 
 def test_deepseek_v4_flash(engines):
     engines.append(workload.sglang)
     experts, *dense = workload.find("deepseek-v4-flash", None).layers
-    assert (experts.name, experts.limit) == ("moe E=256 k=6 H=4096 I=1024 mxfp4", 10)
-    assert LINEARS["v4-wo-a-tp2"] in shapes("deepseek-v4-flash")
-    assert all(layer.scheme.ue8m0 for layer in dense)
+    assert (experts.format, experts[:4], experts.activation.limit) == (
+        MXFP4,
+        (256, 6, 4096, 1024),
+        10,
+    )
+    assert LINEARS["v4-wo-a-tp2"].key in [layer.key for layer in dense]
+    assert all(layer.format.scale == "ue8m0" for layer in dense)
 
 
 def test_grouped_query_attention_repeats_its_kv_heads(tmp_path):
     sizes = dict(kv_lora_rank=None, q_lora_rank=None, num_key_value_heads=2, head_dim=128)
     found = shapes(write_config(tmp_path, "block", **sizes), 4)
     assert [shape[:2] for shape in found[1:3]] == [((4 + 2) * 128, 1024), (1024, 4 * 128)]
-    assert (found[0].inner, found[0].block) == (64, (64, 64))
+    assert (found[0].inner, found[0].format.block) == (64, (64, 64))
 
 
 def test_what_the_plugin_does_not_take_is_left_out_with_the_reason(tmp_path):
     found = workload.find(str(write_format(tmp_path, "channel")), 1)
-    assert [layer.name for layer in found.layers] == ["moe E=32 k=4 H=1024 I=256 channel"]
+    assert found.layers == {MoeSpec(32, 4, 1024, 256, FP8_CHANNEL): "experts"}
     assert found.left_out == ["the plugin has no kernel for dense layers in FP8 per channel"]
 
 

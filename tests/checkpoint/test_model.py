@@ -37,7 +37,7 @@ MOE = dict(
 
 
 def formats(model):
-    return list(dict.fromkeys([str(model.experts.scheme), str(model.dense)]))
+    return list(dict.fromkeys([str(model.experts.format), str(model.dense)]))
 
 
 @pytest.mark.parametrize("name", CHANGES)

@@ -6,7 +6,7 @@ import torch
 
 from sm12x_plugin.bench.card import why_not_the_gpu
 from sm12x_plugin.cli import main
-from sm12x_plugin.moe import selfcheck
+from sm12x_plugin.moe import op as moe_op
 from tests.conftest import ON_GPU
 
 
@@ -20,8 +20,8 @@ def test_check_passes_and_says_where_it_ran():
     assert result.returncode == 0, result.stdout + result.stderr
     assert ("interpreter" in result.stdout) != ON_GPU
     passed = [line.split()[0] for line in result.stdout.splitlines() if line.endswith(" ok")]
-    schemes = ["block", "block-ue8m0", "channel", "mxfp4", "mxfp8", "static", "tensor"]
-    assert passed[:8] == [*schemes, "linear"]
+    formats = ["block", "block-ue8m0", "channel", "mxfp4", "mxfp8", "static", "tensor"]
+    assert passed[:8] == [*formats, "linear"]
     assert passed[-1] == "linear-grouped"
 
 
@@ -35,7 +35,7 @@ def test_check_uses_a_gpu_only_if_it_has_fp8(monkeypatch):
 
 
 def test_check_fails_on_a_mismatch(monkeypatch, capsys):
-    monkeypatch.setattr(selfcheck, "execute", lambda layer, batch, out, plan: out.zero_())
+    monkeypatch.setattr(moe_op, "execute", lambda layer, batch, out, *_: out.zero_())
     assert main(["check"]) == 1
     printed = capsys.readouterr().out
     assert printed.count("MISMATCH") == 7

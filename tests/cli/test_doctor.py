@@ -14,12 +14,15 @@ import triton
 
 from sm12x_plugin.cli import main
 from sm12x_plugin.core import json_file, tuning
+from sm12x_plugin.core.layers import MoeSpec
+from sm12x_plugin.core.settings import Options
 from sm12x_plugin.doctor import machine
+from sm12x_plugin.engines.sglang import compat as sglang
 from sm12x_plugin.engines.sglang import selection
+from sm12x_plugin.engines.vllm import compat as vllm
 from sm12x_plugin.policy.deployment import Software
-from sm12x_plugin.policy.ops import Options
-from sm12x_plugin.policy.rivals import Rival
 from tests.formats import CHANGES, write_format
+from tests.support.tunings import record
 
 V3 = dict(hidden_size=7168, moe_intermediate_size=2048, intermediate_size=18432)
 
@@ -70,11 +73,15 @@ def test_it_says_which_layers_tuning_left_to_an_engine(
 ):
     install_cards(monkeypatch, (12, 0))
     model, path = write_format(tmp_path, "block"), tuning.path_for((12, 0), 188, triton.__version__)
-    names = ["moe E=32 k=4 H=1024 I=256 block", "moe E=33 k=5 H=1024 I=256 block"]
-    keys = [Rival("sglang", "triton").key(name) for name in names]
-    keys += [Rival("vllm", "auto").key(names[0])]
-    peers = dict.fromkeys(keys, tuning.FasterPeer("Theirs", 1.25))
-    tuning.save(path, {"a shape": []}, peers)
+    experts = MoeSpec(32, 4, 1024, 256)
+    tuning.save_plans(path, {"a shape": []})
+    for layer in (experts, experts._replace(experts=33, top_k=5)):
+        record(layer, sglang.ENGINE.baseline("triton", "triton"), path=path)
+    record(experts, vllm.ENGINE.baseline("triton", "auto", release="0.1.0"), path=path)
+    # With DeepGEMM, vLLM would requantize this checkpoint.
+    assert doctor(model)["engines"]["vllm"]["layers"][0]["with_plugin"] == "sm12x"
+    monkeypatch.setenv("VLLM_USE_DEEP_GEMM", "0")
+    assert [t["due"] for t in doctor(vllm="0.36.0")["tuning"][0]["timings"]] == [False, False, True]
     report = doctor(model)
     assert [(found["file"], found["shapes"]) for found in report["tuning"]] == [
         (str(path), ["a shape"])
@@ -264,7 +271,7 @@ def test_an_sglang_without_the_wo_a_helper_is_supported_but_keeps_wo_a_off_our_k
 @pytest.mark.parametrize(
     ("name", "changes", "ranks", "why"),
     [
-        ("mxfp8", {}, 2, "the plugin takes MXFP8 experts"),
+        ("mxfp8", {}, 2, "the plugin takes MXFP8"),
         ("compressed-mxfp4", {"moe_intermediate_size": 2304}, 8, "takes MXFP4|by a path"),
         ("mxfp8", {"moe_intermediate_size": 2304}, 16, "is 144, which splits a group of 32"),
         ("compressed-mxfp4", {"model_type": "gpt_oss"}, 1, "biases"),

@@ -1,6 +1,5 @@
 """Compile a layer's launches for a card that is not here. Runs outside the interpreter."""
 
-import dataclasses
 import re
 import subprocess
 import tempfile
@@ -13,14 +12,14 @@ from triton.backends.nvidia.compiler import CUDABackend
 
 from sm12x_plugin.bench.tune.compiler import AbsentCard
 from sm12x_plugin.linear.pipeline import launches as linear_launches
-from sm12x_plugin.linear.plan import reachable_plans as linear_plans
 from sm12x_plugin.linear.synthetic import meta_layer as linear_meta_layer
 from sm12x_plugin.moe import op
 from sm12x_plugin.moe.args import Batch
-from sm12x_plugin.moe.plan import reachable_plans
 from sm12x_plugin.moe.synthetic import meta_layer
 from sm12x_plugin.runtime.device import describe
 from tests.support import sm120_on_hopper
+from tests.support.plans import reachable_plans
+from tests.support.plans import reachable_plans as linear_plans
 
 SM_COUNTS = {(8, 9): 142, (12, 0): 188, (12, 1): 48}
 
@@ -37,9 +36,9 @@ class Kernel(NamedTuple):
 def build(model, capability, plain_mma=False):
     """Every kernel of every reachable plan."""
     pipeline, device = _pipeline(model, 4), _card(capability)
-    plans = reachable_plans(pipeline.shape, device)
+    plans = reachable_plans(pipeline.spec, device)
     if plain_mma:
-        plans = dict.fromkeys(plan.plain() for plan in plans)
+        plans = dict.fromkeys(plan.fallback() for plan in plans)
     return [_inspect(launch, plan) for plan in plans for launch in pipeline.launches(plan, device)]
 
 
@@ -92,7 +91,7 @@ def builds_by_batch_size(model, capability, sizes):
     device, hashes = _card(capability), {}
     for tokens in sizes:
         pipeline = _pipeline(model, tokens)
-        plans = reachable_plans(pipeline.shape, device)
+        plans = reachable_plans(pipeline.spec, device)
         hashes[tokens] = {k.compile().hash for p in plans for k in pipeline.launches(p, device)}
     return hashes
 
@@ -103,8 +102,7 @@ def _card(capability):
 
 
 def _pipeline(model, tokens):
-    layer = meta_layer(model.shape, model.scheme, model.scale_dtype)
-    layer = dataclasses.replace(layer, activation=model.activation)
+    layer = meta_layer(model.spec, model.scale_dtype)
     top_k = model.shape.top_k
     with torch.device("meta"):
         x = torch.empty(tokens, model.shape.hidden, dtype=model.dtype)

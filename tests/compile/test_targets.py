@@ -8,7 +8,7 @@ import pytest
 import triton
 
 from sm12x_plugin.core.capability import emulates_fp8
-from sm12x_plugin.core.layers import BLOCK_SIZES
+from sm12x_plugin.core.formats import BLOCK_SIZES, FP8_BLOCKS
 from tests.compile.build import (
     build,
     build_for_hopper,
@@ -24,10 +24,12 @@ SHARED_MEMORY = 101_376
 # The planner chooses tiles by a block's rows and by its columns, so each pair has its own.
 _V3 = MODELS["deepseek-v3-tp8"]
 LAYERS = MODELS | {
-    f"blocks-of-{rows}x{columns}": _V3._replace(shape=_V3.shape._replace(block=(rows, columns)))
+    f"blocks-of-{rows}x{columns}": _V3._replace(
+        shape=_V3.shape._replace(format=FP8_BLOCKS[rows, columns])
+    )
     for rows, columns in itertools.permutations(BLOCK_SIZES, 2)
 }
-LAYERS["few-wide-experts-block"] = MODELS["few-wide-experts"]._replace(scheme="block")
+LAYERS["few-wide-experts-block"] = MODELS["few-wide-experts"]._replace(format="block")
 
 
 @pytest.fixture(scope="module")

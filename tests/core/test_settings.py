@@ -21,11 +21,12 @@ def test_a_switch_that_is_neither_on_nor_off_is_refused(monkeypatch):
 )
 def test_the_choice_of_ops(monkeypatch, value, ops):
     monkeypatch.setenv("SM12X_OPS", value)
-    assert settings.chosen_ops() == ops
+    assert settings.Options.from_environment().ops == ops
 
 
 @pytest.mark.parametrize("value", ["dense", "moe,none"])
-def test_an_unknown_op_is_refused(monkeypatch, value):
-    monkeypatch.setenv("SM12X_OPS", value)
+@pytest.mark.parametrize("variable", ["SM12X_OPS", "SM12X_PREFER"])
+def test_an_unknown_op_is_refused(monkeypatch, variable, value):
+    monkeypatch.setenv(variable, value)
     with pytest.raises(ValueError, match="expected some of moe,linear"):
-        settings.chosen_ops()
+        settings.Options.from_environment()

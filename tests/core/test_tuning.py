@@ -9,51 +9,91 @@ from pathlib import Path
 import pytest
 
 from sm12x_plugin.core import settings, tuning
-from sm12x_plugin.core.tuning import FasterPeer, Step, Tuning
-from sm12x_plugin.linear import args as linear_call
-from sm12x_plugin.linear import plan as linear
+from sm12x_plugin.core.capability import Card
+from sm12x_plugin.core.formats import FP8_BLOCKS, FP8_STATIC, MXFP4
+from sm12x_plugin.core.layers import LinearSpec, MoeSpec
+from sm12x_plugin.core.settings import Options
+from sm12x_plugin.core.tuning import Step, Tuning
 from sm12x_plugin.moe import api
 from sm12x_plugin.moe import plan as moe
-from sm12x_plugin.moe.args import Shape
 from sm12x_plugin.moe.reference import reference_moe
+from sm12x_plugin.policy.select import Baseline, select
 from sm12x_plugin.runtime.device import describe, device_of
 from sm12x_plugin.runtime.schedules import knobs_of
 from tests.layers import DEVICE, assert_rows_match, call, exact_case
 from tests.support.models import V3_TP8
-from tests.support.tunings import path_here
+from tests.support.plans import plan_for, reachable_plans
+from tests.support.tunings import path_here, record
 
 pytestmark = [pytest.mark.usefixtures("cache"), pytest.mark.filterwarnings("error:sm12x")]
 
-# As a release wrote it. It is never edited: a new format gets a file of its own.
+# As releases wrote them. They are never edited: a new format gets a file of its own.
 VERSION_1 = Path(__file__).parents[1] / "common" / "tuning-v1.json"
+VERSION_2 = VERSION_1.with_name("tuning-v2.json")
+THEIRS = Baseline("Theirs", engine="vllm", backend="auto")
 SM120 = describe((12, 0), 188, "3.8.0")
 
 
 def tuned(shape, *steps):
-    return dataclasses.replace(SM120, tuning=Tuning(Path("a file"), {shape.name: steps}))
+    return dataclasses.replace(SM120, tuning=Tuning(Path("a file"), {shape.key: steps}))
 
 
 def test_version_1_opens_whole():
     stored, loaded = json.loads(VERSION_1.read_text()), tuning.load(VERSION_1)
-    shapes = [
-        (moe, V3_TP8._replace(block=(128, 128))),
-        (moe, Shape(256, 6, 4096, 1024, (1, 32), packed=True)),
-        (linear, linear_call.Shape(1024, 4096, groups=4)),
-    ]
-    assert [shape.name for _, shape in shapes] == list(stored["plans"])
-    for planner, shape in shapes:
-        (step,) = stored["plans"][shape.name]
-        device = dataclasses.replace(SM120, tuning=loaded)
-        plan = planner.plan_for(shape, step["most_tokens"], device)
+    shapes = [V3_TP8, MoeSpec(256, 6, 4096, 1024, MXFP4), LinearSpec(1024, 4096, groups=4)]
+    assert [shape.key for shape in shapes] == list(stored["plans"])
+    for shape in shapes:
+        (step,) = stored["plans"][shape.key]
+        plan = plan_for(shape, step["most_tokens"], dataclasses.replace(SM120, tuning=loaded))
         assert knobs_of(plan).items() >= step["plan"].items()
-    key = "vllm 0.35.0 auto: moe E=8 k=2 H=4096 I=14336 block"
-    assert loaded.faster_peers == {key: ("TritonExperts", 1.08)}
+    (timing,) = loaded.timings
+    assert {timing.format_1_key: {"kernel": timing.kernel, "speedup": timing.speedup}} == (
+        stored["faster_peers"]
+    )
 
 
-def test_what_is_saved_is_what_was_read():
-    loaded = tuning.load(VERSION_1)
-    tuning.save(path_here(), loaded.plans, loaded.faster_peers)
-    assert json.loads(path_here().read_text()) == json.loads(VERSION_1.read_text())
+@pytest.mark.parametrize(
+    ("name", "layer"),
+    [
+        ("moe E=8 k=2 H=64 I=32 block", MoeSpec(8, 2, 64, 32)),
+        ("moe E=8 k=2 H=64 I=32 block", MoeSpec(8, 2, 64, 32, FP8_BLOCKS[32, 32])),
+        ("moe E=8 k=2 H=64 I=32 static", MoeSpec(8, 2, 64, 32, FP8_STATIC)),
+        ("moe E=8 k=2 H=64 I=32 mxfp4", MoeSpec(8, 2, 64, 32, MXFP4)),
+        ("linear N=256 K=512 blocks=64x64", LinearSpec(256, 512, FP8_BLOCKS[64, 64])),
+    ],
+)
+def test_a_finding_of_version_1_still_decides_its_layer_after_a_save(name, layer, tmp_path):
+    old = "moe E=8 k=2 H=4096 I=14336 block"
+    (path := tmp_path / "old.json").write_bytes(edited(old, name))
+    before = tuning.load.__wrapped__(path)
+    tuning.save_plans(path, {})
+    after = tuning.load(path)
+    assert json.loads(path.read_text())["version"] == 2
+    assert (after.plans, after.timings) == (before.plans, before.timings)
+    theirs = Baseline(None, False, requantizes=False, engine="vllm", backend="auto")
+    choice = select(layer, Card((12, 0)), Options(False), theirs, after.timings)
+    assert not choice.takes and "TritonExperts 1.08x as fast" in choice.why
+
+
+def test_version_2_opens_whole_and_is_saved_as_it_was_read():
+    loaded = tuning.load(VERSION_2)
+    tuning.save_plans(path := path_here(), loaded.plans)
+    tuning.save_timing(path, MoeSpec(256, 6, 4096, 1024, MXFP4), "vllm", "auto", *loaded.timings)
+    assert json.loads(path.read_text()) == json.loads(VERSION_2.read_text())
+
+
+def test_the_fingerprint_changes_with_the_timings_alone():
+    def fingerprint():
+        tuning.load.cache_clear()
+        return tuning.fingerprint()
+
+    empty = fingerprint()
+    tuning.save_plans(path_here(), {"a layer": []})
+    assert fingerprint() == empty
+    record(V3_TP8, THEIRS)
+    slower = fingerprint()
+    record(V3_TP8, THEIRS, (0.5, 0.5))
+    assert len({empty, slower, fingerprint()}) == 3
 
 
 def test_each_kind_of_card_and_each_triton_has_a_file(monkeypatch):
@@ -66,27 +106,32 @@ def test_each_kind_of_card_and_each_triton_has_a_file(monkeypatch):
     assert settings.cache_folder() == Path.home() / ".cache" / "sm12x-plugin"
 
 
-def test_saves_at_once_lose_nothing_and_a_peer_can_be_withdrawn():
-    path, peer = path_here(), FasterPeer("Theirs", 1.5)
+def test_saves_at_once_lose_nothing_and_a_timing_can_be_withdrawn():
+    path, layers = path_here(), [LinearSpec(n, 128) for n in range(1, 9)]
+
+    def save(layer):
+        tuning.save_plans(path, {layer.key: []})
+        record(layer, THEIRS, path=path)
+
     with ThreadPoolExecutor(4) as pool:
-        list(pool.map(lambda name: tuning.save(path, {name: []}, {name: peer}), "abcdefgh"))
-    tuning.save(path, {}, {"a": None})
-    tuning.load.cache_clear()
-    assert set(tuning.load(path).plans) == set("abcdefgh")
-    assert tuning.load(path).faster_peers == dict.fromkeys("bcdefgh", peer)
+        list(pool.map(save, layers))
+    tuning.save_timing(path, layers[0], THEIRS.engine, THEIRS.backend)
+    loaded, keys = tuning.load.__wrapped__(path), [layer.key for layer in layers]
+    assert sorted(loaded.plans) == keys
+    assert sorted(timing.layer for timing in loaded.timings) == keys[1:]
 
 
 def test_a_save_that_fails_leaves_the_old_file(monkeypatch):
-    tuning.save(path := path_here(), {"old": []}, {})
+    tuning.save_plans(path := path_here(), {"old": []})
     before = path.read_bytes()
     monkeypatch.setattr(os, "fsync", lambda _: os.close(-1))
     with pytest.raises(OSError):
-        tuning.save(path, {"new": []}, {})
+        tuning.save_plans(path, {"new": []})
     assert path.read_bytes() == before
 
 
-def edited(old, new):
-    text = VERSION_1.read_text()
+def edited(old, new, file=VERSION_1):
+    text = file.read_text()
     assert old in text
     return text.replace(old, new).encode()
 
@@ -102,6 +147,10 @@ DAMAGED = {
     "a fraction": edited('"parts": 3', '"parts": 3.5'),
     "a range that runs backwards": edited('"fewest_tokens": 33', '"fewest_tokens": 333'),
     "a speed-up of NaN": edited("1.08", "NaN"),
+    "a time of zero": edited("25.0", "0", VERSION_2),
+    "a time left out": edited("25.0, ", "", VERSION_2),
+    "sizes out of order": edited("[1, 64]", "[64, 1]", VERSION_2),
+    "no backend": edited('"backend": "auto",', "", VERSION_2),
 }
 
 
@@ -113,35 +162,29 @@ def test_a_damaged_file_is_ignored_with_a_warning_and_then_kept_aside(damage):
     with pytest.warns(UserWarning, match=f"ignoring the tuning file .*{path.stem}"):
         assert device_of(DEVICE).tuning is tuning.UNTUNED
     with pytest.warns(UserWarning, match="damaged tuning file is now"):
-        tuning.save(path, {"new": []}, {})
+        tuning.save_plans(path, {"new": []})
     assert [kept.read_bytes() for kept in path.parent.glob("*.damaged")] == [DAMAGED[damage]]
     assert json.loads(path.read_text())["plans"] == {"new": []}
 
 
 def test_a_later_releases_file_is_neither_used_nor_overwritten(tmp_path):
-    (path := tmp_path / "later.json").write_bytes(later := edited('"version": 1', '"version": 2'))
+    (path := tmp_path / "later.json").write_bytes(later := edited('"version": 1', '"version": 3'))
     with pytest.warns(UserWarning, match="needs a later release"):
         assert tuning.load(path) is tuning.UNTUNED
     with pytest.raises(tuning.NewerFormatError):
-        tuning.save(path, {}, {})
+        tuning.save_plans(path, {})
     assert path.read_bytes() == later
 
 
 @pytest.mark.parametrize("ranges", [[(1, 1)], [(3, 8), (9, 32)], [(10, 5000)], [(2049, 2**24)]])
 def test_a_tuned_plan_serves_its_range_and_no_other(ranges):
-    plan = moe.plan_for(V3_TP8, 64, SM120)._replace(registers=200)
+    plan = plan_for(V3_TP8, 64, SM120)._replace(registers=200)
     device = tuned(V3_TP8, *(Step(*bounds, knobs_of(plan)) for bounds in ranges))
     for tokens in [*range(1, 5002), 2**24]:
         inside = any(fewest <= tokens <= most for fewest, most in ranges)
-        expected = plan if inside else moe.plan_for(V3_TP8, tokens, SM120)
-        assert moe.plan_for(V3_TP8, tokens, device) == expected, tokens
-    assert moe.reachable_plans(V3_TP8, device).count(plan) == 1
-
-
-def test_every_plan_below_a_limit_is_reachable_though_one_comes_twice():
-    shape = linear_call.Shape(512, 7168)
-    plan = linear.plan_for(shape, 8, SM120)._replace(stages=2)
-    assert plan in linear.reachable_plans(shape, tuned(shape, Step(3, 8, knobs_of(plan))), 16)
+        expected = plan if inside else plan_for(V3_TP8, tokens, SM120)
+        assert plan_for(V3_TP8, tokens, device) == expected, tokens
+    assert reachable_plans(V3_TP8, device).count(plan) == 1
 
 
 @pytest.mark.parametrize(
@@ -162,17 +205,17 @@ def test_every_plan_below_a_limit_is_reachable_though_one_comes_twice():
     ids=str,
 )
 def test_a_plan_that_the_kernels_cannot_run_is_ignored_with_a_warning(tokens, changes):
-    knobs = knobs_of(moe.plan_for(V3_TP8, 1 if "decode" in changes else tokens, SM120)) | changes
+    knobs = knobs_of(plan_for(V3_TP8, 1 if "decode" in changes else tokens, SM120)) | changes
     with pytest.warns(UserWarning, match="ignoring the plans for moe E=256 .* in a file"):
         schedule = moe.schedule(V3_TP8, tuned(V3_TP8, Step(1, tokens, knobs)))
     assert schedule == moe.schedule(V3_TP8, SM120)
 
 
 def test_the_op_runs_a_tuned_plan_from_the_next_start(cache, monkeypatch):
-    layer, batch = exact_case(Shape(4, 2, 128, 32), "block", 3)
-    planned = moe.plan_for(layer.shape(2), 3, device_of(DEVICE))
+    layer, batch = exact_case(MoeSpec(4, 2, 128, 32), "block", 3)
+    planned = plan_for(layer.spec(2), 3, device_of(DEVICE))
     plan = planned._replace(down=planned.down._replace(n=32))
-    tuning.save(path_here(), {layer.shape(2).name: [Step(3, 8, knobs_of(plan))]}, {})
+    tuning.save_plans(path_here(), {layer.spec(2).key: [Step(3, 8, knobs_of(plan))]})
     ran, execute = [], api.execute
     monkeypatch.setattr(api, "execute", lambda *args: ran.append(args[-1]) or execute(*args))
     call(layer, batch)

@@ -5,7 +5,9 @@ import itertools
 import pytest
 import torch
 
-from sm12x_plugin.moe.args import Batch, Shape
+from sm12x_plugin.core.formats import FP8_BLOCKS
+from sm12x_plugin.core.layers import MoeSpec
+from sm12x_plugin.moe.args import Batch
 from sm12x_plugin.moe.reference import reference_moe
 from sm12x_plugin.runtime.dtypes import FP8_MAX
 from tests.layers import DEVICE, call, mean_relative_error, normal_case, seeded
@@ -27,9 +29,9 @@ def uniform_weights(layer):
         scale.uniform_(0, 0.01, generator=generator)
 
 
-def results(shape, scheme, fill_weights, sizes, dtype=torch.bfloat16):
+def results(shape, format, fill_weights, sizes, dtype=torch.bfloat16):
     """Both suites take normal / 10 as input, and do not renormalize the top-k weights."""
-    layer, _ = normal_case(shape, scheme, 1)
+    layer, _ = normal_case(shape, format, 1)
     fill_weights(layer)
     for tokens in sizes:
         options = dict(generator=seeded(tokens), device=DEVICE)
@@ -47,7 +49,7 @@ def results(shape, scheme, fill_weights, sizes, dtype=torch.bfloat16):
     ("experts", "top_k"), [(e, k) for e in (2, 8, 16) for k in (1, 2, 6) if k <= e]
 )
 def test_vllm_block(experts, top_k, inner, hidden):
-    shape = Shape(experts, top_k, hidden, inner)
+    shape = MoeSpec(experts, top_k, hidden, inner)
     for tokens, actual, expected in results(
         shape, "block", normal_weights, [1, 83, 128, 2048, 8192]
     ):
@@ -60,7 +62,7 @@ def test_vllm_block(experts, top_k, inner, hidden):
 @pytest.mark.parametrize("hidden", [256, 4096])
 @pytest.mark.parametrize("inner", [128, 1024])
 def test_vllm_channel_by_token(inner, hidden, top_k, dtype):
-    shape = Shape(8, top_k, hidden, inner)
+    shape = MoeSpec(8, top_k, hidden, inner)
     for tokens, actual, expected in results(shape, "channel", normal_weights, [1, 33], dtype):
         assert mean_relative_error(actual, expected) < 0.05, tokens
 
@@ -69,6 +71,6 @@ def test_vllm_channel_by_token(inner, hidden, top_k, dtype):
 @pytest.mark.parametrize(("experts", "top_k"), [(8, 2), (24, 6)])
 @pytest.mark.parametrize(("inner", "hidden"), [(128, 256), (128, 5120), (1024, 4096), (2048, 5120)])
 def test_sglang_block(inner, hidden, experts, top_k, block):
-    shape = Shape(experts, top_k, hidden, inner, block)
+    shape = MoeSpec(experts, top_k, hidden, inner, FP8_BLOCKS[block])
     for tokens, actual, expected in results(shape, "block", uniform_weights, [1, 33, 64, 222]):
         assert mean_relative_error(actual, expected) < 0.02, tokens

@@ -2,7 +2,7 @@
 
 import pytest
 
-from sm12x_plugin.moe.args import Activation, Shape
+from sm12x_plugin.core.layers import Activation, MoeSpec
 from sm12x_plugin.moe.reference import reference_moe
 from tests.layers import (
     assert_every_plan_matches,
@@ -19,14 +19,14 @@ from tests.support.models import MODELS
 @pytest.mark.parametrize("name", MODELS)
 def test_every_plan_at_a_models_shape(name):
     model = MODELS[name]
-    case = exact_case(model.shape, model.scheme, 129, model.dtype, activation=model.activation)
+    case = exact_case(model.shape, model.format, 129, model.dtype, activation=model.activation)
     assert_every_plan_matches(*case)
 
 
-@pytest.mark.parametrize("scheme", ["mxfp4", "mxfp8"])
+@pytest.mark.parametrize("format", ["mxfp4", "mxfp8"])
 @pytest.mark.parametrize("inner", [288, 576])
-def test_v41_flash_shards_with_normal_values(scheme, inner):
-    layer, batch = normal_case(Shape(384, 6, 5120, inner), scheme, 129)
+def test_v41_flash_shards_with_normal_values(format, inner):
+    layer, batch = normal_case(MoeSpec(384, 6, 5120, inner), format, 129)
     expected = reference_moe(layer, batch)
     for name, actual in run_every_plan(layer, batch).items():
         assert mean_relative_error(actual, expected) < 0.02, name
@@ -34,29 +34,29 @@ def test_v41_flash_shards_with_normal_values(scheme, inner):
 
 @pytest.mark.parametrize("tokens", [1, 129, 4096])
 def test_gemma(tokens):
-    shape, activation = Shape(128, 8, 2816, 704), Activation("gelu_tanh")
+    shape, activation = MoeSpec(128, 8, 2816, 704), Activation("gelu_tanh")
     layer, batch = exact_case(shape, "channel", tokens, activation=activation)
     assert_rows_match(call(layer, batch), reference_moe(layer, batch))
 
 
-@pytest.mark.parametrize("scheme", ["block", "tensor", "mxfp4"])
-def test_a_large_batch_routed_mostly_to_a_few_experts(scheme):
-    layer, batch = exact_case(Shape(256, 8, 2048, 512), scheme, 8192)
+@pytest.mark.parametrize("format", ["block", "tensor", "mxfp4"])
+def test_a_large_batch_routed_mostly_to_a_few_experts(format):
+    layer, batch = exact_case(MoeSpec(256, 8, 2048, 512), format, 8192)
     batch.topk_ids[:, :6] %= 3
     batch.topk_ids[::5] = -1
     assert_rows_match(call(layer, batch), reference_moe(layer, batch))
 
 
-@pytest.mark.parametrize("scheme", ["block", "mxfp4"])
-def test_route_outputs_past_32_bit_offsets(scheme):
-    layer, batch = exact_case(Shape(256, 8, 7168, 256), scheme, 106_000)
+@pytest.mark.parametrize("format", ["block", "mxfp4"])
+def test_route_outputs_past_32_bit_offsets(format):
+    layer, batch = exact_case(MoeSpec(256, 8, 7168, 256), format, 106_000)
     tail = batch._make(tensor[-64:] for tensor in batch)
     assert_rows_match(call(layer, batch)[-64:], reference_moe(layer, tail))
 
 
-@pytest.mark.parametrize("scheme", ["block", "mxfp4", "mxfp8"])
-def test_unsharded_weights_past_32_bit_offsets(scheme):
-    layer, batch = normal_case(Shape(150, 8, 7168, 2048), scheme, 4)
+@pytest.mark.parametrize("format", ["block", "mxfp4", "mxfp8"])
+def test_unsharded_weights_past_32_bit_offsets(format):
+    layer, batch = normal_case(MoeSpec(150, 8, 7168, 2048), format, 4)
     batch.topk_ids.copy_(74 + batch.topk_ids // 2)
     batch.topk_ids[-1, -1] = 149
     expected = reference_moe(layer, batch)

@@ -5,7 +5,7 @@ import itertools
 import pytest
 import torch
 
-from sm12x_plugin.linear.args import Shape
+from sm12x_plugin.core.layers import LinearSpec
 from sm12x_plugin.linear.reference import reference_linear
 from sm12x_plugin.runtime.dtypes import FP8
 from tests.layers import assert_rows_match, mean_relative_error
@@ -22,7 +22,7 @@ SIZES = (1, 2, 15, 16, 17, 33, 128, 129, 255, 257, 513, 4097)
 )
 def test_vllms_dense_block_grid(n, k):
     """As in that suite, the input is already quantized."""
-    call = normal_call(Shape(n, k), 4096, FP8)
+    call = normal_call(LinearSpec(n, k), 4096, FP8)
     expected = reference_linear(call, BF16)
     for tokens in (1, 7, 8, 83, 4096):
         assert mean_relative_error(linear(call.first_tokens(tokens)), expected[:tokens]) < 0.001
@@ -45,7 +45,7 @@ def test_every_batch_size_is_right_and_compiles_nothing_after_the_first(layer, c
 @pytest.mark.parametrize("tokens", [1, 16, 128, 1024])
 def test_a_graph_of_layers_back_to_back_replays_bit_for_bit(tokens):
     """In a graph the launches overlap most, and each layer reuses the last one's scratch."""
-    down, up = normal_call(Shape(512, 7168), tokens), normal_call(Shape(7168, 512), 1)
+    down, up = normal_call(LinearSpec(512, 7168), tokens), normal_call(LinearSpec(7168, 512), 1)
 
     def stack(between):
         x = down.x
@@ -68,7 +68,7 @@ def test_a_graph_of_layers_back_to_back_replays_bit_for_bit(tokens):
 
 
 @pytest.mark.parametrize(
-    ("shape", "tokens"), [(Shape(7168, 7168), 310_000), (Shape(310_000, 7168), 2)]
+    ("shape", "tokens"), [(LinearSpec(7168, 7168), 310_000), (LinearSpec(310_000, 7168), 2)]
 )
 def test_offsets_past_2_to_the_31(shape, tokens):
     few = exact_call(shape, 2)

@@ -3,25 +3,24 @@
 import pytest
 import torch
 
-from sm12x_plugin.moe.args import Shape
+from sm12x_plugin.core.layers import MoeSpec
 from sm12x_plugin.moe.reference import reference_moe
-from sm12x_plugin.moe.synthetic import MX_SCHEMES, SCHEMES
-from tests.layers import assert_rows_match, call, exact_case, normal_case
+from tests.layers import FP8_FORMATS, MX_FORMATS, assert_rows_match, call, exact_case, normal_case
 
-SHAPE = Shape(32, 3, 1024, 256, global_experts=64)
+SHAPE = MoeSpec(32, 3, 1024, 256, global_experts=64)
 
 
 @pytest.mark.parametrize("tokens", [1, 8, 64, 700, 4097])
-@pytest.mark.parametrize("scheme", SCHEMES + MX_SCHEMES)
-def test_a_graph_replays_with_other_inputs_and_routing(scheme, tokens):
-    layer, batch = exact_case(SHAPE, scheme, tokens)
+@pytest.mark.parametrize("format", FP8_FORMATS + MX_FORMATS)
+def test_a_graph_replays_with_other_inputs_and_routing(format, tokens):
+    layer, batch = exact_case(SHAPE, format, tokens)
     call(layer, batch)
     graph = torch.cuda.CUDAGraph()
     with torch.cuda.graph(graph):  # A wait for the GPU would raise here.
         out = call(layer, batch)
     for seed in (1, 2, 3):
         for captured, fresh in zip(
-            batch, exact_case(SHAPE, scheme, tokens, seed=seed)[1], strict=True
+            batch, exact_case(SHAPE, format, tokens, seed=seed)[1], strict=True
         ):
             captured.copy_(fresh)
         graph.replay()
@@ -29,10 +28,10 @@ def test_a_graph_replays_with_other_inputs_and_routing(scheme, tokens):
 
 
 @pytest.mark.parametrize("tokens", [1, 16, 64, 1024])
-@pytest.mark.parametrize("scheme", ["block", "tensor", "mxfp4"])
-def test_layers_back_to_back_do_not_race(scheme, tokens):
+@pytest.mark.parametrize("format", ["block", "tensor", "mxfp4"])
+def test_layers_back_to_back_do_not_race(format, tokens):
     """In a graph the launches overlap most, and each layer reuses the last one's scratch."""
-    layer, batch = normal_case(Shape(256, 8, 2048, 512), scheme, tokens)
+    layer, batch = normal_case(MoeSpec(256, 8, 2048, 512), format, tokens)
 
     def stack(between):
         x = batch.x
@@ -51,9 +50,9 @@ def test_layers_back_to_back_do_not_race(scheme, tokens):
         assert torch.equal(out, expected)
 
 
-@pytest.mark.parametrize("scheme", SCHEMES + MX_SCHEMES)
-def test_nothing_compiles_after_the_first_call(scheme, compiled):
-    layer, batch = exact_case(SHAPE._replace(inner=384), scheme, 4098)
+@pytest.mark.parametrize("format", FP8_FORMATS + MX_FORMATS)
+def test_nothing_compiles_after_the_first_call(format, compiled):
+    layer, batch = exact_case(SHAPE._replace(inner=384), format, 4098)
     call(layer, batch._make(tensor[:3] for tensor in batch))
     assert compiled
     compiled.clear()

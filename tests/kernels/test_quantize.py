@@ -1,8 +1,9 @@
-"""The quantize kernel bit for bit, which also covers the interpreter's mended conversions."""
+"""The quantize kernel bit for bit, which also covers the interpreter's patched conversions."""
 
 import pytest
 import torch
 
+from sm12x_plugin.core.formats import FP8_BLOCKS, FP8_CHANNEL, MXFP4, MXFP8
 from sm12x_plugin.kernels.quantize import quantize
 from sm12x_plugin.runtime.device import device_of
 from sm12x_plugin.runtime.dtypes import FP8, scale_values
@@ -12,9 +13,10 @@ from tests.layers import DEVICE, seeded
 
 
 def run(x, group, **options):
+    format = FP8_BLOCKS[128, group] if group else FP8_CHANNEL
     values = torch.empty_like(x, dtype=FP8)
     scales = torch.empty(len(x), x.shape[1] // (group or x.shape[1]), device=DEVICE)
-    chain([quantize(x, values, scales, group=group, **options)], device_of(DEVICE))[0].run()
+    chain([quantize(x, values, scales, format, **options)], device_of(DEVICE))[0].run()
     return values.float(), scales
 
 
@@ -43,10 +45,10 @@ def test_ue8m0_scales_are_the_least_power_of_two_that_fits(for_mxfp4):
     x = torch.randn(4, 64, generator=seeded(), device=DEVICE).bfloat16()
     x[:, 0] = torch.tensor([448, 450, 2.0**100, 7])
     values, scales = torch.empty_like(x, dtype=FP8), x.new_empty(4, 2, dtype=torch.uint8)
-    launch = quantize(x, values, scales, group=32, for_mxfp4=for_mxfp4)
+    launch = quantize(x, values, scales, MXFP4 if for_mxfp4 else MXFP8)
     chain([launch], device_of(DEVICE))[0].run()
     assert scales[:, 0].tolist() == [127, 128, 219, 121]
-    expected, expected_scales = to_fp8(x, 32, ue8m0=True)
+    expected, expected_scales = to_fp8(x, MXFP8)
     assert torch.equal(scale_values(scales), expected_scales)
     order = [*range(0, 32, 2), *range(1, 32, 2)] if for_mxfp4 else list(range(32))
     assert torch.equal(values.float().view(8, 32), expected.float().view(8, 32)[:, order])

@@ -2,13 +2,13 @@ import pytest
 import torch
 
 from sm12x_plugin import fp8_linear
-from sm12x_plugin.linear.args import Shape
+from sm12x_plugin.core.layers import LinearSpec
 from sm12x_plugin.runtime.dtypes import FP8
 from tests.layers import DEVICE
 from tests.support.linears import arguments, exact_call
 
 
-def named(tokens=6, dtype=torch.bfloat16, shape=Shape(128, 128)):  # noqa: B008
+def named(tokens=6, dtype=torch.bfloat16, shape=LinearSpec(128, 128)):  # noqa: B008
     return arguments(exact_call(shape, tokens, dtype))
 
 
@@ -33,7 +33,7 @@ def test_leading_axes_are_any():
 @pytest.mark.parametrize("groups", [1, 2])
 @pytest.mark.parametrize("dtype", [torch.bfloat16, FP8], ids=str)
 def test_strided_tensors(groups, dtype):
-    call = named(dtype=dtype, shape=Shape(136, 256, groups=groups))
+    call = named(dtype=dtype, shape=LinearSpec(136, 256, groups=groups))
     expected = fp8_linear(**call)
 
     def padded(tensor):
@@ -54,7 +54,7 @@ def test_strided_tensors(groups, dtype):
 
 @pytest.mark.parametrize("dtype", [torch.bfloat16, FP8], ids=str)
 def test_out_may_lie_over_x(dtype):
-    call = named(dtype=dtype, shape=Shape(128, 128 * 2 // dtype.itemsize))
+    call = named(dtype=dtype, shape=LinearSpec(128, 128 * 2 // dtype.itemsize))
     expected = fp8_linear(**call)
     assert torch.equal(fp8_linear(**call, out=call["x"].view(torch.bfloat16)), expected)
 

@@ -3,8 +3,9 @@ import itertools
 import pytest
 import torch
 
-from sm12x_plugin.core.layers import BLOCK_SIZES
-from sm12x_plugin.linear.args import LinearArgs, Shape
+from sm12x_plugin.core.formats import BLOCK_SIZES, FP8_BLOCKS
+from sm12x_plugin.core.layers import LinearSpec
+from sm12x_plugin.linear.args import LinearArgs
 from sm12x_plugin.linear.plan import Plan
 from sm12x_plugin.linear.reference import reference_linear
 from sm12x_plugin.runtime.dtypes import FP8
@@ -39,7 +40,13 @@ def test_the_reference_is_the_plain_product():
 
 @pytest.mark.parametrize(
     "shape",
-    [Shape(72, 384), Shape(129, 200), Shape(1, 1), Shape(24, 2700), Shape(40, 130, groups=3)],
+    [
+        LinearSpec(72, 384),
+        LinearSpec(129, 200),
+        LinearSpec(1, 1),
+        LinearSpec(24, 2700),
+        LinearSpec(40, 130, groups=3),
+    ],
     ids=str,
 )
 def test_every_plan(shape):
@@ -51,7 +58,7 @@ def test_every_plan(shape):
 
 @pytest.mark.parametrize("k", [128, 512, 896, 2700])
 def test_deep_gemms_packed_scales_are_read_in_place(k):
-    shape = Shape(256, k)
+    shape = LinearSpec(256, k)
     call = exact_call(shape, 3, weight_scale=torch.empty(1, 2, -(-k // 128), dtype=torch.uint8))
     packed = call._replace(weight_scale=as_deep_gemm_packs(call.weight_scale[0])[None, ::128])
     expected = reference_linear(call, BF16)
@@ -61,7 +68,7 @@ def test_deep_gemms_packed_scales_are_read_in_place(k):
 
 @pytest.mark.parametrize("block", list(itertools.product(BLOCK_SIZES, repeat=2)), ids=str)
 def test_every_block_shape(block):
-    call = exact_call(Shape(136, 300, block), 5)
+    call = exact_call(LinearSpec(136, 300, FP8_BLOCKS[block]), 5)
     for plan in SPLITS:
         assert_rows_match(run_poisoned(call, plan), reference_linear(call, BF16), plan)
 
@@ -72,7 +79,7 @@ def test_every_block_shape(block):
 )
 @pytest.mark.parametrize("dtype", [BF16, torch.float16, FP8], ids=str)
 def test_the_engines_dense_grid_shrunk(tokens, n, k, dtype):
-    call = normal_call(Shape(n, k), tokens, dtype)
+    call = normal_call(LinearSpec(n, k), tokens, dtype)
     actual = linear(call)
     assert actual.dtype == (BF16 if dtype == FP8 else dtype)
     assert mean_relative_error(actual, reference_linear(call, actual.dtype)) < 0.001
@@ -81,7 +88,7 @@ def test_the_engines_dense_grid_shrunk(tokens, n, k, dtype):
 @pytest.mark.parametrize("plan", SPLITS, ids=str)
 @pytest.mark.parametrize("factor_dtype", [torch.float32, BF16], ids=str)
 def test_row_scale_equals_a_separate_multiply_bit_for_bit(plan, factor_dtype):
-    call = normal_call(Shape(70, 520, groups=2), 5)
+    call = normal_call(LinearSpec(70, 520, groups=2), 5)
     call = call._replace(bias=torch.randn(2, 70, generator=seeded(), device=DEVICE))
     factor = torch.randn(5, 2, generator=seeded(1), device=DEVICE).to(factor_dtype)
     plain = run_poisoned(call, plan)
@@ -91,16 +98,16 @@ def test_row_scale_equals_a_separate_multiply_bit_for_bit(plan, factor_dtype):
 
 
 def test_each_group_is_a_linear_layer_of_its_own():
-    call = exact_call(Shape(64, 256, groups=3), 4, FP8)
+    call = exact_call(LinearSpec(64, 256, groups=3), 4, FP8)
     together = linear(call)
     for g in range(3):
-        one = LinearArgs(call.x[:, [g]], call.weight[[g]], call.weight_scale[[g]], call.block)
+        one = LinearArgs(call.x[:, [g]], call.weight[[g]], call.weight_scale[[g]], call.format)
         assert_rows_match(together[:, [g]], linear(one._replace(x_scale=call.x_scale[:, [g]])))
 
 
 @pytest.mark.parametrize("byte", [0, 1, 120, 127])
 def test_equal_scales_in_any_type_give_equal_output(byte):
-    call = exact_call(Shape(32, 256), 2, FP8)
+    call = exact_call(LinearSpec(32, 256), 2, FP8)
     bytes_ = [
         torch.full(scale.shape, value, dtype=torch.uint8, device=DEVICE)
         for scale, value in ((call.weight_scale, byte), (call.x_scale, 240 - byte))
@@ -123,7 +130,7 @@ def test_a_float32_scale_is_never_rounded():
 
 @pytest.mark.parametrize("plan", SPLITS, ids=str)
 def test_zeros_give_no_nan_and_a_nan_stays_in_its_row(plan):
-    call = exact_call(Shape(64, 384), 4)
+    call = exact_call(LinearSpec(64, 384), 4)
     call.x[0], call.x[1, :, 128:256], call.weight_scale[..., 0] = 0, 0, 0
     clean = run_poisoned(call, plan)
     assert not clean[0].any() and clean.isfinite().all()
@@ -133,6 +140,6 @@ def test_zeros_give_no_nan_and_a_nan_stays_in_its_row(plan):
 
 
 def test_a_split_sum_repeats_bit_for_bit():
-    call = normal_call(Shape(64, 1100), 16)
+    call = normal_call(LinearSpec(64, 1100), 16)
     first = run_poisoned(call, SPLITS[0])
     assert all(torch.equal(run_poisoned(call, SPLITS[0]), first) for _ in range(10))

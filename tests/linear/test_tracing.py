@@ -7,15 +7,15 @@ import pytest
 import torch
 
 import sm12x_plugin
+from sm12x_plugin.core.layers import LinearSpec
 from sm12x_plugin.linear import api  # noqa: F401  (registers the custom ops)
-from sm12x_plugin.linear.args import Shape
 from sm12x_plugin.runtime.dtypes import FP8
 from tests.support.linears import arguments, exact_call
 
 EXTRAS = dict(bias=torch.empty(()), row_scale=torch.empty(()))
 CALLS = {
-    "plain": (Shape(40, 256), torch.float16, {}),
-    "grouped, FP8 in, bias and row scale": (Shape(40, 256, groups=2), FP8, EXTRAS),
+    "plain": (LinearSpec(40, 256), torch.float16, {}),
+    "grouped, FP8 in, bias and row scale": (LinearSpec(40, 256, groups=2), FP8, EXTRAS),
 }
 
 
@@ -26,7 +26,7 @@ def test_opcheck(name, tracing, monkeypatch):
     monkeypatch.setattr(torch, "allclose", lambda a, b, **k: allclose(a.float(), b.float(), **k))
     shape, dtype, extras = CALLS[name]
     call = exact_call(shape, 3, dtype, **extras)
-    values = [*call[:3], list(call.block), *call[4:]]
+    values = [*call[:3], list(call.format.block), *call[4:]]
     torch.library.opcheck(torch.ops.sm12x.fp8_linear, values)
     torch.library.opcheck(torch.ops.sm12x.fp8_linear_out, [*values, call.new_output(torch.float16)])
 

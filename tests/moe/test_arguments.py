@@ -3,7 +3,7 @@
 import pytest
 import torch
 
-from sm12x_plugin.moe.args import Shape
+from sm12x_plugin.core.layers import MoeSpec
 from sm12x_plugin.runtime.dtypes import FP8
 from tests.layers import DEVICE, arguments, call, exact_case
 
@@ -54,7 +54,7 @@ WRONG = [
     ("name", "spoil"), [pytest.param(name, spoil, id=f"{name}-{how}") for name, how, spoil in WRONG]
 )
 def test_a_wrong_argument_is_named_and_nothing_is_written(name, spoil):
-    layer, batch = exact_case(Shape(4, 2, 256, 128, global_experts=8), "block", 3)
+    layer, batch = exact_case(MoeSpec(4, 2, 256, 128, global_experts=8), "block", 3)
     out = torch.ones_like(batch.x)
     given = arguments(layer, batch) | {"out": out}
     with pytest.raises((TypeError, ValueError), match=rf"^{name} .*; expected \S"):
@@ -75,4 +75,4 @@ def test_a_wrong_argument_is_named_and_nothing_is_written(name, spoil):
 )
 def test_arguments_that_do_not_fit_together(changes, message):
     with pytest.raises((TypeError, ValueError), match=message):
-        call(*exact_case(Shape(4, 2, 256, 128), "static", 3), **changes)
+        call(*exact_case(MoeSpec(4, 2, 256, 128), "static", 3), **changes)

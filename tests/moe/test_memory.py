@@ -6,8 +6,10 @@ import itertools
 import pytest
 import torch
 
+from sm12x_plugin.core.formats import FP8_BLOCKS
+from sm12x_plugin.core.layers import MoeSpec
 from sm12x_plugin.moe import scratch
-from sm12x_plugin.moe.args import Batch, Shape
+from sm12x_plugin.moe.args import Batch
 from sm12x_plugin.moe.op import execute
 from sm12x_plugin.moe.reference import reference_moe
 from sm12x_plugin.moe.scratch import scratch_bytes
@@ -24,13 +26,13 @@ from tests.layers import (
     plans_of,
 )
 
-SHAPE = Shape(4, 2, 128, 32)
+SHAPE = MoeSpec(4, 2, 128, 32)
 
 
-@pytest.mark.parametrize("scheme", ["block", "tensor", "mxfp4"])
+@pytest.mark.parametrize("format", ["block", "tensor", "mxfp4"])
 @pytest.mark.parametrize("tokens", [1, 9])
-def test_out_may_be_x(scheme, tokens):
-    layer, batch = exact_case(SHAPE, scheme, tokens)
+def test_out_may_be_x(format, tokens):
+    layer, batch = exact_case(SHAPE, format, tokens)
     expected = reference_moe(layer, batch)
     assert call(layer, batch, out=batch.x) is batch.x
     assert_rows_match(batch.x, expected)
@@ -65,23 +67,23 @@ def test_an_empty_batch():
     assert (out.shape, out.dtype) == ((0, 128), torch.bfloat16)
 
 
-@pytest.mark.parametrize("scheme", ["block", "mxfp4"])
-def test_repeated_calls_are_bit_identical(scheme):
-    shape = Shape(256, 10, 2048, 256) if ON_GPU else Shape(12, 10, 64, 32)
-    layer, batch = normal_case(shape, scheme, 16)
+@pytest.mark.parametrize("format", ["block", "mxfp4"])
+def test_repeated_calls_are_bit_identical(format):
+    shape = MoeSpec(256, 10, 2048, 256) if ON_GPU else MoeSpec(12, 10, 64, 32)
+    layer, batch = normal_case(shape, format, 16)
     first = call(layer, batch)
     for _ in range(50 if ON_GPU else 2):
         assert torch.equal(call(layer, batch), first)
 
 
-@pytest.mark.parametrize("scheme", ["tensor", "mxfp4"])
-def test_offsets_past_32_bits(scheme):
+@pytest.mark.parametrize("format", ["tensor", "mxfp4"])
+def test_offsets_past_32_bits(format):
     def spread(tensor):
         """The last of three slices starts past 2 ** 31. Untouched pages cost nothing."""
         strides = (2**30 + 2**20, *tensor.contiguous().stride()[1:])
         return tensor.new_empty_strided(tensor.shape, strides).copy_(tensor)
 
-    layer, batch = exact_case(Shape(3, 3, 64, 32), scheme, 3)
+    layer, batch = exact_case(MoeSpec(3, 3, 64, 32), format, 3)
     expected = reference_moe(layer, batch)
     layer = dataclasses.replace(layer, w13=spread(layer.w13), w2=spread(layer.w2))
     x = spread(batch.x)
@@ -92,30 +94,30 @@ def test_offsets_past_32_bits(scheme):
 
 def test_nothing_is_written_past_the_scratch_size():
     layer, batch = exact_case(SHAPE, "tensor", 3)
-    size = scratch_bytes(layer.shape(2), 3, batch.x.dtype)
+    size = scratch_bytes(layer.spec(2), 3, batch.x.dtype)
     memory = torch.full((size + 4096,), 0xAB, dtype=torch.uint8, device=DEVICE)
     for plan in plans_of(layer, batch):
         execute(layer, batch, torch.empty_like(batch.x), plan, memory)
     assert (memory[size:] == 0xAB).all()
 
 
-@pytest.mark.parametrize("scheme", ["block", "channel", "mxfp4"])
-def test_a_large_batch_is_summed_in_slabs_of_columns(monkeypatch, scheme):
-    layer, batch = exact_case(Shape(3, 2, 1056, 32), scheme, 3)
+@pytest.mark.parametrize("format", ["block", "channel", "mxfp4"])
+def test_a_large_batch_is_summed_in_slabs_of_columns(monkeypatch, format):
+    layer, batch = exact_case(MoeSpec(3, 2, 1056, 32), format, 3)
     whole = call(layer, batch)
     monkeypatch.setattr(scratch, "_MOST_OUTPUTS_AT_ONCE", 0)
-    assert scratch.slabs(layer.shape(2), 3) == [(0, 256), (256, 512), (768, 512)]
+    assert scratch.slabs(layer.spec(2), 3) == [(0, 256), (256, 512), (768, 512)]
     assert_every_plan_matches(layer, batch)
     assert torch.equal(call(layer, batch, out=batch.x), whole)
 
 
 def test_scratch_grows_no_faster_than_the_batch():
-    shape = Shape(256, 8, 7168, 256, (128, 128))
+    shape = MoeSpec(256, 8, 7168, 256, FP8_BLOCKS[128, 128])
     small, large = (scratch_bytes(shape, tokens, torch.bfloat16) for tokens in (8000, 80_000))
     assert large <= 10 * small
 
 
 def test_scratch_never_shrinks_as_the_batch_grows():
-    shape = Shape(256, 8, 7168, 256, (128, 128))
+    shape = MoeSpec(256, 8, 7168, 256, FP8_BLOCKS[128, 128])
     sizes = [scratch_bytes(shape, tokens, torch.bfloat16) for tokens in range(1, 4200)]
     assert all(a <= b for a, b in itertools.pairwise(sizes))

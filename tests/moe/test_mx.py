@@ -7,14 +7,16 @@ import pytest
 import torch
 import torch.nn.functional as F
 
-from sm12x_plugin.moe.args import Activation, Batch, MoeWeights, Shape
+from sm12x_plugin.core.formats import FORMATS, MXFP4
+from sm12x_plugin.core.layers import Activation, MoeSpec
+from sm12x_plugin.moe.args import Batch, MoeWeights
 from sm12x_plugin.moe.reference import reference_moe
-from sm12x_plugin.moe.synthetic import MX_SCHEMES
 from sm12x_plugin.runtime.device import device_of
 from sm12x_plugin.runtime.dtypes import FP8
 from tests.conftest import ON_GPU
 from tests.layers import (
     DEVICE,
+    MX_FORMATS,
     arguments,
     assert_every_plan_matches,
     assert_rows_match,
@@ -33,9 +35,9 @@ E2M1 = [0, 0.5, 1, 1.5, 2, 3, 4, 6, -0.0, -0.5, -1, -1.5, -2, -3, -4, -6]
 CLAMP = Activation(limit=10.0)
 
 
-def stored(codes, scheme):
+def stored(codes, format):
     """Weights of these e2m1 codes, in either format."""
-    if scheme == "mxfp8":
+    if format == "mxfp8":
         return torch.tensor(E2M1, device=DEVICE)[codes].to(FP8)
     return (codes[..., 0::2] + 16 * codes[..., 1::2]).to(torch.uint8)
 
@@ -50,15 +52,17 @@ def powers_of_two(scale_bytes):
     return torch.tensor(table, dtype=torch.float64, device=DEVICE)[scale_bytes.long()]
 
 
-def reading_w2(codes, w2_scale, scheme, columns):
+def reading_w2(codes, w2_scale, format, columns):
     """A layer and a batch whose token t gives 32 times column `columns[t]` of w2."""
     hidden, inner = codes.shape
     w13 = torch.zeros(2, inner, hidden, dtype=torch.int64, device=DEVICE)
     w13[:, columns, range(len(columns))] = 2  # The code of 1.
     # The gate is 32, which SiLU leaves as it is, and up is 1.
     w13_scale = torch.cat([scales(1, inner, hidden // 32, byte=b) for b in (132, 127)], dim=1)
-    w13 = stored(w13.view(1, 2 * inner, hidden), scheme)
-    layer = MoeWeights(w13, stored(codes[None], scheme), w13_scale, w2_scale[None], block=(1, 32))
+    w13 = stored(w13.view(1, 2 * inner, hidden), format)
+    layer = MoeWeights(
+        w13, stored(codes[None], format), w13_scale, w2_scale[None], format=FORMATS[format]
+    )
     x = torch.eye(len(columns), hidden, dtype=torch.bfloat16, device=DEVICE)
     ids = torch.zeros(len(columns), 1, dtype=torch.int32, device=DEVICE)
     return layer, Batch(x, torch.ones_like(ids).float(), ids)
@@ -78,9 +82,9 @@ def test_every_fp4_code_in_every_place_of_a_group():
         assert torch.equal(actual.float(), expected[:tokens]), plan
 
 
-@pytest.mark.parametrize("scheme", MX_SCHEMES)
+@pytest.mark.parametrize("format", MX_FORMATS)
 @pytest.mark.parametrize("inner", [128, 96], ids=["scales in words", "scales in bytes"])
-def test_any_spread_of_scales_within_a_row(scheme, inner):
+def test_any_spread_of_scales_within_a_row(format, inner):
     """The smallest scales come out exactly, beside the largest."""
     groups = inner // 32
     codes = torch.randint(16, (32, inner), generator=seeded(), device=DEVICE)
@@ -91,7 +95,7 @@ def test_any_spread_of_scales_within_a_row(scheme, inner):
     # A vast scale on a group of zeros is no NaN.
     w2_scale[2], codes[2] = 254, 0
     columns = [33 * group for group in range(groups)]
-    layer, batch = reading_w2(codes, w2_scale, scheme, columns)
+    layer, batch = reading_w2(codes, w2_scale, format, columns)
     values = torch.tensor(E2M1, device=DEVICE).double()[codes[:, columns]]
     expected = (32 * values * powers_of_two(w2_scale)).T
     assert torch.equal(reference_moe(layer, batch).double(), expected)
@@ -103,7 +107,7 @@ def test_any_spread_of_scales_within_a_row(scheme, inner):
 
 
 def test_a_scale_byte_of_255_is_nan_even_under_the_clamp():
-    layer, batch = exact_case(Shape(2, 1, 128, 32), "mxfp4", 2, activation=CLAMP)
+    layer, batch = exact_case(MoeSpec(2, 1, 128, 32), "mxfp4", 2, activation=CLAMP)
     layer = dataclasses.replace(layer, w13_scale=layer.w13_scale.contiguous())
     layer.w13_scale[1, 5, 2] = 255
     batch.topk_ids.copy_(torch.tensor([[0], [1]]))
@@ -118,27 +122,31 @@ def test_random_layers_match_the_reference(seed):
     rng = random.Random(seed)
     experts = rng.randint(2, 7)
     hidden, inner = rng.choice([96, 256, 288]), rng.choice([32, 96, 128])
-    shape = Shape(experts, rng.randint(1, 2), hidden, inner, None, rng.choice([None, experts + 3]))
+    shape = MoeSpec(
+        experts, rng.randint(1, 2), hidden, inner, MXFP4, rng.choice([None, experts + 3])
+    )
     activation = rng.choice([CLAMP, Activation("gelu"), Activation("silu", 7.0, 1.702, 1.0)])
     dtype = rng.choice([torch.bfloat16, torch.float16])
-    layer, batch = exact_case(shape, MX_SCHEMES[seed % 2], 2, dtype, seed, activation=activation)
+    layer, batch = exact_case(shape, MX_FORMATS[seed % 2], 2, dtype, seed, activation=activation)
     batch.topk_ids[0, -1] = -1
     batch.topk_ids[1, 0] = (shape.global_experts or experts) - 1
     assert assert_every_plan_matches(layer, batch)[1].any()
 
 
-@pytest.mark.parametrize("scheme", MX_SCHEMES)
+@pytest.mark.parametrize("format", MX_FORMATS)
 @pytest.mark.parametrize(("hidden", "inner"), [(64, 288), (64, 576), (1280, 32)])
-def test_rows_that_end_inside_a_step(scheme, hidden, inner):
-    assert_every_plan_matches(*exact_case(Shape(2, 1, hidden, inner), scheme, 1, activation=CLAMP))
+def test_rows_that_end_inside_a_step(format, hidden, inner):
+    assert_every_plan_matches(
+        *exact_case(MoeSpec(2, 1, hidden, inner), format, 1, activation=CLAMP)
+    )
 
 
-@pytest.mark.parametrize("scheme", MX_SCHEMES)
-def test_the_call_beside_the_layer_written_out(scheme):
-    layer, batch = normal_case(Shape(4, 2, 256, 128), scheme, 6)
+@pytest.mark.parametrize("format", MX_FORMATS)
+def test_the_call_beside_the_layer_written_out(format):
+    layer, batch = normal_case(MoeSpec(4, 2, 256, 128), format, 6)
 
     def dequantized(weight, scale):
-        if scheme == "mxfp4":
+        if format == "mxfp4":
             codes = torch.stack([weight % 16, weight // 16], -1).flatten(1).long()
             weight = torch.tensor(E2M1, device=DEVICE)[codes]
         return weight.double() * powers_of_two(scale).repeat_interleave(32, 1)
@@ -168,14 +176,14 @@ def test_the_call_beside_the_layer_written_out(scheme):
 
 
 def test_the_stand_ins_for_the_block_scaled_plans():
-    layer, batch = exact_case(Shape(2, 2, 128, 32), "mxfp4", 2, activation=CLAMP)
+    layer, batch = exact_case(MoeSpec(2, 2, 128, 32), "mxfp4", 2, activation=CLAMP)
     expected = reference_moe(layer, batch)
-    for plan in {plan.plain() for plan in plans_of(layer, batch) if plan.block_scaled_mma}:
+    for plan in {plan.fallback() for plan in plans_of(layer, batch) if plan.block_scaled_mma}:
         assert_rows_match(run_poisoned(layer, batch, plan), expected, plan)
 
 
 def test_every_route_to_one_expert():
-    layer, batch = exact_case(Shape(8, 2, 32, 32), "mxfp4", 65, activation=CLAMP)
+    layer, batch = exact_case(MoeSpec(8, 2, 32, 32), "mxfp4", 65, activation=CLAMP)
     batch.topk_ids.fill_(5)
     expected = reference_moe(layer, batch)
     for plan in plans_of(layer, batch):
@@ -184,7 +192,7 @@ def test_every_route_to_one_expert():
 
 
 def test_scales_in_any_type_and_layout_give_equal_output():
-    layer, batch = exact_case(Shape(2, 1, 128, 128), "mxfp4", 1)
+    layer, batch = exact_case(MoeSpec(2, 1, 128, 128), "mxfp4", 1)
     expected = run_every_plan(layer, batch)
     unaligned = F.pad(layer.w2_scale, (1, 0), value=255)[..., 1:].view(torch.float8_e8m0fnu)
     transposed = layer.w13_scale.mT.contiguous().mT
@@ -194,7 +202,7 @@ def test_scales_in_any_type_and_layout_give_equal_output():
 
 
 def test_zeros_give_no_nan():
-    layer, batch = exact_case(Shape(2, 2, 128, 32), "mxfp4", 2)
+    layer, batch = exact_case(MoeSpec(2, 2, 128, 32), "mxfp4", 2)
     batch.x[0], batch.x[1, :32] = 0, 0
     assert assert_every_plan_matches(layer, batch).any(dim=1).tolist() == [False, True]
 
@@ -214,6 +222,6 @@ def test_zeros_give_no_nan():
     ],
 )
 def test_a_wrong_argument_is_named(spoil, message):
-    layer, batch = exact_case(Shape(2, 1, 128, 64), "mxfp4", 1)
+    layer, batch = exact_case(MoeSpec(2, 1, 128, 64), "mxfp4", 1)
     with pytest.raises((TypeError, ValueError), match=message):
         call(layer, batch, **spoil(arguments(layer, batch)))

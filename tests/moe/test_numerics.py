@@ -1,4 +1,4 @@
-"""Every plan against the reference, over schemes, shapes and activations."""
+"""Every plan against the reference, over formats, shapes and activations."""
 
 import dataclasses
 import random
@@ -7,14 +7,15 @@ import pytest
 import torch
 import torch.nn.functional as F
 
-from sm12x_plugin.core.layers import BLOCK_SIZES
-from sm12x_plugin.moe.args import ACTIVATIONS, Activation, Batch, MoeWeights, Shape
+from sm12x_plugin.core.formats import BLOCK_SIZES, FP8_BLOCKS
+from sm12x_plugin.core.layers import ACTIVATIONS, Activation, MoeSpec
+from sm12x_plugin.moe.args import Batch, MoeWeights
 from sm12x_plugin.moe.reference import reference_moe
-from sm12x_plugin.moe.synthetic import SCHEMES
 from sm12x_plugin.runtime.dtypes import FP8
 from tests.conftest import ON_GPU
 from tests.layers import (
     DEVICE,
+    FP8_FORMATS,
     HAS_DOT_SCALED,
     assert_every_plan_matches,
     assert_rows_match,
@@ -32,18 +33,18 @@ from tests.layers import (
 @pytest.mark.parametrize("seed", range(32))
 def test_random_layers_match_the_reference(seed):
     rng = random.Random(seed)
-    scheme, experts = SCHEMES[seed % len(SCHEMES)], rng.randint(1, 9)
-    shape = Shape(
+    format, experts = FP8_FORMATS[seed % len(FP8_FORMATS)], rng.randint(1, 9)
+    shape = MoeSpec(
         experts,
         top_k=rng.randint(1, min(experts, 5)),
         hidden=rng.choice([rng.randint(16, 300), 128, 256]),
         inner=rng.choice([rng.randint(16, 150), 64, 128]),
-        block=(rng.choice(BLOCK_SIZES), rng.choice(BLOCK_SIZES)),
+        format=FP8_BLOCKS[rng.choice(BLOCK_SIZES), rng.choice(BLOCK_SIZES)],
         global_experts=rng.choice([None, None, experts + 3]),
     )
     activation = rng.choice([*map(Activation, ACTIVATIONS), Activation("silu", 3.0, 1.702, 1.0)])
     dtype = rng.choice([torch.bfloat16, torch.float16])
-    layer, batch = exact_case(shape, scheme, rng.randint(2, 4), dtype, seed, activation=activation)
+    layer, batch = exact_case(shape, format, rng.randint(2, 4), dtype, seed, activation=activation)
     batch.topk_ids[0, rng.randrange(shape.top_k)] = -1
     batch.topk_ids[1, 0] = (shape.global_experts or experts) - 1
     batch = batch._replace(topk_ids=batch.topk_ids.to(rng.choice([torch.int32, torch.int64])))
@@ -53,16 +54,16 @@ def test_random_layers_match_the_reference(seed):
 
 @pytest.mark.parametrize(("side", "inner"), [(64, 192), (32, 96)])
 def test_w2_may_have_blocks_of_its_own(side, inner):
-    shape = Shape(3, 2, 256, inner, (side, 128), down_block=(128, side))
+    shape = MoeSpec(3, 2, 256, inner, FP8_BLOCKS[side, 128], down_block=(128, side))
     layer, batch = exact_case(shape, "block", 3)
     assert layer.w13_scale.shape == (3, 6, 2) and layer.w2_scale.shape == (3, 2, 3)
     assert assert_every_plan_matches(layer, batch).any()
 
 
 @pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16])
-@pytest.mark.parametrize("scheme", SCHEMES)
-def test_normal_values_match_the_reference(scheme, dtype):
-    layer, batch = normal_case(Shape(4, 2, 384, 128), scheme, 3, dtype)
+@pytest.mark.parametrize("format", FP8_FORMATS)
+def test_normal_values_match_the_reference(format, dtype):
+    layer, batch = normal_case(MoeSpec(4, 2, 384, 128), format, 3, dtype)
     expected = reference_moe(layer, batch)
     # A GPU sums in another order, which tips some FP8 values of h: SGLang's bound allows for it.
     bound = 0.02 if ON_GPU else 0.002
@@ -70,12 +71,12 @@ def test_normal_values_match_the_reference(scheme, dtype):
         assert mean_relative_error(actual, expected) < bound, name
 
 
-@pytest.mark.parametrize("scheme", SCHEMES)
-def test_the_reference_is_the_unquantized_layer_up_to_fp8_noise(scheme):
-    layer, (x, weights, ids) = normal_case(Shape(4, 2, 256, 128), scheme, 8)
+@pytest.mark.parametrize("format", FP8_FORMATS)
+def test_the_reference_is_the_unquantized_layer_up_to_fp8_noise(format):
+    layer, (x, weights, ids) = normal_case(MoeSpec(4, 2, 256, 128), format, 8)
 
     def dequantized(weight, scale):
-        if scheme == "block":
+        if format == "block":
             return weight.double() * torch.kron(scale, scale.new_ones(128, 128))
         return weight.double() * scale
 
@@ -94,29 +95,29 @@ def test_the_reference_is_the_unquantized_layer_up_to_fp8_noise(scheme):
     ("experts", "top_k"), [(1, 1), (129, 1), (160, 6), (288, 9), (512, 10), (20, 17)]
 )
 def test_odd_counts(experts, top_k):
-    layer, batch = exact_case(Shape(experts, top_k, 64, 16), "block", 2)
+    layer, batch = exact_case(MoeSpec(experts, top_k, 64, 16), "block", 2)
     batch.topk_ids[0, 0] = experts - 1
     expected = reference_moe(layer, batch)
     for plan in one_plan_of_each_path(layer, batch):
         assert_rows_match(run_poisoned(layer, batch, plan), expected, plan)
 
 
-@pytest.mark.parametrize("scheme", ["block", "channel"])
+@pytest.mark.parametrize("format", ["block", "channel"])
 @pytest.mark.parametrize(("hidden", "inner"), [(2304, 8), (24, 1100), (1, 1)])
-def test_rows_of_many_steps_or_less_than_one(scheme, hidden, inner):
-    assert_every_plan_matches(*exact_case(Shape(2, 1, hidden, inner), scheme, 1))
+def test_rows_of_many_steps_or_less_than_one(format, hidden, inner):
+    assert_every_plan_matches(*exact_case(MoeSpec(2, 1, hidden, inner), format, 1))
 
 
 @pytest.mark.parametrize("tokens", [1, 2, 17, 65, 300])
 def test_the_public_call_at_each_batch_size(tokens):
-    layer, batch = exact_case(Shape(4, 2, 128, 64), "channel", tokens)
+    layer, batch = exact_case(MoeSpec(4, 2, 128, 64), "channel", tokens)
     assert_rows_match(call(layer, batch), reference_moe(layer, batch))
 
 
 @pytest.mark.skipif(not HAS_DOT_SCALED, reason="this interpreter has no dot_scaled")
-@pytest.mark.parametrize("scheme", ["block", "channel"])
-def test_the_block_scaled_mma_matches_the_reference(scheme):
-    layer, batch = exact_case(Shape(4, 2, 256, 64), scheme, 2)
+@pytest.mark.parametrize("format", ["block", "channel"])
+def test_the_block_scaled_mma_matches_the_reference(format):
+    layer, batch = exact_case(MoeSpec(4, 2, 256, 64), format, 2)
     expected = reference_moe(layer, batch)
     for plan in plans_of(layer, batch):
         actual = run_poisoned(layer, batch, plan._replace(block_scaled_mma=True))
@@ -159,7 +160,7 @@ def test_activation_formula(activation, formula):
 
 
 def test_without_router_weights_every_route_counts_once():
-    layer, batch = exact_case(Shape(4, 2, 128, 32), "block", 2)
+    layer, batch = exact_case(MoeSpec(4, 2, 128, 32), "block", 2)
     expected = reference_moe(layer, batch._replace(topk_weights=torch.ones_like(batch[1])))
     for name, actual in run_every_plan(layer, batch._replace(topk_weights=None)).items():
         assert_rows_match(actual, expected, name)
@@ -169,7 +170,7 @@ def test_without_router_weights_every_route_counts_once():
 def test_shards_that_split_a_scale_block_sum_to_the_whole(inner, block):
     """As an engine does, refine the 128 x 128 scales, and pad a shard to whole finer blocks."""
     total = {320: 640, 192: 384, 160: 640, 80: 640}[inner]
-    whole, batch = exact_case(Shape(2, 1, 128, total), "block", 1)
+    whole, batch = exact_case(MoeSpec(2, 1, 128, total), "block", 1)
 
     def refined(scale):
         return scale.repeat_interleave(128 // block, 1).repeat_interleave(128 // block, 2)
@@ -178,7 +179,7 @@ def test_shards_that_split_a_scale_block_sum_to_the_whole(inner, block):
         whole,
         w13_scale=refined(whole.w13_scale),
         w2_scale=refined(whole.w2_scale),
-        block=(block, block),
+        format=FP8_BLOCKS[block, block],
     )
     columns = torch.arange(total, device=DEVICE)
     summed = torch.zeros_like(batch.x, dtype=torch.float32)

@@ -1,13 +1,13 @@
 import pytest
 
-from sm12x_plugin.core.layers import MAX_ROUTES
-from sm12x_plugin.moe.args import Shape
-from sm12x_plugin.moe.plan import plan_for, reachable_plans
+from sm12x_plugin.core.formats import FP8_BLOCKS, FP8_CHANNEL, FP8_TENSOR, MXFP4
+from sm12x_plugin.core.layers import MAX_ROUTES, MoeSpec
 from sm12x_plugin.runtime.device import describe
+from tests.support.plans import plan_for, reachable_plans
 
 RTX_PRO_6000 = describe((12, 0), 188, "3.8.0")
-DEEPSEEK = Shape(256, 8, 7168, 256, (128, 128))
-V4_FLASH = Shape(256, 6, 4096, 1024, (1, 32), packed=True)
+DEEPSEEK = MoeSpec(256, 8, 7168, 256, FP8_BLOCKS[128, 128])
+V4_FLASH = MoeSpec(256, 6, 4096, 1024, MXFP4)
 
 
 @pytest.mark.parametrize(
@@ -27,7 +27,12 @@ def test_paths_for_deepseek(tokens, name):
 
 @pytest.mark.parametrize(
     "shape",
-    [DEEPSEEK, Shape(1, 1, 1, 1), Shape(2, 64, 640, 80), Shape(32, 8, 2816, 704, None, 256)],
+    [
+        DEEPSEEK,
+        MoeSpec(1, 1, 1, 1, FP8_CHANNEL),
+        MoeSpec(2, 64, 640, 80, FP8_TENSOR),
+        MoeSpec(32, 8, 2816, 704, FP8_CHANNEL, 256),
+    ],
 )
 def test_reachable_plans_are_exactly_those_that_some_batch_gets(shape):
     sizes = [*range(1, 4000), MAX_ROUTES // shape.top_k]
@@ -45,12 +50,12 @@ def test_expert_parallel_ranks_count_routes_against_all_experts():
 
 def test_only_the_smallest_batches_thin_the_gate_up_tile_to_fill_the_card():
     assert [plan_for(DEEPSEEK, tokens, RTX_PRO_6000).gate_up.n for tokens in (1, 3)] == [8, 16]
-    assert plan_for(Shape(16, 1, 5120, 1024), 1, RTX_PRO_6000).gate_up.n == 8
+    assert plan_for(MoeSpec(16, 1, 5120, 1024, FP8_CHANNEL), 1, RTX_PRO_6000).gate_up.n == 8
 
 
 def test_mx_plans_and_what_stands_in_for_them():
     plans = reachable_plans(V4_FLASH, RTX_PRO_6000)
-    assert {str(plan): str(plan.plain()) for plan in plans} == {
+    assert {str(plan): str(plan.fallback()) for plan in plans} == {
         "decode/scaled-mma": "decode",
         **{f"prefill-{rows}/scaled-mma": "prefill-16" for rows in (16, 64, 128)},
     }
@@ -58,4 +63,4 @@ def test_mx_plans_and_what_stands_in_for_them():
 
 def test_few_experts_get_short_sweeps_to_fill_the_card():
     assert plan_for(DEEPSEEK, 8192, RTX_PRO_6000).down.sweep == 16
-    assert plan_for(Shape(8, 2, 4096, 1024), 8192, RTX_PRO_6000).down.sweep == 1
+    assert plan_for(MoeSpec(8, 2, 4096, 1024, FP8_CHANNEL), 8192, RTX_PRO_6000).down.sweep == 1

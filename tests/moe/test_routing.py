@@ -3,11 +3,12 @@
 import pytest
 import torch
 
-from sm12x_plugin.moe.args import Batch, Shape
+from sm12x_plugin.core.layers import MoeSpec
+from sm12x_plugin.moe.args import Batch
 from sm12x_plugin.moe.reference import reference_moe
-from sm12x_plugin.moe.synthetic import SCHEMES
 from tests.layers import (
     DEVICE,
+    FP8_FORMATS,
     assert_every_plan_matches,
     assert_rows_match,
     call,
@@ -17,7 +18,7 @@ from tests.layers import (
     sorted_plans_of,
 )
 
-SHAPE = Shape(4, 2, 128, 32)
+SHAPE = MoeSpec(4, 2, 128, 32)
 HALF_REMOTE = SHAPE._replace(global_experts=8)
 
 
@@ -25,9 +26,9 @@ def routed(batch, ids, dtype=torch.int32):
     return batch._replace(topk_ids=torch.tensor(ids, dtype=dtype, device=DEVICE))
 
 
-@pytest.mark.parametrize("scheme", [*SCHEMES, "mxfp4"])
-def test_garbage_in_padding_changes_nothing(scheme):
-    layer, batch = exact_case(SHAPE, scheme, 5)
+@pytest.mark.parametrize("format", [*FP8_FORMATS, "mxfp4"])
+def test_garbage_in_padding_changes_nothing(format):
+    layer, batch = exact_case(SHAPE, format, 5)
     ids = [[0, 1], [-1, -1], [2, -1], [-1, -1], [-1, -1]]
     batch = routed(batch, ids)
     clean, expected = run_every_plan(layer, batch), reference_moe(layer, batch)
@@ -41,17 +42,17 @@ def test_garbage_in_padding_changes_nothing(scheme):
     assert batch.topk_ids.tolist() == ids
 
 
-@pytest.mark.parametrize("scheme", SCHEMES)
-def test_a_batch_of_nothing_but_padding_is_zero(scheme):
-    layer, batch = exact_case(SHAPE, scheme, 2)
+@pytest.mark.parametrize("format", FP8_FORMATS)
+def test_a_batch_of_nothing_but_padding_is_zero(format):
+    layer, batch = exact_case(SHAPE, format, 2)
     batch.x.fill_(torch.nan)
     for name, out in run_every_plan(layer, routed(batch, [[-1, -1]] * 2)).items():
         assert not out.any(), name
 
 
-@pytest.mark.parametrize("scheme", ["block", "channel", "mxfp4"])
-def test_nan_in_a_live_token_shows_there_and_nowhere_else(scheme):
-    layer, batch = exact_case(SHAPE, scheme, 2)
+@pytest.mark.parametrize("format", ["block", "channel", "mxfp4"])
+def test_nan_in_a_live_token_shows_there_and_nowhere_else(format):
+    layer, batch = exact_case(SHAPE, format, 2)
     expected = reference_moe(layer, batch)
     batch.x[0, 5] = torch.nan
     for name, out in run_every_plan(layer, batch).items():
@@ -59,9 +60,9 @@ def test_nan_in_a_live_token_shows_there_and_nowhere_else(scheme):
         assert_rows_match(out[1:], expected[1:], name)
 
 
-@pytest.mark.parametrize("scheme", [*SCHEMES, "mxfp4"])
-def test_a_token_with_only_remote_experts_is_zero(scheme):
-    layer, batch = exact_case(HALF_REMOTE, scheme, 3)
+@pytest.mark.parametrize("format", [*FP8_FORMATS, "mxfp4"])
+def test_a_token_with_only_remote_experts_is_zero(format):
+    layer, batch = exact_case(HALF_REMOTE, format, 3)
     expected = assert_every_plan_matches(layer, routed(batch, [[0, 3], [1, 6], [7, 4]]))
     assert expected.any(dim=1).tolist() == [False, True, True]
 
@@ -101,7 +102,7 @@ def test_one_expert_twice_in_a_row():
 
 @pytest.mark.parametrize("tokens", [64, 129])
 def test_every_route_to_one_expert(tokens):
-    layer, batch = exact_case(Shape(16, 2, 64, 32), "channel", tokens)
+    layer, batch = exact_case(MoeSpec(16, 2, 64, 32), "channel", tokens)
     batch.topk_ids.fill_(11)
     expected = reference_moe(layer, batch)
     for plan in sorted_plans_of(layer, batch):
@@ -109,7 +110,7 @@ def test_every_route_to_one_expert(tokens):
 
 
 def test_the_routing_that_needs_the_most_tiles():
-    layer, batch = exact_case(Shape(4, 1, 64, 32), "block", 4 * 17)
+    layer, batch = exact_case(MoeSpec(4, 1, 64, 32), "block", 4 * 17)
     batch = routed(batch, [[token % 4] for token in range(4 * 17)])
     plan = sorted_plans_of(layer, batch)[0]
     assert plan.gate_up.m == 16
@@ -117,14 +118,14 @@ def test_the_routing_that_needs_the_most_tiles():
 
 
 def test_tiles_taken_in_bands():
-    layer, batch = exact_case(Shape(12, 2, 256, 64), "block", 20)
+    layer, batch = exact_case(MoeSpec(12, 2, 256, 64), "block", 20)
     plan = sorted_plans_of(layer, batch)[0]
     plan = plan._replace(gate_up=plan.gate_up._replace(band=8), down=plan.down._replace(band=3))
     assert_rows_match(run_poisoned(layer, batch, plan), reference_moe(layer, batch))
 
 
 def test_more_routes_than_one_pass_of_the_sort():
-    layer, (x, weights, ids) = exact_case(Shape(8, 8, 32, 16), "tensor", 300)
+    layer, (x, weights, ids) = exact_case(MoeSpec(8, 8, 32, 16), "tensor", 300)
     ids[:, 1:] = -1
     batch = Batch(x, weights, ids)
     assert_rows_match(call(layer, batch), reference_moe(layer, batch))

@@ -5,12 +5,14 @@ import dataclasses
 import pytest
 import torch
 
-from sm12x_plugin.moe.args import Batch, MoeWeights, Shape
+from sm12x_plugin.core.formats import FP8_BLOCKS, FP8_CHANNEL, FP8_STATIC, FP8_TENSOR
+from sm12x_plugin.core.layers import MoeSpec
+from sm12x_plugin.moe.args import Batch, MoeWeights
 from sm12x_plugin.moe.reference import reference_moe
-from sm12x_plugin.moe.synthetic import SCHEMES
 from sm12x_plugin.runtime.dtypes import FP8
 from tests.layers import (
     DEVICE,
+    FP8_FORMATS,
     assert_every_plan_matches,
     assert_rows_match,
     call,
@@ -19,12 +21,12 @@ from tests.layers import (
     seeded,
 )
 
-SHAPE = Shape(4, 2, 256, 32)
+SHAPE = MoeSpec(4, 2, 256, 32)
 
 
-@pytest.mark.parametrize("scheme", ["block", "channel", "tensor"])
-def test_equal_scales_of_every_type_give_equal_output(scheme):
-    layer, batch = exact_case(Shape(2, 2, 256, 32), scheme, 1)
+@pytest.mark.parametrize("format", ["block", "channel", "tensor"])
+def test_equal_scales_of_every_type_give_equal_output(format):
+    layer, batch = exact_case(MoeSpec(2, 2, 256, 32), format, 1)
     exponents = [
         torch.randint(120, 128, s.shape, generator=seeded(), device=DEVICE, dtype=torch.uint8)
         for s in (layer.w13_scale, layer.w2_scale)
@@ -47,7 +49,13 @@ def single_value_layer(w2_scale, block, dtype):
     w13 = torch.tensor([[[32.0], [14.0]]], device=DEVICE).to(FP8)
     one = torch.ones(1, 1, device=DEVICE)
     shape = (1, 1, 1) if block else (1,)
-    layer = MoeWeights(w13, one[None].to(FP8), one.view(shape), w2_scale.view(shape), block=block)
+    layer = MoeWeights(
+        w13,
+        one[None].to(FP8),
+        one.view(shape),
+        w2_scale.view(shape),
+        format=FP8_BLOCKS[block] if block else FP8_CHANNEL,
+    )
     return layer, Batch(one.to(dtype), one, torch.zeros(1, 1, dtype=torch.int32, device=DEVICE))
 
 
@@ -75,22 +83,22 @@ def test_channel_scales_with_or_without_the_last_axis():
 
 
 def test_transposed_block_scales():
-    layer, batch = exact_case(SHAPE._replace(inner=64, block=(32, 64)), "block", 2)
+    layer, batch = exact_case(SHAPE._replace(inner=64, format=FP8_BLOCKS[32, 64]), "block", 2)
     transposed = dataclasses.replace(layer, w13_scale=layer.w13_scale.mT.contiguous().mT)
     assert_every_plan_matches(transposed, batch)
 
 
 @pytest.mark.parametrize(
-    ("scheme", "changes"),
+    ("format", "changes"),
     [
-        ("tensor", {"per_token": True}),
-        ("channel", {"per_token": False}),
+        ("tensor", {"format": FP8_CHANNEL}),
+        ("channel", {"format": FP8_TENSOR}),
         ("static", {"a1_scale": None}),
-        ("static", {"a2_scale": None, "per_token": True}),
+        ("static", {"a2_scale": None, "format": FP8_STATIC._replace(activations="token")}),
     ],
 )
-def test_weight_and_activation_schemes_are_independent(scheme, changes):
-    assert_every_plan_matches(*exact_case(SHAPE, scheme, 2, **changes))
+def test_weight_and_activation_formats_are_independent(format, changes):
+    assert_every_plan_matches(*exact_case(SHAPE, format, 2, **changes))
 
 
 def test_a_static_scale_saturates():
@@ -99,11 +107,11 @@ def test_a_static_scale_saturates():
     assert_rows_match(call(layer, loud), reference_moe(layer, batch._replace(x=batch.x.sign() * 7)))
 
 
-@pytest.mark.parametrize("scheme", SCHEMES)
-def test_zeros_give_no_nan(scheme):
+@pytest.mark.parametrize("format", FP8_FORMATS)
+def test_zeros_give_no_nan(format):
     layer, batch = exact_case(
         SHAPE,
-        scheme,
+        format,
         3,
     )
     layer = dataclasses.replace(layer, w13=layer.w13.contiguous())

@@ -5,16 +5,18 @@ import dataclasses
 import pytest
 import torch
 
-from sm12x_plugin.moe import selfcheck
-from sm12x_plugin.moe.args import Activation, Shape
+from sm12x_plugin.core.formats import FP8_BLOCKS, MXFP4
+from sm12x_plugin.core.layers import Activation, MoeSpec
+from sm12x_plugin.moe import op as moe_op
 from sm12x_plugin.moe.op import execute
 from sm12x_plugin.moe.synthetic import meta_layer, normal_batch
 from sm12x_plugin.runtime.device import device_of
+from sm12x_plugin.verify import selfcheck
 from sm12x_plugin.verify.selfcheck import worst_row_error
 from tests.layers import DEVICE, plans_of, seeded, sorted_plans_of
 
-SHAPE = Shape(4, 2, 256, 32, (32, 128))
-LAYER = dataclasses.replace(meta_layer(SHAPE, "block"), activation=Activation(limit=10.0))
+SHAPE = MoeSpec(4, 2, 256, 32, FP8_BLOCKS[32, 128])
+LAYER = dataclasses.replace(meta_layer(SHAPE), activation=Activation(limit=10.0))
 BATCH = normal_batch(SHAPE, 1, torch.bfloat16, seeded())
 
 
@@ -36,7 +38,7 @@ def does_not_compile(*_):
 
 
 def test_sound_kernels_pass():
-    results, trusted = selfcheck.audit(LAYER, BATCH)
+    results, trusted = selfcheck.self_check(moe_op.MoeOp(LAYER, BATCH), DEVICE)
     assert trusted == {plan: plan for plan in plans_of(LAYER, BATCH)}
     assert len(results) == len(trusted)
 
@@ -58,19 +60,19 @@ def test_only_the_faulty_variant_is_distrusted(monkeypatch, faulty):
     def card(layer, batch, out, plan):
         return (faulty if plan.gate_up == bad.gate_up else execute)(layer, batch, out, plan)
 
-    monkeypatch.setattr(selfcheck, "execute", card)
-    assert list(selfcheck.audit(LAYER, BATCH).trusted) == [*decode, good]
+    monkeypatch.setattr(moe_op, "execute", card)
+    assert list(selfcheck.self_check(moe_op.MoeOp(LAYER, BATCH), DEVICE).passed) == [*decode, good]
 
 
 def test_the_plain_mma_stands_in_for_a_faulty_block_scaled_one(monkeypatch):
     device = dataclasses.replace(device_of(DEVICE), block_scaled_mma=True)
     monkeypatch.setattr(selfcheck, "device_of", lambda _: device)
     monkeypatch.setattr(
-        selfcheck,
+        moe_op,
         "execute",
         lambda *a: (does_not_compile if a[-1].block_scaled_mma else execute)(*a),
     )
-    results, trusted = selfcheck.audit(LAYER, BATCH)
+    results, trusted = selfcheck.self_check(moe_op.MoeOp(LAYER, BATCH), DEVICE)
     assert {str(plan): str(variant) for plan, variant in trusted.items()} == {
         f"{name}/scaled-mma": name for name in ("decode-early", "prefill-16", "prefill-64")
     }
@@ -88,12 +90,13 @@ def test_the_plain_mma_stands_in_for_a_faulty_block_scaled_one(monkeypatch):
     ids=["nibble order", "subnormal flushed", "scale order", "clamp dropped"],
 )
 def test_faults_of_mxfp4_are_caught(monkeypatch, faulty):
-    shape = Shape(2, 2, 256, 32)
-    layer = dataclasses.replace(meta_layer(shape, "mxfp4"), activation=LAYER.activation)
+    shape = MoeSpec(2, 2, 256, 32)
+    layer = dataclasses.replace(
+        meta_layer(shape._replace(format=MXFP4)), activation=LAYER.activation
+    )
     plan = sorted_plans_of(layer, BATCH)[0]
-    monkeypatch.setattr(selfcheck, "reachable_plans", lambda *_: [plan])
-    monkeypatch.setattr(selfcheck, "execute", faulty)
-    (result,) = selfcheck.audit(layer, BATCH).results
+    monkeypatch.setattr(moe_op, "execute", faulty)
+    (result,) = selfcheck.self_check(moe_op.MoeOp(layer, BATCH), DEVICE, [plan]).results
     assert result.failure is None and not result.passed
 
 

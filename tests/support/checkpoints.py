@@ -27,12 +27,12 @@ QUANTIZATION_CONFIGS = {
 }
 
 
-def write_config(folder, scheme, **changes):
+def write_config(folder, format, **changes):
     config = dict(
         model_type="deepseek_v3",
         architectures=["DeepseekV3ForCausalLM"],
         dtype="bfloat16",
-        quantization_config=QUANTIZATION_CONFIGS.get(scheme),
+        quantization_config=QUANTIZATION_CONFIGS.get(format),
         vocab_size=VOCABULARY,
         hidden_size=_HIDDEN,
         num_hidden_layers=_LAYERS,
@@ -67,8 +67,8 @@ def write_config(folder, scheme, **changes):
     return folder
 
 
-def write_checkpoint(folder, scheme, experts=None, mx_scale="weight_scale"):
-    """`scheme` is "block" or "channel".
+def write_checkpoint(folder, format, experts=None, mx_scale="weight_scale"):
+    """`format` is "block" or "channel".
 
     `experts` may be "mxfp4", stored as DeepSeek-V4's are, or "mxfp4 in fp8": the same values.
     """
@@ -96,10 +96,10 @@ def write_checkpoint(folder, scheme, experts=None, mx_scale="weight_scale"):
             if experts and ".experts." in name:
                 parts = mxfp4(size, generator, mx_scale if experts == "mxfp4" else None)
             else:
-                parts = _quantized(normal(*size), scheme)
+                parts = _quantized(normal(*size), format)
             tensors |= {f"{prefix}.{name}.{suffix}": part for suffix, part in parts.items()}
     tensors |= {name: tensor.bfloat16() for name, tensor in plain.items()}
-    config = QUANTIZATION_CONFIGS[scheme]
+    config = QUANTIZATION_CONFIGS[format]
     if experts == "mxfp4":  # vLLM's key, and SGLang's.
         config = config | {"store_dtype": "mxfp4", "routed_experts_quant_method": "mxfp4"}
     write_config(folder, None, quantization_config=config)
@@ -157,10 +157,10 @@ def mxfp4(size, generator, scale_name):
     return {"weight": packed, scale_name: (2.0 ** (least + spread)).to(torch.float8_e8m0fnu)}
 
 
-def _quantized(weight, scheme):
-    block = (128, 128) if scheme == "block" else (1, weight.shape[1])
+def _quantized(weight, format):
+    block = (128, 128) if format == "block" else (1, weight.shape[1])
     values, scale = fp8_blocks(weight, block)
-    return {"weight": values, "weight_scale_inv" if scheme == "block" else "weight_scale": scale}
+    return {"weight": values, "weight_scale_inv" if format == "block" else "weight_scale": scale}
 
 
 def fp8_blocks(weight, block, ue8m0=False):

@@ -2,7 +2,7 @@
 
 import torch
 
-from sm12x_plugin.core.layers import BLOCK_SIZES, MX_BLOCK
+from sm12x_plugin.core.formats import BLOCK_SIZES, FP8_BLOCKS, MXFP8
 from sm12x_plugin.linear import validate as linear
 from sm12x_plugin.linear.args import LinearArgs
 from sm12x_plugin.moe import validate as moe
@@ -26,7 +26,7 @@ def _rejection(validate, *args):
 def dense_rejection(module, block):
     weight, scale = module.weight.data, _parameter(module, "weight_scale_inv", "weight_scale")
     x = weight.new_empty(1, weight.shape[1], dtype=torch.bfloat16)
-    return _rejection(linear.validate, LinearArgs(x, weight, scale, block))
+    return _rejection(linear.validate, LinearArgs(x, weight, scale, FP8_BLOCKS[block]))
 
 
 def experts_rejection(module):
@@ -38,7 +38,8 @@ def experts_rejection(module):
     blocks = [_block_of(weight, scale) for weight, scale in zip(weights, scales, strict=True)]
     if scales[0].dim() == 2:  # The engine merges gate's and up's once they have loaded.
         scales[0] = scales[0][:, 0]
-    layer = MoeWeights(*weights, *scales, blocks[0], down_block=blocks[1])
+    format = moe.parse_format(weights[1], blocks[0], True, False)
+    layer = MoeWeights(*weights, *scales, format, down_block=blocks[1])
     x = weights[1].new_empty(1, weights[1].shape[1], dtype=torch.bfloat16)
     return _rejection(moe.validate, layer, Batch(x, None, x.new_empty(1, 1, dtype=torch.int32)))
 
@@ -48,7 +49,7 @@ def _block_of(weight, scale):
     if scale.dim() < 3 or scale.shape[1:] == (weight.shape[1], 1):
         return None
     if scale.shape[1] == weight.shape[1]:
-        return MX_BLOCK
+        return MXFP8.block
     return tuple(
         max((side for side in BLOCK_SIZES if -(-size // side) == count), default=1)
         for size, count in zip(weight.shape[1:], scale.shape[1:], strict=True)

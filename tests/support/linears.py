@@ -5,9 +5,9 @@ import torch
 import sm12x_plugin
 from sm12x_plugin.linear import synthetic
 from sm12x_plugin.linear.op import execute
-from sm12x_plugin.linear.plan import reachable_plans
 from sm12x_plugin.runtime.device import describe, device_of
 from tests.layers import DEVICE, seeded
+from tests.support.plans import reachable_plans
 
 
 def exact_call(shape, tokens, dtype=torch.bfloat16, seed=0, **pattern):
@@ -24,8 +24,8 @@ def normal_call(shape, tokens, dtype=torch.bfloat16, seed=0):
 def arguments(call):
     """The public call's keywords, in the plain form for one group."""
     named = call._asdict()
-    named["block_shape"] = named.pop("block")
-    if call.shape.groups == 1:
+    named["block_shape"] = named.pop("format").block
+    if call.spec.groups == 1:
         for name, tensor in named.items():
             if isinstance(tensor, torch.Tensor):
                 named[name] = tensor.squeeze(1 if name in ("x", "x_scale", "row_scale") else 0)
@@ -35,7 +35,7 @@ def arguments(call):
 def linear(call, **changes):
     """Through the public call, and back in the grouped form."""
     out = sm12x_plugin.fp8_linear(**arguments(call) | changes)
-    return out.unsqueeze(-2) if call.shape.groups == 1 else out
+    return out.unsqueeze(-2) if call.spec.groups == 1 else out
 
 
 def every_plan(shape):

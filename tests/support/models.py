@@ -4,65 +4,74 @@ from typing import NamedTuple
 
 import torch
 
-from sm12x_plugin.linear import args as linear
-from sm12x_plugin.moe.args import Activation, Shape
+from sm12x_plugin.core.formats import FORMATS, FP8_BLOCKS
+from sm12x_plugin.core.layers import Activation, LinearSpec, MoeSpec
 
 
 class Model(NamedTuple):
-    shape: Shape
-    scheme: str
+    shape: MoeSpec
+    format: str
     activation: Activation = Activation()
     dtype: torch.dtype = torch.bfloat16
-    scale_dtype: torch.dtype = torch.float32
+    scale_dtype: torch.dtype | None = None
+
+    @property
+    def spec(self):
+        format = self.shape.format if self.format == "block" else FORMATS[self.format]
+        return self.shape._replace(format=format, activation=self.activation)
 
 
-V3_TP8 = Shape(256, 8, 7168, 256)
-V4_TP4 = Shape(256, 6, 4096, 512)
+V3_TP8 = MoeSpec(256, 8, 7168, 256)
+V4_TP4 = MoeSpec(256, 6, 4096, 512)
 MODELS = {
     "deepseek-v3-tp8": Model(V3_TP8, "block"),
     "deepseek-v3-tp8-channel": Model(V3_TP8, "channel"),
     "deepseek-v3-tp8-tensor": Model(V3_TP8, "tensor"),
-    "deepseek-v3-ep8": Model(Shape(32, 8, 7168, 2048, global_experts=256), "block"),
-    "deepseek-v3-shared-expert": Model(Shape(257, 9, 7168, 256), "block"),
+    "deepseek-v3-ep8": Model(MoeSpec(32, 8, 7168, 2048, global_experts=256), "block"),
+    "deepseek-v3-shared-expert": Model(MoeSpec(257, 9, 7168, 256), "block"),
     "deepseek-v4-flash-tp4": Model(
         V4_TP4, "block", Activation(limit=10.0), scale_dtype=torch.uint8
     ),
-    "minimax-m2.5-tp4": Model(Shape(256, 8, 3072, 384), "block"),
+    "minimax-m2.5-tp4": Model(MoeSpec(256, 8, 3072, 384), "block"),
     "minimax-m3-tp4": Model(
-        Shape(128, 4, 6144, 768), "channel", Activation("silu", 7.0, 1.702, 1.0)
+        MoeSpec(128, 4, 6144, 768), "channel", Activation("silu", 7.0, 1.702, 1.0)
     ),
-    "qwen3.5-35b": Model(Shape(256, 8, 2048, 512), "block"),
-    "gemma-4-26b": Model(Shape(128, 8, 2816, 704), "channel", Activation("gelu_tanh")),
-    "deepseek-v3-ep8-channel": Model(Shape(32, 8, 7168, 2048, global_experts=256), "channel"),
-    "few-wide-experts": Model(Shape(8, 2, 4096, 14336), "static", dtype=torch.float16),
-    "blocks-of-64": Model(Shape(160, 8, 5120, 192, (64, 64)), "block"),
-    "blocks-of-32": Model(Shape(512, 10, 2048, 160, (32, 32)), "block"),
+    "qwen3.5-35b": Model(MoeSpec(256, 8, 2048, 512), "block"),
+    "gemma-4-26b": Model(MoeSpec(128, 8, 2816, 704), "channel", Activation("gelu_tanh")),
+    "deepseek-v3-ep8-channel": Model(MoeSpec(32, 8, 7168, 2048, global_experts=256), "channel"),
+    "few-wide-experts": Model(MoeSpec(8, 2, 4096, 14336), "static", dtype=torch.float16),
+    "blocks-of-64": Model(MoeSpec(160, 8, 5120, 192, FP8_BLOCKS[64, 64]), "block"),
+    "blocks-of-32": Model(MoeSpec(512, 10, 2048, 160, FP8_BLOCKS[32, 32]), "block"),
     # SGLang refines each matrix's blocks only along the side that a rank's share splits.
-    "minimax-m2.5-tp8": Model(Shape(256, 8, 3072, 192, (64, 128), down_block=(128, 64)), "block"),
-    "refined-to-32": Model(Shape(128, 8, 4096, 96, (32, 128), down_block=(128, 32)), "block"),
-    "ragged-blocks": Model(Shape(32, 1, 2880, 80), "block", Activation("gelu")),
+    "minimax-m2.5-tp8": Model(
+        MoeSpec(256, 8, 3072, 192, FP8_BLOCKS[64, 128], down_block=(128, 64)), "block"
+    ),
+    "refined-to-32": Model(
+        MoeSpec(128, 8, 4096, 96, FP8_BLOCKS[32, 128], down_block=(128, 32)), "block"
+    ),
+    "ragged-blocks": Model(MoeSpec(32, 1, 2880, 80), "block", Activation("gelu")),
     "deepseek-v4-flash-tp4-mxfp4": Model(V4_TP4, "mxfp4", Activation(limit=10.0)),
     "deepseek-v4-flash-tp2-mxfp4": Model(
         V4_TP4._replace(inner=1024), "mxfp4", Activation(limit=10.0)
     ),
     "deepseek-v4.1-flash-tp8-mxfp4": Model(
-        Shape(384, 6, 5120, 288), "mxfp4", Activation(limit=10.0)
+        MoeSpec(384, 6, 5120, 288), "mxfp4", Activation(limit=10.0)
     ),
     "deepseek-v4-flash-ep2-mxfp8": Model(
-        Shape(128, 6, 4096, 2048, global_experts=256), "mxfp8", Activation(limit=10.0)
+        MoeSpec(128, 6, 4096, 2048, global_experts=256), "mxfp8", Activation(limit=10.0)
     ),
 }
 HEADLINE = ["deepseek-v3-tp8", "deepseek-v4-flash-tp4", "minimax-m2.5-tp4", "qwen3.5-35b"]
 
 # Dense layers. The first five are DeepSeek-V3's at TP 8.
 LINEARS = {
-    "qkv-a": linear.Shape(2112, 7168),
-    "q-b": linear.Shape(3072, 1536),
-    "o": linear.Shape(7168, 2048),
-    "shared-gate-up": linear.Shape(512, 7168),
-    "shared-down": linear.Shape(7168, 256),
-    "v4-wo-a-tp2": linear.Shape(1024, 4096, groups=4),
-    "blocks-of-64": linear.Shape(2048, 4096, (64, 64)),
-    "blocks-of-32": linear.Shape(1280, 5120, (32, 32)),
-    "ragged": linear.Shape(1000, 3884),
+    "qkv-a": LinearSpec(2112, 7168),
+    "q-b": LinearSpec(3072, 1536),
+    "o": LinearSpec(7168, 2048),
+    "shared-gate-up": LinearSpec(512, 7168),
+    "shared-down": LinearSpec(7168, 256),
+    "v4-wo-a-tp2": LinearSpec(1024, 4096, groups=4),
+    "blocks-of-64": LinearSpec(2048, 4096, FP8_BLOCKS[64, 64]),
+    "blocks-of-32": LinearSpec(1280, 5120, FP8_BLOCKS[32, 32]),
+    "ragged": LinearSpec(1000, 3884),
 }

@@ -35,12 +35,12 @@ def runner_for(layer, top_k, quant=(), **config):
         w13_weight=layer.w13.contiguous(),
         w2_weight=layer.w2.contiguous(),
         use_fp8_w8a8=True,
-        per_channel_quant=layer.block is None and layer.per_token,
+        per_channel_quant=layer.format.activations == "token",
         w13_scale=layer.w13_scale,
         w2_scale=layer.w2_scale,
         a13_scale=layer.a1_scale,
         a2_scale=layer.a2_scale,
-        block_shape=layer.block and list(layer.block),
+        block_shape=layer.format.block and list(layer.format.block),
     )
     quant_info = TritonMoeQuantInfo(**weights | dict(quant))
 

@@ -1,5 +1,7 @@
 """Tuning files for the card that the tests run on."""
 
+import statistics
+
 import triton
 
 from sm12x_plugin.core import tuning
@@ -12,5 +14,14 @@ def path_here():
     return tuning.path_for(here.capability, here.sm_count, triton.__version__)
 
 
-def record_faster(rival, layer, kernel="Theirs"):
-    tuning.save(path_here(), {}, {rival.key(layer): tuning.FasterPeer(kernel, 1.25)})
+def timing_of(layer, baseline, ratios=(1.25, 1.25), tokens=(1, 1024)):
+    """`ratios` are our times over the engine's, which takes 50 microseconds."""
+    whose = layer.key, layer.format.name, baseline.engine, baseline.backend, baseline.release
+    times = [50 * ratio for ratio in ratios], [50] * len(ratios)
+    speedup = round(statistics.geometric_mean(ratios), 3)
+    return tuning.Timing(*whose, "Theirs", baseline.name, speedup, list(tokens), *times)
+
+
+def record(layer, baseline, *args, path=None):
+    timing = timing_of(layer, baseline, *args)
+    tuning.save_timing(path or path_here(), layer, baseline.engine, baseline.backend, timing)

@@ -48,19 +48,19 @@ def moe_config(experts=256, top_k=8, hidden=7168, inner=2048, parallel=(), **cha
     return moe.FusedMoEConfig(**fields | changes)
 
 
-def chosen(scheme="block", **changes):
-    """The name of the experts class that vLLM picks. `scheme` may be a pair of keys."""
+def chosen(format="block", **changes):
+    """The name of the experts class that vLLM picks. `format` may be a pair of keys."""
     with some_config():
-        pair = KEYS.get(scheme, scheme)
+        pair = KEYS.get(format, format)
         return oracle.select_fp8_moe_backend(moe_config(**changes), *pair)[1].__name__
 
 
 def modular_kernel(layer, top_k, dtype=torch.bfloat16, activation=MoEActivation.SILU, **changes):
     """A layer as vLLM would serve it: its experts object, and a function that runs a batch."""
-    shape = layer.shape(top_k)
+    shape = layer.spec(top_k)
     experts = shape.global_experts or shape.experts
-    channel = layer.block is None and layer.w2_scale.dim() > 1
-    scheme = "block" if layer.block else "channel" if channel else "tensor"
+    channel = layer.format.block is None and layer.w2_scale.dim() > 1
+    format = "block" if layer.format.block else "channel" if channel else "tensor"
     with some_config():
         config = moe_config(
             experts,
@@ -71,14 +71,14 @@ def modular_kernel(layer, top_k, dtype=torch.bfloat16, activation=MoEActivation.
             activation=activation,
             **changes,
         )
-        backend, experts_class = oracle.select_fp8_moe_backend(config, *KEYS[scheme])
+        backend, experts_class = oracle.select_fp8_moe_backend(config, *KEYS[format])
         quant_config = oracle.make_fp8_moe_quant_config(
             backend,
             layer.w13_scale,
             layer.w2_scale,
             layer.a1_scale,
             layer.a2_scale,
-            block_shape=list(layer.block) if layer.block else None,
+            block_shape=list(layer.format.block) if layer.format.block else None,
             per_act_token_quant=channel,
             per_out_ch_quant=channel,
         )

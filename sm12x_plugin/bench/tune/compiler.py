@@ -9,10 +9,10 @@ from typing import Any
 import triton
 from triton.backends.compiler import GPUTarget
 
-from sm12x_plugin.bench.ops import case_of
+from sm12x_plugin.bench.ops import op_for
 from sm12x_plugin.bench.worker import Failure, Worker
 from sm12x_plugin.core.capability import Capability
-from sm12x_plugin.policy.layers import ModelLayer
+from sm12x_plugin.core.layers import LayerSpec
 from sm12x_plugin.runtime.device import Device
 
 # Each holds torch, in about half a gigabyte.
@@ -36,10 +36,10 @@ class AbsentCard:
         return 0
 
 
-def build(layer: ModelLayer, plan: Any, device: Device) -> int:
+def build(layer: LayerSpec, plan: Any, device: Device) -> int:
     """The most shared memory that one of the plan's kernels takes."""
     triton.runtime.driver.set_active(AbsentCard(device.capability))
-    launches = case_of(layer).launches(plan, device)
+    launches = op_for(layer).launches(plan, device)
     return max(launch.compile().metadata.shared for launch in launches)
 
 
@@ -55,7 +55,7 @@ class Compiler:
         for worker in self._workers:
             self._idle.put(worker)
 
-    def build_all(self, plans: Sequence[tuple[ModelLayer, Any]]) -> Iterator[int | Failure]:
+    def build_all(self, plans: Sequence[tuple[LayerSpec, Any]]) -> Iterator[int | Failure]:
         return self._threads.map(self._build, plans)
 
     def close(self) -> None:
@@ -65,7 +65,7 @@ class Compiler:
             for worker in self._workers:
                 worker.close()
 
-    def _build(self, which: tuple[ModelLayer, Any]) -> int | Failure:
+    def _build(self, which: tuple[LayerSpec, Any]) -> int | Failure:
         worker = self._idle.get()
         try:
             return worker.call(build, *which, self._device, seconds=_SECONDS_A_PLAN)

@@ -2,23 +2,30 @@
 
 import collections
 import contextlib
+import functools
 import hashlib
+import operator
+import statistics
 import time
 from collections.abc import Sequence
+from types import ModuleType
 
 from sm12x_plugin import __version__
 from sm12x_plugin.bench import jobs
 from sm12x_plugin.bench.gpu_runner import GpuRunner
-from sm12x_plugin.bench.ops import case_of
-from sm12x_plugin.bench.tune import baselines
 from sm12x_plugin.bench.tune.compiler import Compiler
 from sm12x_plugin.bench.tune.search import SIZES, Contest, search
 from sm12x_plugin.bench.tune.trials import TOO_LARGE, Journal, Trials
 from sm12x_plugin.bench.worker import Failure
 from sm12x_plugin.bench.workload import Workload, title
 from sm12x_plugin.core import tuning
-from sm12x_plugin.policy.layers import ModelLayer
+from sm12x_plugin.core.layers import LayerSpec
+from sm12x_plugin.core.settings import Options
+from sm12x_plugin.policy.select import HANDOVER, select
+from sm12x_plugin.runtime.device import Device
 from sm12x_plugin.runtime.schedules import knobs_of
+
+_SECONDS_A_BASELINE = 120
 
 
 def tune(workload: Workload, runner: GpuRunner) -> bool:
@@ -39,27 +46,55 @@ def tune(workload: Workload, runner: GpuRunner) -> bool:
         contests = search(layers, runner.untuned, trials.measure)
     _print_skipped(trials)
     by_layer = {layer: [c for c in contests if c.layer == layer] for layer in layers}
-    plans = {case_of(layer).shape.name: _steps(found) for layer, found in by_layer.items()}
-    tuning.save(path, plans, {})
+    plans = {layer.key: _steps(found) for layer, found in by_layer.items()}
+    tuning.save_plans(path, plans)
 
     device = runner.device(tuning.Tuning(path, plans))
     print(f"\nSpeed against the untuned plan at {', '.join(map(str, SIZES))} tokens:")
     for layer, found in by_layer.items():
-        print(f"\n{layer.role}: {case_of(layer).name}\n  {_gains(found)}", flush=True)
+        print(f"\n{workload.layers[layer]}: {layer.key}\n  {_gains(found)}", flush=True)
         for engine in workload.engines:
-            for finding in baselines.compare(runner, device, layer, engine):
-                tuning.save(path, {}, {finding.key: finding.faster})
-                print(f"  {finding.message}", flush=True)
+            for backend in engine.displaced(layer):
+                if _compare(runner, device, layer, engine, backend):
+                    break
     journal.discard()
     print(f"\nDone in {time.monotonic() - started:.0f} s. A server's next start reads {path}")
-    return layers == workload.layers and all(contest.gain for contest in contests)
+    return layers == list(workload.layers) and all(contest.gain for contest in contests)
 
 
-def _fits(layer: ModelLayer, runner: GpuRunner) -> bool:
+def _compare(
+    runner: GpuRunner, device: Device, layer: LayerSpec, engine: ModuleType, backend: str
+) -> bool:
+    """Stores both kernels' times, or withdraws earlier ones. Returns whether the engine's ran."""
+    sizes = sorted({*SIZES, HANDOVER})
+    points = [(size, "uniform") for size in sizes]
+    save = functools.partial(tuning.save_timing, runner.tuning_path, layer, engine.PACKAGE, backend)
+    theirs = runner.time_baseline(layer, engine, backend, points, _SECONDS_A_BASELINE)
+    if isinstance(theirs, Failure):
+        print(f"  {engine.NAME}'s {backend} was not timed: {theirs.reason}", flush=True)
+        save()
+        return False
+    ours = runner.worker.call(jobs.time_ours, layer, device, points)
+    if isinstance(ours, Failure):
+        print(f"  the plugin's kernels were not timed: {ours.reason}", flush=True)
+        save()
+        return True
+    baseline = engine.describe(layer, backend, theirs.kernel)
+    times = ours.microseconds, theirs.microseconds
+    speedup = round(statistics.geometric_mean(map(operator.truediv, *times)), 3)
+    whose = layer.key, layer.format.name, engine.PACKAGE, backend, baseline.release
+    save(timing := tuning.Timing(*whose, theirs.kernel, baseline.name, speedup, sizes, *times))
+    choice = select(layer, runner.card, Options(force=True), baseline, [timing])
+    outcome = f"runs this layer{choice.when}" if choice.takes else "leaves it this layer"
+    print(f"  {engine.NAME}'s {theirs.kernel} is {speedup:.2f}x as fast; the plugin {outcome}")
+    return True
+
+
+def _fits(layer: LayerSpec, runner: GpuRunner) -> bool:
     """Otherwise each of the layer's trials would fail in turn."""
     result = runner.worker.call(jobs.work, layer, [(SIZES[-1], "uniform")])
     if isinstance(result, Failure):
-        print(f"Not tuned: {case_of(layer).name}: {result.reason}")
+        print(f"Not tuned: {layer.key}: {result.reason}")
     return not isinstance(result, Failure)
 
 

@@ -9,21 +9,19 @@ from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, replace
 from typing import Any, NamedTuple
 
-from sm12x_plugin.bench.ops import case_of
-from sm12x_plugin.core.tuning import Knobs
-from sm12x_plugin.policy.layers import ModelLayer
+from sm12x_plugin.bench.ops import op_for
+from sm12x_plugin.core.layers import LayerSpec
+from sm12x_plugin.core.tuning import LEAST_GAIN, Knobs
 from sm12x_plugin.runtime.device import Device
-from sm12x_plugin.runtime.schedules import from_knobs, knobs_of
+from sm12x_plugin.runtime.schedules import from_knobs, knobs_of, plan_at
 
 SIZES = (1, 4, 16, 64, 256, 1024, 4096)
-# A smaller gain may be noise.
-LEAST_GAIN = 1.03
 
 _DOUBLED = ("m", "n", "k", "warps", "groups", "sweep", "lanes", "parts")
 
 
 class Trial(NamedTuple):
-    layer: ModelLayer
+    layer: LayerSpec
     tokens: int
     plan: Any
     # To time the same thing again.
@@ -38,7 +36,7 @@ Measure = Callable[[str, Sequence[Trial]], dict[Trial, float]]
 class Contest:
     """For one layer's batches of about one size."""
 
-    layer: ModelLayer
+    layer: LayerSpec
     tokens: int
     fewest_tokens: int
     most_tokens: int
@@ -51,7 +49,7 @@ class Contest:
         return Trial(self.layer, self.tokens, plan, repeat)
 
 
-def search(layers: Sequence[ModelLayer], device: Device, measure: Measure) -> list[Contest]:
+def search(layers: Sequence[LayerSpec], device: Device, measure: Measure) -> list[Contest]:
     """`device` is untuned."""
     contests = [contest for layer in layers for contest in _contests(layer, device)]
     times: dict[Trial, float] = {}
@@ -71,10 +69,9 @@ def search(layers: Sequence[ModelLayer], device: Device, measure: Measure) -> li
     return contests
 
 
-def _contests(layer: ModelLayer, device: Device) -> Iterator[Contest]:
+def _contests(layer: LayerSpec, device: Device) -> Iterator[Contest]:
     """A size speaks for batches from half to twice as large that get the same plan untuned."""
-    case = case_of(layer)
-    schedule = case.planner.schedule(case.shape, device)
+    schedule = op_for(layer).schedule(device)
     for size in SIZES:
         below = max((most for most, _ in schedule if most < size), default=0)
         most, planned = next(step for step in schedule if step[0] >= size)
@@ -83,19 +80,18 @@ def _contests(layer: ModelLayer, device: Device) -> Iterator[Contest]:
 
 
 def _sound(plans: Sequence[Any], contest: Contest, device: Device) -> list[Any]:
-    shape = case_of(contest.layer).shape
     return [
         plan
         for plan in dict.fromkeys(plans)
-        if plan == contest.planned or plan.is_sound(shape, device, contest.most_tokens)
+        if plan == contest.planned or plan.is_sound(contest.layer, device, contest.most_tokens)
     ]
 
 
 def _starts(contest: Contest, device: Device) -> list[Any]:
     """The plans for this size and for those on either side, on each MMA that the card has."""
-    case, size = case_of(contest.layer), contest.tokens
+    op, size = op_for(contest.layer), contest.tokens
     return [
-        case.planner.plan_for(case.shape, tokens, variant)
+        plan_at(op.schedule(variant), tokens)
         for variant in (device, replace(device, block_scaled_mma=False))
         for tokens in (size, max(1, size // 4), 4 * size)
     ]

@@ -12,11 +12,10 @@ from tqdm import tqdm
 
 from sm12x_plugin.bench import jobs
 from sm12x_plugin.bench.gpu_runner import GpuRunner
-from sm12x_plugin.bench.ops import case_of
 from sm12x_plugin.bench.tune.compiler import Compiler
 from sm12x_plugin.bench.tune.search import Trial
 from sm12x_plugin.bench.worker import Failure
-from sm12x_plugin.policy.layers import ModelLayer
+from sm12x_plugin.core.layers import LayerSpec
 from sm12x_plugin.runtime.schedules import knobs_of
 
 # Microseconds, or why there are none.
@@ -48,7 +47,7 @@ class Journal:
 TOO_LARGE = "it needs more shared memory than the card has"
 _SECONDS_A_CALL = 60
 
-Candidate = tuple[ModelLayer, Any]
+Candidate = tuple[LayerSpec, Any]
 
 
 class Trials:
@@ -74,7 +73,7 @@ class Trials:
     def _build(self, title: str, candidates: list[Candidate]) -> None:
         limit = self._runner.card.shared_bytes
         for layer, plan in candidates:
-            if plan.stage_bytes(case_of(layer).shape) > limit:
+            if plan.stage_bytes(layer) > limit:
                 self.skipped[layer, plan] = TOO_LARGE
         new = [c for c in candidates if c not in self._built and c not in self.skipped]
         built = zip(new, self._compiler.build_all(new), strict=True)

@@ -22,7 +22,7 @@ _NOT_ON_SM12X = ("trtllm", "prims_ts", "flashmla", "fa3")
 _MOST_HEADS = 128
 
 
-def geometry_problem(model: Model, ranks: int) -> str | None:
+def why_unsupported(model: Model, ranks: int) -> str | None:
     """Why FlashInfer's sparse kernel for sm_12x does not take the model's attention."""
     config = model.config
     latent, rotary = config.count("kv_lora_rank"), config.count("qk_rope_head_dim") or 0
@@ -59,9 +59,9 @@ def _check_backends(view: ServerArgsView) -> None:
     if not (wrong and is_used and is_sm12x(view.capability)):
         return
     refusal = f"the sparse attention backend {chosen[wrong[0]]} cannot run on sm_12x"
-    if problem := geometry_problem(view.model, view.attention_ranks):
+    if reason := why_unsupported(view.model, view.attention_ranks):
         raise ValueError(
-            f"sm12x: {refusal}. Nor can {BACKEND} serve this model: {problem}. "
+            f"sm12x: {refusal}. Nor can {BACKEND} serve this model: {reason}. "
             "Try --dsa-prefill-backend tilelang --dsa-decode-backend tilelang, or vLLM."
         )
     if remedy := _flag_remedy(view):

@@ -9,63 +9,63 @@ from typing import Any
 
 import torch
 
-from sm12x_plugin.checkpoint.quantization import MX_FORMATS, Format
+from sm12x_plugin.core.layers import LayerSpec, LinearSpec, MoeSpec
 from sm12x_plugin.engines.sglang import compat
-from sm12x_plugin.engines.synthetic_checkpoint import EXPERTS_PREFIX, expert_tensors
+from sm12x_plugin.engines.synthetic_checkpoint import EXPERTS_PREFIX, expert_tensors, write_config
 from sm12x_plugin.linear.args import LinearArgs
 from sm12x_plugin.moe.args import Batch, MoeWeights
 from sm12x_plugin.policy.gates import cutlass_takes
-from sm12x_plugin.policy.layers import ModelLayer, MoeLayer
+from sm12x_plugin.policy.select import Baseline
 
-NAME, PACKAGE = "SGLang", "sglang"
+NAME, PACKAGE = compat.ENGINE.title, compat.ENGINE.package
+_FLAGS = {"moe": "--moe-runner-backend", "linear": "--fp8-gemm-backend"}
+_until_exit = contextlib.ExitStack()
+
+# A kernel's name, and a function of a batch.
+Loaded = tuple[str, Callable[[Any], Any]]
 
 
-def backends(layer: ModelLayer) -> tuple[str, ...]:
-    """Values of --moe-runner-backend, or of --fp8-gemm-backend."""
-    flashinfer = "flashinfer_mxfp4" if layer.scheme.format is Format.MXFP4 else "flashinfer_cutlass"
+def backends(layer: LayerSpec) -> tuple[str, ...]:
+    """Values of the op's flag."""
+    flashinfer = "flashinfer_mxfp4" if layer.format.name == "mxfp4" else "flashinfer_cutlass"
     both = "auto", "triton", "deep_gemm", "cutlass", flashinfer
-    return (*both, "marlin") if isinstance(layer, MoeLayer) else both
+    return {"moe": (*both, "marlin"), "linear": both}[layer.op]
 
 
-def displaced(layer: ModelLayer) -> tuple[str, ...]:
+def displaced(layer: LayerSpec) -> tuple[str, ...]:
     """The first of these that runs would get the layer if the plugin left it."""
-    if isinstance(layer, MoeLayer):
-        # On sm_12x, MX experts are the plugin's only where SGLang has no kernel, or on request.
-        return () if layer.scheme.format in MX_FORMATS else ("triton",)
-    takes = cutlass_takes(layer.n, layer.k, layer.scheme.block or ())
-    return ("cutlass", "triton") if takes else ("triton",)
+    if not layer.format.has_fallback:
+        return ("flashinfer_mxfp4",) if layer.format.name == "mxfp4" else ()
+    has_cutlass = isinstance(layer, LinearSpec) and cutlass_takes(layer)
+    return ("cutlass", "triton") if has_cutlass else ("triton",)
 
 
-def load(
-    layer: ModelLayer, copies: Sequence[Any], backend: str
-) -> tuple[str, list[Callable[[Any], Any]]]:
-    """The kernel that SGLang ends on, and a function of a batch for each copy of the weights."""
-    from sm12x_plugin.engines import synthetic_checkpoint
+def describe(layer: LayerSpec, backend: str, kernel: str) -> Baseline:
+    return compat.ENGINE.baseline(backend, backend, same_weights=layer.format.has_fallback)
 
-    flag = "--moe-runner-backend" if isinstance(layer, MoeLayer) else "--fp8-gemm-backend"
+
+def load(layer: LayerSpec, copies: Sequence[Any], backend: str) -> list[Loaded]:
+    """For each copy of the weights."""
     with tempfile.TemporaryDirectory() as root:
-        folder = synthetic_checkpoint.write_config(Path(root), layer.scheme)
-        become_scheduler(folder, flag, backend)
+        folder = write_config(Path(root), layer.format)
+        become_scheduler(folder, _FLAGS[layer.op], backend)
         quantization = quantization_of(folder)
-    if isinstance(layer, MoeLayer):
-        modules = [
-            load_experts(quantization, weights, layer.top_k, inplace=False) for weights in copies
-        ]
-        runs = [functools.partial(forward, module) for module in modules]
-        return _experts_kernel(modules[0]), list(runs)
-    modules = [load_linear(quantization, weights) for weights in copies]
-    function = modules[0].quant_method.w8a8_block_fp8_linear
-    runs = [functools.partial(lambda module, x: module(x[:, 0])[0], module) for module in modules]
-    return getattr(function, "func", function).__name__, list(runs)
+    loader: Any = {"moe": _experts, "linear": _linear}[layer.op]
+    return [loader(quantization, layer, weights) for weights in copies]
 
 
-def _experts_kernel(module: Any) -> str:
+def _experts(quantization: Any, layer: MoeSpec, weights: MoeWeights) -> Loaded:
+    module = load_experts(quantization, weights, layer.top_k, inplace=False)
     method = getattr(module, "scheme", None) or module.quant_method
     runner = getattr(getattr(method, "runner", None), "runner_backend", None)
-    return f"{type(method).__name__} on {runner.value}" if runner else type(method).__name__
+    name = f"{type(method).__name__} on {runner.value}" if runner else type(method).__name__
+    return name, functools.partial(forward, module)
 
 
-_until_exit = contextlib.ExitStack()
+def _linear(quantization: Any, layer: LinearSpec, weights: LinearArgs) -> Loaded:
+    module = load_linear(quantization, weights)
+    function = module.quant_method.w8a8_block_fp8_linear
+    return getattr(function, "func", function).__name__, lambda x: module(x[:, 0])[0]
 
 
 def resolve(folder: Path, *flags: str) -> Any:
@@ -104,7 +104,7 @@ def as_rank(rank: int = 0, ranks: int = 1) -> Any:
 def load_experts(
     quantization: Any, whole: MoeWeights, top_k: int, rank: int = 0, ranks: int = 1, **options: Any
 ) -> Any:
-    count, _, hidden, inner, *_ = whole.shape(top_k)
+    count, _, hidden, inner, *_ = whole.spec(top_k)
     with as_rank(rank, ranks):
         with whole.w2.device:
             module = compat.FusedMoE(
@@ -138,8 +138,8 @@ def forward(module: Any, batch: Batch) -> torch.Tensor:
 def load_linear(quantization: Any, call: LinearArgs) -> Any:
     with call.weight.device:
         module = compat.ReplicatedLinear(
-            call.shape.k,
-            call.shape.n,
+            call.spec.k,
+            call.spec.n,
             bias=False,
             params_dtype=torch.bfloat16,
             quant_config=quantization,

@@ -2,15 +2,19 @@
 
 import torch
 
-from sm12x_plugin.core.capability import Capability
+from sm12x_plugin.core.layers import LayerSpec
+from sm12x_plugin.core.settings import Options
+from sm12x_plugin.engines import dispatch
 from sm12x_plugin.engines.sglang import compat
+from sm12x_plugin.policy.select import Baseline, Choice
 
 
-def capability_of(tensor: torch.Tensor) -> Capability:
-    return torch.cuda.get_device_capability(tensor.device.index)
+def choose(layer: LayerSpec, baseline: Baseline | None, index: int | None = None) -> Choice:
+    capability = torch.cuda.get_device_capability(index)
+    return dispatch.choose(layer, capability, index, Options.from_environment(), baseline)
 
 
-def determinism_problem() -> str | None:
+def why_unsupported() -> str | None:
     if compat.is_batch_invariant_mode_enabled():
         return "deterministic inference is on, and the order of a sum depends on the batch size"
     return None

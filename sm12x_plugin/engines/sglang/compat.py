@@ -3,6 +3,7 @@
 from typing import Any
 
 from sm12x_plugin.engines.contract import Engine, Name, names_in, once_a_process
+from sm12x_plugin.policy.select import Baseline
 
 TESTED = ("0.5.21", "0.5.22", "0.5.23", "1.0.1")
 
@@ -34,7 +35,8 @@ MX_EXPERTS = {
     **names_in(
         f"{LAYERS}.moe.moe_runner.base",
         MoeRunnerConfig="activation gate_up_interleaved gemm1_alpha gemm1_clamp_limit hidden_size "
-        "intermediate_size_per_partition is_gated swiglu_limit",
+        "intermediate_size_per_partition is_gated num_experts num_local_experts params_dtype "
+        "swiglu_limit top_k",
     ),
     **names_in(
         f"{LAYERS}.moe.moe_runner.triton",
@@ -107,7 +109,13 @@ _STANDALONE = {
 
 _IN_WORKERS = EXPERTS | MX_EXPERTS | LINEAR | _STANDALONE
 _IN_LAUNCHER = LAUNCHER | SWITCHES | MEMORY | ATTENTION
-ENGINE = Engine("SGLang", "sglang", TESTED, _REGISTRY | _IN_WORKERS | _IN_LAUNCHER)
+_KERNELS = {
+    "flashinfermxfp4": Baseline("flashinfer_mxfp4", requantizes=False),
+    "marlin": Baseline("marlin", native=False, weight_only=True, requantizes=False),
+    "cutlass": Baseline("cutlass", requantizes=False),
+    "triton": Baseline("triton", native=False, requantizes=False),
+}
+ENGINE = Engine("SGLang", "sglang", TESTED, _REGISTRY | _IN_WORKERS | _IN_LAUNCHER, _KERNELS)
 
 
 def __getattr__(name: str) -> Any:

@@ -1,4 +1,4 @@
-"""Applies `policy.switches` to SGLang's environment variables."""
+"""Applies `policy.config_rules` to SGLang's environment variables."""
 
 import logging
 

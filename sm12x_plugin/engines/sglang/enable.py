@@ -6,12 +6,12 @@ from typing import Any
 
 from sm12x_plugin import __version__
 from sm12x_plugin.core import settings
+from sm12x_plugin.core.settings import Options
 from sm12x_plugin.engines import enable, toolkit
 from sm12x_plugin.engines.feature import Feature, Hook, Site
 from sm12x_plugin.engines.installer import Installer
 from sm12x_plugin.engines.sglang import compat
 from sm12x_plugin.engines.sglang.compat import log_once
-from sm12x_plugin.policy.ops import Options
 
 
 def _add_flag(original: Callable[..., Any], parser: Any, *args: Any, **kwargs: Any) -> Any:

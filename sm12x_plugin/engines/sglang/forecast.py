@@ -5,15 +5,15 @@ from collections.abc import Iterator
 from dataclasses import replace
 
 from sm12x_plugin.checkpoint import files
+from sm12x_plugin.checkpoint.layers import with_shared_expert
 from sm12x_plugin.checkpoint.model import Experts
-from sm12x_plugin.checkpoint.quantization import FP8_FORMATS, MX_FORMATS, Format
-from sm12x_plugin.core.capability import has_fp8, is_sm12x
 from sm12x_plugin.engines import source
+from sm12x_plugin.engines.choices import recorded
 from sm12x_plugin.engines.sglang import compat, features, gates, selection
-from sm12x_plugin.policy import config_rules, ops
+from sm12x_plugin.policy import config_rules
 from sm12x_plugin.policy import gates as table
 from sm12x_plugin.policy.deployment import NONE, OURS, UNKNOWN, Deployment, Pick, Setting, Trap
-from sm12x_plugin.policy.rivals import Rival
+from sm12x_plugin.policy.select import Baseline
 
 ENGINE, FEATURES = compat.ENGINE, features.ALL
 NAME, PACKAGE = ENGINE.title, ENGINE.package
@@ -35,7 +35,7 @@ _DEEP_GEMM_FOR_SM12X = (
 
 
 class _Build:
-    """A `policy.switches.Build`, from files."""
+    """A `policy.config_rules.Build`, from files."""
 
     def __init__(self, deployment: Deployment) -> None:
         self.deployment = deployment
@@ -61,10 +61,10 @@ def expert_parallel_flags(ranks: int) -> tuple[str, ...]:
 
 def refines_blocks(deployment: Deployment) -> bool:
     model, experts = deployment.model, deployment.model.experts
-    if not (experts and experts.scheme.block and model.producer == "native"):
+    if not (experts and experts.format.name == "block" and model.producer == "native"):
         return False
     sizes = experts.inner, model.hidden or 0
-    is_whole = all(size % side == 0 for size in sizes for side in experts.scheme.block)
+    is_whole = all(size % side == 0 for size in sizes for side in experts.format.block or ())
     return is_whole and ENGINE.is_among(">=1.0")
 
 
@@ -92,7 +92,7 @@ def traps(deployment: Deployment) -> Iterator[Trap]:
         whole = _experts(replace(deployment, expert_parallel=True), experts)
         yield Trap(
             "no-moe-kernel",
-            f"SGLang cannot serve experts in {experts.scheme} here: {pick.why}.",
+            f"SGLang cannot serve experts in {experts.format} here: {pick.why}.",
             "Use vLLM, which has weight-only kernels, or a checkpoint in another format."
             if whole.with_plugin == NONE
             else f"Pass {' '.join(expert_parallel_flags(deployment.ranks))}.",
@@ -100,87 +100,67 @@ def traps(deployment: Deployment) -> Iterator[Trap]:
 
 
 def _experts(deployment: Deployment, experts: Experts) -> Pick:
-    capability, kind = deployment.capability, experts.scheme.format
-    theirs = _stock_runner(deployment, experts)
-    if kind in MX_FORMATS:
+    capability, spec = deployment.capability, deployment.experts_spec(experts)
+    # On sm_10x, SGLang has defaults by model, and DeepSeek's are those that were recorded.
+    is_recorded = capability[0] != 10 or deployment.model.model_type.startswith("deepseek")
+    theirs = recorded(ENGINE, deployment, "moe", experts.format) if is_recorded else UNKNOWN
+    if not spec.format.has_fallback:
         return _mx_experts(deployment, experts, theirs)
     refusal = theirs in gates.MOE_RUNNERS and gates.MOE_RUNNERS[theirs].refusal(theirs, capability)
-    runner = gates.working_runner(kind, capability) or NONE if refusal else theirs
-    if misfit := _shape_refusal(deployment, experts, runner):
+    runner = gates.working_runner(spec.format, capability) or NONE if refusal else theirs
+    if misfit := gates.shape_refusal(runner, deployment.model, capability, spec.inner):
         return Pick("moe", NONE, NONE, misfit)
     if refusal:
         return Pick("moe", theirs, runner, refusal)
-    problem = deployment.moe_problem(experts) or selection.EXPERTS.why_off()
-    is_split = deployment.expert_block(experts) != experts.scheme.block
-    if is_split and (problem or not refines_blocks(deployment)):
+    specs = filter(None, (spec, with_shared_expert(deployment.model, spec)))
+    choice = deployment.select((each, _shared("triton")) for each in specs)
+    reason = selection.EXPERTS.why_off() if choice.takes else choice.why
+    if spec.format != experts.format and (reason or not refines_blocks(deployment)):
         return Pick("moe", UNKNOWN, UNKNOWN, "a rank's share splits a scale block")
-    problem = problem or Rival(PACKAGE, "triton").forecast(deployment, experts, fuses_shared=True)
-    if problem or theirs != "triton":
-        return Pick("moe", theirs, theirs, problem or "the plugin serves only the Triton runner")
-    return Pick("moe", theirs, OURS, deployment.moe_reason(experts))
+    if reason or theirs != "triton":
+        return Pick("moe", theirs, theirs, reason or "the plugin serves only the Triton runner")
+    return Pick("moe", theirs, OURS, choice.why)
 
 
 def _mx_experts(deployment: Deployment, experts: Experts, theirs: str) -> Pick:
-    misfit = _shape_refusal(deployment, experts, theirs)
-    native = None if misfit else gates.if_native(theirs, deployment.capability)
-    problem = deployment.moe_problem(experts) or selection.producer_problem(deployment.model)
-    problem = problem or selection.MX_EXPERTS.why_off()
-    if experts.scheme.format is Format.MXFP8 and deployment.capability < (10, 0):
-        problem = problem or "it refuses MXFP8 checkpoints below capability 10.0"
-    elif theirs in gates.MOE_RUNNERS:
-        problem = problem or ops.native_mx_problem(native, deployment.options)
+    model, capability = deployment.model, deployment.capability
+    spec, reason = deployment.experts_spec(experts), selection.why_not_hooked(deployment.model)
+    if theirs == NONE:
+        reason = reason or f"it refuses {spec.format} checkpoints on this card"
     elif theirs == UNKNOWN:
-        problem = problem or "SGLang's default for these experts is not restated here"
-    theirs = NONE if misfit else theirs
-    if problem:
-        return Pick("moe", theirs, theirs, problem)
-    return Pick("moe", theirs, OURS, misfit or deployment.moe_reason(experts))
-
-
-def _shape_refusal(deployment: Deployment, experts: Experts, runner: str) -> str | None:
-    width = experts.inner // deployment.expert_ranks
-    return gates.shape_refusal(runner, deployment.model, deployment.capability, width)
-
-
-def _stock_runner(deployment: Deployment, experts: Experts) -> str:
-    """SGLang has defaults by model on sm_10x, and by producer for FP4, that are not restated."""
-    model, capability, kind = deployment.model, deployment.capability, experts.scheme.format
-    if model.is_v4 and model.producer == "native":
-        if kind is Format.NVFP4:
-            return "flashinfer_trtllm_routed"
-        if kind is Format.MXFP4 and table.FLASHINFER_MXFP4_MOE.runs_on(capability):
-            return "flashinfer_mxfp4"
-    if kind is Format.MXFP8 and not selection.producer_problem(model):
-        runs = gates.converts_mxfp8() or table.SGLANG_MXFP8_MOE.runs_on(capability)
-        return UNKNOWN if runs else NONE
-    if kind is Format.NVFP4 and model.producer == "modelopt" and is_sm12x(capability):
-        return "flashinfer_cutlass"
-    is_fp8 = kind in FP8_FORMATS and not experts.scheme.weight_only and has_fp8(capability)
-    if capability[0] != 10 and (is_fp8 or kind is Format.UNQUANTIZED):
-        return "triton"
-    return UNKNOWN
+        reason = reason or "SGLang's default for these experts was not recorded"
+    misfit = gates.shape_refusal(theirs, model, capability, spec.inner)
+    # The Triton runner builds such a layer, and fails on it once the weights have loaded.
+    if misfit or (theirs == "triton" and not reason and not gates.converts_mxfp8()):
+        theirs = NONE
+    baseline = gates.mx_baseline(theirs, capability) if theirs in gates.MOE_RUNNERS else None
+    choice = deployment.select([(spec, baseline)])
+    reason = (reason or selection.MX_EXPERTS.why_off()) if choice.takes else choice.why
+    return Pick("moe", theirs, theirs if reason else OURS, reason or misfit or choice.why)
 
 
 def _dense(deployment: Deployment) -> Pick:
-    scheme, capability = deployment.model.dense, deployment.capability
-    theirs = UNKNOWN
-    if scheme.format is Format.UNQUANTIZED:
-        theirs = "torch"
-    elif scheme.format is Format.NVFP4 and not scheme.weight_only and capability >= (8, 0):
-        by_major = {8: "marlin", 9: "marlin", 10: "flashinfer_cutedsl"}
-        theirs = by_major.get(capability[0], "flashinfer_cutlass")
-    elif scheme.format is Format.NVFP4 and is_sm12x(capability):
-        theirs = "marlin"
-    elif scheme.block and not scheme.weight_only and (is_sm12x(capability) or capability == (8, 9)):
-        theirs = "cutlass" if is_sm12x(capability) and scheme.block[1] == 128 else "triton"
-    elif scheme.format in FP8_FORMATS and not scheme.block and has_fp8(capability):
-        theirs = "its scaled FP8 GEMM"
-    problem = deployment.linear_problem() or selection.LINEAR.why_off()
-    if not problem and scheme.block and scheme.ue8m0 and scheme.block[1] != 128:
-        problem = "the plugin's kernel does not round activation scales to powers of two"
-    if not problem and _explicit("SGLANG_OPT_MOE_QUANT_ONCE"):
-        problem = "SGLANG_OPT_MOE_QUANT_ONCE works only with SGLang's own"
-    return Pick("dense", theirs, theirs if problem else OURS, problem or deployment.linear_reason())
+    format = deployment.model.dense
+    theirs = recorded(ENGINE, deployment, "dense", format)
+    choice = deployment.select(
+        (
+            spec,
+            _shared("cutlass" if theirs == "cutlass" and table.cutlass_takes(spec) else "triton"),
+        )
+        for spec in deployment.dense_specs()
+    )
+    reason = selection.LINEAR.why_off() if choice.takes else choice.why
+    if not reason and theirs == NONE:
+        reason = f"SGLang refuses these checkpoints in {format}"
+    if not reason and format.scale == "ue8m0" and format.group != 128:
+        reason = "the plugin's kernel does not round activation scales to powers of two"
+    if not reason and _explicit("SGLANG_OPT_MOE_QUANT_ONCE"):
+        reason = "SGLANG_OPT_MOE_QUANT_ONCE works only with SGLang's own"
+    return Pick("dense", theirs, theirs if reason else OURS, reason or choice.why)
+
+
+def _shared(backend: str) -> Baseline:
+    return ENGINE.baseline(backend, backend, same_weights=True)
 
 
 def _explicit(variable: str) -> bool | None:

@@ -4,8 +4,9 @@ import logging
 import os
 
 from sm12x_plugin.checkpoint.model import Model
-from sm12x_plugin.checkpoint.quantization import MX_FORMATS, Format
+from sm12x_plugin.core import formats
 from sm12x_plugin.core.capability import Capability, is_sm12x
+from sm12x_plugin.core.formats import WeightFormat
 from sm12x_plugin.engines.feature import Feature
 from sm12x_plugin.engines.sglang import compat
 from sm12x_plugin.engines.sglang.compat import log_once
@@ -15,7 +16,8 @@ from sm12x_plugin.engines.sglang.server_args import (
     ServerArgsView,
     at_step,
 )
-from sm12x_plugin.policy import gates, ops
+from sm12x_plugin.policy import gates
+from sm12x_plugin.policy.select import Baseline
 
 FP4_GEMMS = {
     "flashinfer_cutlass": gates.CUTLASS_FP4_GEMM,
@@ -35,10 +37,10 @@ _NVFP4_RUNNERS = {"flashinfer_cutlass": gates.CUTLASS_NVFP4_MOE, "marlin": gates
 _MXFP4_RUNNERS = {"flashinfer_mxfp4": gates.FLASHINFER_MXFP4_MOE}
 
 
-def working_runner(experts: Format, *capabilities: Capability) -> str | None:
+def working_runner(experts: WeightFormat, *capabilities: Capability) -> str | None:
     """A MoE runner of SGLang's for experts in this format, on all of these cards."""
-    choices = {Format.NVFP4: _NVFP4_RUNNERS, Format.MXFP4: _MXFP4_RUNNERS, Format.MXFP8: {}}
-    return _first_that_runs(choices[experts], capabilities) if experts in choices else "triton"
+    choices = {"nvfp4": _NVFP4_RUNNERS, "mxfp4": _MXFP4_RUNNERS, "mxfp8": {}}.get(experts.name)
+    return "triton" if choices is None else _first_that_runs(choices, capabilities)
 
 
 def _first_that_runs(choices: dict[str, gates.Gate], cards: tuple[Capability, ...]) -> str | None:
@@ -57,10 +59,10 @@ def _refusal(view: ServerArgsView, name: str, kernel: gates.Gate | None) -> str 
     return None
 
 
-def _expert_format(model: Model, quantization: str | None) -> Format | None:
+def _expert_format(model: Model, quantization: str | None) -> WeightFormat | None:
     """--quantization overrides the checkpoint, and names the format of older ModelOpt exports."""
-    named = {"mxfp8": Format.MXFP8, "modelopt_fp4": Format.NVFP4}
-    return model.experts and named.get(quantization or "", model.experts.scheme.format)
+    named = {"mxfp8": formats.MXFP8, "modelopt_fp4": formats.NVFP4}
+    return model.experts and named.get(quantization or "", model.experts.format)
 
 
 def check_fp4_gemm(view: ServerArgsView) -> None:
@@ -85,11 +87,11 @@ def _check_moe_runner(view: ServerArgsView, field: str) -> None:
     experts = _expert_format(view.model, view.resolved.quantization)
     if experts is None and not asked_for:
         return  # No layer will use it.
-    other = working_runner(experts or Format.UNQUANTIZED, *view.cards)
+    other = working_runner(experts or formats.UNQUANTIZED, *view.cards)
     remedy = ""
-    if other is None and experts in MX_FORMATS:
-        problem = view.mx_problem()
-        other, remedy = (None, _without_mx_kernel(problem)) if problem else ("triton", "")
+    if other is None and experts and not experts.has_fallback:
+        reason = view.why_no_mx()
+        other, remedy = (None, _without_mx_kernel(reason)) if reason else ("triton", "")
     if other is None:
         raise ValueError(f"sm12x: {refusal}. SGLang has no other for {experts} experts. {remedy}")
     if asked_for:
@@ -101,13 +103,13 @@ def _check_moe_runner(view: ServerArgsView, field: str) -> None:
 def check_mxfp8_experts(view: ServerArgsView) -> None:
     """SGLang says as much itself, once it has loaded all of the weights."""
     experts = _expert_format(view.model, view.resolved.quantization)
-    if experts is not Format.MXFP8 or converts_mxfp8():
+    if not (experts and experts.name == "mxfp8") or converts_mxfp8():
         return
     if view.resolved.moe_runner_backend.startswith("lora_"):
         return  # Those lay out the weights themselves.
     if refusal := _refusal(view, "SGLang's MXFP8 MoE", gates.SGLANG_MXFP8_MOE):
-        if problem := view.mx_problem():
-            raise ValueError(f"sm12x: {refusal}. {_without_mx_kernel(problem)}")
+        if reason := view.why_no_mx():
+            raise ValueError(f"sm12x: {refusal}. {_without_mx_kernel(reason)}")
         if view.resolved.moe_runner_backend not in ("auto", "triton"):
             raise ValueError(f"sm12x: {refusal}. Use --moe-runner-backend triton.")
 
@@ -116,10 +118,10 @@ def shape_refusal(runner: str, model: Model, capability: Capability, width: int)
     """Why a runner of SGLang's rejects experts whose share on a rank is this wide."""
     if model.experts is None or not is_sm12x(capability) or model.model_type == "gpt_oss":
         return None  # GPT-OSS's own method pads its experts.
-    kind, hidden = model.experts.scheme.format, model.hidden or 0
-    if kind is Format.MXFP4 and runner == "flashinfer_mxfp4":
+    kind, hidden = model.experts.format.name, model.hidden or 0
+    if kind == "mxfp4" and runner == "flashinfer_mxfp4":
         side = 128
-    elif kind is Format.NVFP4 and runner in ("auto", "flashinfer_cutlass"):
+    elif kind == "nvfp4" and runner in ("auto", "flashinfer_cutlass"):
         # It pads only those without a gate.
         runner, side = "flashinfer_cutlass", 1 if "relu2" in model.experts.activation else 64
     else:
@@ -130,8 +132,9 @@ def shape_refusal(runner: str, model: Model, capability: Capability, width: int)
 
 
 def launch_shape_refusal(view: ServerArgsView) -> str | None:
-    runner = view.resolved.moe_runner_backend
-    return shape_refusal(runner, view.model, view.capability, view.expert_width)
+    runner, experts = view.resolved.moe_runner_backend, view.model.experts
+    width = view.experts_spec(experts).inner if experts else 0
+    return shape_refusal(runner, view.model, view.capability, width)
 
 
 def check_expert_shapes(view: ServerArgsView) -> None:
@@ -139,36 +142,43 @@ def check_expert_shapes(view: ServerArgsView) -> None:
     flags, experts = view.resolved, view.model.experts
     if refusal := launch_shape_refusal(view):
         raise ValueError(f"sm12x: {refusal}. Use --ep-size {flags.tp_size}.")
-    is_mxfp4 = experts and experts.scheme.format is Format.MXFP4 and view.model.producer == "native"
+    is_mxfp4 = experts and experts.format.name == "mxfp4" and view.model.producer == "native"
     on_triton = flags.moe_runner_backend == "triton" and is_sm12x(view.capability)
-    if problem := is_mxfp4 and on_triton and view.mx_problem():
+    if reason := is_mxfp4 and on_triton and view.why_no_mx():
         raise ValueError(
             "sm12x: SGLang's Triton kernel would read MXFP4 experts as FP8. Nor can the plugin's "
-            f"kernel run them: {problem}. Use --moe-runner-backend auto."
+            f"kernel run them: {reason}. Use --moe-runner-backend auto."
         )
 
 
-def _without_mx_kernel(problem: str) -> str:
+def _without_mx_kernel(reason: str) -> str:
     return (
-        f"Nor can the plugin's kernel run them: {problem}. Serve the model with vLLM, which has "
+        f"Nor can the plugin's kernel run them: {reason}. Serve the model with vLLM, which has "
         "weight-only kernels, or use an FP8 checkpoint."
     )
 
 
-def if_native(runner: str, *cards: Capability) -> str | None:
+def mx_baseline(runner: str, capability: Capability) -> Baseline:
     """FlashInfer's MXFP4 runner is weight-only on Hopper."""
-    return runner if all(major >= 10 for major, _ in cards) else None
+    native = capability >= (10, 0)
+    return compat.ENGINE.baseline(runner, runner, native=native, weight_only=not native)
 
 
 def choose_mx_runner(view: ServerArgsView) -> None:
-    """A runner that was asked for stays."""
+    """Our kernels are behind the Triton runner. One that was asked for stays."""
     runner, experts = view.resolved.moe_runner_backend, view.model.experts
     is_default = view.raw.moe_runner_backend == "auto" and runner in MOE_RUNNERS
-    if not (is_default and experts and experts.scheme.format in MX_FORMATS):
+    if not (is_default and experts and not experts.format.has_fallback):
         return
-    native = None if launch_shape_refusal(view) else if_native(runner, *view.cards)
-    if problem := view.mx_problem() or ops.native_mx_problem(native, view.options):
-        log_once(logging.INFO, f"SGLang's own kernel runs the MX experts: {problem}")
+    if not (reason := view.why_no_mx()):
+        from sm12x_plugin.engines.dispatch import choose
+
+        spec, card, index = view.experts_spec(experts), view.capability, view.resolved.base_gpu_id
+        baseline = None if launch_shape_refusal(view) else mx_baseline(runner, card)
+        choice = choose(spec, card, index, view.options, baseline)
+        reason = None if choice.takes else choice.why
+    if reason:
+        log_once(logging.INFO, f"SGLang's own kernel runs the MX experts: {reason}")
     else:
         view.declare(moe_runner_backend="triton")
         log_once(logging.INFO, f"the plugin's kernels run the MX experts, in place of {runner}")

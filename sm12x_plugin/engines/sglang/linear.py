@@ -6,27 +6,30 @@ from typing import Any
 
 import torch
 
-from sm12x_plugin.engines.dispatch import Trust, try_linear
+from sm12x_plugin.core.formats import FP8_BLOCK, FP8_BLOCKS, fp8_blocks
+from sm12x_plugin.core.layers import LinearSpec
+from sm12x_plugin.engines.dispatch import CheckedPlans
 from sm12x_plugin.engines.sglang import card, compat
 from sm12x_plugin.engines.sglang.compat import log_once
 from sm12x_plugin.linear.args import LinearArgs
 from sm12x_plugin.linear.reference import reference_linear
-from sm12x_plugin.policy import ops
 from sm12x_plugin.policy.gates import cutlass_takes
-from sm12x_plugin.policy.rivals import Rival
 from sm12x_plugin.runtime.dtypes import SCALE_DTYPES
-from sm12x_plugin.runtime.op import custom_op
+from sm12x_plugin.runtime.op import traced_only
 
 Linear = Callable[..., torch.Tensor]
 
-trust = Trust(log_once, ours="the plugin's kernels", theirs="SGLang's own kernel")
-wo_a_trust = Trust(log_once, ours="the plugin's kernels", theirs="plain torch")
+plans = CheckedPlans(log_once, "the plugin's kernels", "SGLang's own kernel", card.choose)
+wo_a_plans = CheckedPlans(log_once, "the plugin's kernels", "plain torch", card.choose)
+_CUTLASS, _TRITON = (
+    compat.ENGINE.baseline(backend, backend, same_weights=True) for backend in ("cutlass", "triton")
+)
 
 
-def in_place_of(stock: Linear, block: Sequence[int] | None, options: ops.Options) -> Linear:
+def in_place_of(stock: Linear, block: Sequence[int] | None) -> Linear:
     """What the dispatch returns: ours, or else `stock` itself, which callers know by identity."""
-    if problem := _problem(stock, block, options):
-        log_once(logging.INFO, f"SGLang's own kernel runs block-FP8 linear layers: {problem}")
+    if reason := _why_unsupported(stock, block):
+        log_once(logging.INFO, f"SGLang's own kernel runs block-FP8 linear layers: {reason}")
         return stock
     displaces_cutlass = stock is compat.cutlass_w8a8_block_fp8_linear_with_fallback
 
@@ -39,28 +42,31 @@ def in_place_of(stock: Linear, block: Sequence[int] | None, options: ops.Options
         bias: torch.Tensor | None = None,
         **more: Any,
     ) -> torch.Tensor:
-        if more or weight_scale.dtype not in SCALE_DTYPES or ops.block_problem(block_size):
+        format = FP8_BLOCKS.get((block_size[0], block_size[1]))
+        if more or weight_scale.dtype not in SCALE_DTYPES or format is None:
             if not torch.compiler.is_compiling():
                 what = ", ".join(more) or f"{weight_scale.dtype} scales in blocks of {block_size}"
                 log_once(logging.WARNING, f"SGLang's own kernel runs a linear layer with {what}")
             return stock(input, weight, block_size, weight_scale, input_scale, bias, **more)
         n, k = weight.shape
-        has_cutlass = displaces_cutlass and cutlass_takes(n, k, block_size)
+        has_cutlass = displaces_cutlass and cutlass_takes(LinearSpec(n, k, format))
         return _op(input, weight, list(block_size), weight_scale, input_scale, bias, has_cutlass)
 
     return sm12x_block_fp8_linear
 
 
-def _problem(stock: Linear, block: Sequence[int] | None, options: ops.Options) -> str | None:
-    if problem := ops.problem("linear", torch.cuda.get_device_capability(), options):
-        return problem
+def _why_unsupported(stock: Linear, block: Sequence[int] | None) -> str | None:
+    # Each layer's sizes come with its calls, and the op then chooses between the two kernels.
+    format = fp8_blocks((block[0], block[1])) if block else FP8_BLOCK
+    if not (choice := card.choose(LinearSpec(1, 1, format), None)).takes:
+        return choice.why
     if (backend := compat.get_exec().kernel.fp8_gemm_runner_backend) != "auto":
         return f"--fp8-gemm-backend {backend} was asked for"
     if compat.envs.SGLANG_OPT_MOE_QUANT_ONCE.get():
         return "SGLANG_OPT_MOE_QUANT_ONCE works only with SGLang's own"
     if getattr(stock, "keywords", {}).get("act_scale_ue8m0"):
         return "kernel does not round activation scales to powers of two"
-    return card.determinism_problem() or ops.block_problem(block or ())
+    return card.why_unsupported()
 
 
 def _block_linear(
@@ -72,9 +78,9 @@ def _block_linear(
     bias: torch.Tensor | None,
     has_cutlass: bool,
 ) -> torch.Tensor:
-    call = LinearArgs(x, weight, weight_scale, (block[0], block[1]), x_scale, bias)
-    rival = Rival("sglang", "cutlass" if has_cutlass else "triton")
-    if (out := try_linear(trust, call, call.natural_dtype, rival)) is not None:
+    call = LinearArgs(x, weight, weight_scale, FP8_BLOCKS[block[0], block[1]], x_scale, bias)
+    baseline = _CUTLASS if has_cutlass else _TRITON
+    if (out := plans.try_linear(call, call.natural_dtype, baseline)) is not None:
         return out
     cutlass = compat.cutlass_w8a8_block_fp8_linear_with_fallback
     stock = cutlass if has_cutlass else compat.triton_w8a8_block_fp8_linear
@@ -92,14 +98,14 @@ def _wo_a(
     x: torch.Tensor, x_scale: torch.Tensor, weight: torch.Tensor, weight_scale: torch.Tensor
 ) -> torch.Tensor:
     """This build has no kernel of its own to fall back on."""
-    call = LinearArgs(x, weight, weight_scale, (128, 128), x_scale)
-    out = try_linear(wo_a_trust, call, torch.bfloat16, rival=None)
+    call = LinearArgs(x, weight, weight_scale, FP8_BLOCK, x_scale)
+    out = wo_a_plans.try_linear(call, torch.bfloat16, None)
     return reference_linear(call, torch.bfloat16) if out is None else out
 
 
 def _wo_a_fake(x: torch.Tensor, x_scale: Any, weight: torch.Tensor, scale: Any) -> torch.Tensor:
-    return LinearArgs(x, weight, scale, (128, 128), x_scale).new_output(torch.bfloat16)
+    return LinearArgs(x, weight, scale, FP8_BLOCK, x_scale).new_output(torch.bfloat16)
 
 
-_op = custom_op("sglang_block_linear", _block_linear, _block_linear_fake)
-wo_a = custom_op("sglang_wo_a", _wo_a, _wo_a_fake)
+_op = traced_only("sglang_block_linear", _block_linear, _block_linear_fake)
+wo_a = traced_only("sglang_wo_a", _wo_a, _wo_a_fake)

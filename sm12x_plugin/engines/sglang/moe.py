@@ -3,101 +3,101 @@
 import functools
 import inspect
 import logging
-from collections.abc import Callable
+from collections.abc import Callable, Hashable
 from typing import Any
 
 import torch
 
-from sm12x_plugin.checkpoint.quantization import Format, Scheme
-from sm12x_plugin.core.layers import MX_BLOCK
-from sm12x_plugin.engines.dispatch import Trust, cannot_run_mx
+from sm12x_plugin.core import formats
+from sm12x_plugin.core.formats import WeightFormat
+from sm12x_plugin.core.layers import SILU_THEN_CLAMP, Activation, MoeSpec
+from sm12x_plugin.engines.dispatch import CheckedPlans
 from sm12x_plugin.engines.sglang import card, compat
 from sm12x_plugin.engines.sglang.compat import log_once
-from sm12x_plugin.moe.args import SILU_THEN_CLAMP, Activation, Batch, MoeWeights
-from sm12x_plugin.moe.op import execute
-from sm12x_plugin.moe.validate import parse_activation, validate
-from sm12x_plugin.policy import ops
-from sm12x_plugin.policy.layers import MoeLayer
-from sm12x_plugin.policy.rivals import Rival
+from sm12x_plugin.moe.args import Batch, MoeWeights
+from sm12x_plugin.moe.validate import parse_activation, parse_format
 from sm12x_plugin.runtime.arguments import (
     UnsupportedError,
     UnsupportedValueError,
     parse_block_shape,
 )
-from sm12x_plugin.runtime.dtypes import Quantization
 
 Call = dict[str, Any]
 
-trust = Trust(log_once, ours="the plugin's kernels", theirs="SGLang's Triton kernel")
-_TRITON = Rival("sglang", "triton")
-_FORMATS = {
-    Quantization.GROUP: Format.FP8_BLOCK,
-    Quantization.TOKEN: Format.FP8_CHANNEL,
-    Quantization.TENSOR: Format.FP8_TENSOR,
-    Quantization.STATIC: Format.FP8_STATIC,
-}
-
-_signature = functools.cache(inspect.signature)
+plans = CheckedPlans(log_once, "the plugin's kernels", "SGLang's Triton kernel", card.choose)
+_TRITON = compat.ENGINE.baseline("triton", "triton", same_weights=True)
+# By all of a call but its tensors' values: a layer's settings, or None if they were declined.
+_settings: dict[Hashable, Call | None] = {}
 
 
 def try_fused_experts(
-    original: Callable[..., Any],
-    args: tuple[Any, ...],
-    kwargs: Call,
-    honoured: frozenset[str],
-    options: ops.Options,
+    original: Callable[..., Any], args: tuple[Any, ...], kwargs: Call, honoured: frozenset[str]
 ) -> torch.Tensor | None:
     """The layer's output, or None, with nothing written, if SGLang's kernel is to compute it."""
-    try:
-        call = _bind(original, args, kwargs, honoured)
-        x = call["hidden_states"]
-        if problem := ops.problem("moe", card.capability_of(x), options) or _problem(call):
-            raise UnsupportedValueError(problem)
-        layer, batch = _layer(call), _batch(call)
-        validate(layer, batch, x if call["inplace"] else None)
-    except UnsupportedError as error:
-        if _is_mx(_signature(original).bind(*args, **kwargs).arguments):
-            raise cannot_run_mx(error) from error
-        log_once(logging.WARNING, f"SGLang's own kernel runs this MoE layer: {error}")
+    defaults = _defaults(original)
+    call = defaults | dict(zip(defaults, args, strict=False)) | kwargs
+    key = *map(_kind, call.values()), call["w2"].shape[0], card.why_unsupported()
+    if key not in _settings:
+        try:
+            _settings[key] = _settings_of(call, defaults, honoured)
+        except UnsupportedError as error:
+            plans.decline(formats.MXFP8 if _is_mx(call) else formats.FP8_BLOCK, error)
+            _settings[key] = None
+    if (settings := _settings[key]) is None:
         return None
-    if layer.block != MX_BLOCK and trust.leaves_to(_TRITON, lambda: _name(layer, batch), x.device):
+    tensors = call["w1"], call["w2"], call["w1_scale"], call["w2_scale"]
+    layer = MoeWeights(*tensors, a1_scale=call["a1_scale"], a2_scale=call["a2_scale"], **settings)
+    batch = _batch(call)
+    out = batch.x if call["inplace"] else torch.empty_like(batch.x)
+    if not plans.try_moe(layer, batch, out, _TRITON if layer.format.has_fallback else None):
         return None
-    out = x if call["inplace"] else torch.empty_like(batch.x)
-    if len(x):
-        if (plan := trust.moe_plan(layer, batch)) is None:
-            return None
-        execute(layer, batch, out, plan)
     return out.unflatten(0, call["topk_ids"].shape) if call["no_combine"] else out
 
 
-def _name(layer: MoeWeights, batch: Batch) -> str:
-    """As `sm12x tune` knows an FP8 layer."""
-    kind = _FORMATS[layer.quantization(layer.a1_scale)]
-    return MoeLayer(*layer.shape(batch.topk_ids.shape[1])[:4], Scheme(kind)).name
+@functools.cache
+def _defaults(function: Callable[..., Any]) -> Call:
+    return {name: each.default for name, each in inspect.signature(function).parameters.items()}
+
+
+def _kind(value: Any) -> Any:
+    if value is None or isinstance(value, (int, float, str)):
+        return value
+    return repr(value) if isinstance(value, (list, tuple)) else getattr(value, "dtype", type(value))
 
 
 def _is_mx(call: Call) -> bool:
-    """As `mx.quant_info` marks the layers that SGLang was kept from repacking."""
-    marked = getattr(call.get("w1_scale"), "dtype", None) == torch.float8_e8m0fnu
-    return marked and tuple(call.get("block_shape") or ()) == MX_BLOCK
+    """As `quant_info` marks the layers that SGLang was kept from repacking."""
+    marked = getattr(call["w1_scale"], "dtype", None) == torch.float8_e8m0fnu
+    return marked and tuple(call["block_shape"] or ()) == formats.MXFP8.block
 
 
-def _bind(
-    original: Callable[..., Any], args: tuple[Any, ...], kwargs: Call, honoured: frozenset[str]
-) -> Call:
+def _settings_of(call: Call, defaults: Call, honoured: frozenset[str]) -> Call:
     """An argument that we do not know, such as a later SGLang's, has to be at its default."""
-    signature = _signature(original)
-    bound = signature.bind(*args, **kwargs)
-    for name, value in bound.arguments.items():
-        default = signature.parameters[name].default
+    for name, value in call.items():
+        default = defaults.get(name, inspect.Parameter.empty)
         if name not in honoured and not (type(value) is type(default) and value == default):
             shown = name if isinstance(value, torch.Tensor) else f"{name}={value!r}"
             raise UnsupportedValueError(f"kernel does not support {shown}")
-    bound.apply_defaults()
-    return bound.arguments
+    if reason := _why_unsupported(call):
+        raise UnsupportedValueError(reason)
+    block, down_block = call["block_shape"], call.get("w2_block_shape")
+    if block and not _is_mx(call):
+        parse_block_shape(block)  # Other MX weights have been repacked.
+    static, factor = call["a1_scale"] is not None, call["routed_scaling_factor"]
+    is_refined = down_block and tuple(down_block) != tuple(block)
+    # Under expert parallelism the ids are local, and -1 for the routes that other ranks serve.
+    spread = compat.get_parallel().moe_ep_size if call["filter_expert"] else 1
+    return dict(
+        format=parse_format(call["w2"], block, call["per_channel_quant"], static),
+        activation=activation_of(call),
+        weight_gate_up=call["apply_router_weight_on_input"],
+        output_scale=None if call["no_combine"] or factor in (None, 1) else float(factor),
+        down_block=parse_block_shape(down_block) if is_refined else None,
+        global_experts=len(call["w2"]) * spread if spread > 1 else None,
+    )
 
 
-def _problem(call: Call) -> str | None:
+def _why_unsupported(call: Call) -> str | None:
     if not call["use_fp8_w8a8"]:
         return "its weights are not FP8"
     if call.get("w2_block_shape") and not call["block_shape"]:
@@ -107,32 +107,7 @@ def _problem(call: Call) -> str | None:
     allocates = not (call["inplace"] or call["no_combine"])
     if allocates and compat.is_symmetric_memory_enabled():
         return "kernel does not allocate its output in symmetric memory"
-    return card.determinism_problem()
-
-
-def _layer(call: Call) -> MoeWeights:
-    factor, block = (
-        call["routed_scaling_factor"],
-        parse_block_shape(call["block_shape"], _is_mx(call)),
-    )
-    down_block = parse_block_shape(call.get("w2_block_shape"), _is_mx(call))
-    # Under expert parallelism the ids are local, and -1 for the routes that other ranks serve.
-    spread = compat.get_parallel().moe_ep_size if call["filter_expert"] else 1
-    return MoeWeights(
-        call["w1"],
-        call["w2"],
-        call["w1_scale"],
-        call["w2_scale"],
-        block=block,
-        per_token=call["per_channel_quant"],
-        a1_scale=call["a1_scale"],
-        a2_scale=call["a2_scale"],
-        activation=activation_of(call),
-        weight_gate_up=call["apply_router_weight_on_input"],
-        output_scale=None if call["no_combine"] or factor in (None, 1) else float(factor),
-        down_block=None if down_block == block else down_block,
-        global_experts=len(call["w2"]) * spread if spread > 1 else None,
-    )
+    return card.why_unsupported()
 
 
 def activation_of(call: Call) -> Activation:
@@ -166,16 +141,27 @@ def _batch(call: Call) -> Batch:
     )
 
 
-def takes(layer: Any, options: ops.Options) -> bool:
-    """For a FusedMoE that has its config, and no weights yet."""
-    if problem := _mx_problem(layer.moe_runner_config, options):
-        log_once(logging.INFO, f"SGLang's own kernel runs this MX MoE layer: {problem}")
-    return problem is None
+def takes_mx(layer: Any, format: WeightFormat) -> bool:
+    """For a FusedMoE that has its config, and no weights yet. Raises if its self-check fails."""
+    config = layer.moe_runner_config
+    try:
+        activation = activation_of(vars(config) | {"gemm1_limit": config.gemm1_clamp_limit})
+        sizes = config.top_k, config.hidden_size, config.intermediate_size_per_partition
+        spec = MoeSpec(config.num_local_experts, *sizes, format, activation=activation)
+        if config.num_experts > config.num_local_experts:
+            spec = spec._replace(global_experts=config.num_experts)
+        choice = card.choose(spec, None)
+        reason = _why_no_mx(config) if choice.takes else choice.why
+    except UnsupportedError as error:
+        reason = str(error)
+    if reason:
+        log_once(logging.INFO, f"SGLang's own kernel runs this MX MoE layer: {reason}")
+    elif failure := plans.why_check_fails(spec, config.params_dtype, None):
+        plans.decline(format, failure)  # SGLang's Triton runner has no kernel for them.
+    return reason is None
 
 
-def _mx_problem(config: Any, options: ops.Options) -> str | None:
-    if problem := ops.problem("moe", torch.cuda.get_device_capability(), options):
-        return problem
+def _why_no_mx(config: Any) -> str | None:
     if (runner := compat.get_moe_runner_backend().value) not in ("auto", "triton"):
         return f"the plugin serves only the Triton runner, not {runner}"
     if not compat.get_moe_a2a_backend().is_none():
@@ -186,17 +172,13 @@ def _mx_problem(config: Any, options: ops.Options) -> str | None:
         return "kernel does not support LoRA"
     if not config.is_gated:
         return "kernel does not support an activation without a gate"
-    try:
-        activation_of(vars(config) | {"gemm1_limit": config.gemm1_clamp_limit})
-    except UnsupportedError as error:
-        return str(error)
-    sizes = config.hidden_size, config.intermediate_size_per_partition
-    return ops.mx_size_problem(*sizes) or card.determinism_problem()
+    return card.why_unsupported()
 
 
 def quant_info(
     w13: torch.Tensor, w2: torch.Tensor, w13_scale: torch.Tensor, w2_scale: torch.Tensor
 ) -> Any:
+    """For the Triton runner. Scales of this dtype mark weights that were not repacked."""
     if w13.dtype == torch.int8:
         w13, w2 = w13.view(torch.uint8), w2.view(torch.uint8)
     return compat.TritonMoeQuantInfo(
@@ -205,5 +187,5 @@ def quant_info(
         use_fp8_w8a8=True,
         w13_scale=w13_scale.view(torch.float8_e8m0fnu),
         w2_scale=w2_scale.view(torch.float8_e8m0fnu),
-        block_shape=list(MX_BLOCK),
+        block_shape=list(formats.MXFP8.block or ()),
     )

@@ -1,20 +1,21 @@
-"""The seams at which SGLang's layers reach our kernels, which load only once they are wanted."""
+"""The places at which SGLang's layers reach our kernels, which load only once they are wanted."""
 
 from collections.abc import Callable
 from typing import Any
 
 from sm12x_plugin.checkpoint.model import Model
+from sm12x_plugin.core import formats
 from sm12x_plugin.core.capability import Capability
+from sm12x_plugin.core.settings import Options
 from sm12x_plugin.engines.feature import Feature, Hook
 from sm12x_plugin.engines.sglang import compat
-from sm12x_plugin.policy import ops
-from sm12x_plugin.policy.ops import Options
+from sm12x_plugin.policy.select import why_off
 
 
 def _fused_experts(original: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
     from sm12x_plugin.engines.sglang import moe
 
-    output = moe.try_fused_experts(original, args, kwargs, _HONOURED, Options.from_environment())
+    output = moe.try_fused_experts(original, args, kwargs, _HONOURED)
     return original(*args, **kwargs) if output is None else output
 
 
@@ -24,7 +25,7 @@ def _dispatch_linear(
     from sm12x_plugin.engines.sglang import linear
 
     stock = original(weight_block_size, *args, **kwargs)
-    return linear.in_place_of(stock, weight_block_size, Options.from_environment())
+    return linear.in_place_of(stock, weight_block_size)
 
 
 def _wo_a_einsum(
@@ -39,9 +40,12 @@ def _wo_a_einsum(
 ) -> Any:
     """On sm_12x, SGLang uses this recipe, of plain float32 scales, only without a DeepGEMM."""
     if tuple(recipe) == (1, 128, 128) and not (more or isinstance(out, tuple)):
-        from sm12x_plugin.engines.sglang import card, linear
+        import torch
 
-        if ops.problem("linear", card.capability_of(o_fp8), Options.from_environment()) is None:
+        from sm12x_plugin.engines.sglang import linear
+
+        capability = torch.cuda.get_device_capability(o_fp8.device.index)
+        if why_off("linear", capability, Options.from_environment()) is None:
             result = linear.wo_a(o_fp8, o_s, weight, weight_scale)
             return result if out is None else out.copy_(result)
     return original(o_fp8, o_s, weight, weight_scale, recipe, out, **more)
@@ -89,8 +93,7 @@ _HONOURED = frozenset(
 
 
 def serves_wo_a(capability: Capability, options: Options) -> bool:
-    problem = ops.problem("linear", capability, options) or WO_A.why_off()
-    return problem is None and _has_wo_a_helper()
+    return not (why_off("linear", capability, options) or WO_A.why_off()) and _has_wo_a_helper()
 
 
 _METHOD = f"{compat.LAYERS}.quantization.fp8:Fp8MoEMethod"
@@ -112,7 +115,8 @@ def _create_weights(
 
         from sm12x_plugin.engines.sglang import moe
 
-        self.on_sm12x_kernels = moe.takes(layer, Options.from_environment())
+        format = formats.MXFP4 if self.is_fp4_expert else formats.MXFP8
+        self.on_sm12x_kernels = moe.takes_mx(layer, format)
         if self.on_sm12x_kernels and self.is_fp4_expert:
             # SGLang's own choice is float32, which would add a sixth to the layer's memory.
             kwargs["fp4_scale_dtype"] = torch.float8_e8m0fnu
@@ -133,7 +137,7 @@ def _quant_info(original: Callable[..., Any], self: Any, layer: Any) -> Any:
     return moe.quant_info(layer.w13_weight, layer.w2_weight, *scales)
 
 
-def producer_problem(model: Model) -> str | None:
+def why_not_hooked(model: Model) -> str | None:
     if model.producer in ("native", "modelopt"):
         return None
     return f"SGLang loads {model.producer} checkpoints by a path that the plugin does not take"

@@ -9,15 +9,16 @@ from typing import Any
 
 from sm12x_plugin.checkpoint import files
 from sm12x_plugin.checkpoint.fields import CheckpointError
-from sm12x_plugin.checkpoint.model import Model, describe
-from sm12x_plugin.checkpoint.quantization import MX_FORMATS, Format
+from sm12x_plugin.checkpoint.layers import experts_spec
+from sm12x_plugin.checkpoint.model import Experts, Model, describe
 from sm12x_plugin.core.capability import Capability
+from sm12x_plugin.core.layers import MoeSpec
+from sm12x_plugin.core.settings import Options
 from sm12x_plugin.engines.feature import Hook
 from sm12x_plugin.engines.sglang import compat, selection
 from sm12x_plugin.engines.sglang.compat import log_once
 from sm12x_plugin.engines.sglang.enable import installer
-from sm12x_plugin.policy import ops
-from sm12x_plugin.policy.ops import Options
+from sm12x_plugin.policy.select import why_off
 
 # The steps at which we act, in their order. The last has SGLang's last word on its variables.
 MODEL_DEFAULTS = "model_hook:handle_model_specific_adjustments"
@@ -26,7 +27,7 @@ ENVIRONMENT = "serving_hook:handle_environment_variables"
 
 
 class ServerArgsView:
-    """A `policy.switches.Build`."""
+    """A `policy.config_rules.Build`."""
 
     def __init__(self, server_args: Any, options: Options) -> None:
         self.raw, self.options = server_args, options
@@ -65,27 +66,20 @@ class ServerArgsView:
         # V4's experts are FP4 unless its config says otherwise, but SGLang looks at the weights.
         is_v4 = model.is_v4 and model.producer == "native"
         experts = model.experts
-        if (
-            is_v4
-            and experts
-            and experts.scheme.format is Format.MXFP4
-            and not config.is_fp4_experts
-        ):
-            return model._replace(experts=experts._replace(scheme=model.dense))
+        if is_v4 and experts and experts.format.name == "mxfp4" and not config.is_fp4_experts:
+            return model._replace(experts=experts._replace(format=model.dense))
         return model
 
     @property
     def dtype(self) -> Any:
         return self._model_config.dtype
 
-    @property
-    def expert_width(self) -> int:
-        """A rank's share of each expert that it holds."""
-        flags, experts = self.resolved, self.model.experts
+    def experts_spec(self, experts: Experts) -> MoeSpec:
+        flags = self.resolved
         # An all-to-all backend means expert parallelism, which SGLang writes down only later.
-        whole = flags.tp_size if flags.moe_a2a_backend != "none" else flags.ep_size
-        return (
-            experts.inner // max(1, flags.tp_size // whole // flags.moe_dp_size) if experts else 0
+        ep = flags.tp_size if flags.moe_a2a_backend != "none" else flags.ep_size
+        return experts_spec(
+            self.model, experts, max(1, flags.tp_size // ep // flags.moe_dp_size), ep
         )
 
     @property
@@ -106,13 +100,13 @@ class ServerArgsView:
             return False  # The order of its sums depends on the batch size.
         return all(selection.serves_wo_a(capability, self.options) for capability in self.cards)
 
-    def mx_problem(self) -> str | None:
+    def why_no_mx(self) -> str | None:
         """Why the plugin's kernels would not take the checkpoint's experts as MX ones."""
         flags, experts = self.resolved, self.model.experts
-        if experts is None or experts.scheme.format not in MX_FORMATS:
+        if experts is None or experts.format.has_fallback:
             return "the checkpoint does not store its experts in that format"
-        if problem := selection.producer_problem(self.model):
-            return problem
+        if reason := selection.why_not_hooked(self.model):
+            return reason
         for flag, used in (
             ("--enable-deterministic-inference", flags.enable_deterministic_inference),
             ("--enable-lora", flags.enable_lora or flags.lora_paths),
@@ -121,10 +115,12 @@ class ServerArgsView:
         ):
             if used:
                 return f"it does not support {flag}"
-        if problem := ops.mx_size_problem(self.model.hidden or 0, self.expert_width):
-            return problem
-        problems = (ops.problem("moe", capability, self.options) for capability in self.cards)
-        return next(filter(None, problems), None) or installer.why_off(selection.MX_EXPERTS)
+        reasons = (why_off("moe", capability, self.options) for capability in self.cards)
+        return (
+            next(filter(None, reasons), None)
+            or self.experts_spec(experts).why_unsupported()
+            or installer.why_off(selection.MX_EXPERTS)
+        )
 
     def stored_wo_a_dtype(self) -> str | None:
         config = self._model_config

@@ -10,55 +10,59 @@ from typing import Any
 
 import torch
 
-from sm12x_plugin.checkpoint.quantization import Format
-from sm12x_plugin.engines.synthetic_checkpoint import EXPERTS_PREFIX, expert_tensors
+from sm12x_plugin.core.layers import LayerSpec, MoeSpec
+from sm12x_plugin.engines.synthetic_checkpoint import EXPERTS_PREFIX, expert_tensors, write_config
 from sm12x_plugin.engines.vllm import compat
 from sm12x_plugin.linear.args import LinearArgs
 from sm12x_plugin.moe.args import Batch, MoeWeights
-from sm12x_plugin.policy.layers import ModelLayer, MoeLayer
+from sm12x_plugin.policy.select import Baseline
 
-NAME, PACKAGE = "vLLM", "vllm"
+NAME, PACKAGE = compat.ENGINE.title, compat.ENGINE.package
+_BOTH = "auto", "triton", "deep_gemm", "cutlass", "flashinfer_cutlass", "marlin"
+
+# A kernel's name, and a function of a batch.
+Loaded = tuple[str, Callable[[Any], Any]]
 
 
-def backends(layer: ModelLayer) -> tuple[str, ...]:
+def backends(layer: LayerSpec) -> tuple[str, ...]:
     """Values of --moe-backend, or of --linear-backend."""
-    if layer.scheme.format is Format.MXFP4:
+    if layer.format.name == "mxfp4":
         return "auto", "triton_unfused", "deep_gemm", "flashinfer_cutlass", "b12x", "marlin"
-    both = "auto", "triton", "deep_gemm", "cutlass", "flashinfer_cutlass", "marlin"
-    return both if isinstance(layer, MoeLayer) else (*both, "b12x")
+    return {"moe": _BOTH, "linear": (*_BOTH, "b12x")}[layer.op]
 
 
-def displaced(layer: ModelLayer) -> tuple[str, ...]:
+def displaced(layer: LayerSpec) -> tuple[str, ...]:
     """The first of these that runs would get the layer if the plugin left it."""
-    if isinstance(layer, MoeLayer):
-        return ("auto",)
-    return ("deep_gemm", "cutlass", "triton") if layer.scheme.ue8m0 else ("cutlass", "triton")
+    deep_gemm = ("deep_gemm",) if layer.format.scale == "ue8m0" else ()
+    return {"moe": ("auto",), "linear": (*deep_gemm, "cutlass", "triton")}[layer.op]
 
 
-def load(
-    layer: ModelLayer, copies: Sequence[Any], backend: str
-) -> tuple[str, list[Callable[[Any], Any]]]:
-    """The kernel that vLLM ends on, and a function of a batch for each copy of the weights."""
-    from sm12x_plugin.engines import synthetic_checkpoint
-    from sm12x_plugin.engines.vllm import compat
+def describe(layer: LayerSpec, backend: str, kernel: str) -> Baseline:
+    return compat.ENGINE.baseline(kernel, backend, same_weights=backend != "auto")
 
+
+def load(layer: LayerSpec, copies: Sequence[Any], backend: str) -> list[Loaded]:
+    """For each copy of the weights."""
     with tempfile.TemporaryDirectory() as folder:
         # With them all, a layer's quantization is one kernel and not plain torch.
-        config = config_of(synthetic_checkpoint.write_config(Path(folder), layer.scheme), "all")
-    is_moe = isinstance(layer, MoeLayer)
-    setattr(config.kernel_config, "moe_backend" if is_moe else "linear_backend", backend)
-    modules = []
-    for weights in copies:
-        with as_worker(config):
-            if isinstance(layer, MoeLayer):
-                compat.init_workspace_manager(weights.w2.device)
-                modules.append(load_experts(config, weights, layer.top_k))
-            else:
-                modules.append(module := fill_linear(config.quant_config, weights))
-                module.quant_method.process_weights_after_loading(module)
-    kernel = (experts_of if is_moe else linear_kernel_of)(modules[0])
-    run = forward if is_moe else lambda module, x: module(x[:, 0])
-    return type(kernel).__name__, [functools.partial(run, module) for module in modules]
+        config = config_of(write_config(Path(folder), layer.format), "all")
+    setattr(config.kernel_config, f"{layer.op}_backend", backend)
+    loader: Any = {"moe": _experts, "linear": _linear}[layer.op]
+    return [loader(config, layer, weights) for weights in copies]
+
+
+def _experts(config: Any, layer: MoeSpec, weights: MoeWeights) -> Loaded:
+    with as_worker(config):
+        compat.init_workspace_manager(weights.w2.device)
+        module = load_experts(config, weights, layer.top_k)
+    return type(experts_of(module)).__name__, functools.partial(forward, module)
+
+
+def _linear(config: Any, layer: LayerSpec, weights: LinearArgs) -> Loaded:
+    with as_worker(config):
+        module = fill_linear(config.quant_config, weights)
+        module.quant_method.process_weights_after_loading(module)
+    return type(linear_kernel_of(module)).__name__, lambda x: module(x[:, 0])
 
 
 def config_of(folder: Path, custom_ops: str | None = None, **parallel: Any) -> Any:
@@ -88,7 +92,7 @@ def as_worker(config: Any, rank: int = 0, ranks: int = 1) -> Iterator[None]:
 
 
 def load_experts(config: Any, whole: MoeWeights, top_k: int) -> Any:
-    count, _, hidden, inner, *_ = whole.shape(top_k)
+    count, _, hidden, inner, *_ = whole.spec(top_k)
     with whole.w2.device:
         module = compat.FusedMoEFactory(
             count,
@@ -122,8 +126,8 @@ def fill_linear(quant_config: Any, call: LinearArgs) -> Any:
     """A layer that holds the call's weights, and is still to process them."""
     with call.weight.device:
         module = compat.ReplicatedLinear(
-            call.shape.k,
-            call.shape.n,
+            call.spec.k,
+            call.spec.n,
             bias=call.bias is not None,
             return_bias=False,
             quant_config=quant_config,

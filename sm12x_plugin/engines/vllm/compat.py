@@ -3,6 +3,7 @@
 from typing import Any
 
 from sm12x_plugin.engines.contract import Engine, Name, names_in, once_a_process
+from sm12x_plugin.policy.select import Baseline
 
 TESTED = ("0.31.0", "0.32.0", "0.33.0", "0.34.0", "0.35.0", "0.36.0")
 
@@ -49,7 +50,7 @@ EXPERTS = {
         f"{_MOE}.config",
         "FUSED_MOE_UNQUANTIZED_CONFIG",
         FusedMoEConfig="activation device dp_size experts_per_token has_bias hidden_dim in_dtype "
-        "intermediate_size_per_partition moe_backend num_local_experts",
+        "intermediate_size_per_partition moe_backend num_experts num_local_experts",
         FusedMoEParallelConfig="use_ag_rs_all2all_kernels use_all2all_kernels",
         FusedMoEQuantConfig="weight_quant_dtype",
     ),
@@ -58,6 +59,7 @@ EXPERTS = {
     ),
     **names_in(f"{_MOE}.topk_weight_and_reduce", "TopKWeightAndReduceNoOP"),
     **names_in(f"{_MOE}.experts.triton_moe", TritonExperts="moe_problem_size quant_dtype"),
+    **names_in("vllm.utils.deep_gemm", "is_deep_gemm_e8m0_used"),
     **names_in(f"{_MOE}.utils", "moe_kernel_quantize_input"),
     **names_in("vllm.distributed", GroupCoordinator="cpu_group world_size"),
     **names_in("vllm.distributed.parallel_state", "get_ep_group", "model_parallel_is_initialized"),
@@ -113,7 +115,18 @@ _STANDALONE = {
 }
 
 _FOR_LAYERS = EXPERTS | MXFP4 | MXFP8 | LINEAR | _WEIGHT_CACHE | _STANDALONE
-ENGINE = Engine("vLLM", "vllm", TESTED, BASICS | _ARGUMENTS | COMPILER | MEMORY | _FOR_LAYERS)
+_KERNELS = {
+    **{
+        name.lower(): Baseline(f"{name} (weight-only)", False, True, requantizes=False)
+        for name in ("Marlin", "Humming", "Emulation")
+    },
+    "deepgemm": Baseline("DeepGEMM"),
+    **dict.fromkeys(("flashinfer", "trtllm"), Baseline("FlashInfer", requantizes=False)),
+    "cutlass": Baseline("CUTLASS", requantizes=False),
+    "triton": Baseline("Triton", native=False, requantizes=False),
+}
+_NAMES = BASICS | _ARGUMENTS | COMPILER | MEMORY | _FOR_LAYERS
+ENGINE = Engine("vLLM", "vllm", TESTED, _NAMES, _KERNELS)
 
 
 def __getattr__(name: str) -> Any:

@@ -12,7 +12,7 @@ from sm12x_plugin.engines import source, toolkit
 from sm12x_plugin.engines.feature import Feature, Hook
 from sm12x_plugin.engines.vllm import compat
 from sm12x_plugin.engines.vllm.compat import log_once
-from sm12x_plugin.engines.vllm.enable import current_options
+from sm12x_plugin.engines.vllm.enable import current_options, machine
 
 
 def _look_again(original: Callable[..., Any], self: Any, *args: Any, **kwargs: Any) -> Any:
@@ -78,7 +78,7 @@ CONTEXT = Feature(
 def _mark_key(original: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
     """vLLM loads from disk if the daemon's key differs, and logs the field that does."""
     key, options = original(*args, **kwargs), current_options()
-    marked = f"{key.vllm_version} with sm12x {__version__} {options}"
+    marked = f"{key.vllm_version} with sm12x {__version__} {options}, {machine()}"
     return dataclasses.replace(key, vllm_version=marked)
 
 

@@ -5,14 +5,15 @@ from collections.abc import Callable
 from typing import Any
 
 from sm12x_plugin import __version__
-from sm12x_plugin.core import settings
+from sm12x_plugin.core import settings, tuning
+from sm12x_plugin.core.settings import Options
 from sm12x_plugin.engines import enable
+from sm12x_plugin.engines.contract import version_of
 from sm12x_plugin.engines.enable import NAME
 from sm12x_plugin.engines.feature import Feature, Hook
 from sm12x_plugin.engines.installer import Installer
 from sm12x_plugin.engines.vllm import compat
 from sm12x_plugin.engines.vllm.compat import log_once
-from sm12x_plugin.policy.ops import Options
 
 _carried: Options | None = None
 
@@ -25,10 +26,17 @@ def current_options() -> Options | None:
     if (carried := _carried_by(config)) is None:
         return Options.if_enabled()
     is_first, ops = _carried is None, tuple(carried.get("ops", settings.ALL_OPS))
-    _carried = Options(bool(carried.get("force")), ops, bool(carried.get("named")))
+    prefer = tuple(carried.get("prefer", ()))
+    _carried = Options(bool(carried.get("force")), ops, bool(carried.get("named")), prefer)
     if is_first:
+        carried["machine"] = machine()  # A worker's may not be the launcher's.
         installer.report()
     return _carried
+
+
+def machine() -> str:
+    """What else the choice of kernels depends on. vLLM's caches know the card."""
+    return f"Triton {version_of('triton')}, tuning {tuning.fingerprint()}"
 
 
 installer = Installer(log_once, lambda: current_options() is not None)
@@ -49,8 +57,9 @@ def _add_flag(original: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any
 def _carry_to_workers(original: Callable[..., Any], self: Any, *args: Any, **kwargs: Any) -> Any:
     """Ray may drop our variables, but every worker gets the config. It keys compile caches too."""
     if settings.is_on(settings.PLUGIN) and not installer.why_off(SETTINGS):
-        force, ops, named = Options.from_environment()
+        force, ops, named, prefer = Options.from_environment()
         carried = {"version": __version__, "force": force, "ops": list(ops), "named": named}
+        carried |= {"prefer": list(prefer), "machine": machine()}
         if isinstance(self.additional_config, dict):
             self.additional_config = {**self.additional_config, NAME: carried}
         else:

@@ -1,22 +1,41 @@
 """Doctor's answers for vLLM."""
 
+import os
 from collections.abc import Iterator
 
 from packaging.version import Version
 
-from sm12x_plugin.checkpoint.model import Experts
-from sm12x_plugin.checkpoint.quantization import MX_FORMATS, Format
+from sm12x_plugin.checkpoint.model import Experts, Model
+from sm12x_plugin.checkpoint.quantization import targets_layer
 from sm12x_plugin.core.capability import is_sm12x
-from sm12x_plugin.engines import toolkit
-from sm12x_plugin.engines.vllm import compat, features, gates, selection, stock
-from sm12x_plugin.engines.vllm.stock import Stock
-from sm12x_plugin.policy import ops
-from sm12x_plugin.policy.deployment import NONE, OURS, UNQUANTIZED, Deployment, Pick, Setting, Trap
-from sm12x_plugin.policy.rivals import Rival
+from sm12x_plugin.core.formats import MXFP8, WeightFormat
+from sm12x_plugin.core.layers import LinearSpec
+from sm12x_plugin.engines import source, toolkit
+from sm12x_plugin.engines.choices import recorded
+from sm12x_plugin.engines.vllm import compat, features, gates, selection
+from sm12x_plugin.policy.deployment import (
+    NONE,
+    OURS,
+    UNKNOWN,
+    UNQUANTIZED,
+    Deployment,
+    Pick,
+    Setting,
+    Trap,
+)
+from sm12x_plugin.policy.gates import cutlass_takes
+from sm12x_plugin.policy.select import Baseline
 
 ENGINE, FEATURES = compat.ENGINE, features.ALL
 NAME, PACKAGE = ENGINE.title, ENGINE.package
 ALLOW_LIST = "VLLM_PLUGINS"
+
+_DEEP_GEMM, _FLASHINFER, _MARLIN = (
+    ENGINE.kernels[part].name or part for part in ("deepgemm", "flashinfer", "marlin")
+)
+_EXPERT_FEATURES = {"mxfp4": selection.MXFP4, "mxfp8": selection.MXFP8}
+# vLLM keeps these models' blocks off DeepGEMM on Blackwell, where it costs them accuracy.
+_NO_DEEP_GEMM = ("qwen3_5_text", "qwen3_5_moe_text")
 
 
 def command(model: str, ranks: int) -> list[str]:
@@ -43,23 +62,18 @@ def settings(deployment: Deployment) -> list[Setting]:
 
 def traps(deployment: Deployment) -> Iterator[Trap]:
     model, chosen = deployment.model, {pick.layer: pick for pick in picks(deployment)}
-    schemes = {"dense": model.dense} | ({"moe": model.experts.scheme} if model.experts else {})
-    for layer, scheme in schemes.items():
+    formats = {"dense": model.dense} | ({"moe": model.experts.format} if model.experts else {})
+    for layer, format in formats.items():
         pick = chosen[layer]
         flag = "--moe-backend triton" if layer == "moe" else "--linear-backend cutlass"
-        requantizes = scheme.format is Format.FP8_BLOCK and not scheme.ue8m0
-        if (
-            requantizes
-            and pick.without_plugin == stock.DEEP_GEMM
-            and not stock.switched_off("VLLM_USE_DEEP_GEMM_E8M0")
-        ):
+        if format.has_float_blocks and pick.without_plugin == _DEEP_GEMM and _rounds_scales():
             yield Trap(
                 "ue8m0-requantization",
                 f"DeepGEMM rounds the {layer} layers' float32 scales to powers of two as they "
                 "load, and requantizes the weights, which loses accuracy.",
                 _remedy(pick, flag),
             )
-    if model.dense.format is Format.FP8_BLOCK and deployment.capability == (8, 9):
+    if model.dense.name == "block" and deployment.capability == (8, 9):
         yield Trap(
             "marlin-on-sm89",
             "Dense block FP8 falls to weight-only Marlin, which leaves the FP8 units idle.",
@@ -67,8 +81,8 @@ def traps(deployment: Deployment) -> Iterator[Trap]:
         )
     version = deployment.software.versions.get(PACKAGE)
     on_marlin = any(
-        scheme.format is Format.NVFP4 and chosen[layer].with_plugin == stock.MARLIN
-        for layer, scheme in schemes.items()
+        format.name == "nvfp4" and chosen[layer].with_plugin == _MARLIN
+        for layer, format in formats.items()
     )
     if version and Version(version).release < (0, 19) and on_marlin and model.dtype == "bfloat16":
         yield Trap(
@@ -94,55 +108,102 @@ def _remedy(pick: Pick, flag: str) -> str:
 
 
 def _experts(deployment: Deployment, experts: Experts) -> Pick:
+    spec = deployment.experts_spec(experts)
     # The plugin may bring vLLM a compiler, and with it other kernels.
     without, theirs = (
-        Stock(each).experts(experts) for each in (deployment, deployment.with_plugin())
+        _stock_experts(each, experts, spec.format)
+        for each in (deployment, deployment.with_plugin())
     )
-    problem = deployment.moe_problem(experts)
-    if theirs == UNQUANTIZED:
-        problem = "vLLM calls the experts' matrices w1, w2 and w3, which the config's targets miss"
-    if experts.scheme.format in MX_FORMATS:
-        native = theirs if theirs in (stock.CUTLASS, stock.DEEP_GEMM, stock.FLASHINFER) else None
-        problem = problem or ops.native_mx_problem(native, deployment.options)
-        if triton := deployment.software.versions.get("triton"):
-            problem = problem or ops.emulated_mx_problem(
-                deployment.capability, triton, deployment.options
-            )
-        problem = (
-            problem
-            or (
-                selection.MXFP4 if experts.scheme.format is Format.MXFP4 else selection.MXFP8
-            ).why_off()
-        )
-    else:
-        problem = problem or selection.EXPERTS.why_off()
-    problem = problem or Rival(PACKAGE, "auto").forecast(deployment, experts, fuses_shared=False)
-    if problem or theirs == NONE:
-        return Pick("moe", without, theirs, problem or "a rank's share splits a scale block")
-    return Pick("moe", without, OURS, deployment.moe_reason(experts))
+    baseline = ENGINE.baseline(None if theirs == UNKNOWN else theirs, "auto")
+    baseline = baseline._replace(requantizes=baseline.requantizes and _rounds_scales())
+    choice = deployment.select([(spec, baseline)])
+    reason = None if choice.takes else choice.why
+    if theirs == UNQUANTIZED != experts.format.name:
+        reason = "vLLM calls the experts' matrices w1, w2 and w3, which the config's targets miss"
+    reason = reason or _EXPERT_FEATURES.get(spec.format.name, selection.EXPERTS).why_off()
+    if reason or theirs == NONE:
+        return Pick("moe", without, theirs, reason or "vLLM refuses these experts")
+    return Pick("moe", without, OURS, choice.why)
+
+
+def _stock_experts(deployment: Deployment, experts: Experts, format: WeightFormat) -> str:
+    """`format` is that of a rank's share."""
+    usual = "silu", "swish", *(["swigluoai"] if format.name == "mxfp8" else [])
+    if experts.activation not in usual or deployment.model.model_type == "gpt_oss":
+        return UNKNOWN
+    if _misses_experts(deployment):
+        return UNQUANTIZED
+    if format != experts.format and not (refines_blocks(deployment) and (format.group or 0) >= 32):
+        return NONE
+    return _stock(deployment, "moe", format)
+
+
+def _misses_experts(deployment: Deployment) -> bool:
+    """Newer releases try a config's patterns on the names of DeepSeek-V4's own checkpoint."""
+    model, folder = deployment.model, f"{compat.LAYERS}.quantization.compressed_tensors"
+    if not (model.is_v4 and model.producer == "compressed-tensors"):
+        return False
+    method = f"{folder}.compressed_tensors_moe.compressed_tensors_moe:"
+    is_newest = PACKAGE not in deployment.software.versions
+    by_own_names = is_newest or source.mentions(method, "ckpt_gate_proj_name")
+    return by_own_names and not targets_layer(model.quantization, "model.layers.3.ffn.experts.0.w2")
 
 
 def _dense(deployment: Deployment) -> Pick:
-    scheme, name = stock.as_loaded(deployment.model), "FlashInferMxFp4LinearKernel"
-    without, theirs = (Stock(each).dense(scheme) for each in (deployment, deployment.with_plugin()))
-    if scheme != deployment.model.dense:
-        return Pick("dense", without, theirs, f"vLLM loads these layers as {scheme}")
-    if theirs == stock.FLASHINFER and scheme.format is Format.MXFP4:
+    format, name = _as_loaded(deployment.model), "FlashInferMxFp4LinearKernel"
+    without, theirs = (
+        _stock(each, "dense", format) for each in (deployment, deployment.with_plugin())
+    )
+    if format != deployment.model.dense:
+        return Pick("dense", without, theirs, f"vLLM loads these layers as {format}")
+    if theirs == _FLASHINFER and format.name == "mxfp4":
         refusal = gates.KERNELS[name].refusal(name, deployment.capability, ask_flashinfer=False)
         if refusal:
-            if not gates.MXFP4.hooks[0].still_needed():
-                return Pick("dense", stock.MARLIN, stock.MARLIN, "this vLLM has the gate itself")
-            return Pick("dense", without, stock.MARLIN, refusal)
-    if (
-        theirs == stock.FLASHINFER
-        and scheme.format is Format.FP8_STATIC
-        and is_sm12x(deployment.capability)
-    ):
+            return Pick("dense", without, _MARLIN, refusal)
+    if theirs == _FLASHINFER and format.static and is_sm12x(deployment.capability):
         return Pick("dense", without, theirs, "kept on its CUTLASS backend, away from cuBLASLt")
-    native = theirs if theirs == stock.DEEP_GEMM and scheme.ue8m0 else stock.CUTLASS
-    problem = deployment.linear_problem() or selection.LINEAR.why_off()
-    if not problem and scheme.block and scheme.block[0] != scheme.block[1]:
-        problem = "vLLM groups the input by a block's rows, not its columns"
-    return Pick(
-        "dense", without, theirs if problem else OURS, problem or deployment.linear_reason(native)
+
+    def baseline(spec: LinearSpec) -> Baseline:
+        backend = "cutlass" if cutlass_takes(spec) and deployment.capability != (8, 9) else "triton"
+        if theirs == _DEEP_GEMM and format.scale == "ue8m0":
+            backend = "deep_gemm"
+        return ENGINE.baseline(backend, backend, same_weights=True)
+
+    choice = deployment.select((spec, baseline(spec)) for spec in deployment.dense_specs())
+    reason = selection.LINEAR.why_off() if choice.takes else choice.why
+    if not reason and format.block and format.block[0] != format.block[1]:
+        reason = "vLLM groups the input by a block's rows, not its columns"
+    return Pick("dense", without, theirs if reason else OURS, reason or choice.why)
+
+
+def _as_loaded(model: Model) -> WeightFormat:
+    """vLLM spreads the scales of DeepSeek-V4.1's blocks over their rows, which makes MXFP8."""
+    is_v41 = model.model_type.startswith("deepseek_v41") and model.producer == "native"
+    is_mx = (model.dense.block, model.dense.scale) == ((32, 32), "ue8m0")
+    return MXFP8 if is_v41 and is_mx else model.dense
+
+
+def _stock(deployment: Deployment, layer: str, format: WeightFormat) -> str:
+    software, model = deployment.software, deployment.model
+    cubins = "flashinfer-cubin" in software.versions or _is_on("VLLM_HAS_FLASHINFER_CUBIN", "0")
+    flashinfer = cubins or (software.nvcc and software.ninja)
+    keeps_blocks_off = format.name == "block" and (
+        (deployment.capability >= (10, 0) and model.model_type in _NO_DEEP_GEMM)
+        or (model.dtype == "float16" if layer == "dense" else not _is_on("VLLM_MOE_USE_DEEP_GEMM"))
     )
+    if keeps_blocks_off or not _is_on("VLLM_USE_DEEP_GEMM"):
+        lacks = "deep-gemm" if flashinfer else "nvcc+deep-gemm"
+    elif (software.nvcc or (0, 0)) >= toolkit.OLDEST:
+        lacks = "" if flashinfer else "ninja"
+    else:
+        lacks = "recent-nvcc" if flashinfer else "nvcc"
+    cell = recorded(ENGINE, deployment, layer, format, lacks)
+    return ENGINE.baseline(cell, "auto").name or cell
+
+
+def _rounds_scales() -> bool:
+    return _is_on("VLLM_USE_DEEP_GEMM_E8M0")
+
+
+def _is_on(variable: str, default: str = "1") -> bool:
+    return (os.environ.get(variable) or default).strip() != "0"

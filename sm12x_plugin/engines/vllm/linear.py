@@ -4,23 +4,22 @@ from typing import Any
 
 import torch
 
-from sm12x_plugin.engines.dispatch import Trust, try_linear
-from sm12x_plugin.engines.vllm import compat
+from sm12x_plugin.core.formats import FP8_BLOCKS, fp8_blocks
+from sm12x_plugin.core.layers import LinearSpec
+from sm12x_plugin.engines.dispatch import CheckedPlans
+from sm12x_plugin.engines.vllm import compat, layers
 from sm12x_plugin.engines.vllm.card import own_capability
 from sm12x_plugin.engines.vllm.compat import log_once
-from sm12x_plugin.engines.vllm.enable import current_options
-from sm12x_plugin.engines.vllm.layers import is_plain_fp8
 from sm12x_plugin.linear.args import LinearArgs
-from sm12x_plugin.policy import gates, ops
-from sm12x_plugin.policy.rivals import Rival
+from sm12x_plugin.policy import gates
 from sm12x_plugin.runtime.arguments import ACTIVATION_DTYPES
 from sm12x_plugin.runtime.dtypes import UE8M0_DTYPES, scale_values
-from sm12x_plugin.runtime.op import custom_op
+from sm12x_plugin.runtime.op import traced_only
 
-trust = Trust(
-    log_once, ours="Sm12xLinearKernel", theirs="vLLM's own kernel", options=current_options
+plans = CheckedPlans(log_once, "Sm12xLinearKernel", "vLLM's own kernel", layers.choose)
+_CUTLASS, _TRITON = (
+    compat.ENGINE.baseline(backend, backend, same_weights=True) for backend in ("cutlass", "triton")
 )
-_CUTLASS, _TRITON = Rival("vllm", "cutlass"), Rival("vllm", "triton")
 
 
 class Sm12xLinearKernel(compat.Fp8BlockLinearKernel):
@@ -46,7 +45,7 @@ class Sm12xLinearKernel(compat.Fp8BlockLinearKernel):
 
     @classmethod
     def is_supported(cls, compute_capability: int | None = None) -> tuple[bool, str | None]:
-        # The class is offered only where `layer_problem` has found none.
+        # The class is offered only where `why_unsupported` has no reason.
         return True, None
 
     def input_quant_key(self) -> Any:
@@ -68,10 +67,10 @@ class Sm12xLinearKernel(compat.Fp8BlockLinearKernel):
         self._check(layer.weight, getattr(layer, name))
 
     def _check(self, weight: torch.Tensor, scale: torch.Tensor) -> None:
-        """Now, because vLLM's warm-up may never give this layer a small batch."""
+        """Now, because vLLM's warm-up may never call this layer."""
         x, x_scale = weight.new_zeros(1, weight.shape[1]), scale.new_ones(1, scale.shape[1])
-        call = LinearArgs(x, weight, scale, (self.block[0], self.block[1]), x_scale)
-        try_linear(trust, call, self.config.out_dtype, _CUTLASS if self.cutlass else _TRITON)
+        call = LinearArgs(x, weight, scale, FP8_BLOCKS[self.block[0], self.block[1]], x_scale)
+        plans.try_linear(call, self.config.out_dtype, _CUTLASS if self.cutlass else _TRITON)
 
     def apply_block_scaled_mm(
         self, A: torch.Tensor, B: torch.Tensor, As: torch.Tensor, Bs: torch.Tensor
@@ -79,21 +78,22 @@ class Sm12xLinearKernel(compat.Fp8BlockLinearKernel):
         return _op(A, B, As, Bs, self.block, self.config.out_dtype, self.cutlass is not None)
 
 
-def layer_problem(config: Any, options: ops.Options) -> str | None:
-    if problem := ops.problem("linear", own_capability(), options):
-        return problem
+def why_unsupported(config: Any) -> str | None:
     if (backend := _backend_asked_for()) != "auto":
         return f"the linear backend {backend} was asked for"
     if compat.envs.VLLM_BATCH_INVARIANT:
         return "kernel does not support batch invariance"
     weights, inputs = config.weight_quant_key, config.activation_quant_key
-    if not (is_plain_fp8(weights) and is_plain_fp8(inputs)) or inputs.scale.static:
+    if not (layers.is_plain_fp8(weights) and layers.is_plain_fp8(inputs)) or inputs.scale.static:
         return f"kernel does not support the quantization scheme {weights} x {inputs}"
     if inputs.scale.group_shape != (1, weights.scale.group_shape.col):
         return "the input's groups are not as wide as the weight's blocks"
     if config.out_dtype not in ACTIVATION_DTYPES:
         return f"kernel does not support {config.out_dtype} outputs"
-    return ops.block_problem(weights.scale.group_shape)
+    (n, k), (rows, columns) = config.weight_shape, weights.scale.group_shape
+    # The op chooses between the two kernels, by batch size.
+    choice = layers.choose(LinearSpec(n, k, fp8_blocks((rows, columns))), None)
+    return None if choice.takes else choice.why
 
 
 def _backend_asked_for() -> str:
@@ -122,8 +122,8 @@ def _block_linear(
     has_cutlass: bool,
 ) -> torch.Tensor:
     """One op for both kernels, as vLLM compiles one graph for every batch size."""
-    call = LinearArgs(x, weight, weight_scale, (block[0], block[1]), x_scale)
-    if (out := try_linear(trust, call, dtype, _CUTLASS if has_cutlass else _TRITON)) is not None:
+    call = LinearArgs(x, weight, weight_scale, FP8_BLOCKS[block[0], block[1]], x_scale)
+    if (out := plans.try_linear(call, dtype, _CUTLASS if has_cutlass else _TRITON)) is not None:
         return out
     if has_cutlass:
         return compat.cutlass_scaled_mm(x, weight.T, x_scale, weight_scale.T, dtype)
@@ -135,4 +135,4 @@ def _block_linear_fake(x: torch.Tensor, weight: torch.Tensor, *rest: Any) -> tor
     return x.new_empty((x.shape[0], weight.shape[0]), dtype=dtype)
 
 
-_op = custom_op("vllm_block_linear", _block_linear, _block_linear_fake)
+_op = traced_only("vllm_block_linear", _block_linear, _block_linear_fake)

@@ -8,18 +8,18 @@ from typing import Any, ClassVar
 
 import torch
 
-from sm12x_plugin.engines.dispatch import try_linear
+from sm12x_plugin.core.formats import fp8_blocks
 from sm12x_plugin.engines.vllm import compat
 from sm12x_plugin.engines.vllm.compat import log_once
 from sm12x_plugin.engines.vllm.layers import has_ue8m0_scales
-from sm12x_plugin.engines.vllm.linear import accepts, scale_name, trust
+from sm12x_plugin.engines.vllm.linear import accepts, plans, scale_name
 from sm12x_plugin.linear.args import LinearArgs
-from sm12x_plugin.policy.rivals import Rival
 from sm12x_plugin.runtime.dtypes import PACKED_UE8M0, scale_values
-from sm12x_plugin.runtime.op import custom_op
+from sm12x_plugin.runtime.op import traced_only
 
 _BLOCK = (128, 128)
-_DEEP_GEMM = Rival("vllm", "deep_gemm")
+_FORMAT = fp8_blocks(_BLOCK, ue8m0=True)
+_DEEP_GEMM = compat.ENGINE.baseline("deep_gemm", "deep_gemm", same_weights=True)
 
 
 class Sm12xDeepGemmLinearKernel(compat.DeepGemmFp8BlockLinearKernel):
@@ -70,7 +70,7 @@ def suits(config: Any) -> bool:
 def _try_ours(x: torch.Tensor, weight: torch.Tensor, scale: torch.Tensor) -> torch.Tensor | None:
     if scale.dtype == PACKED_UE8M0:
         scale = scale[:: _BLOCK[0]]  # DeepGEMM repeats a block's scale for each of its rows.
-    return try_linear(trust, LinearArgs(x, weight, scale, _BLOCK), x.dtype, _DEEP_GEMM)
+    return plans.try_linear(LinearArgs(x, weight, scale, _FORMAT), x.dtype, _DEEP_GEMM)
 
 
 def _linear(x: torch.Tensor, weight: torch.Tensor, scale: torch.Tensor) -> torch.Tensor:
@@ -85,4 +85,4 @@ def _linear_fake(x: torch.Tensor, weight: torch.Tensor, scale: torch.Tensor) -> 
     return x.new_empty((x.shape[0], weight.shape[0]))
 
 
-_op = custom_op("vllm_deep_gemm_linear", _linear, _linear_fake)
+_op = traced_only("vllm_deep_gemm_linear", _linear, _linear_fake)

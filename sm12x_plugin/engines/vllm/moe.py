@@ -1,26 +1,22 @@
 """The experts class through which vLLM runs a layer on our kernels."""
 
-import logging
 from typing import Any
 
 import torch
 
-from sm12x_plugin.core.layers import MX_BLOCK
-from sm12x_plugin.engines.dispatch import Trust, cannot_run_mx
+from sm12x_plugin.core import formats
+from sm12x_plugin.core.formats import WeightFormat
+from sm12x_plugin.core.layers import MoeSpec
+from sm12x_plugin.engines.dispatch import CheckedPlans
 from sm12x_plugin.engines.vllm import compat, layers
 from sm12x_plugin.engines.vllm.compat import log_once
-from sm12x_plugin.moe.args import Batch, MoeWeights, Shape
-from sm12x_plugin.moe.op import execute
+from sm12x_plugin.moe.args import Batch, MoeWeights
 from sm12x_plugin.moe.scratch import scratch_bytes
-from sm12x_plugin.moe.validate import validate
-from sm12x_plugin.runtime.arguments import (
-    UnsupportedError,
-    UnsupportedValueError,
-    parse_block_shape,
-)
+from sm12x_plugin.moe.validate import parse_format
+from sm12x_plugin.runtime.arguments import UnsupportedError, UnsupportedValueError
 from sm12x_plugin.runtime.launch import ceil_div
 
-trust = Trust(log_once, ours="Sm12xExperts", theirs="vLLM's TritonExperts")
+plans = CheckedPlans(log_once, "Sm12xExperts", "vLLM's TritonExperts", layers.choose)
 
 
 class Sm12xExperts(compat.FusedMoEExpertsModular):
@@ -33,14 +29,21 @@ class Sm12xExperts(compat.FusedMoEExpertsModular):
     def is_supported_config(
         cls: Any, moe_config: Any, weight_key: Any, activation_key: Any, activation_format: Any
     ) -> tuple[bool, str | None]:
-        if problem := layers.layer_problem(moe_config):
-            return False, problem
+        if reason := layers.why_unsupported(moe_config):
+            return False, reason
         supported, reason = compat.FusedMoEExperts.is_supported_config(
             cls, moe_config, weight_key, activation_key, activation_format
         )
-        if supported and (slower := layers.tuning_problem(moe_config, weight_key, activation_key)):
-            return False, slower
-        return supported, reason
+        if not supported or (format := layers.format_of(weight_key, activation_key)) is None:
+            return False, reason
+        # vLLM chooses only once we have declined. MX layers meet its kernel in selection.py.
+        baseline = None
+        if format.has_fallback and moe_config.moe_backend == "auto":
+            lossy = format.has_float_blocks and compat.is_deep_gemm_e8m0_used()
+            baseline = compat.ENGINE.baseline(None, "auto", requantizes=lossy)
+        spec = layers.spec_of(moe_config, format)
+        choice = layers.choose(spec, baseline, layers.index_of(moe_config))
+        return choice.takes, None if choice.takes else choice.why
 
     @staticmethod
     def activation_format() -> Any:
@@ -57,7 +60,7 @@ class Sm12xExperts(compat.FusedMoEExpertsModular):
 
     @staticmethod
     def _supports_quant_scheme(weight_key: Any, activation_key: Any) -> bool:
-        return layers.supports_scheme(weight_key, activation_key)
+        return layers.format_of(weight_key, activation_key) is not None
 
     @staticmethod
     def _supports_activation(activation: Any) -> bool:
@@ -106,7 +109,7 @@ class Sm12xExperts(compat.FusedMoEExpertsModular):
     ) -> tuple[tuple[int, ...], tuple[int, ...], tuple[int, ...]]:
         """vLLM may put the output in the first workspace, so all scratch goes in the second."""
         dtype = self.moe_config.in_dtype
-        size = scratch_bytes(Shape(local_num_experts, topk, K, N // 2, self._block), M, dtype)
+        size = scratch_bytes(MoeSpec(local_num_experts, topk, K, N // 2, self._format), M, dtype)
         return (0,), (ceil_div(size, dtype.itemsize),), (M, K)
 
     def apply(
@@ -131,16 +134,12 @@ class Sm12xExperts(compat.FusedMoEExpertsModular):
         batch = Batch(hidden_states.contiguous(), router_weights, topk_ids.contiguous())
         try:
             layer = self._layer(w1, w2, activation, expert_map, a2_scale)
-            validate(layer, batch, output)
         except UnsupportedError as error:
-            if self._block == MX_BLOCK:
-                raise cannot_run_mx(error) from error
-            log_once(logging.WARNING, f"vLLM's TritonExperts runs this FP8 MoE layer: {error}")
+            plans.decline(self._format, error)
         else:
-            if plan := trust.moe_plan(layer, batch):
-                execute(layer, batch, output, plan, workspace2.view(torch.uint8))
+            if plans.try_moe(layer, batch, output, memory=workspace2.view(torch.uint8)):
                 return
-        apply_stock(
+        apply_fallback(
             self,
             output=output,
             hidden_states=batch.x,
@@ -157,10 +156,13 @@ class Sm12xExperts(compat.FusedMoEExpertsModular):
         )
 
     @property
-    def _block(self) -> Any:
+    def _format(self) -> WeightFormat:
         if self.quant_config.weight_quant_dtype == "mxfp4":
-            return MX_BLOCK
-        return tuple(self.block_shape) if self.block_shape else None
+            return formats.MXFP4
+        if not self.block_shape:
+            return parse_format(None, None, self.per_act_token_quant, self.a1_scale is not None)
+        block = self.block_shape[0], self.block_shape[1]
+        return formats.MXFP8 if block == formats.MXFP8.block else formats.fp8_blocks(block)
 
     def _layer(
         self,
@@ -179,8 +181,7 @@ class Sm12xExperts(compat.FusedMoEExpertsModular):
             w2,
             self.w1_scale,
             self.w2_scale,
-            block=parse_block_shape(self._block, mx=True),
-            per_token=self.per_act_token_quant,
+            self._format,
             a1_scale=self.a1_scale,
             a2_scale=a2_scale,
             activation=layers.activation_of(activation, self.activation_config),
@@ -188,8 +189,11 @@ class Sm12xExperts(compat.FusedMoEExpertsModular):
         )
 
 
-def apply_stock(experts: Any, *, hidden_states: torch.Tensor, **call: Any) -> None:
-    """`call` has the rest of `apply`'s arguments, but no workspaces and no input scale."""
+def apply_fallback(experts: Any, *, hidden_states: torch.Tensor, **call: Any) -> None:
+    """vLLM's Triton kernel: the one of its own that reads every FP8 format as it was loaded.
+
+    `call` has the rest of `apply`'s arguments, but no workspaces and no input scale.
+    """
     stock = compat.TritonExperts(moe_config=experts.moe_config, quant_config=experts.quant_config)
     stock.post_gemm2_hook = getattr(experts, "post_gemm2_hook", None)
     local_experts, *sizes = stock.moe_problem_size(

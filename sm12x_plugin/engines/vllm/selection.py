@@ -5,13 +5,12 @@ import logging
 from collections.abc import Callable
 from typing import Any
 
+from sm12x_plugin.core import formats
+from sm12x_plugin.core.formats import WeightFormat
 from sm12x_plugin.engines.enable import NAME
 from sm12x_plugin.engines.feature import Feature, Hook
 from sm12x_plugin.engines.vllm import compat
-from sm12x_plugin.engines.vllm.card import own_capability
 from sm12x_plugin.engines.vllm.compat import log_once
-from sm12x_plugin.engines.vllm.enable import current_options
-from sm12x_plugin.policy import ops
 
 _ORACLE = f"{compat.LAYERS}.fused_moe.oracle.fp8"
 _DEEP_GEMM_SWITCHES = ("VLLM_USE_DEEP_GEMM", "VLLM_MOE_USE_DEEP_GEMM")
@@ -63,13 +62,14 @@ def _offer_linear(
     original: Callable[..., Any], config: Any, possible_kernels: Any, *args: Any, **kwargs: Any
 ) -> Any:
     """`register_linear_kernel` would put the class last, behind Marlin."""
-    options, key = current_options(), getattr(config, "activation_quant_key", None)
-    if options is None or key is None or not key.scale.group_shape.is_per_group():
+    if (
+        key := getattr(config, "activation_quant_key", None)
+    ) is None or not key.scale.group_shape.is_per_group():
         return original(config, possible_kernels, *args, **kwargs)
     from sm12x_plugin.engines.vllm import linear, linear_deep_gemm
 
-    if problem := linear.layer_problem(config, options):
-        log_once(logging.INFO, f"vLLM's own kernel runs this block-FP8 linear layer: {problem}")
+    if reason := linear.why_unsupported(config):
+        log_once(logging.INFO, f"vLLM's own kernel runs this block-FP8 linear layer: {reason}")
     else:
         ours: Any = linear.Sm12xLinearKernel
         if linear_deep_gemm.suits(config):
@@ -128,34 +128,30 @@ LINEAR = Feature(
 )
 
 
-# Backends that widen the weights to 16 bits. One that we do not know counts as native.
-_NOT_NATIVE = ("MARLIN", "BATCHED_MARLIN", "HUMMING", "EMULATION", "TRITON_MXFP8")
 # Subclasses whose constructors leave our choice alone. Another's might undo half of it.
 _HARMLESS = ("MarlinMxfp4MoEMethod", "INCMxfp4MoEMethod")
 
 
-def _layer_problem(experts: Any, config: Any, weights: str) -> str | None:
-    weight_key = compat.kMxfp4Static if weights == "MXFP4" else compat.kMxfp8Static
+def _takes_mx(config: Any, format: WeightFormat, theirs: str, reason: str | None = None) -> bool:
+    """vLLM's oracles take no outside backend for these formats, and most repack the weights.
+
+    So our class goes by the name of one that does not: b12x's for MXFP4, and Triton's for MXFP8.
+    """
+    from sm12x_plugin.engines.vllm import layers, moe
+
+    experts, level, index = moe.Sm12xExperts, logging.WARNING, layers.index_of(config)
     # Layers in any other activation format have a parallel config that we decline.
-    _, reason = experts.is_supported_config(
-        experts, config, weight_key, compat.kMxfp8Dynamic, experts.activation_format()
-    )
-    sizes = config.hidden_dim, config.intermediate_size_per_partition
-    return reason or ops.mx_size_problem(*sizes)
-
-
-def _takes(config: Any, weights: str, problem: str | None, native: str | None) -> bool:
-    import torch
-    import triton
-
-    level = logging.WARNING
-    if problem is None and (options := current_options()):
-        level, capability = logging.INFO, own_capability(torch.device(config.device).index)
-        problem = ops.native_mx_problem(native, options)
-        problem = problem or ops.emulated_mx_problem(capability, triton.__version__, options)
-    if problem:
-        log_once(level, f"vLLM's own kernel runs this {weights} MoE layer: {problem}")
-    return problem is None
+    keys = *layers.keys_of(format), experts.activation_format()
+    if not (reason := experts.is_supported_config(experts, config, *keys)[1] or reason):
+        spec = layers.spec_of(config, format)
+        choice = layers.choose(spec, compat.ENGINE.baseline(theirs, "auto"), index)
+        if choice.takes:
+            level, reason = logging.ERROR, moe.plans.why_check_fails(spec, config.in_dtype, index)
+        else:
+            level, reason = logging.INFO, choice.why
+    if reason:
+        log_once(level, f"vLLM's own kernel runs this {format} MoE layer: {reason}")
+    return reason is None
 
 
 def _offer_mxfp4(
@@ -166,14 +162,13 @@ def _offer_mxfp4(
     # NONE marks weights that only pass through, to be requantized.
     if backend.name == "NONE":
         return
-    weight_only = backend.name in _NOT_NATIVE and not getattr(self, "use_cutlass_mxfp4", False)
-    problem = _layer_problem(experts, moe, "MXFP4") or _method_problem(self, owner)
-    if _takes(moe, "MXFP4", problem, None if weight_only else self.experts_cls.__name__):
+    theirs = "CUTLASS" if getattr(self, "use_cutlass_mxfp4", False) else backend.name
+    if _takes_mx(moe, formats.MXFP4, theirs, _why_not_method(self, owner)):
         self.mxfp4_backend, self.experts_cls = backend.B12X_MXFP4_MXFP8, experts
         self.use_cutlass_mxfp4 = False
 
 
-def _method_problem(method: Any, owner: str) -> str | None:
+def _why_not_method(method: Any, owner: str) -> str | None:
     import torch
 
     constructor = type(method).__init__.__qualname__
@@ -187,14 +182,13 @@ def _method_problem(method: Any, owner: str) -> str | None:
 
 def _offer_mxfp8(original: Callable[..., Any], backend: Any, config: Any) -> Any:
     """vLLM asks about its backends in turn, until one does not raise ValueError."""
-    experts = experts_class()
-    native = None if backend.name in _NOT_NATIVE else original(backend, config).__name__
-    problem = _layer_problem(experts, config, "MXFP8")
-    if not _takes(config, "MXFP8", problem, native):
+    if compat.ENGINE.baseline(backend.name, "auto").native:
+        original(backend, config)  # One that cannot run the layer is no baseline.
+    if not _takes_mx(config, formats.MXFP8, backend.name):
         return original(backend, config)
     if backend.name != "TRITON_MXFP8":
         raise ValueError("sm12x takes this layer")
-    return experts
+    return experts_class()
 
 
 MXFP4 = Feature(

@@ -8,7 +8,8 @@ product. That gives a split along K, or the sum over a token's routes, inside on
 import triton
 import triton.language as tl
 
-from sm12x_plugin.kernels.matmul import Operand, tile_product
+from sm12x_plugin.kernels.loads import Operand
+from sm12x_plugin.kernels.matmul import tile_product
 from sm12x_plugin.kernels.pdl import await_previous, release_next
 from sm12x_plugin.moe.kernels.activation import gated_activation
 from sm12x_plugin.moe.kernels.routing import ROUTING_TENSORS, local_expert
@@ -52,6 +53,7 @@ def decode_gate_up_kernel(
     HIDDEN: tl.constexpr,
     INNER: tl.constexpr,
     SCALE_ROWS: tl.constexpr,
+    FORMAT: tl.constexpr,
     GROUP: tl.constexpr,
     BLOCK_M: tl.constexpr,
     BLOCK_N: tl.constexpr,
@@ -88,7 +90,7 @@ def decode_gate_up_kernel(
     product = tile_product(
         Operand(a + token * HIDDEN, live, a_scales + token * GROUPS, lane=tl.arange(0, BLOCK_M)),
         Operand(w_rows, inside, scales, w_scale_stride_k, lane=lane),
-        HIDDEN, GROUP, BLOCK_K, UNROLL, STAGES, SCALED_MMA,
+        HIDDEN, FORMAT, GROUP, BLOCK_K, UNROLL, STAGES, SCALED_MMA,
         WEIGHTS_FIRST=True, LANES=BLOCK_M,
     )  # fmt: skip
     release_next(PDL and not DOWN_IS_EARLY)
@@ -127,6 +129,7 @@ def decode_down_kernel(
     HIDDEN: tl.constexpr,
     INNER: tl.constexpr,
     SCALE_ROWS: tl.constexpr,
+    FORMAT: tl.constexpr,
     GROUP: tl.constexpr,
     BLOCK_M: tl.constexpr,
     BLOCK_N: tl.constexpr,
@@ -158,7 +161,7 @@ def decode_down_kernel(
     product = tile_product(
         Operand(a + a_row * INNER, tl.arange(0, BLOCK_M) < TOP_K, a_scales + a_row * GROUPS),
         Operand(w_rows, live, scales, w_scale_stride_k),
-        INNER, GROUP, BLOCK_K, UNROLL, STAGES, SCALED_MMA,
+        INNER, FORMAT, GROUP, BLOCK_K, UNROLL, STAGES, SCALED_MMA,
         WEIGHTS_FIRST=True, PDL_WAIT=PDL, EARLY=EARLY, PREFETCH_SCALES=True,
     )  # fmt: skip
     # Rounded as the prefill path must round it, so that both give the same numbers.

@@ -3,8 +3,9 @@
 import triton
 import triton.language as tl
 
-from sm12x_plugin.kernels.loads import load_scale
-from sm12x_plugin.kernels.matmul import Operand, tile_product, twin_products
+from sm12x_plugin.kernels.fp8_block import twin_products
+from sm12x_plugin.kernels.loads import Operand, load_scale
+from sm12x_plugin.kernels.matmul import tile_product
 from sm12x_plugin.kernels.pdl import await_previous, release_next
 from sm12x_plugin.moe.kernels.activation import gated_activation
 
@@ -64,6 +65,7 @@ def prefill_gate_up_kernel(
     HIDDEN: tl.constexpr,
     INNER: tl.constexpr,
     SCALE_ROWS: tl.constexpr,
+    FORMAT: tl.constexpr,
     GROUP: tl.constexpr,
     BLOCK_M: tl.constexpr,
     BLOCK_N: tl.constexpr,
@@ -96,7 +98,7 @@ def prefill_gate_up_kernel(
         up_scales = w_scales + (first + INNER) // SCALE_ROWS * W_SCALE_STRIDE_N
     else:
         up_scales = None
-    if BLOCK_M > 64 and GROUP == BLOCK_K and up_scales is not None:
+    if FORMAT == "fp8_block" and BLOCK_M > 64 and GROUP == BLOCK_K and up_scales is not None:
         row = tl.arange(0, WIDTH)
         inside = (first + row < INNER) | (INNER % WIDTH == 0)
         gate, up = twin_products(
@@ -115,7 +117,7 @@ def prefill_gate_up_kernel(
         product = tile_product(
             x,
             Operand(w + row * W_STRIDE_N, inside, scales, w_scale_stride_k, up_scales),
-            HIDDEN, GROUP, BLOCK_K, UNROLL, STAGES, SCALED_MMA, WEIGHTS_FIRST,
+            HIDDEN, FORMAT, GROUP, BLOCK_K, UNROLL, STAGES, SCALED_MMA, WEIGHTS_FIRST,
         )  # fmt: skip
         gate, up = tl.split(tl.reshape(product, (BLOCK_M, WIDTH, 2)))
     if router_weights is not None:
@@ -155,6 +157,7 @@ def prefill_down_kernel(
     HIDDEN: tl.constexpr,
     INNER: tl.constexpr,
     SCALE_ROWS: tl.constexpr,
+    FORMAT: tl.constexpr,
     GROUP: tl.constexpr,
     BLOCK_M: tl.constexpr,
     BLOCK_N: tl.constexpr,
@@ -166,12 +169,13 @@ def prefill_down_kernel(
 ) -> None:
     """One tile of routes' weighted outputs, in one of the `strips` that share a slab's columns.
 
-    Unless SWEPT, a strip is one block of BLOCK_N columns. A sharded K is only a few steps long, so
-    the loop over blocks is flattened with it, and the pipeline stays full from one to the next.
+    Unless FLATTENED, a strip is one block of BLOCK_N columns. A sharded K is only a few steps
+    long, so the loop over blocks is flattened with it, and the pipeline stays full between them.
     """
     GROUPS: tl.constexpr = 1 if GROUP is None else (INNER + GROUP - 1) // GROUP
     ONE_SCALE: tl.constexpr = SCALE_ROWS % BLOCK_N == 0
-    TWINS: tl.constexpr = BLOCK_M > 64 and GROUP == BLOCK_K and ONE_SCALE and not FLATTENED
+    TALL: tl.constexpr = FORMAT == "fp8_block" and BLOCK_M > 64 and GROUP == BLOCK_K
+    TWINS: tl.constexpr = TALL and ONE_SCALE and not FLATTENED
     WIDTH: tl.constexpr = BLOCK_N // 2 if TWINS else BLOCK_N
     release_next(PDL)
     await_previous(PDL)
@@ -185,9 +189,10 @@ def prefill_down_kernel(
     if router_weights is not None:
         weight = tl.load(router_weights + route, mask=live, other=0.0).to(tl.float32)
 
-    if GROUP is None:
+    if FORMAT == "fp8_row":
         weight *= load_scale(a_scales + route, live)
-    h = Operand(a + route * INNER, live, None if GROUP is None else a_scales + route * GROUPS)
+    h_rows = a + route * INNER
+    h = Operand(h_rows, live, None if FORMAT == "fp8_row" else a_scales + route * GROUPS)
     w_rows = w + expert * w_stride_e + tl.arange(0, WIDTH) * W_STRIDE_N
     w_scales += expert * w_scale_stride_e
     out += route[:, None] * slab_width - slab_start
@@ -215,15 +220,7 @@ def prefill_down_kernel(
             tl.store(out + WIDTH + row[None, :], twin_product * weight[:, None], mask)
         else:
             product = tile_product(
-                h,
-                w2,
-                INNER,
-                GROUP,
-                BLOCK_K,
-                UNROLL,
-                STAGES,
-                SCALED_MMA,
-                WEIGHTS_FIRST,
+                h, w2, INNER, FORMAT, GROUP, BLOCK_K, UNROLL, STAGES, SCALED_MMA, WEIGHTS_FIRST,
                 FLATTENED=FLATTENED,
-            )
+            )  # fmt: skip
         tl.store(out + row[None, :], product * weight[:, None], live[:, None] & inside[None, :])

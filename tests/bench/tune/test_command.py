@@ -7,9 +7,11 @@ from sm12x_plugin.bench.tune import run, search
 from sm12x_plugin.bench.worker import Failure
 from sm12x_plugin.cli import main
 from sm12x_plugin.core import tuning
-from sm12x_plugin.linear import selfcheck
-from sm12x_plugin.moe.args import Shape
+from sm12x_plugin.core.formats import FP8_CHANNEL
+from sm12x_plugin.core.layers import LinearSpec, MoeSpec
+from sm12x_plugin.linear import op as linear_op
 from tests.measuring import CARD, TorchEngine, fake_card, small_model
+from tests.support.tunings import record
 
 SHAPE = "linear N=256 K=512 blocks=128x128"
 
@@ -25,9 +27,9 @@ def clock(cache, monkeypatch):
         return (clock.build(plan) for _, plan in candidates)
 
     monkeypatch.setattr(run.Compiler, "build_all", build_all)
-    for module in (search, run, run.rivals):
+    for module in (search, run):
         monkeypatch.setattr(module, "SIZES", (4, 8))
-    monkeypatch.setattr(run.rivals.ops, "MOST_TOKENS_BEFORE_HANDOVER", 8)
+    monkeypatch.setattr(run, "HANDOVER", 8)
     return clock
 
 
@@ -67,8 +69,8 @@ def test_candidates_that_fail_are_skipped_though_they_are_the_fastest(
             raise RuntimeError("illegal address")
         return 1.0 if plan.warps != 4 or plan.k > 128 else 100.0
 
-    execute = selfcheck.execute
-    monkeypatch.setattr(selfcheck, "execute", lambda *a: execute(*a) * (1 + (a[-1].warps == 8)))
+    execute = linear_op.execute
+    monkeypatch.setattr(linear_op, "execute", lambda *a: execute(*a) * (1 + (a[-1].warps == 8)))
     clock.cost = cost
     clock.build = lambda plan: Failure("ptxas fatal") if plan.warps == 2 else plan.k * 700
     assert main(["tune", dense]) == 0
@@ -83,7 +85,7 @@ def test_what_cannot_fit_is_not_even_compiled(clock, tmp_path, capsys, monkeypat
     monkeypatch.setattr(card, "describe", lambda: CARD._replace(shared_bytes=60_000))
     assert main(["tune", small_model(tmp_path, "channel", hidden_size=4096)]) == 0
     assert "Pruned" in capsys.readouterr().out
-    shape = Shape(8, 2, 4096, 64)
+    shape = MoeSpec(8, 2, 4096, 64, FP8_CHANNEL)
     assert max(plan.stage_bytes(shape) for plan in clock.built) <= 60_000
 
 
@@ -111,26 +113,30 @@ def test_an_interrupted_run_resumes(clock, dense, capsys, monkeypatch):
 
 
 @pytest.mark.parametrize(
-    ("backend", "ours", "words", "left"),
+    ("backend", "ours", "words"),
     [
-        ("cutlass", 300.0, "cutlass kernel is 1.50x as fast, so the plugin leaves it", True),
-        ("cutlass", 204.0, "the plugin is 0.98x as fast as Torch's cutlass kernel", False),
-        ("DeepGemm", 300.0, "DeepGemm kernel may requantize the weights", False),
-        ("wrong", 300.0, "gives wrong numbers", False),
+        ("cutlass", 300.0, "cutlass kernel is 1.50x as fast; the plugin leaves it this layer"),
+        ("cutlass", 204.0, "1.02x as fast; the plugin runs this layer in CUDA graphs of 1 to 128"),
+        ("cutlass", 150.0, "0.75x as fast; the plugin runs this layer in CUDA graphs of 1 or more"),
+        ("lossy", 300.0, "1.50x as fast; the plugin runs this layer"),
+        ("wrong", 300.0, "gives wrong numbers"),
     ],
 )
-def test_a_layer_is_left_only_to_a_peer_that_is_faster_and_as_right(
-    clock, dense, capsys, monkeypatch, backend, ours, words, left
+def test_both_kernels_times_replace_the_earlier_ones(
+    clock, dense, capsys, monkeypatch, backend, ours, words
 ):
     monkeypatch.setattr(run.jobs, "check", lambda *_: None)
-    key = run.rivals.Rival("torch", backend).key(SHAPE)
-    tuning.save(path(), {"another model's": []}, {key: tuning.FasterPeer("earlier", 9)})
+    layer = LinearSpec(256, 512)
+    tuning.save_plans(path(), {"another model's": []})
+    record(layer, TorchEngine.describe(layer, backend, "earlier"), path=path())
     clock.engines.append(TorchEngine("refused", backend))
     clock.cost = lambda plan: ours
     assert main(["tune", dense]) == 0
     assert words in capsys.readouterr().out
-    peer = {"kernel": f"{backend} kernel", "speedup": 1.5} if left else None
-    assert stored()["faster_peers"].get(key) == peer
+    fields = "kernel", "tokens", "plugin_microseconds", "engine_microseconds"
+    found = [[t[name] for name in fields] for t in stored()["timings"] if t["layer"] == SHAPE]
+    expected = [f"{backend} kernel", [4, 8], [ours] * 2, [200] * 2]
+    assert found == ([] if backend == "wrong" else [expected])
     assert "another model's" in stored()["plans"]
 
 
@@ -138,7 +144,7 @@ def test_a_layer_that_does_not_fit_the_card_fails_the_run(clock, dense, capsys, 
     def out_of_memory(*_):
         raise MemoryError("no room")
 
-    monkeypatch.setattr(run.jobs, "rig_for", out_of_memory)
+    monkeypatch.setattr(run.jobs, "bench_for", out_of_memory)
     assert main(["tune", dense]) == 1
     assert f"Not tuned: {SHAPE}: MemoryError: no room" in capsys.readouterr().out
     assert clock.built == [] and stored()["plans"] == {}
@@ -146,7 +152,7 @@ def test_a_layer_that_does_not_fit_the_card_fails_the_run(clock, dense, capsys, 
 
 def test_results_that_could_not_be_kept_are_not_measured(clock, dense, capsys, monkeypatch):
     path().parent.mkdir()
-    path().write_text('{"version": 2}')
+    path().write_text('{"version": 3}')
     assert main(["tune", dense]) == 1 and "needs a later release" in capsys.readouterr().err
     monkeypatch.setenv("SM12X_CACHE_DIR", str(path()))
     assert main(["tune", dense]) == 1 and "File exists" in capsys.readouterr().err

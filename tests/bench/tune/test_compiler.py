@@ -3,27 +3,23 @@
 import contextlib
 import os
 
-from sm12x_plugin.bench.ops import case_of
 from sm12x_plugin.bench.tune.compiler import Compiler
-from sm12x_plugin.checkpoint.quantization import Format, Scheme
-from sm12x_plugin.policy.layers import LinearLayer, MoeLayer
+from sm12x_plugin.core.layers import LinearSpec, MoeSpec
 from sm12x_plugin.runtime.device import describe
-
-BLOCK = Scheme(Format.FP8_BLOCK, (128, 128))
+from tests.support.plans import plan_for
 
 
 def test_it_fills_tritons_cache_and_survives_a_plan_that_does_not_build(tmp_path, monkeypatch):
     monkeypatch.setenv("TRITON_CACHE_DIR", str(tmp_path))
     monkeypatch.setattr(os, "sched_getaffinity", lambda _: {0, 1})
     device, good = describe((12, 0), 188, "3.8.0"), []
-    for layer in (MoeLayer(256, 8, 7168, 256, BLOCK), LinearLayer("qkv", 2112, 7168, BLOCK)):
-        case = case_of(layer)
-        good.append((layer, case.planner.plan_for(case.shape, 1, device)))
+    for layer in (MoeSpec(256, 8, 7168, 256), LinearSpec(2112, 7168)):
+        good.append((layer, plan_for(layer, 1, device)))
     broken = good[1][0], good[1][1]._replace(n=3)
     with contextlib.closing(Compiler(device)) as compiler:
         *sizes, failure = compiler.build_all([*good, broken])
     assert "power of 2" in failure.reason
     for (layer, plan), shared in zip(good, sizes, strict=True):
-        assert 0 < plan.stage_bytes(case_of(layer).shape) <= shared <= 101_376
+        assert 0 < plan.stage_bytes(layer) <= shared <= 101_376
     built = {path.stem for path in tmp_path.glob("*/*.cubin")}
     assert built >= {"decode_gate_up_kernel", "decode_down_kernel", "linear_kernel"}

@@ -6,21 +6,19 @@ import random
 
 import pytest
 
-from sm12x_plugin.bench.ops import case_of
+from sm12x_plugin.bench.ops import op_for
 from sm12x_plugin.bench.tune.search import _variations, search
-from sm12x_plugin.checkpoint.quantization import Format, Scheme
-from sm12x_plugin.linear import plan as linear
-from sm12x_plugin.moe import plan as moe
-from sm12x_plugin.moe.synthetic import meta_layer
-from sm12x_plugin.policy.layers import LinearLayer, MoeLayer
+from sm12x_plugin.core.formats import FP8_BLOCKS, FP8_CHANNEL, MXFP4
+from sm12x_plugin.core.layers import LinearSpec, MoeSpec
 from sm12x_plugin.runtime.device import describe
+from sm12x_plugin.verify.selfcheck import self_check
 from tests.layers import DEVICE, HAS_DOT_SCALED
 from tests.support.models import LINEARS, MODELS
+from tests.support.plans import plan_for
 
 SM120 = describe((12, 0), 188, "3.8.0")
-BLOCK = Scheme(Format.FP8_BLOCK, (128, 128))
-V3, V4 = MoeLayer(256, 8, 7168, 256, BLOCK), MoeLayer(256, 6, 4096, 1024, Scheme(Format.MXFP4))
-DENSE = LinearLayer("o", 7168, 2048, BLOCK)
+V3, V4 = MoeSpec(256, 8, 7168, 256), MoeSpec(256, 6, 4096, 1024, MXFP4)
+DENSE = LinearSpec(7168, 2048)
 
 
 def searched(layer, cost, device=SM120):
@@ -80,9 +78,8 @@ def test_a_result_reaches_only_batches_like_the_one_that_was_timed():
 @pytest.mark.parametrize("scaled", [False, True], ids=["plain", "block-scaled"])
 def test_the_planners_own_plans_are_sound_and_are_not_pruned(scaled):
     device = dataclasses.replace(SM120, block_scaled_mma=scaled)
-    shapes = [(moe, meta_layer(m.shape, m.scheme).shape(m.shape.top_k)) for m in MODELS.values()]
-    for planner, shape in [*shapes, *((linear, shape) for shape in LINEARS.values())]:
-        for most, plan in planner.schedule(shape, device):
+    for shape in [*(model.spec for model in MODELS.values()), *LINEARS.values()]:
+        for most, plan in op_for(shape).schedule(device):
             assert plan.is_sound(shape, device, most), (shape, plan)
             assert plan.stage_bytes(shape) <= 101_376, (shape, plan)
 
@@ -90,23 +87,26 @@ def test_the_planners_own_plans_are_sound_and_are_not_pruned(scaled):
 @pytest.mark.parametrize(
     "layer",
     [
-        MoeLayer(4, 3, 288, 96, BLOCK),
-        MoeLayer(4, 2, 256, 64, Scheme(Format.FP8_CHANNEL)),
-        MoeLayer(4, 2, 256, 96, Scheme(Format.MXFP4)),
-        LinearLayer("", 72, 600, BLOCK._replace(block=(64, 32)), groups=2),
+        MoeSpec(4, 3, 288, 96),
+        MoeSpec(4, 2, 256, 64, FP8_CHANNEL),
+        MoeSpec(4, 2, 256, 96, MXFP4),
+        LinearSpec(72, 600, FP8_BLOCKS[64, 32], groups=2),
     ],
     ids=["block", "channel", "mxfp4", "linear"],
 )
 def test_plans_far_from_the_planners_are_right_if_they_are_sound(layer):
     """A file may hold any of them, and the public ops do not check numbers."""
-    case, choose = case_of(layer), random.Random(0).choice
+    choose = random.Random(0).choice
     device = dataclasses.replace(
-        SM120, block_scaled_mma=HAS_DOT_SCALED and layer.scheme.block is None
+        SM120, block_scaled_mma=HAS_DOT_SCALED and layer.format.name != "block"
     )
-    plans = [case.planner.plan_for(case.shape, tokens, device) for tokens in (1, 16)]
+    plans = [plan_for(layer, tokens, device) for tokens in (1, 16)]
     for _ in range(12):
         plans = [
-            choose([other for other in _variations(plan) if other.is_sound(case.shape, device, 64)])
+            choose([other for other in _variations(plan) if other.is_sound(layer, device, 64)])
             for plan in plans
         ]
-    assert [result.passed for result in case.audit(plans, DEVICE).results] == [True, True]
+    assert [result.passed for result in self_check(op_for(layer), DEVICE, plans).results] == [
+        True,
+        True,
+    ]

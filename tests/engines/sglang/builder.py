@@ -8,12 +8,15 @@ import torch
 from tests.engines.meta_device import rank_0_on_meta
 from tests.engines.whole_model import Built, Kernel, in_a_fork, weight_bytes
 from tests.support.layers_on_meta import dense_rejection, experts_rejection
+from tests.support.self_check import skipping_the_self_check
 
 _SETTINGS = ("mem_fraction_static", "dsa_prefill_backend", "dsa_decode_backend", "kv_cache_dtype")
 # By MoE runner: what the hidden size and a rank's width must be multiples of, from its source.
 _EXPERT_SIDES = {"flashinfer_mxfp4": 128, "flashinfer_cutlass": 64, "marlin": 1, "triton": 1}
-_DENSE_METHODS = {
+_METHODS = {
     "ModelOptNvFp4A16LinearMethod": "marlin",
+    "Mxfp4FlashinferTrtllmMoEMethod": "flashinfer_mxfp4",
+    "CompressedTensorsW8A16Fp8": "marlin",
     "CompressedTensorsW4A16Fp4": "marlin",
     "CompressedTensorsW4A16Mxfp4": "marlin",
     "Fp8LinearMethod": "its scaled FP8 GEMM",
@@ -50,7 +53,7 @@ def _build(command):
     _publish(arguments)
     config = ModelConfig.from_server_args(arguments)
     get_model_architecture(config)  # Some models make real tensors as they are imported.
-    with rank_0_on_meta(resolved["tp_size"]):
+    with rank_0_on_meta(resolved["tp_size"]), skipping_the_self_check():
         with torch.device("cpu"):
             _join_groups(arguments, resolved, config)
         with set_default_torch_dtype(config.dtype):
@@ -116,7 +119,7 @@ def kernel_name(module):
     kind = type(method).__name__
     if hasattr(module, "moe_runner_config"):
         runner = getattr(method, "runner", None)
-        return runner.runner_backend.value if runner else kind
+        return runner.runner_backend.value if runner else _METHODS.get(kind, kind)
     if getattr(method, "use_mxfp8", False):
         return "its MXFP8 GEMM"
     if getattr(method, "weight_block_size", None):
@@ -124,7 +127,7 @@ def kernel_name(module):
         return getattr(function, "func", function).__name__.partition("_")[0]
     if kind in ("ModelOptFp4LinearMethod", "CompressedTensorsW4A4Fp4"):
         return get_fp4_gemm_runner_backend().value
-    return _DENSE_METHODS.get(kind, kind)
+    return _METHODS.get(kind, kind)
 
 
 def _kernel(module):

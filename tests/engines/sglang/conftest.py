@@ -78,7 +78,8 @@ def stock(scheduler, monkeypatch):
     for name in ("inplace_fused_experts", "outplace_fused_experts"):
         monkeypatch.setattr(fused_moe, name, on_cpu(getattr(torch.ops.sglang, name)))
     monkeypatch.setattr(fused_moe, "_prepare_fused_moe_run", needs_a_card)
-    monkeypatch.setattr(adapter.trust, "checked", {})
+    monkeypatch.setattr(adapter.plans, "tables", {})
+    monkeypatch.setattr(adapter, "_settings", {})
     return fused_moe
 
 

@@ -17,14 +17,14 @@ def child(server_args):
     from sglang.srt.layers.moe.moe_runner.triton_utils.fused_moe import fused_experts_impl
     from sglang.srt.runtime_context import publish
 
-    from sm12x_plugin.moe.args import Shape
+    from sm12x_plugin.core.layers import MoeSpec
     from sm12x_plugin.moe.reference import reference_moe
 
     with mock.patch.dict(os.environ):  # The tests' own set-up clears the plugin's variables.
         from tests.layers import assert_rows_match, exact_case
 
     publish(server_args, role="test")
-    layer, batch = exact_case(Shape(4, 2, 128, 32), "tensor", 1)
+    layer, batch = exact_case(MoeSpec(4, 2, 128, 32), "tensor", 1)
     expected = reference_moe(layer, batch)
     scales = dict(w1_scale=layer.w13_scale, w2_scale=layer.w2_scale)
     # SGLang's own kernel would need a card.

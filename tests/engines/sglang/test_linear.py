@@ -10,13 +10,14 @@ import pytest
 import torch
 
 from sm12x_plugin.cli import main
+from sm12x_plugin.core.formats import FP8_BLOCKS
+from sm12x_plugin.core.layers import LinearSpec
+from sm12x_plugin.core.settings import Options
 from sm12x_plugin.engines.sglang import linear as adapter
 from sm12x_plugin.engines.sglang.baselines import resolve
 from sm12x_plugin.engines.sglang.server_args import ServerArgsView
-from sm12x_plugin.linear import selfcheck
-from sm12x_plugin.linear.args import Shape
+from sm12x_plugin.linear import op as linear_op
 from sm12x_plugin.linear.reference import reference_linear
-from sm12x_plugin.policy.ops import Options
 from sm12x_plugin.runtime.dtypes import FP8
 from tests.formats import CHANGES, write_format
 from tests.layers import assert_rows_match
@@ -30,8 +31,8 @@ CUTLASS = "cutlass_w8a8_block_fp8_linear_with_fallback"
 def fp8_utils(scheduler, monkeypatch):
     from sglang.srt.layers.quantization import fp8_utils
 
-    for trust in (adapter.trust, adapter.wo_a_trust):
-        monkeypatch.setattr(trust, "checked", {})
+    for plans in (adapter.plans, adapter.wo_a_plans):
+        monkeypatch.setattr(plans, "tables", {})
     return fp8_utils
 
 
@@ -53,8 +54,8 @@ def load(call):
     """A function that applies the layer, as SGLang's linear classes do."""
     from sglang.srt.layers.quantization.fp8 import Fp8Config, Fp8LinearMethod
 
-    method = Fp8LinearMethod(Fp8Config(True, weight_block_size=list(call.block)))
-    layer, (n, k, *_) = torch.nn.Module(), call.shape
+    method = Fp8LinearMethod(Fp8Config(True, weight_block_size=list(call.format.block)))
+    layer, (n, k, *_) = torch.nn.Module(), call.spec
     layer.deepgemm_mxfp8_input = False  # SGLang's own linear classes have this.
     method.create_weights(layer, k, [n], k, n, torch.bfloat16, True, weight_loader=None)
     layer.weight.data.copy_(call.weight[0])
@@ -71,7 +72,7 @@ def dispatched(fp8_utils, block=(128, 128), **more):
 @pytest.mark.parametrize("dtype", [torch.bfloat16, FP8], ids=["16-bit input", "quantized input"])
 @pytest.mark.parametrize("block", [(128, 128), (32, 32)], ids=str)
 def test_a_layer_gives_the_right_numbers(enabled, fp8_utils, log, dtype, block):
-    call = exact_call(Shape(128, 256, block), 3, dtype, bias=torch.empty(()))
+    call = exact_call(LinearSpec(128, 256, FP8_BLOCKS[block]), 3, dtype, bias=torch.empty(()))
     x = (call.x[:, 0], call.x_scale[:, 0]) if dtype == FP8 else call.x[:, 0]
     assert_rows_match(load(call)(x), reference_linear(call, torch.bfloat16)[:, 0])
     assert ["self-check passed" in line for line in log()] == [True]
@@ -79,7 +80,7 @@ def test_a_layer_gives_the_right_numbers(enabled, fp8_utils, log, dtype, block):
 
 @pytest.mark.parametrize(("n", "handed_over"), [(128, [129]), (64, [])])
 def test_large_batches_go_to_cutlass_if_it_takes_the_shape(enabled, cutlass_calls, n, handed_over):
-    call = exact_call(Shape(n, 128), 129)
+    call = exact_call(LinearSpec(n, 128), 129)
     layer = load(call)
     assert layer(call.x[:, 0]).any() != bool(handed_over)
     assert_rows_match(layer(call.x[:128, 0]), reference_linear(call, torch.bfloat16)[:128, 0])
@@ -87,7 +88,7 @@ def test_large_batches_go_to_cutlass_if_it_takes_the_shape(enabled, cutlass_call
 
 
 def test_a_layer_traces_as_one_graph(enabled, fp8_utils, tracing):
-    call = exact_call(Shape(64, 128), 3)
+    call = exact_call(LinearSpec(64, 128), 3)
     layer = torch.compile(load(call), fullgraph=True, backend="aot_eager")
     assert_rows_match(layer(call.x[:, 0]), reference_linear(call, torch.bfloat16)[:, 0])
 
@@ -149,7 +150,7 @@ def test_power_of_two_activation_scales_are_declined(enabled, fp8_utils, log):
 def wo_a(fp8_utils):
     from sglang.srt.models import deepseek_v4
 
-    call = exact_call(Shape(128, 256, groups=2), 3, FP8)
+    call = exact_call(LinearSpec(128, 256, groups=2), 3, FP8)
     operands = call.x, call.x_scale, call.weight, call.weight_scale
     einsum = functools.partial(deepseek_v4._fp8_wo_a_einsum, *operands)
     return einsum, reference_linear(call, torch.bfloat16)
@@ -174,6 +175,6 @@ def test_wo_a_with_deep_gemms_own_scales_is_left_to_it(enabled, wo_a):
 
 @pytest.mark.newest
 def test_wo_a_is_still_right_after_a_failed_self_check(enabled, wo_a, monkeypatch, log):
-    monkeypatch.setattr(selfcheck, "execute", lambda call, out, plan: out.zero_())
+    monkeypatch.setattr(linear_op, "execute", lambda call, out, plan: out.zero_())
     assert_rows_match(wo_a[0](recipe=(1, 128, 128)), wo_a[1])
     assert "plain torch takes its batches" in log()[0]

@@ -7,18 +7,24 @@ import pytest
 import torch
 import torch.nn.functional as F
 
+from sm12x_plugin.core.layers import SILU_THEN_CLAMP, Activation, MoeSpec
+from sm12x_plugin.engines import dispatch
 from sm12x_plugin.engines.sglang import baselines, selection
 from sm12x_plugin.engines.sglang import moe as adapter
-from sm12x_plugin.moe import selfcheck
-from sm12x_plugin.moe.args import SILU_THEN_CLAMP, Activation, Shape
+from sm12x_plugin.moe import op as moe_op
 from sm12x_plugin.moe.op import execute
 from sm12x_plugin.moe.reference import _activate, reference_moe
-from sm12x_plugin.moe.synthetic import SCHEMES
 from tests.engines.sglang.conftest import ReachedStockError
-from tests.layers import assert_rows_match, exact_case, mean_relative_error, worst_row_error
+from tests.layers import (
+    FP8_FORMATS,
+    assert_rows_match,
+    exact_case,
+    mean_relative_error,
+    worst_row_error,
+)
 from tests.support.tiers import tiered
 
-SHAPE = Shape(4, 2, 128, 32)
+SHAPE = MoeSpec(4, 2, 128, 32)
 
 
 @pytest.fixture
@@ -50,9 +56,9 @@ def test_installed_but_not_enabled_changes_nothing(run, log):
     assert log() == []
 
 
-@pytest.mark.parametrize("scheme", SCHEMES)
-def test_each_scheme(enabled, run, log, scheme):
-    layer, batch = exact_case(SHAPE, scheme, 5)
+@pytest.mark.parametrize("format", FP8_FORMATS)
+def test_each_format(enabled, run, log, format):
+    layer, batch = exact_case(SHAPE, format, 5)
     assert_both_paths_match(run, layer, batch, lambda part: reference_moe(layer, part))
     assert ["self-check passed for decode-early, prefill-16" in line for line in log()] == [True]
 
@@ -87,7 +93,7 @@ def test_no_combine_gives_each_route_without_the_factor(enabled, run, keep_weigh
 
 
 def test_a_fused_shared_expert_is_one_more_column(enabled, run):
-    layer, batch = exact_case(Shape(5, 3, 128, 32), "block", 3)
+    layer, batch = exact_case(MoeSpec(5, 3, 128, 32), "block", 3)
     batch.topk_ids[:, -1], batch.topk_weights[:, -1] = 4, 1 / 2.5
     routed = reference_moe(layer, batch._make((batch.x, *(t[:, :2] for t in batch[1:]))))
     shared = reference_moe(layer, batch._make((batch.x, None, batch.topk_ids[:, 2:])))
@@ -157,7 +163,7 @@ def test_the_reference_clamps_as_sglangs_own_formulas_do(stock):
 def test_ranks_whose_shards_split_a_block_sum_to_the_whole_layer(enabled, stock, log):
     from tests.support.sglang_layers import load
 
-    whole, batch = exact_case(Shape(4, 2, 128, 384), "block", 3)
+    whole, batch = exact_case(MoeSpec(4, 2, 128, 384), "block", 3)
     ranks = [load(whole, "block", rank=rank, ranks=2) for rank in range(2)]
     assert ranks[0].w13_weight_scale_inv.shape == (4, 6, 1)
     output = sum(baselines.forward(module, batch) for module in ranks)
@@ -170,7 +176,9 @@ def test_under_expert_parallelism_the_planner_counts_every_ranks_experts(enabled
     from sglang.srt.runtime_context import get_parallel
 
     shapes = []
-    monkeypatch.setattr(adapter, "execute", lambda layer, *_: shapes.append(layer.shape(2)))
+    monkeypatch.setattr(
+        adapter.plans, "try_moe", lambda layer, *_: not shapes.append(layer.spec(2))
+    )
     layer, batch = exact_case(SHAPE, "block", 3)
     ranks = {"tp_size": 8, "attn_tp_size": 8, "moe_ep_size": 8, "moe_tp_size": 1}
     with get_parallel().override(**ranks):
@@ -245,12 +253,21 @@ def test_other_cards_need_force_and_fp8(enabled, run, log, monkeypatch, card, fo
 
 
 def test_a_variant_that_fails_the_self_check_never_serves(enabled, run, log, monkeypatch):
-    def faulty_card(layer, batch, out, plan):
-        return execute(layer, batch, out, plan) * (2 if plan.decode else 1)
+    def faulty_card(layer, batch, out, plan, memory=None):
+        return execute(layer, batch, out, plan, memory).mul_(2 if plan.decode else 1)
 
-    monkeypatch.setattr(selfcheck, "execute", faulty_card)
+    monkeypatch.setattr(moe_op, "execute", faulty_card)
     layer, batch = exact_case(SHAPE, "block", 3)
     assert_rows_match(run(layer, batch), reference_moe(layer, batch))
     with pytest.raises(ReachedStockError):
         run(layer, batch._make(tensor[:1] for tensor in batch))
     assert "SELF-CHECK FAILED" in log()[0]
+
+
+def test_nothing_is_validated_or_chosen_again(enabled, run, monkeypatch):
+    layer, batch = exact_case(SHAPE, "block", 3)
+    run(layer, batch)
+    monkeypatch.setattr(adapter, "_settings_of", None)
+    monkeypatch.setattr(adapter.plans, "choose", None)
+    monkeypatch.setattr(dispatch, "validate_moe", None)
+    assert_both_paths_match(run, layer, batch, lambda part: reference_moe(layer, part))

@@ -6,10 +6,10 @@ from types import SimpleNamespace
 import pytest
 import torch
 
-from sm12x_plugin.engines.sglang import card, compat
+from sm12x_plugin.core.layers import Activation, MoeSpec
+from sm12x_plugin.engines.sglang import baselines, card, compat
 from sm12x_plugin.engines.sglang.baselines import forward
-from sm12x_plugin.moe import selfcheck
-from sm12x_plugin.moe.args import Activation, Shape
+from sm12x_plugin.moe import op as moe_op
 from sm12x_plugin.moe.reference import reference_moe
 from tests.layers import assert_rows_match, exact_case
 
@@ -24,7 +24,9 @@ def layers(enabled, stock):
 
 
 def case(name="v4-flash", inner=128):
-    return exact_case(Shape(4, 2, 128, inner), FORMATS[name], 3, activation=Activation(limit=10.0))
+    return exact_case(
+        MoeSpec(4, 2, 128, inner), FORMATS[name], 3, activation=Activation(limit=10.0)
+    )
 
 
 @pytest.mark.parametrize("name", FORMATS)
@@ -64,12 +66,16 @@ def test_sglangs_kernel_never_gets_weights_that_it_cannot_read(layers, monkeypat
     whole, batch = case()
     layer = layers.load(whole, "v4-flash")
     with monkeypatch.context() as patch:
-        patch.setattr(card, "determinism_problem", lambda: "deterministic inference is on")
+        patch.setattr(card, "why_unsupported", lambda: "deterministic inference is on")
         with pytest.raises(RuntimeError, match=r"deterministic inference is on.*SM12X_OPS=linear"):
             forward(layer, batch)
-    monkeypatch.setattr(selfcheck, "execute", lambda layer, batch, out, plan: out.zero_())
+
+
+def test_a_failed_self_check_stops_the_start_before_any_weights_load(layers, monkeypatch):
+    monkeypatch.setattr(baselines, "expert_tensors", lambda *_: pytest.fail("weights loaded"))
+    monkeypatch.setattr(moe_op, "execute", lambda layer, batch, out, *_: out.zero_())
     with pytest.raises(RuntimeError, match="SELF-CHECK FAILED"):
-        forward(layer, batch)
+        layers.load(case()[0], "v4-flash")
 
 
 @pytest.mark.parametrize(

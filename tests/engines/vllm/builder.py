@@ -10,6 +10,7 @@ from tests.engines.meta_device import rank_0_on_meta
 from tests.engines.vllm.gate_probe import fake_torch_card, without_humming_setup
 from tests.engines.whole_model import Built, Kernel, in_a_fork, weight_bytes
 from tests.support.layers_on_meta import dense_rejection, experts_rejection
+from tests.support.self_check import skipping_the_self_check
 
 # By a part of the class's name: what N and K must be multiples of on sm_12x, from its source.
 _DENSE_SIDES = {
@@ -65,7 +66,12 @@ def _build(command):
         construct(self, *args, **kwargs)
 
     parallel_state.GroupCoordinator.__init__ = without_communicators
-    with rank_0_on_meta(ranks), set_current_vllm_config(config), without_humming_setup():
+    with (
+        rank_0_on_meta(ranks),
+        set_current_vllm_config(config),
+        without_humming_setup(),
+        skipping_the_self_check(),
+    ):
         with torch.device("cpu"):
             parallel_state.init_distributed_environment(ranks, 0, "env://", 0, "fake")
             parallel_state.initialize_model_parallel(ranks)

@@ -89,7 +89,7 @@ def worker(enabled, monkeypatch):
 
     from sm12x_plugin.engines.vllm import moe
 
-    monkeypatch.setattr(moe.trust, "checked", {})
+    monkeypatch.setattr(moe.plans, "tables", {})
     monkeypatch.setattr(torch.accelerator, "empty_cache", lambda: None)
     workspace.init_workspace_manager(torch.device("cpu"))
     yield

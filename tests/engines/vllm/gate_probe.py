@@ -54,14 +54,14 @@ def probe():
     return findings
 
 
-def _chosen(scheme, backend):
+def _chosen(format, backend):
     from vllm.config import KernelConfig, VllmConfig, set_current_vllm_config
     from vllm.model_executor.kernels import linear
     from vllm.model_executor.layers.quantization.utils.quant_utils import kMxfp4Dynamic
 
     config = VllmConfig(kernel_config=KernelConfig(linear_backend=backend))
     with set_current_vllm_config(config), without_humming_setup():
-        if scheme == "nvfp4":
+        if format == "nvfp4":
             return type(linear.init_nvfp4_linear_kernel()).__name__
         return type(linear.init_mxfp4_linear_kernel(kMxfp4Dynamic)).__name__
 

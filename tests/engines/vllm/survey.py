@@ -13,6 +13,7 @@ from sm12x_plugin.checkpoint import files
 from tests.engines.contracts import files_parsed
 from tests.engines.processes import or_error, plugin
 from tests.engines.vllm.gate_probe import fake_torch_card, without_humming_setup
+from tests.support.self_check import skipping_the_self_check
 
 _NO_DEEP_GEMM = {"VLLM_USE_DEEP_GEMM": "0"}
 # By what each lacks: its nvcc's release, and its variables.
@@ -30,7 +31,7 @@ def survey(folders, settings=(False, True)):
     """The kernel that each layer ends on: {(format, layer, plugin enabled): name or error}."""
     configs, picks = _configs(folders), {}
     for enabled in settings:
-        with plugin(enabled):
+        with plugin(enabled), skipping_the_self_check():
             picks |= {(*key, enabled): kernel for key, kernel in _kernels(configs)}
     return picks
 

@@ -14,10 +14,12 @@ from vllm.engine.arg_utils import AsyncEngineArgs, EngineArgs
 from vllm.utils.argparse_utils import FlexibleArgumentParser
 
 from sm12x_plugin import __version__
+from sm12x_plugin.core.layers import MoeSpec
 from sm12x_plugin.engines.feature import Feature, Hook
 from sm12x_plugin.engines.vllm import compat, enable, register
 from tests.engines.vllm.conftest import CARDS
 from tests.support.checkpoints import write_config
+from tests.support.tunings import record
 from tests.support.vllm_layers import chosen
 
 
@@ -44,8 +46,21 @@ def test_the_flag_marks_the_config_and_keeps_the_users_own(configure, flags):
     config = configure(*flags, "--additional-config", json.dumps({"mine": 2}))
     assert config.additional_config == {
         "mine": 2,
-        "sm12x": {"version": __version__, "force": False, "ops": ["moe", "linear"], "named": False},
+        "sm12x": {"version": __version__, "force": False, "ops": ["moe", "linear"], "named": False}
+        | {"prefer": [], "machine": enable.machine()},
     }
+
+
+def test_the_compile_caches_key_follows_a_workers_timings(configure, cache, monkeypatch):
+    config = configure("--plugin", "sm12x")
+    factors = getattr(config, "compile_factors", None) or config.compute_hash
+    before = repr(factors())
+    record(MoeSpec(8, 2, 64, 64), compat.ENGINE.baseline("triton", "auto"))
+    cache()
+    monkeypatch.setattr(enable, "_carried", None)
+    with set_current_vllm_config(config):
+        enable.current_options()
+    assert repr(factors()) != before
 
 
 def test_without_the_flag_the_config_is_untouched(configure, log):

@@ -5,24 +5,13 @@ import json
 import pytest
 
 from sm12x_plugin.cli import main
-from sm12x_plugin.engines.vllm import stock
+from sm12x_plugin.engines.vllm.compat import ENGINE
+from sm12x_plugin.policy.deployment import NONE, OURS
 from tests.engines.vllm.conftest import on_card
 from tests.engines.vllm.survey import survey
 from tests.formats import CHANGES, write_format
 from tests.support.tiers import tiered
 
-# By the first of these that a class's name holds.
-FAMILIES = {
-    "error": stock.NONE,
-    "sm12x": "sm12x",
-    "marlin": stock.MARLIN,
-    "humming": stock.HUMMING,
-    "deepgemm": stock.DEEP_GEMM,
-    "flashinfer": stock.FLASHINFER,
-    "trtllm": stock.FLASHINFER,
-    "cutlass": stock.CUTLASS,
-    "triton": stock.TRITON,
-}
 NO_NVCC = {"CUDA_HOME": "/no/such/folder", "VLLM_HAS_FLASHINFER_CUBIN": "0"}
 MACHINES = {
     **{card: (card, {}) for card in ("7.5", "8.0", "8.9", "9.0", "10.0", "12.0", "12.1")},
@@ -34,7 +23,9 @@ MACHINES = {
 
 
 def family_of(kernel):
-    return next(FAMILIES[part] for part in FAMILIES if part in kernel.lower())
+    if kernel.startswith(("error", "Sm12x")):
+        return NONE if kernel.startswith("error") else OURS
+    return ENGINE.baseline(kernel, "").name
 
 
 @pytest.mark.parametrize(

@@ -51,9 +51,9 @@ def test_on_each_card(card):
 
 
 def check_selection(card, stock, gated):
-    for scheme in ("nvfp4", "mxfp4"):
-        for backend, before in stock[scheme].items():
-            after, forced = gated[scheme][backend], FORCING.get((scheme, backend))
+    for format in ("nvfp4", "mxfp4"):
+        for backend, before in stock[format].items():
+            after, forced = gated[format][backend], FORCING.get((format, backend))
             if forced in IMPOSSIBLE[card]:
                 ungated = NVFP4_IS_UNGATED and forced in (TRTLLM, CUDNN, FBGEMM)
                 assert (before == forced) is (ungated or (forced == MXFP4 and float(card) > 10))
@@ -62,7 +62,7 @@ def check_selection(card, stock, gated):
                     part in after for part in ("no known name", card, forced, "needs one of 1")
                 )
                 remedies = re.findall(r"--linear-backend (\w+)", after)
-                assert remedies and not any("error" in gated[scheme][flag] for flag in remedies)
+                assert remedies and not any("error" in gated[format][flag] for flag in remedies)
             elif before in IMPOSSIBLE[card]:
                 assert (before, after) == (MXFP4, "MarlinMxFp4LinearKernel")
             else:

@@ -9,24 +9,25 @@ from vllm.model_executor.layers.quantization.input_quant_fp8 import QuantFP8
 from vllm.model_executor.layers.quantization.utils import fp8_utils
 from vllm.model_executor.layers.quantization.utils.quant_utils import get_and_maybe_dequant_weights
 
+from sm12x_plugin.core.formats import FP8_BLOCKS
+from sm12x_plugin.core.layers import LinearSpec
 from sm12x_plugin.engines.vllm import compat
 from sm12x_plugin.engines.vllm import linear as adapter
 from sm12x_plugin.engines.vllm.baselines import linear_kernel_of
-from sm12x_plugin.linear import selfcheck
-from sm12x_plugin.linear.args import Shape
+from sm12x_plugin.linear import op as linear_op
 from sm12x_plugin.linear.reference import reference_linear
 from sm12x_plugin.verify.reference import dequantize
 from tests.layers import assert_rows_match
 from tests.support.linears import as_deep_gemm_packs, exact_call
 from tests.support.vllm_linears import load
 
-SHAPE = Shape(128, 256)
+SHAPE = LinearSpec(128, 256)
 OURS = adapter.Sm12xLinearKernel
 
 
 @pytest.fixture(autouse=True)
 def _worker(enabled, monkeypatch):
-    monkeypatch.setattr(adapter.trust, "checked", {})
+    monkeypatch.setattr(adapter.plans, "tables", {})
 
 
 @pytest.fixture
@@ -50,7 +51,7 @@ def case(tokens=3, shape=SHAPE, **pattern):
 
 @pytest.mark.parametrize("checkpoint", ["block", "compressed-block", "blocks-of-64"])
 def test_a_loaded_layer_is_served_byte_for_byte(checkpoint, log):
-    shape = SHAPE._replace(block=(64, 64)) if checkpoint == "blocks-of-64" else SHAPE
+    shape = SHAPE._replace(format=FP8_BLOCKS[64, 64]) if checkpoint == "blocks-of-64" else SHAPE
     call, expected = case(shape=shape, bias=torch.empty((), dtype=torch.bfloat16))
     layer = load(call, checkpoint)
     assert_rows_match(layer(call.x[:, 0]), expected)
@@ -62,14 +63,14 @@ def test_a_loaded_layer_is_served_byte_for_byte(checkpoint, log):
 @pytest.mark.parametrize("scale_dtype", [torch.float32, torch.float8_e8m0fnu], ids=str)
 def test_mla_reads_the_true_weights_for_its_absorbed_projections(deep_gemm, scale_dtype):
     pattern = torch.empty(1, 2, 1, dtype=scale_dtype)
-    call, _ = case(shape=Shape(256, 128), weight_scale=pattern)
+    call, _ = case(shape=LinearSpec(256, 128), weight_scale=pattern)
 
     def store_as_v4_does(layer):
         layer.weight_scale_inv.data = call.weight_scale[0]
 
     layer = load(call, before_processing=store_as_v4_does)
     layer.quant_method.use_deep_gemm = deep_gemm
-    expected = dequantize(call.weight[0], call.weight_scale[0], call.block).bfloat16()
+    expected = dequantize(call.weight[0], call.weight_scale[0], call.format.block).bfloat16()
     assert_rows_match(get_and_maybe_dequant_weights(layer, torch.bfloat16), expected)
 
 
@@ -110,7 +111,7 @@ def deep_gemm_calls(monkeypatch):
 
 def test_a_ue8m0_checkpoints_large_batches_go_to_deep_gemm(deep_gemm_calls, tracing):
     ue8m0 = torch.empty(1, 2, 4, dtype=torch.float8_e8m0fnu)
-    call, expected = case(129, Shape(256, 512), weight_scale=ue8m0)
+    call, expected = case(129, LinearSpec(256, 512), weight_scale=ue8m0)
     layer = load(call._replace(weight_scale=call.weight_scale.float()), "block-ue8m0")
     assert isinstance(linear_kernel_of(layer), compat.DeepGemmFp8BlockLinearKernel)
     traced = torch.compile(layer, fullgraph=True, backend="aot_eager", dynamic=True)
@@ -121,7 +122,7 @@ def test_a_ue8m0_checkpoints_large_batches_go_to_deep_gemm(deep_gemm_calls, trac
 
 def test_a_reload_in_the_kernels_layout_reaches_small_batches(deep_gemm_calls):
     ue8m0 = torch.empty(1, 2, 4, dtype=torch.float8_e8m0fnu)
-    call, expected = case(3, Shape(256, 512), weight_scale=ue8m0)
+    call, expected = case(3, LinearSpec(256, 512), weight_scale=ue8m0)
     layer = load(call._replace(weight_scale=call.weight_scale.float()), "block-ue8m0")
     fourfold = (4 * call.weight_scale[0].float()).to(torch.float8_e8m0fnu)
     layer.weight_scale_inv.data.copy_(as_deep_gemm_packs(fourfold))
@@ -135,7 +136,7 @@ def test_scales_that_are_not_ue8m0_as_the_config_says_are_reported(deep_gemm_cal
     assert deep_gemm_calls == ["lossy"] and "not UE8M0" in log()[0]
 
 
-@pytest.mark.parametrize("shape", [Shape(576, 128), Shape(128, 192)], ids=str)
+@pytest.mark.parametrize("shape", [LinearSpec(576, 128), LinearSpec(128, 192)], ids=str)
 def test_a_shape_that_cutlass_rejects_never_reaches_it(monkeypatch, cutlass_calls, shape):
     call, expected = case(129, shape)
     assert_rows_match(load(call)(call.x[:, 0]), expected)
@@ -175,7 +176,7 @@ def test_one_compiled_graph_serves_both_kernels(cutlass_calls, tracing):
 
 
 def test_a_variant_that_fails_the_self_check_never_serves(monkeypatch, cutlass_calls, log):
-    monkeypatch.setattr(selfcheck, "execute", lambda call, out, plan: out.zero_())
+    monkeypatch.setattr(linear_op, "execute", lambda call, out, plan: out.zero_())
     call, _ = case()
     load(call)(call.x[:, 0])
     assert cutlass_calls == [3] and "SELF-CHECK FAILED" in log()[0]

@@ -2,6 +2,7 @@
 
 import dataclasses
 import math
+from unittest import mock
 
 import pytest
 import torch
@@ -9,34 +10,38 @@ from vllm.model_executor.layers.fused_moe.activation import MoEActivation
 from vllm.model_executor.layers.fused_moe.experts.triton_moe import TritonExperts
 from vllm.v1.worker import workspace
 
+from sm12x_plugin.core.formats import FP8_BLOCKS
+from sm12x_plugin.core.layers import Activation, MoeSpec
+from sm12x_plugin.engines import dispatch
 from sm12x_plugin.engines.vllm import moe as adapter
 from sm12x_plugin.engines.vllm.baselines import experts_of, forward
-from sm12x_plugin.moe import selfcheck
-from sm12x_plugin.moe.args import Activation, Shape
+from sm12x_plugin.moe import op as moe_op
 from sm12x_plugin.moe.op import execute
 from sm12x_plugin.moe.reference import reference_moe
-from sm12x_plugin.moe.synthetic import SCHEMES, meta_layer
-from tests.layers import assert_rows_match, exact_case, normal_case
+from sm12x_plugin.moe.synthetic import meta_layer
+from tests.layers import FP8_FORMATS, assert_rows_match, exact_case, normal_case
 from tests.support.models import HEADLINE, MODELS
 from tests.support.vllm_layers import load, modular_kernel
 
 pytestmark = pytest.mark.usefixtures("worker")
 
-SHAPE = Shape(4, 2, 128, 32)
+SHAPE = MoeSpec(4, 2, 128, 32)
 
 
 @pytest.fixture
 def stock_calls(monkeypatch):
     """vLLM's kernels need a card. The GPU tests check what the fallback computes."""
     calls = []
-    monkeypatch.setattr(adapter, "apply_stock", lambda _, **call: calls.append(len(call["output"])))
+    monkeypatch.setattr(
+        adapter, "apply_fallback", lambda _, **call: calls.append(len(call["output"]))
+    )
     return calls
 
 
-@pytest.mark.parametrize("scheme", ["block", "channel"])
-def test_a_loaded_checkpoint_is_served_byte_for_byte(scheme, log):
-    whole, batch = normal_case(Shape(4, 2, 128, 128), scheme, 3)
-    layer = load(whole, scheme)
+@pytest.mark.parametrize("format", ["block", "channel"])
+def test_a_loaded_checkpoint_is_served_byte_for_byte(format, log):
+    whole, batch = normal_case(MoeSpec(4, 2, 128, 128), format, 3)
+    layer = load(whole, format)
     assert_rows_match(forward(layer, batch), reference_moe(whole, batch))
     assert ["runs on Sm12xExperts" in line for line in log()] == [True]
 
@@ -51,7 +56,7 @@ def test_a_loaded_checkpoint_is_served_byte_for_byte(scheme, log):
 @pytest.mark.parametrize("expert_parallel", [False, True], ids=["tp", "ep"])
 def test_ranks_sum_to_the_whole_layer(expert_parallel):
     """Under tensor parallelism the shard splits a scale block, so vLLM refines the scales."""
-    whole, batch = exact_case(Shape(4, 2, 128, 128), "block", 3)
+    whole, batch = exact_case(MoeSpec(4, 2, 128, 128), "block", 3)
     layers = [load(whole, "block", 2, rank, 2, expert_parallel) for rank in range(2)]
     assert all(isinstance(experts_of(layer), adapter.Sm12xExperts) for layer in layers)
     if not expert_parallel:
@@ -59,13 +64,15 @@ def test_ranks_sum_to_the_whole_layer(expert_parallel):
             scale.repeat_interleave(2, 1).repeat_interleave(2, 2)
             for scale in (whole.w13_scale, whole.w2_scale)
         )
-        whole = dataclasses.replace(whole, w13_scale=w13_scale, w2_scale=w2_scale, block=(64, 64))
+        whole = dataclasses.replace(
+            whole, w13_scale=w13_scale, w2_scale=w2_scale, format=FP8_BLOCKS[64, 64]
+        )
     assert_rows_match(sum(forward(layer, batch) for layer in layers), reference_moe(whole, batch))
 
 
-@pytest.mark.parametrize("scheme", SCHEMES)
-def test_each_scheme_in_a_workspace_sized_once_and_full_of_nan(scheme):
-    layer, batch = exact_case(SHAPE, scheme, 30)
+@pytest.mark.parametrize("format", FP8_FORMATS)
+def test_each_format_in_a_workspace_sized_once_and_full_of_nan(format):
+    layer, batch = exact_case(SHAPE, format, 30)
     _, run = modular_kernel(layer, 2)
     run(batch)
     workspace.lock_workspace()
@@ -114,10 +121,10 @@ def test_a_router_weight_on_the_input_is_applied_once():
 
 
 def test_a_variant_that_fails_the_self_check_never_serves(monkeypatch, stock_calls, log, caplog):
-    def faulty_card(layer, batch, out, plan):
-        return execute(layer, batch, out, plan) * (2 if plan.decode else 1)
+    def faulty_card(layer, batch, out, plan, memory=None):
+        return execute(layer, batch, out, plan, memory).mul_(2 if plan.decode else 1)
 
-    monkeypatch.setattr(selfcheck, "execute", faulty_card)
+    monkeypatch.setattr(moe_op, "execute", faulty_card)
     layer, batch = exact_case(SHAPE, "block", 3)
     _, run = modular_kernel(layer, 2)
     assert_rows_match(run(batch), reference_moe(layer, batch))
@@ -137,7 +144,7 @@ def test_scratch_is_at_most_a_third_of_stocks(model):
     sizes = 8192, 2 * shape.inner, shape.hidden, shape.top_k, shape.experts, shape.experts
 
     def reserved(**backend):
-        experts, _ = modular_kernel(meta_layer(shape, "block"), shape.top_k, **backend)
+        experts, _ = modular_kernel(meta_layer(shape), shape.top_k, **backend)
         first, second, out = map(
             math.prod, experts.workspace_shapes(*sizes, None, MoEActivation.SILU)
         )
@@ -148,13 +155,18 @@ def test_scratch_is_at_most_a_third_of_stocks(model):
     assert 3 * reserved() <= reserved(moe_backend="triton") + stock_fp8
 
 
-def test_identical_layers_are_checked_once(monkeypatch):
-    audits, audit = [], selfcheck.audit
-    monkeypatch.setattr(selfcheck, "audit", lambda *a: audits.append(a) or audit(*a))
+def test_identical_layers_are_validated_chosen_for_and_checked_once(monkeypatch):
+    names = "self_check", "validate_moe", "select"
+    spies = {name: mock.Mock(wraps=vars(dispatch)[name]) for name in names}
+    for name, spy in spies.items():
+        monkeypatch.setattr(dispatch, name, spy)
     for seed in range(2):
         layer, batch = exact_case(SHAPE, "block", 2 + seed, seed=seed)
-        modular_kernel(layer, 2)[1](batch)
-    assert len(audits) == 1
+        _, run = modular_kernel(layer, 2)
+        chosen_before = spies["select"].call_count
+        run(batch)
+    assert spies["select"].call_count == chosen_before
+    assert spies["self_check"].call_count == spies["validate_moe"].call_count == 1
 
 
 def test_a_bias_attached_after_selection_goes_to_vllm(stock_calls, log):

@@ -12,15 +12,19 @@ from vllm.model_executor.layers.quantization.inc.schemes.inc_mxfp4_moe import IN
 from vllm.model_executor.layers.quantization.mxfp4 import Mxfp4MoEMethod
 from vllm.model_executor.layers.quantization.utils.quant_utils import kMxfp8Dynamic
 
+from sm12x_plugin.core.formats import MXFP4
+from sm12x_plugin.core.layers import Activation, MoeSpec
+from sm12x_plugin.core.settings import Options
+from sm12x_plugin.engines.vllm import compat
 from sm12x_plugin.engines.vllm import moe as adapter
 from sm12x_plugin.engines.vllm.baselines import experts_of, forward
 from sm12x_plugin.engines.vllm.enable import current_options
-from sm12x_plugin.moe import selfcheck
-from sm12x_plugin.moe.args import Activation, Shape
+from sm12x_plugin.moe import op as moe_op
 from sm12x_plugin.moe.op import execute
 from sm12x_plugin.moe.reference import reference_moe
-from sm12x_plugin.policy.ops import Options
 from tests.layers import assert_rows_match, exact_case, worst_row_error
+from tests.support.self_check import skipping_the_self_check
+from tests.support.tunings import record
 from tests.support.vllm_layers import load, moe_config, some_config
 
 pytestmark = pytest.mark.usefixtures("worker")
@@ -34,12 +38,12 @@ def _asked_for(monkeypatch):
     monkeypatch.setenv("SM12X_OPS", "moe")
 
 
-def case(scheme="mxfp4", inner=64):
-    return exact_case(Shape(4, 2, 128, inner), scheme, 3, activation=CLAMP)
+def case(format="mxfp4", inner=64):
+    return exact_case(MoeSpec(4, 2, 128, inner), format, 3, activation=CLAMP)
 
 
 @pytest.mark.parametrize(
-    ("name", "scheme"),
+    ("name", "format"),
     [
         ("v4-flash", "mxfp4"),
         ("compressed-mxfp4", "mxfp4"),
@@ -47,14 +51,14 @@ def case(scheme="mxfp4", inner=64):
         ("compressed-mxfp8", "mxfp8"),
     ],
 )
-def test_a_loaded_checkpoint_is_served_byte_for_byte(name, scheme, log):
-    whole, batch = case(scheme, inner=96)
+def test_a_loaded_checkpoint_is_served_byte_for_byte(name, format, log):
+    whole, batch = case(format, inner=96)
     layer = load(whole, name)
     expected = reference_moe(whole, batch)
     assert_rows_match(forward(layer, batch), expected)
     unclamped = reference_moe(dataclasses.replace(whole, activation=Activation()), batch)
     assert worst_row_error(unclamped, expected) > 0.1
-    assert [f"{scheme.upper()} MoE (E=4, H=128, I=96) runs on" in line for line in log()] == [True]
+    assert [f"{format.upper()} MoE (E=4, H=128, I=96) runs on" in line for line in log()] == [True]
 
     experts = experts_of(layer)
     held = [layer.w13_weight, layer.w2_weight, experts.w1_scale, experts.w2_scale]
@@ -72,7 +76,7 @@ def test_two_ranks_of_v4_sum_to_the_whole_layer(expert_parallel):
 
 
 def chosen(method=Mxfp4MoEMethod, **changes):
-    with some_config():
+    with some_config(), skipping_the_self_check():
         return method(moe_config(**changes)).experts_cls.__name__
 
 
@@ -95,7 +99,7 @@ class OwnChoice(Mxfp4MoEMethod):
 @pytest.mark.parametrize(
     ("changes", "reason"),
     [
-        (dict(has_bias=True), "biases"),
+        (dict(has_bias=True), "bias"),
         (dict(inner=80), "is 80, which splits a group of 32"),
         (dict(moe_backend="marlin"), "--moe-backend marlin was asked for"),
         (dict(is_lora_enabled=True), "LoRA"),
@@ -139,19 +143,31 @@ def test_another_variant_stands_in_for_one_that_fails_the_self_check(monkeypatch
     def faulty_card(layer, batch, out, plan, memory=None):
         return execute(layer, batch, out, plan, memory).mul_(2 if plan.decode else 1)
 
-    for module in (selfcheck, adapter):
-        monkeypatch.setattr(module, "execute", faulty_card)
+    monkeypatch.setattr(moe_op, "execute", faulty_card)
     whole, batch = case()
     one = batch._make(tensor[:1] for tensor in batch)
     assert_rows_match(forward(load(whole, "v4-flash"), one), reference_moe(whole, one))
     assert "decode-early: error 1" in log()[0] and "prefill-4 takes its batches" in log()[0]
 
 
-def test_if_no_variant_passes_the_start_fails_and_names_the_remedy(monkeypatch):
-    monkeypatch.setattr(selfcheck, "execute", lambda layer, batch, out, plan: out.zero_())
-    whole, batch = case()
-    with pytest.raises(RuntimeError, match=r"SELF-CHECK FAILED.*SM12X_OPS=linear"):
-        forward(load(whole, "v4-flash"), batch)
+def test_if_no_variant_passes_the_layer_is_never_claimed(monkeypatch, log):
+    monkeypatch.setattr(moe_op, "execute", lambda layer, batch, out, *_: out.zero_())
+    with some_config():
+        method = Mxfp4MoEMethod(moe_config(4, 2, 128, 128))
+    assert method.experts_cls is not adapter.Sm12xExperts
+    assert [
+        "own kernel runs this MXFP4 MoE layer: SELF-CHECK FAILED" in line for line in log()
+    ] == [True]
+
+
+@pytest.mark.parametrize(("ratio", "taken"), [(0.5, True), (2, False)])
+def test_a_measurement_decides_whatever_kernel_vllm_has(ratio, taken, cache, monkeypatch):
+    monkeypatch.setenv("SM12X_OPS", "none")
+    theirs = compat.ENGINE.baseline(chosen(), "auto")
+    monkeypatch.delenv("SM12X_OPS")
+    record(MoeSpec(256, 8, 7168, 2048, MXFP4), theirs, (ratio, ratio))
+    cache()
+    assert (chosen() == "Sm12xExperts") is taken
 
 
 def test_a_bias_attached_after_selection_is_an_error():

@@ -26,21 +26,21 @@ def blocks(rows, columns):
     return weights, keys.kFp8Dynamic128Sym
 
 
-@pytest.mark.parametrize("scheme", KEYS)
-def test_installed_but_not_enabled_changes_nothing(scheme, monkeypatch, log):
+@pytest.mark.parametrize("format", KEYS)
+def test_installed_but_not_enabled_changes_nothing(format, monkeypatch, log):
     monkeypatch.setenv("SM12X_FORCE", "1")
-    assert chosen(scheme) != OURS
+    assert chosen(format) != OURS
     assert log() == []
 
 
 @pytest.mark.parametrize("capability", ["12.0", "12.1"])
 @pytest.mark.parametrize(
-    "scheme",
+    "format",
     [*KEYS, blocks(64, 64), blocks(32, 32), (keys.kFp8StaticTensorSym, keys.kFp8DynamicTokenSym)],
     ids=[*KEYS, "blocks of 64", "blocks of 32", "tensor x token"],
 )
-def test_takes_every_scheme_on_sm12x(enabled, scheme, capability):
-    assert chosen(scheme, device=card(capability)) == OURS
+def test_takes_every_format_on_sm12x(enabled, format, capability):
+    assert chosen(format, device=card(capability)) == OURS
 
 
 @pytest.mark.parametrize(
@@ -89,15 +89,15 @@ def test_an_explicit_backend_wins(enabled):
     ("changes", "reason"),
     [
         (dict(is_lora_enabled=True), "LoRA"),
-        (dict(has_bias=True), "biases"),
+        (dict(has_bias=True), "bias"),
         (dict(in_dtype=torch.float32), "torch.float32"),
         (dict(activation=MoEActivation.SWIGLUOAI), "swigluoai activation"),
         (dict(activation=MoEActivation.RELU2_NO_MUL), "relu2_no_mul"),
         (dict(activation=MoEActivation.GELU, swiglu_limit=7.0), "swiglu_limit"),
         (dict(activation_situ_beta=2.0), "activation_situ_beta"),
         (dict(hidden=65536 * 2), "hidden size"),
-        (dict(scheme=blocks(256, 256)), "quantization scheme"),
-        (dict(scheme=(keys.kFp8StaticChannelSym, None)), "quantization scheme"),
+        (dict(format=blocks(256, 256)), "quantization scheme"),
+        (dict(format=(keys.kFp8StaticChannelSym, None)), "quantization scheme"),
         (
             dict(parallel=dict(dp_size=2, use_ep=True, all2all_backend="deepep_low_latency")),
             "parallel config",

@@ -5,20 +5,24 @@ import dataclasses
 import pytest
 import torch
 
+from sm12x_plugin.core.layers import SILU_THEN_CLAMP, Activation, LinearSpec, MoeSpec
 from sm12x_plugin.engines.sglang import linear, moe
-from sm12x_plugin.linear import args as dense
 from sm12x_plugin.linear.reference import reference_linear
-from sm12x_plugin.moe.args import SILU_THEN_CLAMP, Activation, Shape
 from sm12x_plugin.moe.reference import reference_moe
-from sm12x_plugin.moe.synthetic import SCHEMES
 from sm12x_plugin.runtime.dtypes import FP8
 from tests.engines.processes import plugin
-from tests.layers import assert_rows_match, exact_case, mean_relative_error, normal_case
+from tests.layers import (
+    FP8_FORMATS,
+    assert_rows_match,
+    exact_case,
+    mean_relative_error,
+    normal_case,
+)
 from tests.support.linears import exact_call, normal_call
 
 pytestmark = pytest.mark.usefixtures("enabled")
 
-SHAPE = Shape(33, 5, 1024, 256)
+SHAPE = MoeSpec(33, 5, 1024, 256)
 # SGLang's description, and what it means for the op.
 MEANINGS = {
     "plain": ({}, {}),
@@ -39,20 +43,20 @@ def runner(layer, **config):
 
 
 @pytest.mark.parametrize("meaning", MEANINGS)
-@pytest.mark.parametrize("scheme", ["block", "channel"])
-def test_a_graph_replays_in_place_with_other_inputs_and_routing(scheme, meaning, compiled):
+@pytest.mark.parametrize("format", ["block", "channel"])
+def test_a_graph_replays_in_place_with_other_inputs_and_routing(format, meaning, compiled):
     config, changes = MEANINGS[meaning]
-    layer, _ = exact_case(SHAPE, scheme, 1)
+    layer, _ = exact_case(SHAPE, format, 1)
     run, meant = runner(layer, **config), dataclasses.replace(layer, **changes)
-    run(exact_case(SHAPE, scheme, 2)[1])
+    run(exact_case(SHAPE, format, 2)[1])
     compiled.clear()
     for tokens in (1, 33, 700):
-        batch = exact_case(SHAPE, scheme, tokens)[1]
+        batch = exact_case(SHAPE, format, tokens)[1]
         graph = torch.cuda.CUDAGraph()
         with torch.cuda.graph(graph):
             run(batch)
         for seed in (1, 2):
-            fresh = exact_case(SHAPE, scheme, tokens, seed=seed)[1]
+            fresh = exact_case(SHAPE, format, tokens, seed=seed)[1]
             fresh.topk_ids[-1, 0] = -1
             if changes.get("weight_gate_up"):  # Powers of two keep the sums exact.
                 fresh.topk_weights.log2_().round_().exp2_()
@@ -63,15 +67,15 @@ def test_a_graph_replays_in_place_with_other_inputs_and_routing(scheme, meaning,
 
 
 @pytest.mark.parametrize(
-    ("scheme", "config"),
-    [(scheme, {}) for scheme in SCHEMES]
+    ("format", "config"),
+    [(format, {}) for format in FP8_FORMATS]
     + [("block", config) for config, _ in MEANINGS.values() if config]
     + [("block", dict(no_combine=True, routed_scaling_factor=2.5))],
     ids=str,
 )
-def test_agrees_with_sglangs_triton_kernel(scheme, config, monkeypatch):
-    monkeypatch.setattr(moe.trust, "checked", {})
-    layer, batch = normal_case(SHAPE, scheme, 300)
+def test_agrees_with_sglangs_triton_kernel(format, config, monkeypatch):
+    monkeypatch.setattr(moe.plans, "tables", {})
+    layer, batch = normal_case(SHAPE, format, 300)
     run = runner(layer, inplace=False, **config)
     for tokens in (300, 33, 1):
         part = batch._make(tensor[:tokens] for tensor in batch)
@@ -79,11 +83,11 @@ def test_agrees_with_sglangs_triton_kernel(scheme, config, monkeypatch):
             stock = run(part)
         ours = run(part)
         assert ours.shape == stock.shape and mean_relative_error(ours, stock) < 0.05, tokens
-    assert any(moe.trust.checked.values())
+    assert runs_ours(moe.plans)
 
 
-@pytest.mark.parametrize(("name", "scheme"), [("v4-flash", "mxfp4"), ("mxfp8", "mxfp8")])
-def test_two_ranks_of_mx_experts_through_the_loader(name, scheme, monkeypatch):
+@pytest.mark.parametrize(("name", "format"), [("v4-flash", "mxfp4"), ("mxfp8", "mxfp8")])
+def test_two_ranks_of_mx_experts_through_the_loader(name, format, monkeypatch):
     from sglang.srt.layers.quantization.fp8 import Fp8Config
 
     from sm12x_plugin.engines.sglang.baselines import forward
@@ -91,8 +95,8 @@ def test_two_ranks_of_mx_experts_through_the_loader(name, scheme, monkeypatch):
 
     # SGLang refuses a whole MXFP8 model below 10.0, for its dense layers' sake.
     monkeypatch.setattr(Fp8Config, "get_min_capability", lambda self: 89)
-    shape = Shape(64, 6, 4096, 2048)
-    whole, batch = exact_case(shape, scheme, 300, activation=Activation(limit=10.0))
+    shape = MoeSpec(64, 6, 4096, 2048)
+    whole, batch = exact_case(shape, format, 300, activation=Activation(limit=10.0))
     ranks = [load(whole, name, 6, rank, 2) for rank in range(2)]
     for tokens in (300, 16, 1):
         part = batch._make(tensor[:tokens] for tensor in batch)
@@ -102,18 +106,18 @@ def test_two_ranks_of_mx_experts_through_the_loader(name, scheme, monkeypatch):
 def test_a_linear_layer_agrees_with_sglangs_triton_kernel():
     from sglang.srt.layers.quantization import fp8_utils
 
-    call = normal_call(dense.Shape(2112, 7168), 300)
+    call = normal_call(LinearSpec(2112, 7168), 300)
     ours = fp8_utils.dispatch_w8a8_block_fp8_linear([128, 128])
     for tokens in (300, 16, 1):
         operands = call.x[:tokens, 0], call.weight[0], [128, 128], call.weight_scale[0]
         stock = fp8_utils.triton_w8a8_block_fp8_linear(*operands)
         assert mean_relative_error(ours(*operands), stock) < 0.01, tokens
-    assert any(linear.trust.checked.values())
+    assert runs_ours(linear.plans)
 
 
 @pytest.mark.parametrize("tokens", [1, 16, 700])
 def test_wo_a_in_a_graph(tokens):
-    call = exact_call(dense.Shape(1024, 4096, groups=4), tokens, FP8)
+    call = exact_call(LinearSpec(1024, 4096, groups=4), tokens, FP8)
     operands = call.x, call.x_scale, call.weight, call.weight_scale
     linear.wo_a(*operands)
     graph = torch.cuda.CUDAGraph()
@@ -121,4 +125,8 @@ def test_wo_a_in_a_graph(tokens):
         out = linear.wo_a(*operands)
     graph.replay()
     assert_rows_match(out, reference_linear(call, torch.bfloat16))
-    assert all(linear.wo_a_trust.checked.values())
+    assert runs_ours(linear.wo_a_plans)
+
+
+def runs_ours(plans):
+    return any(plan for table in plans.tables.values() for _, (plan, _) in table)

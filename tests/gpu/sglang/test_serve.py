@@ -55,7 +55,7 @@ def test_a_trained_model_is_as_close_to_float32_as_on_stock(trained_model, tmp_p
         assert max(ratios("ours")) <= trained.MOST_ERROR < min(ratios("faulty"))
     log = servers["ours"].log.read_text()
     assert all(
-        re.search(f"FP8 {op} .* runs on the plugin's kernels", log) for op in ("MoE", "linear")
+        re.search(f"FP8 .*{op} .* runs on the plugin's kernels", log) for op in ("MoE", "linear")
     )
     assert not re.search("SELF-CHECK FAILED|sm12x: SGLang's|feature is off", log)
     assert "sm12x:" not in servers["stock"].log.read_text()

@@ -4,29 +4,35 @@ import pytest
 import torch
 from vllm.v1.worker import workspace
 
+from sm12x_plugin.core.layers import Activation, MoeSpec
 from sm12x_plugin.engines.vllm import moe as adapter
 from sm12x_plugin.engines.vllm.baselines import experts_of, forward
-from sm12x_plugin.moe import selfcheck
-from sm12x_plugin.moe.args import Activation, Shape
+from sm12x_plugin.moe import op as moe_op
 from sm12x_plugin.moe.reference import reference_moe
-from sm12x_plugin.moe.synthetic import SCHEMES
-from tests.layers import DEVICE, assert_rows_match, exact_case, mean_relative_error, normal_case
+from tests.layers import (
+    DEVICE,
+    FP8_FORMATS,
+    assert_rows_match,
+    exact_case,
+    mean_relative_error,
+    normal_case,
+)
 from tests.support.vllm_layers import load, modular_kernel
 
-SHAPE = Shape(32, 4, 1024, 256)
+SHAPE = MoeSpec(32, 4, 1024, 256)
 
 
 @pytest.fixture(autouse=True)
 def _worker(enabled, monkeypatch):
-    monkeypatch.setattr(adapter.trust, "checked", {})
+    monkeypatch.setattr(adapter.plans, "tables", {})
     workspace.init_workspace_manager(DEVICE)
     yield
     workspace.reset_workspace_manager()
 
 
-@pytest.mark.parametrize("scheme", SCHEMES)
-def test_agrees_with_vllms_triton_kernel(scheme):
-    layer, batch = normal_case(SHAPE, scheme, 1000)
+@pytest.mark.parametrize("format", FP8_FORMATS)
+def test_agrees_with_vllms_triton_kernel(format):
+    layer, batch = normal_case(SHAPE, format, 1000)
     experts, ours = modular_kernel(layer, SHAPE.top_k)
     _, stock = modular_kernel(layer, SHAPE.top_k, moe_backend="triton")
     assert isinstance(experts, adapter.Sm12xExperts)
@@ -35,9 +41,9 @@ def test_agrees_with_vllms_triton_kernel(scheme):
         assert mean_relative_error(ours(part), stock(part)) < 0.05, tokens
 
 
-@pytest.mark.parametrize("scheme", SCHEMES)
-def test_the_start_up_check_leaves_nothing_to_compile(scheme, compiled):
-    layer, batch = exact_case(SHAPE._replace(global_experts=64), scheme, 2000)
+@pytest.mark.parametrize("format", FP8_FORMATS)
+def test_the_start_up_check_leaves_nothing_to_compile(format, compiled):
+    layer, batch = exact_case(SHAPE._replace(global_experts=64), format, 2000)
     _, run = modular_kernel(layer, SHAPE.top_k)
     run(batch)
     compiled.clear()
@@ -48,12 +54,12 @@ def test_the_start_up_check_leaves_nothing_to_compile(scheme, compiled):
 
 
 @pytest.mark.parametrize(
-    ("name", "scheme", "expert_parallel"),
+    ("name", "format", "expert_parallel"),
     [("v4-flash", "mxfp4", False), ("v4-flash", "mxfp4", True), ("mxfp8", "mxfp8", False)],
 )
-def test_two_ranks_of_v4_flashs_size_through_the_loader(name, scheme, expert_parallel, compiled):
+def test_two_ranks_of_v4_flashs_size_through_the_loader(name, format, expert_parallel, compiled):
     whole, batch = exact_case(
-        Shape(256, 6, 4096, 2048), scheme, 600, activation=Activation(limit=10.0)
+        MoeSpec(256, 6, 4096, 2048), format, 600, activation=Activation(limit=10.0)
     )
     ranks = [load(whole, name, 6, rank, 2, expert_parallel) for rank in range(2)]
     assert all(isinstance(experts_of(layer), adapter.Sm12xExperts) for layer in ranks)
@@ -68,11 +74,10 @@ def test_two_ranks_of_v4_flashs_size_through_the_loader(name, scheme, expert_par
 
 
 @pytest.mark.parametrize("global_experts", [None, 64])
-@pytest.mark.parametrize("scheme", SCHEMES)
-def test_after_a_failed_self_check_vllms_kernel_serves(scheme, global_experts, monkeypatch):
-    monkeypatch.setattr(selfcheck, "execute", lambda layer, batch, out, plan: out.zero_())
-    monkeypatch.setattr(adapter, "execute", lambda *_: pytest.fail("a faulty variant served"))
-    layer, batch = normal_case(SHAPE._replace(global_experts=global_experts), scheme, 33)
+@pytest.mark.parametrize("format", FP8_FORMATS)
+def test_after_a_failed_self_check_vllms_kernel_serves(format, global_experts, monkeypatch):
+    monkeypatch.setattr(moe_op, "execute", lambda layer, batch, out, *_: out.zero_())
+    layer, batch = normal_case(SHAPE._replace(global_experts=global_experts), format, 33)
     _, run = modular_kernel(layer, SHAPE.top_k)
     run(batch)
     graph = torch.cuda.CUDAGraph()

@@ -8,24 +8,23 @@ from concurrent.futures import ProcessPoolExecutor
 import pytest
 import torch
 
+from sm12x_plugin.core.layers import LinearSpec
 from sm12x_plugin.engines.vllm import compat, register
 from sm12x_plugin.engines.vllm import linear as adapter
 from sm12x_plugin.engines.vllm.baselines import linear_kernel_of
-from sm12x_plugin.linear import selfcheck
-from sm12x_plugin.linear.args import Shape
+from sm12x_plugin.linear import op as linear_op
 from sm12x_plugin.linear.reference import reference_linear
 from sm12x_plugin.runtime.dtypes import scale_values
 from tests.layers import mean_relative_error
 from tests.support.linears import as_deep_gemm_packs, normal_call
 from tests.support.vllm_linears import load
 
-SHAPE = Shape(2112, 7168)
+SHAPE = LinearSpec(2112, 7168)
 
 
 @pytest.fixture(autouse=True)
 def _worker(enabled, monkeypatch):
-    monkeypatch.setattr(adapter.trust, "checked", {})
-    monkeypatch.setattr(adapter.trust, "layers_seen", set())
+    monkeypatch.setattr(adapter.plans, "tables", {})
 
 
 def in_a_graph(layer, x):
@@ -46,7 +45,7 @@ def test_agrees_with_vllm_and_compiles_nothing_later(has_cutlass, sound, monkeyp
         cutlass = inspect.getmodule(compat.CutlassFp8BlockLinearKernel)
         monkeypatch.setattr(cutlass, "CUTLASS_BLOCK_FP8_SUPPORTED", False)
     if not sound:
-        monkeypatch.setattr(selfcheck, "execute", lambda call, out, plan: out.zero_())
+        monkeypatch.setattr(linear_op, "execute", lambda call, out, plan: out.zero_())
     ours = load(call)
     assert isinstance(linear_kernel_of(ours), adapter.Sm12xLinearKernel)
     compiled.clear()

@@ -1,6 +1,6 @@
 """Decode tokens a second in vLLM, for layers as wide as one of DeepSeek-V3's eight TP ranks.
 
-    python -m tests.gpu.vllm.benchmark_decode [--layers 12] [vLLM's engine flags]
+    python -m benchmarks.decode [--layers 12] [vLLM's engine flags]
 
 The weights are random, and there is no communication. The three engines load side by side, about
 1.5 GB a layer each, and then take turns, so that a host whose speed drifts slows them alike.

@@ -1,6 +1,6 @@
 """Time each stage of the MoE op alone, beside the least that it has to do.
 
-    python -m tests.gpu.profile_moe [--model NAME] [--scheme SCHEME] [--tokens ...]
+    python -m benchmarks.profile_moe [--model NAME] [--format SCHEME] [--tokens ...]
 
 Bytes count each input and output once. Products count whole tiles, padding included.
 """
@@ -12,12 +12,11 @@ import torch
 
 from sm12x_plugin.bench.card import microseconds
 from sm12x_plugin.moe.op import pipeline
-from sm12x_plugin.moe.plan import plan_for
-from sm12x_plugin.moe.synthetic import SCHEMES
 from sm12x_plugin.runtime.device import device_of
 from sm12x_plugin.runtime.launch import ceil_div
-from tests.layers import DEVICE, normal_batches, normal_case
+from tests.layers import DEVICE, FP8_FORMATS, normal_batches, normal_case
 from tests.support.models import MODELS
+from tests.support.plans import plan_for
 
 STAGES = {"gate_up": "gate/up", "down": "down", "combine": "sum"}
 OTHERS = "quantize, sort"
@@ -81,15 +80,15 @@ def run(launches):
 def main():
     parser = argparse.ArgumentParser(description=__doc__.partition("\n")[0])
     parser.add_argument("--model", choices=MODELS, default="deepseek-v3-tp8")
-    parser.add_argument("--scheme", choices=SCHEMES, default="block")
+    parser.add_argument("--format", choices=FP8_FORMATS, default="block")
     parser.add_argument("--tokens", nargs="+", type=int, default=[4, 64, 1024, 8192])
     options = parser.parse_args()
 
     shape = MODELS[options.model].shape
-    layer, _ = normal_case(shape, options.scheme, 1)
+    layer, _ = normal_case(shape, options.format, 1)
     print("| Tokens | Stage | Microseconds | MB | TB/s | TFLOP/s |")
     for tokens in options.tokens:
-        profile(layer, layer.shape(shape.top_k), tokens)
+        profile(layer, layer.spec(shape.top_k), tokens)
 
 
 if __name__ == "__main__":

@@ -1,11 +1,12 @@
 """Time a block-FP8 linear layer on our kernels and on vLLM's, input quantization included.
 
-    python -m tests.gpu.vllm.benchmark_linear [--layers ...] [--tokens ...]
+    python -m benchmarks.dense [--layers ...] [--tokens ...]
 
 By CUDA graph replay. Each call in a graph has its own weights, so that they come from memory.
 """
 
 import argparse
+import os
 import statistics
 
 import torch
@@ -18,6 +19,7 @@ from vllm.utils.deep_gemm import fp8_gemm_nt
 
 from sm12x_plugin import fp8_linear
 from sm12x_plugin.bench.card import microseconds
+from sm12x_plugin.core.formats import FP8_BLOCK
 from sm12x_plugin.engines.vllm import linear as adapter
 from tests.layers import mean_relative_error
 from tests.support.linears import normal_call
@@ -87,11 +89,12 @@ def compare(name, sizes):
 
 def main():
     parser = argparse.ArgumentParser(description=__doc__.partition("\n")[0])
-    plain = [name for name, shape in LINEARS.items() if shape[2:] == ((128, 128), 1)]
+    plain = [name for name, shape in LINEARS.items() if shape[2:] == (FP8_BLOCK, 1)]
     parser.add_argument("--layers", nargs="+", choices=plain, default=plain[:4])
     parser.add_argument("--tokens", nargs="+", type=int, default=[1, 16, 128, 4096])
     parser.add_argument("--deep-gemm", action="store_true", help="time it too (Hopper and nvcc)")
     options = parser.parse_args()
+    os.environ.update(SM12X_PLUGIN="1", SM12X_FORCE="1")
     if options.deep_gemm:
         KERNELS["DeepGEMM"] = deep_gemm
 

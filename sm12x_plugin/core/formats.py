@@ -1,0 +1,109 @@
+"""The table of weight formats. Other code reads these fields, and infers none of them."""
+
+import itertools
+from typing import NamedTuple
+
+Block = tuple[int, int]
+
+# The sides that an FP8 format's scale blocks may have.
+BLOCK_SIZES = (128, 64, 32)
+
+
+class WeightFormat(NamedTuple):
+    # In tuning files and in `sm12x check`.
+    name: str
+    # In reports and in the log.
+    title: str
+    element: str = "e4m3"
+    # Of an element, or 0 if it is not known. Narrow ones are packed, the first in the low bits.
+    bits: int = 8
+    # The rows and columns that share a scale. Without one, a whole row or matrix does.
+    block: Block | None = None
+    # The values that a scale takes. Powers of two may still be stored as float32.
+    scale: str = "float32"
+    # A second scale, for the whole matrix.
+    global_scale: bool = False
+    # The block is fixed, and so fine that the MMA itself has to apply the scales.
+    microscaled: bool = False
+    # What shares a dynamic scale: a "group" as wide as the block, a "token" or the "tensor".
+    activations: str = "group"
+    activation_scale: str = "float32"
+    # The checkpoint has the activations' scales.
+    static: bool = False
+    # The checkpoint asks for 16-bit activations.
+    weight_only: bool = False
+    # The file in kernels/ with its loads and its MMA, and the ops that take it.
+    kernel: str | None = None
+    ops: tuple[str, ...] = ()
+    # Both engines have a kernel that reads the weights as the plugin keeps them.
+    has_fallback: bool = True
+    # Ends a layer's key, where another format has the same block.
+    tag: str = ""
+
+    def __str__(self) -> str:
+        text = self.title
+        if self.block and not self.microscaled:
+            scales = "UE8M0" if self.scale == "ue8m0" else self.scale
+            text += f" {self.block[0]}x{self.block[1]}, {scales} scales"
+        return f"{text}, weight-only" if self.weight_only else text
+
+    @property
+    def group(self) -> int | None:
+        """The columns that share a scale, or None for a whole row."""
+        return self.block[1] if self.block else None
+
+    @property
+    def per_byte(self) -> int:
+        return 8 // self.bits
+
+    @property
+    def bytes_per_weight(self) -> float:
+        """With the scales, where they count."""
+        return self.bits / 8 + (1 / self.block[1] if self.block and self.microscaled else 0)
+
+    @property
+    def has_float_blocks(self) -> bool:
+        """Whether a kernel that takes only UE8M0 block scales has to requantize the weights."""
+        return self.block is not None and self.scale == "float32"
+
+
+_BY_ROW = WeightFormat("", "", activations="tensor", kernel="fp8_row", ops=("moe",))
+_MX = WeightFormat(
+    "", "", block=(1, 32), scale="ue8m0", microscaled=True, activation_scale="ue8m0", ops=("moe",)
+)._replace(has_fallback=False)
+
+FP8_BLOCK = WeightFormat(
+    "block", "FP8 block", block=(128, 128), kernel="fp8_block", ops=("moe", "linear")
+)
+FP8_CHANNEL = _BY_ROW._replace(name="channel", title="FP8 per channel", activations="token")
+FP8_TENSOR = _BY_ROW._replace(name="tensor", title="FP8 per tensor, dynamic")
+FP8_STATIC = _BY_ROW._replace(name="static", title="FP8 per tensor, static", static=True)
+MXFP8 = _MX._replace(name="mxfp8", title="MXFP8", kernel="mxfp8")
+MXFP4 = _MX._replace(
+    name="mxfp4", title="MXFP4", element="e2m1", bits=4, kernel="mxfp4", tag="packed"
+)
+NVFP4 = WeightFormat(
+    "nvfp4", "NVFP4", "e2m1", 4, (1, 16), "e4m3", True, True, activation_scale="e4m3"
+)
+UNQUANTIZED = WeightFormat("unquantized", "unquantized", "bf16", 16)
+
+FORMATS = {
+    format.name: format
+    for format in (FP8_BLOCK, FP8_CHANNEL, FP8_TENSOR, FP8_STATIC, MXFP4, MXFP8, NVFP4, UNQUANTIZED)
+}
+FP8_BLOCKS = {
+    block: FP8_BLOCK._replace(block=block) for block in itertools.product(BLOCK_SIZES, BLOCK_SIZES)
+}
+
+
+def formats_of(op: str) -> list[WeightFormat]:
+    return [format for format in FORMATS.values() if op in format.ops]
+
+
+def fp8_blocks(block: Block, ue8m0: bool = False) -> WeightFormat:
+    return FP8_BLOCK._replace(block=block, scale="ue8m0" if ue8m0 else "float32")
+
+
+def other_format(title: str) -> WeightFormat:
+    """One of which only a config's name for it is known."""
+    return WeightFormat("other", title, "", 0)

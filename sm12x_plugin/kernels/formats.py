@@ -1,0 +1,71 @@
+"""One step of the K loop in each format. FORMAT is a `WeightFormat.kernel`."""
+
+import triton
+import triton.language as tl
+
+from sm12x_plugin.kernels import fp8_block, fp8_row, mxfp4, mxfp8
+from sm12x_plugin.kernels.loads import Operand, load_scale, load_tile, load_weight_scales
+
+
+@triton.jit
+def load_activations(
+    a: Operand,
+    k: tl.tensor,
+    K: tl.constexpr,
+    FORMAT: tl.constexpr,
+    GROUP: tl.constexpr,
+    BLOCK_K: tl.constexpr,
+    EVEN_K: tl.constexpr,
+    SCALED_MMA: tl.constexpr,
+) -> tuple[tl.tensor, tl.tensor]:
+    """One step's values, and their scales if those change along K."""
+    k = k + a.lane * BLOCK_K
+    if FORMAT == "fp8_row":
+        return load_tile(a.rows, a.live, k, K, BLOCK_K, EVEN_K), 1.0
+    elif FORMAT == "fp8_block":
+        values = load_tile(a.rows, a.live, k, K, BLOCK_K, EVEN_K)
+        pointers = a.scales + k // GROUP * a.scale_stride
+        return values, load_scale(pointers, a.live & ((k < K) | EVEN_K))
+    else:
+        tl.static_assert(FORMAT == "mxfp8" or FORMAT == "mxfp4")
+        return mxfp8.load_activations(a, k, K, BLOCK_K, EVEN_K, SCALED_MMA)
+
+
+@triton.jit
+def load_weights(
+    w: Operand,
+    k: tl.tensor,
+    K: tl.constexpr,
+    FORMAT: tl.constexpr,
+    GROUP: tl.constexpr,
+    BLOCK_K: tl.constexpr,
+    EVEN_K: tl.constexpr,
+) -> tuple[tl.tensor, tl.tensor]:
+    k = k + w.lane * BLOCK_K
+    if FORMAT == "mxfp4":
+        values = mxfp4.load_weights(w, k, K, BLOCK_K, EVEN_K)
+    else:
+        values = load_tile(w.rows, w.live, k, K, BLOCK_K, EVEN_K, w.skip)
+    if FORMAT == "fp8_row":
+        return values, 1.0
+    elif FORMAT == "fp8_block":
+        return values, load_weight_scales(w, k // GROUP, (k < K) | EVEN_K)
+    else:
+        return values, mxfp8.load_scales(w.scales, w.live, k, K, BLOCK_K, EVEN_K, w.scale_stride)
+
+
+@triton.jit
+def accumulate(
+    acc: tl.tensor,
+    a: tl.tuple,
+    w: tl.tuple,
+    FORMAT: tl.constexpr,
+    SCALED_MMA: tl.constexpr,
+    WEIGHTS_FIRST: tl.constexpr,
+) -> tl.tensor:
+    if FORMAT == "fp8_row":
+        return fp8_row.accumulate(acc, a[0], w[0], SCALED_MMA, WEIGHTS_FIRST)
+    elif FORMAT == "fp8_block":
+        return fp8_block.accumulate(acc, a, w, SCALED_MMA, WEIGHTS_FIRST)
+    else:
+        return mxfp8.accumulate(acc, a, w, SCALED_MMA, WEIGHTS_FIRST)

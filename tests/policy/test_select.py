@@ -1,0 +1,105 @@
+"""Who runs a layer, from the baseline's properties and from measurements."""
+
+import pytest
+
+from sm12x_plugin.core.capability import Card
+from sm12x_plugin.core.formats import FP8_BLOCK, MXFP4, NVFP4
+from sm12x_plugin.core.layers import LinearSpec, MoeSpec
+from sm12x_plugin.core.settings import Options
+from sm12x_plugin.engines.vllm.compat import ENGINE
+from sm12x_plugin.policy.select import ANY_SIZE, Baseline, Use, select
+from tests.support.tunings import timing_of
+
+DENSE, FP8, MX = LinearSpec(256, 512), MoeSpec(8, 2, 256, 64), MoeSpec(8, 2, 256, 64, MXFP4)
+NATIVE = Baseline("a native one", requantizes=False, engine="e", backend="b", release="1")
+SHARING = NATIVE._replace(same_weights=True)
+WEIGHT_ONLY = NATIVE._replace(name="a slow one", native=False, weight_only=True)
+GENERIC = SHARING._replace(native=False)
+ALL, NONE = [(ANY_SIZE, Use.ALWAYS)], [(ANY_SIZE, Use.NEVER)]
+HANDED_OVER = [(128, Use.IN_GRAPHS), (ANY_SIZE, Use.NEVER)]
+SM120, OLD_SPARK = Card((12, 0), "3.8.0"), Card((12, 1), "3.7.1")
+
+
+def sizes(layer, baseline, *timings, card=SM120, **options):
+    return list(select(layer, card, Options(False, **options), baseline, timings).sizes)
+
+
+@pytest.mark.parametrize(
+    ("layer", "baseline", "card", "expected"),
+    [
+        (DENSE, SHARING, SM120, HANDED_OVER),
+        (DENSE, GENERIC, SM120, ALL),
+        (FP8, NATIVE, SM120, ALL),
+        (MX, NATIVE, SM120, NONE),
+        (MX, WEIGHT_ONLY, SM120, ALL),
+        (MX, WEIGHT_ONLY, OLD_SPARK, NONE),
+        (MX, None, OLD_SPARK, ALL),
+    ],
+)
+def test_without_a_measurement(layer, baseline, card, expected):
+    assert sizes(layer, baseline, card=card) == expected
+    assert sizes(layer, baseline, card=card, prefer=(layer.op,)) == ALL
+
+
+def test_nothing_wins_a_layer_that_the_kernels_cannot_run():
+    layer = FP8._replace(format=NVFP4)
+    assert sizes(layer, NATIVE, timing_of(layer, NATIVE, (0.1, 0.1)), prefer=("moe",)) == NONE
+
+
+def test_a_measurement_wins_or_loses_a_layer_that_cannot_be_shared():
+    assert sizes(MX, NATIVE, timing_of(MX, NATIVE, (0.5, 1.1))) == ALL
+    assert sizes(FP8, NATIVE, timing_of(FP8, NATIVE, (0.9, 2))) == NONE
+    for layer, default in ((MX, NONE), (FP8, ALL)):
+        assert sizes(layer, NATIVE, timing_of(layer, NATIVE, (0.99, 1.02))) == default
+
+
+@pytest.mark.parametrize(
+    ("baseline", "ratios", "expected"),
+    [
+        (SHARING, (0.5, 0.5, 0.5, 2), [(1024, Use.IN_GRAPHS), (ANY_SIZE, Use.NEVER)]),
+        (SHARING, (0.5, 2, 2, 2), [(4, Use.IN_GRAPHS), (ANY_SIZE, Use.NEVER)]),
+        (SHARING, (1, 1, 1, 1), HANDED_OVER),
+        (GENERIC, (2, 2, 0.5, 0.5), [(64, Use.NEVER), (ANY_SIZE, Use.ALWAYS)]),
+        (GENERIC, (0.5, 2, 1, 1), [(4, Use.ALWAYS), (64, Use.NEVER), (ANY_SIZE, Use.ALWAYS)]),
+    ],
+)
+def test_a_shared_layer_is_handed_over_in_either_direction(baseline, ratios, expected):
+    assert (
+        sizes(DENSE, baseline, timing_of(DENSE, baseline, ratios, (1, 16, 256, 4096))) == expected
+    )
+
+
+def test_a_gain_that_outweighs_the_launch_counts_outside_graphs_too():
+    timing = timing_of(DENSE, SHARING)._replace(
+        plugin_microseconds=[5, 800], engine_microseconds=[10, 1000]
+    )
+    choice = select(DENSE, SM120, Options(False), SHARING, [timing])
+    assert choice.when == " in CUDA graphs of 1 to 32 and at 33 or more tokens"
+
+
+def test_naming_the_ops_overrules_a_measurement_and_preferring_them_does_not():
+    loss = timing_of(MX, NATIVE)
+    assert sizes(MX, NATIVE, loss, named=True) == ALL
+    assert sizes(MX, NATIVE, loss, prefer=("moe",)) == NONE
+    assert sizes(DENSE, SHARING, timing_of(DENSE, SHARING), named=True) == HANDED_OVER
+
+
+def test_a_finding_outlives_a_release_and_is_then_due():
+    old, new = (timing_of(FP8, NATIVE._replace(release=r), (n, n)) for r, n in (("0", 2), ("1", 1)))
+    choice = select(FP8, SM120, Options(False), NATIVE, [old])
+    assert not choice.takes and "a new measurement is due" in choice.why
+    assert sizes(FP8, NATIVE, new, old) == ALL
+
+
+def test_a_finding_says_nothing_of_another_kernel_or_layer():
+    assert sizes(MX, NATIVE, timing_of(MX, WEIGHT_ONLY, (0.1, 0.1))) == NONE
+    assert (
+        sizes(FP8, NATIVE, timing_of(MX, NATIVE), timing_of(FP8._replace(top_k=1), NATIVE)) == ALL
+    )
+
+
+@pytest.mark.parametrize("kernel", ["DeepGemmExperts", "ARenamedKernel"])
+def test_float32_scales_are_never_left_to_a_kernel_that_may_round_them(kernel):
+    theirs, ue8m0 = ENGINE.baseline(kernel, "auto"), FP8_BLOCK._replace(scale="ue8m0")
+    assert sizes(FP8, theirs, timing_of(FP8, theirs)) == ALL
+    assert sizes(FP8._replace(format=ue8m0), theirs, timing_of(FP8, theirs)) == NONE
