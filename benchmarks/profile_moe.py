@@ -11,7 +11,7 @@ import statistics
 import torch
 
 from sm12x_plugin.bench.card import microseconds
-from sm12x_plugin.moe.op import pipeline
+from sm12x_plugin.moe.pipeline import Pipeline
 from sm12x_plugin.runtime.device import device_of
 from sm12x_plugin.runtime.launch import ceil_div
 from tests.layers import DEVICE, FP8_FORMATS, normal_batches, normal_case
@@ -57,7 +57,7 @@ def profile(layer, shape, tokens):
     if plan.down.early:
         raise SystemExit(f"{tokens} tokens make early reads, so the stages overlap")
     batches = normal_batches(shape, tokens)
-    calls = [pipeline(layer, b, torch.empty_like(b.x)).launches(plan, device) for b in batches]
+    calls = [Pipeline(layer, b, torch.empty_like(b.x)).launches(plan, device) for b in batches]
     work = [least_work(shape, plan, batch) for batch in batches]
     for stage in work[0]:
         moved, operations = map(statistics.fmean, zip(*(w[stage] for w in work), strict=True))

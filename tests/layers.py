@@ -36,11 +36,19 @@ def seeded(seed=0):
     return torch.Generator(DEVICE).manual_seed(seed)
 
 
+def normal_batch(spec, tokens, dtype, generator):
+    """Normal activations, routed uniformly."""
+    device, experts = generator.device, spec.global_experts or spec.experts
+    x = torch.randn(tokens, spec.hidden, generator=generator, device=device, dtype=dtype)
+    logits, ids = torch.randn(tokens, experts, generator=generator, device=device).topk(spec.top_k)
+    return Batch(x, logits.softmax(1), ids.int())
+
+
 def exact_case(shape, format, /, tokens, dtype=torch.bfloat16, seed=0, **changes):
     """Inputs on which the kernels must match the reference closely on any tensor core."""
     generator = seeded(seed)
     layer = synthetic.exact_layer(synthetic.meta_layer(in_format(shape, format)), generator)
-    _, weights, ids = synthetic.normal_batch(shape, tokens, dtype, generator)
+    _, weights, ids = normal_batch(shape, tokens, dtype, generator)
     x = exact_activations(tokens, shape.hidden, generator, layer.format.group or 128).to(dtype)
     return dataclasses.replace(layer, **changes), Batch(x, weights, ids)
 
@@ -48,13 +56,13 @@ def exact_case(shape, format, /, tokens, dtype=torch.bfloat16, seed=0, **changes
 def normal_case(shape, format, tokens, dtype=torch.bfloat16, seed=0):
     generator = seeded(seed)
     layer = synthetic.normal_layer(synthetic.meta_layer(in_format(shape, format)), generator)
-    return layer, synthetic.normal_batch(shape, tokens, dtype, generator)
+    return layer, normal_batch(shape, tokens, dtype, generator)
 
 
 def normal_batches(shape, tokens):
     """For a timed graph: each is routed afresh, so that its weights are not in L2."""
     generator, count = seeded(tokens), 32 if tokens <= 16 else 4
-    return [synthetic.normal_batch(shape, tokens, torch.bfloat16, generator) for _ in range(count)]
+    return [normal_batch(shape, tokens, torch.bfloat16, generator) for _ in range(count)]
 
 
 def arguments(layer, batch):

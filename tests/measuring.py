@@ -7,7 +7,7 @@ from unittest import mock
 import torch
 import triton
 
-from sm12x_plugin.bench import card, floor, gpu_runner, layer_bench, ops, workload
+from sm12x_plugin.bench import card, floor, gpu_runner, layer_bench, workload
 from sm12x_plugin.bench.worker import Failure, one_line
 from sm12x_plugin.core.capability import Card
 from sm12x_plugin.linear import op as linear_op
@@ -86,7 +86,7 @@ class TorchEngine:
 def load(layer, copies, backend):
     if backend == "refused":
         raise ValueError("it needs\nanother card")
-    case = ops.op_for(layer)
+    case = layer_bench.op_for(layer)
 
     def kernel_on(weights):
         def run(batch):

@@ -19,7 +19,7 @@ _SMALL_LINEAR = {"linear": LinearSpec(72, 384), "linear-grouped": LinearSpec(64,
 
 
 def run() -> int:
-    from sm12x_plugin.bench.card import why_not_the_gpu
+    from sm12x_plugin.bench.card import describe, why_not_the_gpu
 
     reason = why_not_the_gpu()
     os.environ["TRITON_INTERPRET"] = "1" if reason else "0"
@@ -27,18 +27,14 @@ def run() -> int:
     import torch
     import triton
 
-    from sm12x_plugin.bench.ops import op_for
+    from sm12x_plugin.bench.layer_bench import op_for
     from sm12x_plugin.moe.op import MoeOp
     from sm12x_plugin.moe.synthetic import meta_layer
     from sm12x_plugin.verify.selfcheck import TOLERANCE, self_check
 
-    if reason:
-        device, spec, where = "cpu", _SMALL_EXPERTS, f"Triton's interpreter on the CPU ({reason})"
-    else:
-        major, minor = torch.cuda.get_device_capability()
-        device, spec = "cuda", _EXPERTS
-        where = f"{torch.cuda.get_device_name()} (sm_{major}{minor})"
-    print(f"Running on {where}, Triton {triton.__version__}, torch {torch.__version__}")
+    device, spec = ("cpu", _SMALL_EXPERTS) if reason else ("cuda", _EXPERTS)
+    where = f"Triton {triton.__version__}'s interpreter on the CPU ({reason})"
+    print(f"Running on {where if reason else describe()}, torch {torch.__version__}")
     print(f"{spec.experts} experts, top-{spec.top_k}, H = {spec.hidden}, I = {spec.inner}\n")
 
     ops = {format.name: op_for(spec._replace(format=format)) for format in formats_of("moe")}
@@ -46,7 +42,7 @@ def run() -> int:
     ops = dict(sorted(ops.items()))
     ops |= {name: op_for(each) for name, each in (_SMALL_LINEAR if reason else _LINEAR).items()}
     failures = []
-    print(f"{'scheme':<16}{'variants':<10}{'worst row error':<17}result")
+    print(f"{'format':<16}{'variants':<10}{'worst row error':<17}result")
     for name, op in ops.items():
         results = self_check(op, torch.device(device)).results
         failed = [f"{name} {result}" for result in results if not result.passed]

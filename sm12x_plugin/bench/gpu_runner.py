@@ -2,7 +2,6 @@
 
 import contextlib
 from collections.abc import Iterator, Sequence
-from dataclasses import replace
 from pathlib import Path
 from types import ModuleType
 
@@ -12,7 +11,7 @@ from sm12x_plugin.bench.worker import Failure, Worker
 from sm12x_plugin.core import tuning
 from sm12x_plugin.core.capability import Card
 from sm12x_plugin.core.layers import LayerSpec
-from sm12x_plugin.runtime.device import Device, describe
+from sm12x_plugin.runtime.device import describe
 
 
 class NoCardError(RuntimeError):
@@ -34,9 +33,6 @@ class GpuRunner:
         self.untuned = describe(*kind)
         self.tuning_path: Path = tuning.path_for(*kind)
         self._too_slow: dict[tuple[str, str, str], Failure] = {}
-
-    def device(self, tuned: tuning.Tuning) -> Device:
-        return replace(self.untuned, tuning=tuned)
 
     def time_baseline(
         self,

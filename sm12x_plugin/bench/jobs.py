@@ -39,7 +39,7 @@ def work(layer: LayerSpec, points: Sequence[Point]) -> list[Work]:
 
 
 def check(layer: LayerSpec, plans: list[Any]) -> Failure | None:
-    """The engines' start-up check, which is far tighter than ERROR_LIMIT."""
+    """The engines' self-check, which is far tighter than ERROR_LIMIT."""
     bench = bench_for(layer)
     results = self_check(bench.op, bench.device, plans).results
     _raise_if_context_is_spoiled(bench)

@@ -1,5 +1,6 @@
-"""One layer's weights on the card, and inputs that find them in memory and not in L2."""
+"""One layer's op and weights on the card, and inputs that find them in memory and not in L2."""
 
+import functools
 import statistics
 from collections.abc import Callable, Sequence
 from typing import Any
@@ -7,11 +8,20 @@ from typing import Any
 import torch
 
 from sm12x_plugin.bench import card
-from sm12x_plugin.bench.ops import op_for
 from sm12x_plugin.core.layers import LayerSpec
+from sm12x_plugin.linear.op import LinearOp
+from sm12x_plugin.moe.op import MoeOp
 from sm12x_plugin.runtime.launch import ceil_div
-from sm12x_plugin.runtime.op import Work
+from sm12x_plugin.runtime.op import Op, Work
 from sm12x_plugin.verify.selfcheck import worst_row_error
+
+_OPS: dict[str, Callable[[Any], Op]] = {"moe": MoeOp.of, "linear": LinearOp.of}
+
+
+@functools.cache
+def op_for(layer: LayerSpec) -> Op:
+    return _OPS[layer.op](layer)
+
 
 # A kernel, as a function of a batch for each copy of the weights.
 Kernel = Sequence[Callable[[Any], torch.Tensor]]

@@ -1,20 +1,15 @@
 """Models that can be measured by name, without their files."""
 
-from typing import Any, NamedTuple
+from typing import Any
 
 from sm12x_plugin.core import formats
 from sm12x_plugin.core.layers import LayerSpec, MoeSpec
 
-
-class Preset(NamedTuple):
-    ranks: int
-    config: dict[str, Any]
-
-
 _FP8 = {"quant_method": "fp8", "weight_block_size": [128, 128]}
 _MOE = dict(n_routed_experts=256, n_shared_experts=1, moe_intermediate_size=2048)
-MODELS = {
-    "deepseek-v3": Preset(
+# Each with its usual number of ranks.
+MODELS: dict[str, tuple[int, dict[str, Any]]] = {
+    "deepseek-v3": (
         8,
         dict(
             _MOE,
@@ -32,7 +27,7 @@ MODELS = {
             v_head_dim=128,
         ),
     ),
-    "deepseek-v4-flash": Preset(
+    "deepseek-v4-flash": (
         2,
         dict(
             _MOE,

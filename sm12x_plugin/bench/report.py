@@ -3,6 +3,7 @@
 import collections
 import statistics
 from collections.abc import Iterator, Sequence
+from dataclasses import replace
 from types import ModuleType
 from typing import Any
 
@@ -12,7 +13,7 @@ from sm12x_plugin import __version__
 from sm12x_plugin.bench import floor, jobs
 from sm12x_plugin.bench.gpu_runner import GpuRunner, NoCardError
 from sm12x_plugin.bench.jobs import Point, Timed
-from sm12x_plugin.bench.ops import op_for
+from sm12x_plugin.bench.layer_bench import op_for
 from sm12x_plugin.bench.worker import Failure
 from sm12x_plugin.bench.workload import ENGINES, Workload
 from sm12x_plugin.core import tuning
@@ -38,7 +39,7 @@ def build(
     only_backends: Sequence[str] | None = None,
 ) -> Report:
     card, peaks = runner.card, _peaks(runner)
-    device = runner.device(tuning.load(runner.tuning_path))
+    device = replace(runner.untuned, tuning=tuning.load(runner.tuning_path))
     tables: list[Report] = []
     for layer, role in tqdm(workload.layers.items(), "Timing", unit="layer"):
         baselines = [

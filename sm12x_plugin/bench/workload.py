@@ -45,9 +45,8 @@ def find(source: str, ranks: int | None) -> Workload:
             raise CheckpointError(f"the {source}'s layers are sharded already, so leave out --tp")
         return Workload(source, None, presets.SUITE_LAYERS, [], engines)
     if is_preset:
-        preset = presets.MODELS[source]
-        checkpoint = files.Checkpoint(source, Path(), describe(preset.config))
-        ranks = ranks or preset.ranks
+        usual_ranks, config = presets.MODELS[source]
+        checkpoint, ranks = files.Checkpoint(source, Path(), describe(config)), ranks or usual_ranks
     else:
         checkpoint, ranks = files.load(source), ranks or 1
     try:

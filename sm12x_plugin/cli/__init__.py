@@ -5,7 +5,7 @@ from collections.abc import Sequence
 
 from sm12x_plugin import __version__
 from sm12x_plugin.bench import check
-from sm12x_plugin.cli import bench, doctor, tune
+from sm12x_plugin.cli import bench, doctor
 
 
 def main(argv: Sequence[str] | None = None) -> int:
@@ -15,11 +15,11 @@ def main(argv: Sequence[str] | None = None) -> int:
     summary = "compare the kernels with the reference, on the GPU or else in the interpreter"
     command = commands.add_parser("check", help=summary, description=summary)
     command.set_defaults(run=lambda _: check.run())
-    for name, module, summary in (
-        ("doctor", doctor, "say which kernels will serve a model on a card, and what may go wrong"),
-        ("bench", bench, "time the kernels on this GPU, beside the engine's and the floor"),
-        ("tune", tune, "find the fastest plans for a model on this GPU, for a server to use"),
+    for name, configure, summary in (
+        ("doctor", doctor.configure, "say which kernels will serve a model, and what may go wrong"),
+        ("bench", bench.configure_bench, "time the kernels on this GPU, beside the engine's"),
+        ("tune", bench.configure_tune, "find the fastest kernels for a model on this GPU"),
     ):
-        module.configure(commands.add_parser(name, help=summary, description=summary))
+        configure(commands.add_parser(name, help=summary, description=summary))
     arguments = parser.parse_args(argv)
     return int(arguments.run(arguments))

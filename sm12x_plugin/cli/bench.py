@@ -1,11 +1,12 @@
-"""`sm12x bench`. Imports wait for `run`, so that other commands start without torch."""
+"""`sm12x bench` and `sm12x tune`. Imports wait, so that other commands start without torch."""
 
 import argparse
+import functools
 import itertools
 import json
 import os
 import sys
-from collections.abc import Sequence
+from collections.abc import Callable
 from importlib import util
 from pathlib import Path
 from typing import Any
@@ -13,6 +14,7 @@ from typing import Any
 from sm12x_plugin.bench import presets
 from sm12x_plugin.checkpoint.fields import CheckpointError
 from sm12x_plugin.cli import options
+from sm12x_plugin.core.tuning import NewerFormatError
 
 _SIZES = (1, 4, 16, 64, 1024, 8192)
 _ROUTINGS = ("uniform", "skewed")
@@ -20,7 +22,7 @@ _MOST_TOKENS = 131072
 _CHART_SUFFIXES = (".png", ".svg", ".pdf")
 
 
-def configure(parser: argparse.ArgumentParser) -> None:
+def configure_bench(parser: argparse.ArgumentParser) -> None:
     add, names = parser.add_argument, [*presets.MODELS, presets.SUITE]
     model = f"{options.MODEL_HELP}; or a preset: {', '.join(names)} (default %(default)s)"
     add("model", nargs="?", default=names[0], metavar="MODEL", help=model)
@@ -32,41 +34,56 @@ def configure(parser: argparse.ArgumentParser) -> None:
     add("--peers", nargs="+", metavar="BACKEND", help="time only these of the engines' backends")
     add("--json", action="store_true", help="print the report as JSON")
     add("--plot", type=_chart, metavar="FILE", help="draw it too, as .png, .svg or .pdf")
-    parser.set_defaults(run=run)
+    parser.set_defaults(run=functools.partial(_run, "bench", _bench))
 
 
-def run(arguments: argparse.Namespace) -> int:
-    from sm12x_plugin.bench import report, text, workload
-    from sm12x_plugin.bench.gpu_runner import NoCardError, open_runner
+def configure_tune(parser: argparse.ArgumentParser) -> None:
+    model = f"{options.MODEL_HELP}; or a preset: {', '.join(presets.MODELS)}"
+    parser.add_argument("model", metavar="MODEL", help=model)
+    options.add_ranks(parser, None)
+    parser.set_defaults(run=functools.partial(_run, "tune", _tune))
 
-    sizes, routings = sorted(set(arguments.tokens)), list(dict.fromkeys(arguments.routing))
+
+def _run(name: str, command: Callable[..., int], arguments: argparse.Namespace) -> int:
+    from sm12x_plugin.bench import gpu_runner, workload
+
     try:
-        measured = workload.find(arguments.model, arguments.tp)
-        if problem := _unknown_peer(measured, arguments.peers or ()):
-            print(f"sm12x bench: {problem}", file=sys.stderr)
-            return 2
-        with open_runner() as runner:
-            found = report.build(measured, runner, sizes, routings, arguments.peers)
-        print(json.dumps(found, indent=2) if arguments.json else text.render(found), flush=True)
-        if arguments.plot:
-            from sm12x_plugin.bench import plot
-
-            plot.draw(found).savefig(arguments.plot)
-    except (CheckpointError, NoCardError, OSError) as error:
-        print(f"sm12x bench: {error}", file=sys.stderr)
+        return command(workload.find(arguments.model, arguments.tp), gpu_runner, arguments)
+    except (CheckpointError, gpu_runner.NoCardError, NewerFormatError, OSError) as error:
+        print(f"sm12x {name}: {error}", file=sys.stderr)
         return 1
     except KeyboardInterrupt:
+        if name == "tune":
+            print("\nsm12x tune: interrupted; the same command resumes", file=sys.stderr)
         return 130
-    return int(report.ours_failed(found))
 
 
-def _unknown_peer(measured: Any, names: Sequence[str]) -> str | None:
-    pairs = itertools.product(measured.engines, measured.layers)
+def _tune(workload: Any, gpu_runner: Any, arguments: argparse.Namespace) -> int:
+    from sm12x_plugin.bench.tune.run import tune
+
+    with gpu_runner.open_runner() as runner:
+        return 0 if tune(workload, runner) else 1
+
+
+def _bench(workload: Any, gpu_runner: Any, arguments: argparse.Namespace) -> int:
+    from sm12x_plugin.bench import report, text
+
+    pairs = itertools.product(workload.engines, workload.layers)
     known = sorted({backend for engine, layer in pairs for backend in engine.backends(layer)})
-    if unknown := [name for name in names if name not in known]:
+    if unknown := [name for name in arguments.peers or () if name not in known]:
         choices = f"choose from {', '.join(known)}" if known else "no engine is installed"
-        return f"--peers: {unknown[0]!r} is not a backend for these layers; {choices}"
-    return None
+        problem = f"{unknown[0]!r} is not a backend for these layers; {choices}"
+        print(f"sm12x bench: --peers: {problem}", file=sys.stderr)
+        return 2
+    sizes, routings = sorted(set(arguments.tokens)), list(dict.fromkeys(arguments.routing))
+    with gpu_runner.open_runner() as runner:
+        found = report.build(workload, runner, sizes, routings, arguments.peers)
+    print(json.dumps(found, indent=2) if arguments.json else text.render(found), flush=True)
+    if arguments.plot:
+        from sm12x_plugin.bench import plot
+
+        plot.draw(found).savefig(arguments.plot)
+    return int(report.ours_failed(found))
 
 
 def _chart(value: str) -> Path:

@@ -14,7 +14,7 @@ from sm12x_plugin.core.tuning import LEAST_GAIN, Tuning
 from sm12x_plugin.doctor import traps
 from sm12x_plugin.doctor.machine import find_tuning
 from sm12x_plugin.engines.contract import DISTRIBUTIONS
-from sm12x_plugin.engines.feature import Feature, State
+from sm12x_plugin.engines.feature import Feature
 from sm12x_plugin.engines.sglang import forecast as sglang
 from sm12x_plugin.engines.vllm import forecast as vllm
 from sm12x_plugin.policy.deployment import Deployment, Software, Trap
@@ -134,9 +134,9 @@ def _engine(
 
 def _hooks(feature: Feature, why_off: str | None) -> Iterator[Report]:
     for hook in feature.hooks:
-        state, problem = (State.MOVED if why_off else State.ACTIVE), why_off
+        state, problem = "moved" if why_off else "active", why_off
         if not hook.still_needed():
-            state, problem = State.RETIRED, None
+            state, problem = "retired", None
         yield {"target": hook.target, "state": state, "reason": hook.reason, "problem": problem}
 
 

@@ -86,7 +86,7 @@ class CheckedPlans:
             validate_moe(layer, batch, out)
             return moe.MoeOp(layer, batch)
 
-        key, x = _moe_key(layer, batch, out), batch.x
+        key, x = moe.signature(layer, batch, out), batch.x
         plan = self._plan(key, describe, layer.format, x, x.shape[0], baseline)
         if plan and out.numel():
             moe.execute(layer, batch, out, plan, memory)
@@ -118,7 +118,9 @@ class CheckedPlans:
         where = torch.device("cpu") if interpreting() else _gpu(index)
         like = op.like._replace(x=torch.empty_like(op.like.x, device=where))
         try:
-            self._plan(_moe_key(op.pattern, like, like.x), lambda: op, spec.format, like.x, 1, None)
+            self._plan(
+                moe.signature(op.pattern, like, like.x), lambda: op, spec.format, like.x, 1, None
+            )
         except CannotRunError as error:
             return error.why
         return None
@@ -189,7 +191,3 @@ class CheckedPlans:
 
 def _gpu(index: int | None) -> torch.device:
     return torch.device("cuda") if index is None else torch.device("cuda", index)
-
-
-def _moe_key(layer: MoeWeights, batch: Batch, out: torch.Tensor) -> Hashable:
-    return moe.signature(layer, batch), out.dtype, out.stride()

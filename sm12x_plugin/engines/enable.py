@@ -3,11 +3,13 @@
 import argparse
 import logging
 import os
+from collections.abc import Callable
 from typing import Any
 
 from sm12x_plugin.core import settings
 from sm12x_plugin.engines import toolkit
-from sm12x_plugin.engines.contract import Log
+from sm12x_plugin.engines.contract import Engine, Log
+from sm12x_plugin.engines.feature import Feature, Hook
 
 NAME = "sm12x"
 
@@ -20,13 +22,17 @@ class _Enable(argparse.Action):
         setattr(namespace, self.dest, values)
 
 
-def add_to(parser: argparse.ArgumentParser, log: Log) -> None:
-    try:
-        parser.add_argument(
-            "--plugin",
-            action=_Enable,
-            choices=[NAME],
-            help="Enable sm12x-plugin: FP8 kernels for sm_120 and sm_121, and capability gates.",
-        )
-    except argparse.ArgumentError:
-        log(logging.WARNING, f"--plugin is already taken; enable with {settings.PLUGIN}=1")
+def flag_feature(engine: Engine, target: str, log: Log) -> Feature:
+    """`target` adds the engine's own flags to a parser."""
+
+    def add_flag(original: Callable[..., Any], parser: Any, *args: Any, **kwargs: Any) -> Any:
+        result = original(parser, *args, **kwargs)
+        summary = "Enable sm12x-plugin: FP8 kernels for sm_120 and sm_121, and capability gates."
+        try:
+            parser.add_argument("--plugin", action=_Enable, choices=[NAME], help=summary)
+        except argparse.ArgumentError:
+            log(logging.WARNING, f"--plugin is already taken; enable with {settings.PLUGIN}=1")
+        return result
+
+    name = f"--plugin, for which {settings.PLUGIN}=1 can stand in"
+    return Feature(engine, name, (Hook(target, ("parser",), add_flag, "adds --plugin"),))

@@ -1,7 +1,6 @@
 """One thing that the plugin adds to an engine, and its hooks. It acts whole or not at all."""
 
 import ast
-import enum
 import functools
 import inspect
 import sys
@@ -82,12 +81,6 @@ def wrap(site: Site, around: Callable[..., Any]) -> None:
 
     plain = site.descriptor is original
     setattr(site.owner, site.name, wrapper if plain else type(site.descriptor)(wrapper))
-
-
-class State(enum.StrEnum):
-    ACTIVE = "active"
-    RETIRED = "retired"
-    MOVED = "moved"
 
 
 @dataclass(frozen=True, eq=False)

@@ -17,19 +17,13 @@ from typing import Any
 from sm12x_plugin.engines.contract import Log
 from sm12x_plugin.engines.feature import Feature, Hook, Site, locate, wrap
 
-Attach = Callable[[Hook, Site, Callable[..., Any]], None]
-
-
-def wrap_directly(hook: Hook, site: Site, around: Callable[..., Any]) -> None:
-    wrap(site, around)
-
 
 @dataclass
 class Installer:
     log: Log
     is_enabled: Callable[[], bool]
     # For a module that is loaded already, and so may have handed its functions to others.
-    attach_to_loaded: Attach = wrap_directly
+    attach_to_loaded: Callable[[Hook, Callable[..., Any]], None] | None = None
     features: list[Feature] = field(default_factory=list)
     # Each hook's target as it was found, or None if it was not.
     _sites: dict[Hook, Site | None] = field(default_factory=dict)
@@ -44,8 +38,7 @@ class Installer:
         self.features.append(feature)
         for hook in feature.hooks:
             around = hook.around if always else functools.partial(self._call, feature, hook)
-            attach = self.attach_to_loaded if hook.module in sys.modules else wrap_directly
-            put = functools.partial(self._put, feature, hook, around, attach)
+            put = functools.partial(self._put, feature, hook, around, hook.module in sys.modules)
             when_imported(hook.module, put)
 
     def why_off(self, feature: Feature) -> str | None:
@@ -67,13 +60,15 @@ class Installer:
             self.why_off(feature)
 
     def _put(
-        self, feature: Feature, hook: Hook, around: Callable[..., Any], attach: Attach
+        self, feature: Feature, hook: Hook, around: Callable[..., Any], was_loaded: bool
     ) -> None:
         self._sites[hook] = site = locate(hook)
         if site is None:
             self._acting.pop(feature.name, None)
+        elif was_loaded and self.attach_to_loaded:
+            self.attach_to_loaded(hook, around)
         else:
-            attach(hook, site, around)
+            wrap(site, around)
 
     def _took(self, hook: Hook) -> bool:
         site = self._sites[hook]

@@ -64,7 +64,9 @@ def accumulate(
     WEIGHTS_FIRST: tl.constexpr,
 ) -> tl.tensor:
     if FORMAT == "fp8_row":
-        return fp8_row.accumulate(acc, a[0], w[0], SCALED_MMA, WEIGHTS_FIRST)
+        if WEIGHTS_FIRST:
+            a, w = w, a
+        return fp8_row.dot(a[0], w[0], acc, SCALED_MMA)
     elif FORMAT == "fp8_block":
         return fp8_block.accumulate(acc, a, w, SCALED_MMA, WEIGHTS_FIRST)
     else:

@@ -17,14 +17,3 @@ def dot(lhs: tl.tensor, rhs: tl.tensor, acc: tl.tensor, SCALED_MMA: tl.constexpr
         # every MMA is nearly free in a tile so narrow that it waits on memory.
         FLUSH: tl.constexpr = 32 if rhs.shape[0] <= 16 else None
         return tl.dot(lhs, tl.trans(rhs), acc, max_num_imprecise_acc=FLUSH)
-
-
-@triton.jit
-def accumulate(
-    acc: tl.tensor,
-    a: tl.tensor,
-    w: tl.tensor,
-    SCALED_MMA: tl.constexpr,
-    WEIGHTS_FIRST: tl.constexpr,
-) -> tl.tensor:
-    return dot(w, a, acc, SCALED_MMA) if WEIGHTS_FIRST else dot(a, w, acc, SCALED_MMA)

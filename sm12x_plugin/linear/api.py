@@ -6,13 +6,14 @@ from typing import Any
 import torch
 
 from sm12x_plugin.core.formats import FP8_BLOCKS
-from sm12x_plugin.linear.args import LinearArgs
-from sm12x_plugin.linear.op import execute, warm_up
+from sm12x_plugin.linear.args import LinearArgs, group_stride
+from sm12x_plugin.linear.op import LinearOp, execute, signature
 from sm12x_plugin.linear.plan import schedule
 from sm12x_plugin.linear.validate import validate
 from sm12x_plugin.runtime.arguments import parse_block_shape
 from sm12x_plugin.runtime.device import device_of
-from sm12x_plugin.runtime.op import custom_op
+from sm12x_plugin.runtime.launch import alignment
+from sm12x_plugin.runtime.op import custom_op, warm_up
 from sm12x_plugin.runtime.schedules import plan_at
 
 
@@ -105,7 +106,8 @@ def _run(call: LinearArgs, out: torch.Tensor) -> torch.Tensor:
     if out.numel():
         call = call.as_grouped()
         rows = out.view(*call.x.shape[:2], -1)
-        warm_up(call, rows)
+        key = signature(call, out.dtype), alignment(rows), group_stride(rows) % 16 == 0
+        warm_up(key, lambda: LinearOp(call, out.dtype, rows), out.device)
         execute(call, rows, plan_at(schedule(call.spec, device), len(rows)))
     return out
 

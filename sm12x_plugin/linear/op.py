@@ -2,21 +2,20 @@
 
 import itertools
 from collections.abc import Hashable, Iterator, Sequence
+from typing import Any
 
 import torch
 
 from sm12x_plugin.core.layers import LinearSpec
 from sm12x_plugin.linear import synthetic
-from sm12x_plugin.linear.args import LinearArgs, group_stride
+from sm12x_plugin.linear.args import LinearArgs
 from sm12x_plugin.linear.pipeline import launches
 from sm12x_plugin.linear.plan import Plan, schedule
 from sm12x_plugin.linear.reference import reference_linear
 from sm12x_plugin.runtime.device import Device, device_of
-from sm12x_plugin.runtime.launch import Launch, alignment, on_device
+from sm12x_plugin.runtime.launch import Launch, on_device
 from sm12x_plugin.runtime.op import Work
-from sm12x_plugin.runtime.schedules import Schedule, plans_in
-
-_warm: set[Hashable] = set()
+from sm12x_plugin.runtime.schedules import Schedule
 
 
 def execute(call: LinearArgs, out: torch.Tensor, plan: Plan) -> torch.Tensor:
@@ -25,21 +24,6 @@ def execute(call: LinearArgs, out: torch.Tensor, plan: Plan) -> torch.Tensor:
         for launch in launches(call, out, plan, device_of(out.device)):
             launch.run()
     return out
-
-
-def warm_up(call: LinearArgs, out: torch.Tensor) -> None:
-    """Compile every plan for calls like this one, unless that has been done. Launches nothing."""
-    key = signature(call, out.dtype), alignment(out), group_stride(out) % 16 == 0
-    if key in _warm:
-        return
-    device = device_of(out.device)
-    # Two tokens have the strides of them all, and need next to no scratch.
-    few = call.first_tokens(2)
-    with on_device(out.device):
-        for plan in plans_in(schedule(call.spec, device)):
-            for launch in launches(few, out[:2], plan, device):
-                launch.compile()
-    _warm.add(key)
 
 
 def signature(call: LinearArgs, dtype: torch.dtype) -> Hashable:
@@ -58,8 +42,8 @@ class LinearOp:
 
     is_routed = False
 
-    def __init__(self, pattern: LinearArgs, dtype: torch.dtype) -> None:
-        self.pattern, self.dtype, self.spec = pattern, dtype, pattern.spec
+    def __init__(self, pattern: LinearArgs, dtype: torch.dtype, out: Any = None) -> None:
+        self.pattern, self.dtype, self.out, self.spec = pattern, dtype, out, pattern.spec
         self.weight_bytes = pattern.weight.nbytes + pattern.weight_scale.nbytes
 
     @classmethod
@@ -70,8 +54,10 @@ class LinearOp:
         return schedule(self.spec, device)
 
     def launches(self, plan: Plan, device: Device) -> list[Launch]:
-        call = self.pattern._replace(x=self.pattern.x.repeat(2, 1, 1))
-        return launches(call, call.new_output(self.dtype), plan, device)
+        # Two tokens have the strides of them all, and need next to no scratch.
+        call = self.pattern.first_tokens(2)
+        out = call.new_output(self.dtype) if self.out is None else self.out[:2]
+        return launches(call, out, plan, device)
 
     def run(
         self, weights: LinearArgs, batch: torch.Tensor, plan: Plan, out: torch.Tensor | None = None

@@ -5,7 +5,7 @@ import torch
 from sm12x_plugin.linear.args import LinearArgs
 from sm12x_plugin.verify.reference import dequantize, through_fp8
 
-# Weight rows widened at a time, so that the start-up check needs little memory.
+# Weight rows widened at a time, so that the self-check needs little memory.
 _SLAB = 1024
 
 

@@ -18,11 +18,11 @@ def meta_layer(
     blocks = ceil_div(n, block[0]), ceil_div(k, block[1])
     with torch.device("meta"):
         return LinearArgs(
-            torch.empty(1, groups, k, dtype=dtype),
+            torch.empty(2, groups, k, dtype=dtype),
             torch.empty(groups, n, k, dtype=FP8),
             torch.empty(groups, *blocks, dtype=scale_dtype),
             format,
-            torch.empty(1, groups, blocks[1]) if dtype == FP8 else None,
+            torch.empty(2, groups, blocks[1]) if dtype == FP8 else None,
         )
 
 

@@ -5,10 +5,11 @@ from collections.abc import Sequence
 import torch
 
 from sm12x_plugin.moe.args import Batch, MoeWeights
-from sm12x_plugin.moe.op import execute, warm_up
+from sm12x_plugin.moe.op import MoeOp, execute, signature
 from sm12x_plugin.moe.plan import schedule
 from sm12x_plugin.moe.validate import parse_activation, parse_format, validate
 from sm12x_plugin.runtime.device import device_of
+from sm12x_plugin.runtime.op import warm_up
 from sm12x_plugin.runtime.schedules import plan_at
 
 
@@ -83,5 +84,5 @@ def fused_moe(
     tokens, top_k = topk_ids.shape
     if tokens == 0:
         return out
-    warm_up(layer, batch, out)
+    warm_up(signature(layer, batch, out), lambda: MoeOp(layer, batch, out), x.device)
     return execute(layer, batch, out, plan_at(schedule(layer.spec(top_k), device), tokens))

@@ -10,13 +10,10 @@ from sm12x_plugin.moe.args import Batch, MoeWeights
 from sm12x_plugin.moe.pipeline import Pipeline
 from sm12x_plugin.moe.plan import Plan, schedule
 from sm12x_plugin.moe.reference import reference_moe
-from sm12x_plugin.moe.scratch import scratch_bytes
 from sm12x_plugin.runtime.device import Device, device_of
 from sm12x_plugin.runtime.launch import Launch, alignment, on_device
 from sm12x_plugin.runtime.op import Work
-from sm12x_plugin.runtime.schedules import Schedule, plans_in
-
-_warm: set[Hashable] = set()
+from sm12x_plugin.runtime.schedules import Schedule
 
 
 def execute(
@@ -31,26 +28,12 @@ def execute(
     `memory` is uint8 scratch of at least `scratch_bytes`, apart from every other tensor.
     """
     with on_device(out.device):
-        for launch in pipeline(layer, batch, out, memory).launches(plan, device_of(out.device)):
+        for launch in Pipeline(layer, batch, out, memory).launches(plan, device_of(out.device)):
             launch.run()
     return out
 
 
-def warm_up(layer: MoeWeights, batch: Batch, out: torch.Tensor) -> None:
-    """Compile every plan for calls like this one, unless that has been done. Launches nothing."""
-    key = (signature(layer, batch), alignment(out))
-    if key in _warm:
-        return
-    device = device_of(out.device)
-    steps = pipeline(layer, batch, out)
-    with on_device(out.device):
-        for plan in plans_in(schedule(steps.spec, device)):
-            for launch in steps.launches(plan, device):
-                launch.compile()
-    _warm.add(key)
-
-
-def signature(layer: MoeWeights, batch: Batch) -> Hashable:
+def signature(layer: MoeWeights, batch: Batch, out: torch.Tensor) -> Hashable:
     """Equal for calls that run the same compiled kernels, whatever their batch size."""
     x, weights, ids = batch
     scales = (layer.w13_scale, layer.w2_scale, layer.a1_scale, layer.a2_scale)
@@ -59,20 +42,10 @@ def signature(layer: MoeWeights, batch: Batch) -> Hashable:
         tuple(None if t is None else (t.dtype, t.shape, t.stride()) for t in tensors),
         (layer.format, layer.down_block, layer.activation, layer.weight_gate_up),
         (layer.output_scale is None, layer.global_experts),
-        (x.device, x.dtype, x.shape[1]),
+        (x.device, x.dtype, x.shape[1], x.stride(1), out.dtype, out.stride(-1), alignment(out)),
         (ids.dtype, ids.shape[1], None if weights is None else weights.dtype),
         (alignment(x), *(t is None or t.data_ptr() % 16 == 0 for t in tensors[:4])),
     )
-
-
-def pipeline(
-    layer: MoeWeights, batch: Batch, out: torch.Tensor, memory: torch.Tensor | None = None
-) -> Pipeline:
-    if memory is None:
-        tokens, top_k = batch.topk_ids.shape
-        size = scratch_bytes(layer.spec(top_k), tokens, out.dtype)
-        memory = torch.empty(size, dtype=torch.uint8, device=out.device)
-    return Pipeline(layer, batch, out, memory)
 
 
 class MoeOp:
@@ -80,8 +53,9 @@ class MoeOp:
 
     is_routed = True
 
-    def __init__(self, pattern: MoeWeights, like: Batch) -> None:
+    def __init__(self, pattern: MoeWeights, like: Batch, out: torch.Tensor | None = None) -> None:
         self.pattern, self.like, self.spec = pattern, like, pattern.spec(like.topk_ids.shape[1])
+        self.out = like.x if out is None else out
         tensors = pattern.w13, pattern.w2, pattern.w13_scale, pattern.w2_scale
         self.weight_bytes = sum(tensor.nbytes for tensor in tensors)
 
@@ -95,7 +69,7 @@ class MoeOp:
         return schedule(self.spec, device)
 
     def launches(self, plan: Plan, device: Device) -> list[Launch]:
-        return pipeline(self.pattern, self.like, self.like.x).launches(plan, device)
+        return Pipeline(self.pattern, self.like, self.out).launches(plan, device)
 
     def run(
         self, weights: MoeWeights, batch: Batch, plan: Plan, out: torch.Tensor | None = None

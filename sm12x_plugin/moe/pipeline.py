@@ -10,7 +10,7 @@ from sm12x_plugin.kernels.quantize import quantize
 from sm12x_plugin.moe.args import Batch, MoeWeights
 from sm12x_plugin.moe.kernels import decode, prefill, routing
 from sm12x_plugin.moe.plan import Plan
-from sm12x_plugin.moe.scratch import Slab, cut_scratch, slabs
+from sm12x_plugin.moe.scratch import Slab, cut_scratch, scratch_bytes, slabs
 from sm12x_plugin.moe.tiles import Tile
 from sm12x_plugin.runtime.device import Device
 from sm12x_plugin.runtime.dtypes import as_kernel_argument
@@ -23,13 +23,16 @@ class Pipeline:
     """x is read only by the first launches and `out` written only by the last: they may alias."""
 
     def __init__(
-        self, layer: MoeWeights, batch: Batch, out: torch.Tensor, memory: torch.Tensor
+        self, layer: MoeWeights, batch: Batch, out: torch.Tensor, memory: torch.Tensor | None = None
     ) -> None:
         self.layer, self.batch, self.out = layer, batch, out
         self.tokens, top_k = batch.topk_ids.shape
         self.routes = self.tokens * top_k
         self.spec = layer.spec(top_k)
-        self.scratch = cut_scratch(memory, self.spec, self.tokens, batch.x.dtype)
+        sizes = self.spec, self.tokens, batch.x.dtype
+        if memory is None:
+            memory = out.new_empty(scratch_bytes(*sizes), dtype=torch.uint8)
+        self.scratch = cut_scratch(memory, *sizes)
         self.routing = dict(
             ids=batch.topk_ids,
             expert_map=layer.expert_map,

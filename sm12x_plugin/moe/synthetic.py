@@ -76,16 +76,6 @@ def normal_layer(pattern: MoeWeights, generator: torch.Generator) -> MoeWeights:
     return _fill(pattern, weights, (0.0123, 0.103), device)
 
 
-def normal_batch(
-    spec: MoeSpec, tokens: int, dtype: torch.dtype, generator: torch.Generator
-) -> Batch:
-    """Normal activations, routed uniformly."""
-    device, experts = generator.device, spec.global_experts or spec.experts
-    x = torch.randn(tokens, spec.hidden, generator=generator, device=device, dtype=dtype)
-    logits, ids = torch.randn(tokens, experts, generator=generator, device=device).topk(spec.top_k)
-    return Batch(x, logits.softmax(1), ids.int())
-
-
 def exact_layer(pattern: MoeWeights, generator: torch.Generator) -> MoeWeights:
     """Small integer weights and short scales, in about the memory of one expert.
 

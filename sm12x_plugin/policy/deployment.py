@@ -1,7 +1,7 @@
 """A model on a card, as doctor asks about it, and the forms that the answers take."""
 
 import contextlib
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass, replace
 from typing import NamedTuple
 
@@ -77,12 +77,16 @@ class Deployment:
     def with_plugin(self) -> "Deployment":
         return replace(self, software=self.software.with_plugin())
 
-    def by_dense_format(self) -> Iterator[tuple[str, "Deployment"]]:
-        """The name of a row of doctor's, and the model as if all dense layers had that format."""
-        yield "dense", self
+    def picks(self, experts: Callable[..., Pick], dense: Callable[..., Pick]) -> list[Pick]:
+        """Doctor's rows. For each dense format, an engine is asked as if all layers had it."""
+        rows = [experts(self, self.model.experts)] if self.model.experts else []
+        rows.append(dense(self))
         for format in self.model.other_dense:
             checkpoint = self.checkpoint._replace(model=self.model._replace(dense=format))
-            yield f"dense, {format}", replace(self, checkpoint=checkpoint)
+            rows.append(
+                dense(replace(self, checkpoint=checkpoint))._replace(layer=f"dense, {format}")
+            )
+        return rows
 
     def experts_spec(self, experts: Experts) -> MoeSpec:
         return experts_spec(self.model, experts, self.expert_ranks, self.ranks // self.expert_ranks)

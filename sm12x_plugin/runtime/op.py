@@ -1,14 +1,14 @@
-"""What an op provides for the self-check, `bench` and `tune`; and its registration with torch."""
+"""What an op provides for the self-check, `bench` and `tune`, and what both ops do alike."""
 
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Hashable, Iterator, Sequence
 from typing import Any, NamedTuple, Protocol, Self
 
 import torch
 
 from sm12x_plugin.core.layers import LayerSpec
-from sm12x_plugin.runtime.device import Device
-from sm12x_plugin.runtime.launch import Launch
-from sm12x_plugin.runtime.schedules import Schedule
+from sm12x_plugin.runtime.device import Device, device_of
+from sm12x_plugin.runtime.launch import Launch, on_device
+from sm12x_plugin.runtime.schedules import Schedule, plans_in
 
 
 class Plan(Protocol):
@@ -69,6 +69,7 @@ class Op(Protocol):
 
 # `torch.library.custom_op` costs tens of microseconds a call; a plain definition does not.
 _library = torch.library.Library("sm12x", "FRAGMENT")
+_warm: set[Hashable] = set()
 
 
 def custom_op(
@@ -89,3 +90,14 @@ def traced_only(name: str, function: Callable[..., Any], fake: Callable[..., Any
     """A custom op that an eager call goes around, as torch's dispatcher would double its cost."""
     op = custom_op(name, function, fake)
     return lambda *args: op(*args) if torch.compiler.is_compiling() else function(*args)
+
+
+def warm_up(key: Hashable, describe: Callable[[], Op], where: torch.device) -> None:
+    """Compile every plan, once for calls with this key. Launches nothing."""
+    if key not in _warm:
+        op, device = describe(), device_of(where)
+        with on_device(where):
+            for plan in plans_in(op.schedule(device)):
+                for launch in op.launches(plan, device):
+                    launch.compile()
+        _warm.add(key)

@@ -13,8 +13,8 @@ from triton.backends.nvidia.compiler import CUDABackend
 from sm12x_plugin.bench.tune.compiler import AbsentCard
 from sm12x_plugin.linear.pipeline import launches as linear_launches
 from sm12x_plugin.linear.synthetic import meta_layer as linear_meta_layer
-from sm12x_plugin.moe import op
 from sm12x_plugin.moe.args import Batch
+from sm12x_plugin.moe.pipeline import Pipeline
 from sm12x_plugin.moe.synthetic import meta_layer
 from sm12x_plugin.runtime.device import describe
 from tests.support import sm120_on_hopper
@@ -109,7 +109,7 @@ def _pipeline(model, tokens):
         # The routing starts at a different alignment for each batch size.
         weights = torch.empty(2 * tokens, top_k)[tokens:]
         ids = torch.empty(2 * tokens, top_k, dtype=torch.int32)[tokens:]
-    return op.pipeline(layer, Batch(x, weights, ids), x)
+    return Pipeline(layer, Batch(x, weights, ids), x)
 
 
 def _inspect(launch, plan):

@@ -3,9 +3,9 @@
 python -m tests.engines.record_choices
 """
 
+import collections
 import csv
 import importlib
-import itertools
 import tempfile
 from pathlib import Path
 
@@ -48,22 +48,31 @@ def cells_of(engine, folders, picks):
 
 
 def store(engine, release, by_card):
-    """Releases that agree on a row share it."""
-    path = choices.table_of(engine)
+    path, cards = choices.table_of(engine), CARDS[engine.package]
     table = dict(choices.rows_of.__wrapped__(engine)) if path.exists() else {}
-    cards = CARDS[engine.package]
     rows = {key: {card: by_card[card][key] for card in cards} for key in by_card[cards[0]]}
-    table[release] = {k: row for k, row in rows.items() if not k[3] or row != rows[*k[:3], ""]}
-    lines = sorted(
-        (*key, *row.values(), engine.tested.index(release))
+    table[release] = {
+        key: row
+        for key, row in rows.items()
+        if key[3] == "nothing" or row != rows[*key[:3], "nothing"]
+    }
+    lines = [
+        (*key, release, *row.values())
         for release in engine.tested
         for key, row in table.get(release, {}).items()
-    )
+    ]
+    for column in reversed(range(len(choices.KEY))):
+        lines = _merged(lines, column)
     with path.open("w") as file:
-        writer = csv.writer(file, lineterminator="\n")
-        writer.writerow([*choices.KEY, *cards, "releases"])
-        for line, group in itertools.groupby(lines, lambda line: line[:-1]):
-            writer.writerow([*line, " ".join(engine.tested[each[-1]] for each in group)])
+        csv.writer(file, lineterminator="\n").writerows([[*choices.KEY, *cards], *sorted(lines)])
+
+
+def _merged(lines, column):
+    """Lines that differ in this column alone become one."""
+    words = collections.defaultdict(list)
+    for line in sorted(lines):
+        words[line[:column], line[column + 1 :]].append(line[column])
+    return [(*before, " ".join(each), *after) for (before, after), each in words.items()]
 
 
 def main():

@@ -8,7 +8,7 @@ import pytest
 
 from sm12x_plugin.engines import source
 from sm12x_plugin.engines.contract import Engine, Name, names_in
-from sm12x_plugin.engines.feature import Feature, Hook
+from sm12x_plugin.engines.feature import Feature, Hook, locate, wrap
 from sm12x_plugin.engines.installer import Installer
 
 PLATFORMS = """
@@ -138,9 +138,9 @@ def test_a_subclass_that_fits_passes():
 
 
 def test_a_hook_that_the_engine_swallowed_turns_its_feature_off(engine):
-    def all_but_static(hook, site, around):
-        if site.name != "static":
-            Installer.attach_to_loaded(hook, site, around)
+    def all_but_static(hook, around):
+        if not hook.target.endswith("static"):
+            wrap(locate(hook), around)
 
     whole = feature(plus_one(), plus_one("an_engine:Platform.static"))
     lines = install(whole, attach_to_loaded=all_but_static)

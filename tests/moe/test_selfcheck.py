@@ -1,4 +1,4 @@
-"""The start-up check must catch the faults that a card or a compiler could introduce."""
+"""The self-check must catch the faults that a card or a compiler could introduce."""
 
 import dataclasses
 
@@ -9,11 +9,11 @@ from sm12x_plugin.core.formats import FP8_BLOCKS, MXFP4
 from sm12x_plugin.core.layers import Activation, MoeSpec
 from sm12x_plugin.moe import op as moe_op
 from sm12x_plugin.moe.op import execute
-from sm12x_plugin.moe.synthetic import meta_layer, normal_batch
+from sm12x_plugin.moe.synthetic import meta_layer
 from sm12x_plugin.runtime.device import device_of
 from sm12x_plugin.verify import selfcheck
 from sm12x_plugin.verify.selfcheck import worst_row_error
-from tests.layers import DEVICE, plans_of, seeded, sorted_plans_of
+from tests.layers import DEVICE, normal_batch, plans_of, seeded, sorted_plans_of
 
 SHAPE = MoeSpec(4, 2, 256, 32, FP8_BLOCKS[32, 128])
 LAYER = dataclasses.replace(meta_layer(SHAPE), activation=Activation(limit=10.0))

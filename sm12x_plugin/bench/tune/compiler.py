@@ -9,7 +9,7 @@ from typing import Any
 import triton
 from triton.backends.compiler import GPUTarget
 
-from sm12x_plugin.bench.ops import op_for
+from sm12x_plugin.bench.layer_bench import op_for
 from sm12x_plugin.bench.worker import Failure, Worker
 from sm12x_plugin.core.capability import Capability
 from sm12x_plugin.core.layers import LayerSpec

@@ -8,6 +8,7 @@ import operator
 import statistics
 import time
 from collections.abc import Sequence
+from dataclasses import replace
 from types import ModuleType
 
 from sm12x_plugin import __version__
@@ -49,7 +50,7 @@ def tune(workload: Workload, runner: GpuRunner) -> bool:
     plans = {layer.key: _steps(found) for layer, found in by_layer.items()}
     tuning.save_plans(path, plans)
 
-    device = runner.device(tuning.Tuning(path, plans))
+    device = replace(runner.untuned, tuning=tuning.Tuning(path, plans))
     print(f"\nSpeed against the untuned plan at {', '.join(map(str, SIZES))} tokens:")
     for layer, found in by_layer.items():
         print(f"\n{workload.layers[layer]}: {layer.key}\n  {_gains(found)}", flush=True)

@@ -9,7 +9,7 @@ from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, replace
 from typing import Any, NamedTuple
 
-from sm12x_plugin.bench.ops import op_for
+from sm12x_plugin.bench.layer_bench import op_for
 from sm12x_plugin.core.layers import LayerSpec
 from sm12x_plugin.core.tuning import LEAST_GAIN, Knobs
 from sm12x_plugin.runtime.device import Device

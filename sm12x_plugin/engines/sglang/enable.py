@@ -7,17 +7,12 @@ from typing import Any
 from sm12x_plugin import __version__
 from sm12x_plugin.core import settings
 from sm12x_plugin.core.settings import Options
-from sm12x_plugin.engines import enable, toolkit
-from sm12x_plugin.engines.feature import Feature, Hook, Site
+from sm12x_plugin.engines import toolkit
+from sm12x_plugin.engines.enable import flag_feature
+from sm12x_plugin.engines.feature import Feature, Hook
 from sm12x_plugin.engines.installer import Installer
 from sm12x_plugin.engines.sglang import compat
 from sm12x_plugin.engines.sglang.compat import log_once
-
-
-def _add_flag(original: Callable[..., Any], parser: Any, *args: Any, **kwargs: Any) -> Any:
-    result = original(parser, *args, **kwargs)
-    enable.add_to(parser, log_once)
-    return result
 
 
 def _announce(original: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
@@ -28,12 +23,7 @@ def _announce(original: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
     return original(*args, **kwargs)
 
 
-_FLAG = "sglang.srt.server_args:ServerArgs.add_cli_args"
-FLAG = Feature(
-    compat.ENGINE,
-    f"--plugin, for which {settings.PLUGIN}=1 can stand in",
-    (Hook(_FLAG, ("parser",), _add_flag, "adds --plugin"),),
-)
+FLAG = flag_feature(compat.ENGINE, "sglang.srt.server_args:ServerArgs.add_cli_args", log_once)
 REPORT = Feature(
     compat.ENGINE,
     "the start-up report",
@@ -54,7 +44,7 @@ REPORT = Feature(
 )
 
 
-def _hand_over(hook: Hook, site: Site, around: Callable[..., Any]) -> None:
+def _hand_over(hook: Hook, around: Callable[..., Any]) -> None:
     """SGLang's registry also reaches those who imported the name. It swallows its errors."""
     compat.HookRegistry.register(hook.target.replace(":", "."), around, compat.HookType.AROUND)
 

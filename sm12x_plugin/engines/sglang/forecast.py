@@ -34,23 +34,6 @@ _DEEP_GEMM_FOR_SM12X = (
 )
 
 
-class _Build:
-    """A `policy.config_rules.Build`, from files."""
-
-    def __init__(self, deployment: Deployment) -> None:
-        self.deployment = deployment
-        self.model, self.capability = deployment.model, deployment.capability
-
-    def has_capable_deep_gemm(self) -> bool:
-        return _deep_gemm_exports(*_DEEP_GEMM_FOR_SM12X)
-
-    def plugin_serves_wo_a(self) -> bool:
-        return selection.serves_wo_a(self.capability, self.deployment.options)
-
-    def stored_wo_a_dtype(self) -> str | None:
-        return files.stored_dtype(self.deployment.checkpoint.folder, ".wo_a.weight")
-
-
 def command(model: str, ranks: int) -> list[str]:
     return ["sglang", "serve", "--model-path", model, "--plugin", "sm12x", "--tp-size", str(ranks)]
 
@@ -69,16 +52,17 @@ def refines_blocks(deployment: Deployment) -> bool:
 
 
 def picks(deployment: Deployment) -> list[Pick]:
-    experts = deployment.model.experts
-    dense = [_dense(each)._replace(layer=name) for name, each in deployment.by_dense_format()]
-    return [*([_experts(deployment, experts)] if experts else []), *dense]
+    return deployment.picks(_experts, _dense)
 
 
 def settings(deployment: Deployment) -> Iterator[Setting]:
-    for rule in config_rules.SGLANG:
-        if decision := rule.decide(_Build(deployment), _explicit(rule.variable)):
-            yield Setting(rule.variable, str(int(decision.on)), decision.why)
-    if config_rules.is_v4_on_sm12x(deployment.model, deployment.capability):
+    model, capability, name = deployment.model, deployment.capability, config_rules.FP8_WO_A
+    if config_rules.is_v4_on_sm12x(model, capability):
+        has_ours = selection.serves_wo_a(capability, deployment.options)
+        dtype = files.stored_dtype(deployment.checkpoint.folder, ".wo_a.weight")
+        has_deep_gemm = _deep_gemm_exports(*_DEEP_GEMM_FOR_SM12X)
+        on, why = config_rules.fp8_wo_a(model, has_deep_gemm, has_ours, dtype, _explicit(name))
+        yield Setting(name, str(int(on)), why)
         for variable, value, why in V4_OVERRIDES:
             if (explicit := _explicit(variable)) is None:
                 yield Setting(variable, value, f"SGLang's own override: {why}")

@@ -1,5 +1,6 @@
 """Stops SGLang, before weights load, from using a backend that the card cannot run."""
 
+import functools
 import logging
 import os
 
@@ -73,18 +74,17 @@ def check_fp4_gemm(view: ServerArgsView) -> None:
         raise ValueError(f"sm12x: {refusal}. {remedy}")
 
 
-def check_moe_runners(view: ServerArgsView) -> None:
-    _check_moe_runner(view, "moe_runner_backend")
-    _check_moe_runner(view, "speculative_moe_runner_backend")
-
-
-def _check_moe_runner(view: ServerArgsView, field: str) -> None:
+def check_moe_runner(view: ServerArgsView, field: str = "moe_runner_backend") -> None:
     runner, flag = getattr(view.resolved, field), f"--{field.replace('_', '-')}"
+    experts = _expert_format(view.model, view.resolved.quantization)
+    # Before 1.0, ModelOpt's NVFP4 layers take "auto" for this one, on any card with FP4.
+    is_nvfp4 = experts and experts.name == "nvfp4" and view.model.producer == "modelopt"
+    if is_nvfp4 and runner == "auto" and view.capability > (10, 9) and compat.ENGINE.is_among("<1"):
+        runner = "flashinfer_trtllm"
     refusal = _refusal(view, f"{flag} {runner}", MOE_RUNNERS.get(runner))
     if refusal is None:
         return
     asked_for = runner == getattr(view.raw, field)
-    experts = _expert_format(view.model, view.resolved.quantization)
     if experts is None and not asked_for:
         return  # No layer will use it.
     other = working_runner(experts or formats.UNQUANTIZED, *view.cards)
@@ -98,6 +98,9 @@ def _check_moe_runner(view: ServerArgsView, field: str) -> None:
         raise ValueError(f"sm12x: {refusal}. Use {flag} {other}.")
     view.declare(**{field: other})
     log_once(logging.INFO, f"gate: {other} replaces SGLang's default, because {refusal}")
+
+
+check_draft_runner = functools.partial(check_moe_runner, field="speculative_moe_runner_backend")
 
 
 def check_mxfp8_experts(view: ServerArgsView) -> None:
@@ -193,13 +196,15 @@ FEATURE = Feature(
             MODEL_DEFAULTS,
             "FP4 GEMM and MoE backends are not checked against the card",
             check_fp4_gemm,
-            check_moe_runners,
+            check_moe_runner,
+            check_draft_runner,
             choose_mx_runner,
         ),
         at_step(
             FORMAT_DEFAULTS,
             "some experts fail on all but sm_10x, and only once their weights have loaded",
-            check_moe_runners,
+            check_moe_runner,
+            check_draft_runner,
             check_mxfp8_experts,
             choose_mx_runner,
             check_expert_shapes,

@@ -27,8 +27,6 @@ ENVIRONMENT = "serving_hook:handle_environment_variables"
 
 
 class ServerArgsView:
-    """A `policy.config_rules.Build`."""
-
     def __init__(self, server_args: Any, options: Options) -> None:
         self.raw, self.options = server_args, options
         self.resolved = compat.resolving_view(server_args)
@@ -91,9 +89,6 @@ class ServerArgsView:
 
     def declare(self, **fields: Any) -> None:
         compat.declare_resolution(self.raw, "sm12x", **fields)
-
-    def has_capable_deep_gemm(self) -> bool:
-        return bool(compat.DEEPGEMM_SCALE_UE8M0)
 
     def plugin_serves_wo_a(self) -> bool:
         if self.resolved.enable_deterministic_inference:

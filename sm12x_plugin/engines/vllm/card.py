@@ -20,8 +20,3 @@ def own_name() -> str:
     if torch.cuda.is_initialized():
         return torch.cuda.get_device_name()
     return compat.current_platform.get_device_name()
-
-
-def capability_asked_about(compute_capability: int | None) -> Capability:
-    """vLLM's `is_supported` takes 120 for 12.0, and None for the card at hand."""
-    return own_capability() if compute_capability is None else divmod(compute_capability, 10)

@@ -16,6 +16,7 @@ from sm12x_plugin.engines.vllm.enable import current_options, machine
 
 
 def _look_again(original: Callable[..., Any], self: Any, *args: Any, **kwargs: Any) -> Any:
+    """vLLM looks for FlashInfer's compiler before any plugin loads, and keeps the answer."""
     toolkit.report(log_once)
     module, envs = compat.flashinfer_utils, compat.envs
     if toolkit.is_pips() and source.package_folder("flashinfer") and not module.has_flashinfer():
@@ -29,21 +30,6 @@ def _look_again(original: Callable[..., Any], self: Any, *args: Any, **kwargs: A
             setting = f"CUDA_HOME={shlex.quote(os.environ['CUDA_HOME'])}"
             log_once(logging.WARNING, f"for FlashInfer's kernels, start Python with {setting}")
     return original(self, *args, **kwargs)
-
-
-TOOLKIT = Feature(
-    compat.ENGINE,
-    "pip's CUDA toolkit for FlashInfer",
-    (
-        Hook(
-            compat.CREATE_CONFIG,
-            ("self",),
-            _look_again,
-            "vLLM turns FlashInfer off before the plugin can name a toolkit",
-        ),
-    ),
-    needs=tuple(compat.COMPILER),
-)
 
 
 # What --max-model-len auto leaves in the config.
@@ -60,28 +46,22 @@ def _fit_context(original: Callable[..., Any], self: Any, *args: Any, **kwargs: 
     return config
 
 
-CONTEXT = Feature(
-    compat.ENGINE,
-    "a context that fits the KV cache",
-    (
-        Hook(
-            compat.CREATE_CONFIG,
-            ("self",),
-            _fit_context,
-            "the default context may not fit, which shows only after the weights load",
-        ),
-    ),
-    needs=tuple(compat.MEMORY),
-)
-
-
 def _mark_key(original: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
-    """vLLM loads from disk if the daemon's key differs, and logs the field that does."""
+    """For `--load-format ipc_cache`. vLLM loads from disk if the daemon's key differs."""
     key, options = original(*args, **kwargs), current_options()
     marked = f"{key.vllm_version} with sm12x {__version__} {options}, {machine()}"
     return dataclasses.replace(key, vllm_version=marked)
 
 
+def _on_config(name: str, around: Callable[..., Any], reason: str, needs: Any) -> Feature:
+    hook = Hook(compat.CREATE_CONFIG, ("self",), around, reason)
+    return Feature(compat.ENGINE, name, (hook,), tuple(needs))
+
+
+_NO_TOOLKIT = "vLLM turns FlashInfer off before the plugin can name a toolkit"
+_TOO_LONG = "the default context may not fit, which shows only after the weights load"
+TOOLKIT = _on_config("pip's CUDA toolkit for FlashInfer", _look_again, _NO_TOOLKIT, compat.COMPILER)
+CONTEXT = _on_config("a context that fits the KV cache", _fit_context, _TOO_LONG, compat.MEMORY)
 WEIGHT_CACHE = Feature(
     compat.ENGINE,
     "the weight cache's key",

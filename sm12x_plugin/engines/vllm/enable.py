@@ -7,9 +7,8 @@ from typing import Any
 from sm12x_plugin import __version__
 from sm12x_plugin.core import settings, tuning
 from sm12x_plugin.core.settings import Options
-from sm12x_plugin.engines import enable
 from sm12x_plugin.engines.contract import version_of
-from sm12x_plugin.engines.enable import NAME
+from sm12x_plugin.engines.enable import NAME, flag_feature
 from sm12x_plugin.engines.feature import Feature, Hook
 from sm12x_plugin.engines.installer import Installer
 from sm12x_plugin.engines.vllm import compat
@@ -23,7 +22,8 @@ def current_options() -> Options | None:
     global _carried
     if (config := compat.get_current_vllm_config_or_none()) is None and _carried:
         return _carried  # vLLM asks about a layer again when it reloads weights.
-    if (carried := _carried_by(config)) is None:
+    extra = getattr(config, "additional_config", None)
+    if not (isinstance(extra, dict) and isinstance(carried := extra.get(NAME), dict)):
         return Options.if_enabled()
     is_first, ops = _carried is None, tuple(carried.get("ops", settings.ALL_OPS))
     prefer = tuple(carried.get("prefer", ()))
@@ -40,18 +40,6 @@ def machine() -> str:
 
 
 installer = Installer(log_once, lambda: current_options() is not None)
-
-
-def _carried_by(holder: Any) -> dict[str, Any] | None:
-    extra = getattr(holder, "additional_config", None)
-    carried = extra.get(NAME) if isinstance(extra, dict) else None
-    return carried if isinstance(carried, dict) else None
-
-
-def _add_flag(original: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
-    parser = original(*args, **kwargs)
-    enable.add_to(parser, log_once)
-    return parser
 
 
 def _carry_to_workers(original: Callable[..., Any], self: Any, *args: Any, **kwargs: Any) -> Any:
@@ -73,12 +61,7 @@ def _carry_to_workers(original: Callable[..., Any], self: Any, *args: Any, **kwa
     return original(self, *args, **kwargs)
 
 
-_ADD_FLAGS = "vllm.engine.arg_utils:EngineArgs.add_cli_args"
-FLAG = Feature(
-    compat.ENGINE,
-    f"--plugin, for which {settings.PLUGIN}=1 can stand in",
-    (Hook(_ADD_FLAGS, ("parser",), _add_flag, "adds --plugin"),),
-)
+FLAG = flag_feature(compat.ENGINE, "vllm.engine.arg_utils:EngineArgs.add_cli_args", log_once)
 SETTINGS = Feature(
     compat.ENGINE,
     f"settings for Ray workers, which otherwise need {settings.PLUGIN}=1 themselves",

@@ -33,6 +33,7 @@ ALLOW_LIST = "VLLM_PLUGINS"
 _DEEP_GEMM, _FLASHINFER, _MARLIN = (
     ENGINE.kernels[part].name or part for part in ("deepgemm", "flashinfer", "marlin")
 )
+_E8M0 = "VLLM_USE_DEEP_GEMM_E8M0"
 _EXPERT_FEATURES = {"mxfp4": selection.MXFP4, "mxfp8": selection.MXFP8}
 # vLLM keeps these models' blocks off DeepGEMM on Blackwell, where it costs them accuracy.
 _NO_DEEP_GEMM = ("qwen3_5_text", "qwen3_5_moe_text")
@@ -51,9 +52,7 @@ def refines_blocks(deployment: Deployment) -> bool:
 
 
 def picks(deployment: Deployment) -> list[Pick]:
-    experts = deployment.model.experts
-    dense = [_dense(each)._replace(layer=name) for name, each in deployment.by_dense_format()]
-    return [*([_experts(deployment, experts)] if experts else []), *dense]
+    return deployment.picks(_experts, _dense)
 
 
 def settings(deployment: Deployment) -> list[Setting]:
@@ -66,7 +65,7 @@ def traps(deployment: Deployment) -> Iterator[Trap]:
     for layer, format in formats.items():
         pick = chosen[layer]
         flag = "--moe-backend triton" if layer == "moe" else "--linear-backend cutlass"
-        if format.has_float_blocks and pick.without_plugin == _DEEP_GEMM and _rounds_scales():
+        if format.has_float_blocks and pick.without_plugin == _DEEP_GEMM and _is_on(_E8M0):
             yield Trap(
                 "ue8m0-requantization",
                 f"DeepGEMM rounds the {layer} layers' float32 scales to powers of two as they "
@@ -115,7 +114,7 @@ def _experts(deployment: Deployment, experts: Experts) -> Pick:
         for each in (deployment, deployment.with_plugin())
     )
     baseline = ENGINE.baseline(None if theirs == UNKNOWN else theirs, "auto")
-    baseline = baseline._replace(requantizes=baseline.requantizes and _rounds_scales())
+    baseline = baseline._replace(requantizes=baseline.requantizes and _is_on(_E8M0))
     choice = deployment.select([(spec, baseline)])
     reason = None if choice.takes else choice.why
     if theirs == UNQUANTIZED != experts.format.name:
@@ -194,15 +193,11 @@ def _stock(deployment: Deployment, layer: str, format: WeightFormat) -> str:
     if keeps_blocks_off or not _is_on("VLLM_USE_DEEP_GEMM"):
         lacks = "deep-gemm" if flashinfer else "nvcc+deep-gemm"
     elif (software.nvcc or (0, 0)) >= toolkit.OLDEST:
-        lacks = "" if flashinfer else "ninja"
+        lacks = "nothing" if flashinfer else "ninja"
     else:
         lacks = "recent-nvcc" if flashinfer else "nvcc"
     cell = recorded(ENGINE, deployment, layer, format, lacks)
     return ENGINE.baseline(cell, "auto").name or cell
-
-
-def _rounds_scales() -> bool:
-    return _is_on("VLLM_USE_DEEP_GEMM_E8M0")
 
 
 def _is_on(variable: str, default: str = "1") -> bool:

@@ -31,7 +31,8 @@ def _narrow(
     supported, reason = original(cls, compute_capability)
     if not supported:
         return supported, reason
-    if refusal := KERNELS[name].refusal(name, card.capability_asked_about(compute_capability)):
+    asked = divmod(compute_capability, 10) if compute_capability else card.own_capability()
+    if refusal := KERNELS[name].refusal(name, asked):
         log_once(logging.INFO, f"gate: {refusal}")
         return False, refusal
     return supported, reason

@@ -1,6 +1,7 @@
-"""The kernel class through which vLLM runs a block-FP8 linear layer on our kernels."""
+"""The kernel classes through which vLLM runs a block-FP8 linear layer on our kernels."""
 
-from typing import Any
+import logging
+from typing import Any, ClassVar
 
 import torch
 
@@ -13,13 +14,16 @@ from sm12x_plugin.engines.vllm.compat import log_once
 from sm12x_plugin.linear.args import LinearArgs
 from sm12x_plugin.policy import gates
 from sm12x_plugin.runtime.arguments import ACTIVATION_DTYPES
-from sm12x_plugin.runtime.dtypes import UE8M0_DTYPES, scale_values
+from sm12x_plugin.runtime.dtypes import PACKED_UE8M0, UE8M0_DTYPES, scale_values
 from sm12x_plugin.runtime.op import traced_only
 
 plans = CheckedPlans(log_once, "Sm12xLinearKernel", "vLLM's own kernel", layers.choose)
 _CUTLASS, _TRITON = (
     compat.ENGINE.baseline(backend, backend, same_weights=True) for backend in ("cutlass", "triton")
 )
+_BLOCK = (128, 128)
+_FORMAT = fp8_blocks(_BLOCK, ue8m0=True)
+_DEEP_GEMM = compat.ENGINE.baseline("deep_gemm", "deep_gemm", same_weights=True)
 
 
 class Sm12xLinearKernel(compat.Fp8BlockLinearKernel):
@@ -54,20 +58,16 @@ class Sm12xLinearKernel(compat.Fp8BlockLinearKernel):
     def process_weights_after_loading(self, layer: Any) -> None:
         if getattr(layer, "is_bmm", False):
             # DeepSeek-V4 hands wo_a's weights straight to DeepGEMM, which has its own layout.
-            if accepts(compat.DeepGemmFp8BlockLinearKernel, self.config):
-                compat.DeepGemmFp8BlockLinearKernel(self.config).process_weights_after_loading(
-                    layer
-                )
+            if accepts(deep_gemm := compat.DeepGemmFp8BlockLinearKernel, self.config):
+                deep_gemm(self.config).process_weights_after_loading(layer)
             return
         super().process_weights_after_loading(layer)
         name = scale_name(layer)
         if getattr(layer, name).dtype in UE8M0_DTYPES:
             # The same values, in the one type that every reader of them takes.
             compat.replace_parameter(layer, name, scale_values(getattr(layer, name).data))
-        self._check(layer.weight, getattr(layer, name))
-
-    def _check(self, weight: torch.Tensor, scale: torch.Tensor) -> None:
-        """Now, because vLLM's warm-up may never call this layer."""
+        # The self-check runs now, because vLLM's warm-up may never call this layer.
+        weight, scale = layer.weight, getattr(layer, name)
         x, x_scale = weight.new_zeros(1, weight.shape[1]), scale.new_ones(1, scale.shape[1])
         call = LinearArgs(x, weight, scale, FP8_BLOCKS[self.block[0], self.block[1]], x_scale)
         plans.try_linear(call, self.config.out_dtype, _CUTLASS if self.cutlass else _TRITON)
@@ -136,3 +136,72 @@ def _block_linear_fake(x: torch.Tensor, weight: torch.Tensor, *rest: Any) -> tor
 
 
 _op = traced_only("vllm_block_linear", _block_linear, _block_linear_fake)
+
+
+class Sm12xDeepGemmLinearKernel(compat.DeepGemmFp8BlockLinearKernel):
+    """For UE8M0 checkpoints, which DeepGEMM takes without requantizing them.
+
+    vLLM lays the layer out for DeepGEMM. We read that layout too, so a reload reaches both.
+    """
+
+    # Each of the two kernels quantizes the input in its own way, inside the op.
+    apply_input_quant: ClassVar[bool] = False
+    # For the op, which takes only tensors. It holds nothing that differs between layers.
+    stock: ClassVar[Any] = None
+
+    def __init__(self, config: Any) -> None:
+        super().__init__(config)
+        type(self).stock = compat.DeepGemmFp8BlockLinearKernel(config)
+
+    def input_quant_key(self) -> None:
+        return None
+
+    def process_weights_after_loading(self, layer: Any) -> None:
+        name = scale_name(layer)
+        plain = scale_values(getattr(layer, name).data)
+        as_ue8m0 = plain.to(torch.float8_e8m0fnu)
+        if torch.equal(as_ue8m0.float(), plain):
+            # In this type vLLM does not requantize the weights.
+            compat.replace_parameter(layer, name, as_ue8m0)
+        else:
+            message = "vLLM requantizes a layer for DeepGEMM, as its scales are not UE8M0 after all"
+            log_once(logging.WARNING, message)
+        super().process_weights_after_loading(layer)
+        if not getattr(layer, "is_bmm", False):
+            x = layer.weight.new_zeros(1, layer.weight.shape[1], dtype=torch.bfloat16)
+            _try_ours(x, layer.weight, getattr(layer, name))  # For the self-check.
+
+    def apply_block_scaled_mm(
+        self, A: torch.Tensor, B: torch.Tensor, As: torch.Tensor, Bs: torch.Tensor
+    ) -> torch.Tensor:
+        return _deep_gemm_op(A, B, Bs)
+
+
+def suits_deep_gemm(config: Any) -> bool:
+    blocks = tuple(config.weight_quant_key.scale.group_shape)
+    return (
+        blocks == _BLOCK
+        and layers.has_ue8m0_scales()
+        and accepts(compat.DeepGemmFp8BlockLinearKernel, config)
+    )
+
+
+def _try_ours(x: torch.Tensor, weight: torch.Tensor, scale: torch.Tensor) -> torch.Tensor | None:
+    if scale.dtype == PACKED_UE8M0:
+        scale = scale[:: _BLOCK[0]]  # DeepGEMM repeats a block's scale for each of its rows.
+    return plans.try_linear(LinearArgs(x, weight, scale, _FORMAT), x.dtype, _DEEP_GEMM)
+
+
+def _deep_gemm_linear(x: torch.Tensor, weight: torch.Tensor, scale: torch.Tensor) -> torch.Tensor:
+    if (out := _try_ours(x, weight, scale)) is not None:
+        return out
+    stock = Sm12xDeepGemmLinearKernel.stock
+    values, scales = stock.quant_fp8.forward_cuda(x)
+    return stock.apply_block_scaled_mm(A=values, B=weight, As=scales, Bs=scale)
+
+
+def _deep_gemm_linear_fake(x: torch.Tensor, weight: torch.Tensor, _: Any) -> torch.Tensor:
+    return x.new_empty((x.shape[0], weight.shape[0]))
+
+
+_deep_gemm_op = traced_only("vllm_deep_gemm_linear", _deep_gemm_linear, _deep_gemm_linear_fake)

@@ -20,10 +20,7 @@ plans = CheckedPlans(log_once, "Sm12xExperts", "vLLM's TritonExperts", layers.ch
 
 
 class Sm12xExperts(compat.FusedMoEExpertsModular):
-    """Reads the layer's own weights and scales at each call, so that vLLM may move or reload them.
-
-    The first call, in vLLM's profiling run, compiles and checks every kernel variant.
-    """
+    """Reads the layer's weights and scales at each call, so that vLLM may move or reload them."""
 
     @staticmethod
     def is_supported_config(
@@ -133,10 +130,16 @@ class Sm12xExperts(compat.FusedMoEExpertsModular):
         router_weights = None if apply_router_weight_on_input else topk_weights.contiguous()
         batch = Batch(hidden_states.contiguous(), router_weights, topk_ids.contiguous())
         try:
-            layer = self._layer(w1, w2, activation, expert_map, a2_scale)
+            # vLLM attaches these to a layer after it has chosen the class.
+            for name in ("w1_bias", "w2_bias", "w1_zp", "w2_zp", "post_gemm2_hook"):
+                if getattr(self, name, None) is not None:
+                    raise UnsupportedValueError(f"kernel does not support {name}")
+            gated = layers.activation_of(activation, self.activation_config)
         except UnsupportedError as error:
             plans.decline(self._format, error)
         else:
+            weights, statics = (w1, w2, self.w1_scale, self.w2_scale), (self.a1_scale, a2_scale)
+            layer = MoeWeights(*weights, self._format, *statics, gated, expert_map)
             if plans.try_moe(layer, batch, output, memory=workspace2.view(torch.uint8)):
                 return
         apply_fallback(
@@ -163,30 +166,6 @@ class Sm12xExperts(compat.FusedMoEExpertsModular):
             return parse_format(None, None, self.per_act_token_quant, self.a1_scale is not None)
         block = self.block_shape[0], self.block_shape[1]
         return formats.MXFP8 if block == formats.MXFP8.block else formats.fp8_blocks(block)
-
-    def _layer(
-        self,
-        w13: torch.Tensor,
-        w2: torch.Tensor,
-        activation: Any,
-        expert_map: torch.Tensor | None,
-        a2_scale: torch.Tensor | None,
-    ) -> MoeWeights:
-        """Raises for what vLLM attached to the layer after it had chosen this class."""
-        for name in ("w1_bias", "w2_bias", "w1_zp", "w2_zp", "post_gemm2_hook"):
-            if getattr(self, name, None) is not None:
-                raise UnsupportedValueError(f"kernel does not support {name}")
-        return MoeWeights(
-            w13,
-            w2,
-            self.w1_scale,
-            self.w2_scale,
-            self._format,
-            a1_scale=self.a1_scale,
-            a2_scale=a2_scale,
-            activation=layers.activation_of(activation, self.activation_config),
-            expert_map=expert_map,
-        )
 
 
 def apply_fallback(experts: Any, *, hidden_states: torch.Tensor, **call: Any) -> None:

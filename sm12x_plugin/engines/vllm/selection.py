@@ -66,14 +66,14 @@ def _offer_linear(
         key := getattr(config, "activation_quant_key", None)
     ) is None or not key.scale.group_shape.is_per_group():
         return original(config, possible_kernels, *args, **kwargs)
-    from sm12x_plugin.engines.vllm import linear, linear_deep_gemm
+    from sm12x_plugin.engines.vllm import linear
 
     if reason := linear.why_unsupported(config):
         log_once(logging.INFO, f"vLLM's own kernel runs this block-FP8 linear layer: {reason}")
     else:
         ours: Any = linear.Sm12xLinearKernel
-        if linear_deep_gemm.suits(config):
-            ours = linear_deep_gemm.Sm12xDeepGemmLinearKernel
+        if linear.suits_deep_gemm(config):
+            ours = linear.Sm12xDeepGemmLinearKernel
         possible_kernels = {
             platform: [ours, *kernels] for platform, kernels in possible_kernels.items()
         }
@@ -123,7 +123,7 @@ LINEAR = Feature(
     needs=tuple(compat.LINEAR),
     subclasses={
         f"{__package__}.linear:Sm12xLinearKernel": "Fp8BlockLinearKernel",
-        f"{__package__}.linear_deep_gemm:Sm12xDeepGemmLinearKernel": "DeepGemmFp8BlockLinearKernel",
+        f"{__package__}.linear:Sm12xDeepGemmLinearKernel": "DeepGemmFp8BlockLinearKernel",
     },
 )
 
@@ -149,6 +149,8 @@ def _takes_mx(config: Any, format: WeightFormat, theirs: str, reason: str | None
             level, reason = logging.ERROR, moe.plans.why_check_fails(spec, config.in_dtype, index)
         else:
             level, reason = logging.INFO, choice.why
+    if reason and level == logging.ERROR and config.dp_size > 1:
+        moe.plans.decline(format, reason)  # The other ranks may have passed, and would not follow.
     if reason:
         log_once(level, f"vLLM's own kernel runs this {format} MoE layer: {reason}")
     return reason is None

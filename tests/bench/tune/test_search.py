@@ -6,7 +6,7 @@ import random
 
 import pytest
 
-from sm12x_plugin.bench.ops import op_for
+from sm12x_plugin.bench.layer_bench import op_for
 from sm12x_plugin.bench.tune.search import _variations, search
 from sm12x_plugin.core.formats import FP8_BLOCKS, FP8_CHANNEL, MXFP4
 from sm12x_plugin.core.layers import LinearSpec, MoeSpec

@@ -12,13 +12,13 @@ from tests.engines.sglang.builder import kernel_name
 
 
 def stock_choices(folders):
-    """{(format, layer, ""): name or error}. SGLang does not look at the machine's compilers."""
+    """{(format, layer, "nothing"): name or error}. SGLang ignores the machine's compilers."""
     picks = {}
     for name, folder in folders.items():
         with mock.patch.dict(os.environ):  # SGLang sets its variables as it resolves.
             error = or_error(baselines.become_scheduler, folder)
             for layer, build in (("moe", _experts), ("dense", _dense)):
-                picks[name, layer, ""] = error or or_error(_name, build, folder)
+                picks[name, layer, "nothing"] = error or or_error(_name, build, folder)
     return picks
 
 

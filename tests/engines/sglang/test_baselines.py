@@ -8,7 +8,7 @@ import pytest
 import torch
 
 from sm12x_plugin.bench import jobs
-from sm12x_plugin.bench.ops import op_for
+from sm12x_plugin.bench.layer_bench import op_for
 from sm12x_plugin.core.formats import FP8_CHANNEL, MXFP4
 from sm12x_plugin.core.layers import Activation, LinearSpec, MoeSpec
 from sm12x_plugin.engines.sglang import baselines, compat, linear, moe

@@ -8,7 +8,7 @@ import pytest
 import torch
 
 from sm12x_plugin.cli import main
-from sm12x_plugin.engines.sglang import forecast
+from sm12x_plugin.engines.sglang import compat, forecast
 from tests.engines.sglang.conftest import on_card
 from tests.formats import write_format, write_wo_a
 from tests.support.checkpoints import write_config
@@ -108,7 +108,10 @@ def test_not_enabled_the_plugin_says_and_refuses_nothing(on, card):
 
 
 @pytest.mark.parametrize("card", MACHINES)
-@pytest.mark.parametrize("model", ["block", "channel", "modelopt-nvfp4", "dense by flag"])
+@pytest.mark.parametrize(
+    "model",
+    ["block", "channel", pytest.param("modelopt-nvfp4", marks=pytest.mark.newest), "dense by flag"],
+)
 def test_what_was_right_does_not_change(on, card, model):
     stock, ours = on(card)[model, False], on(card)[model, True]
     assert stock.error is None and ours[:4] == stock[:4]
@@ -134,6 +137,11 @@ def test_a_backend_that_the_card_cannot_run_is_refused_naming_one_that_works(on,
             continue
         assert all(part in ours.error for part in ("no known name", card, flags, "10.0, 10.3"))
         assert outcomes[re.search(r"Use (.*)\.$", ours.error)[1], True].error is None
+
+
+def test_modelopts_nvfp4_experts_never_reach_trtllm_on_sm12x(on):
+    own_default = "auto" if compat.ENGINE.is_among(">=1") else "flashinfer_cutlass"
+    assert runner(on("12.0")["modelopt-nvfp4", True]) == own_default
 
 
 def test_the_remedy_fits_the_format(on):
@@ -195,12 +203,12 @@ def test_a_native_mx_runner_stays_unless_ours_is_asked_for_and_can_serve(
         ("12.0", "v4-flash", False, True, "the config says"),
         ("12.0", "bf16 wo_a", False, False, "stores wo_a as BF16"),
         ("12.0", "explicit 0", False, False, "your own setting"),
-        ("12.0", "explicit 1", True, True, "DeepGEMM can run it"),
+        ("12.0", "explicit 1", True, True, "your own setting"),
         ("12.0", "moe only", False, True, "DeepGEMM can run it"),
         ("12.1", "moe only", False, False, "no sm_12x kernels"),
         ("12.1", "explicit 1, moe only", False, False, "no sm_12x kernels"),
         on_our_kernel("12.1", "fp8 wo_a", False, True, "the plugin's grouped kernel"),
-        on_our_kernel("12.1", "explicit 1", False, True, "the plugin's grouped kernel"),
+        on_our_kernel("12.1", "explicit 1", False, True, "your own setting"),
         on_our_kernel("12.1", "explicit 0", False, False, "your own setting"),
         on_our_kernel("12.1", "bf16 wo_a", False, False, "stores wo_a as BF16"),
         ("10.0", "bf16 wo_a", True, True, None),

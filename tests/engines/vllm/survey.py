@@ -18,7 +18,7 @@ from tests.support.self_check import skipping_the_self_check
 _NO_DEEP_GEMM = {"VLLM_USE_DEEP_GEMM": "0"}
 # By what each lacks: its nvcc's release, and its variables.
 _MACHINES = {
-    "": ("13.0", {}),
+    "nothing": ("13.0", {}),
     "nvcc": (None, {}),
     "recent-nvcc": ("12.8", {}),
     "ninja": ("13.0", {"PATH": ""}),

@@ -5,7 +5,7 @@ import torch
 from vllm import _custom_ops
 
 from sm12x_plugin.bench import jobs
-from sm12x_plugin.bench.ops import op_for
+from sm12x_plugin.bench.layer_bench import op_for
 from sm12x_plugin.core import tuning
 from sm12x_plugin.core.formats import FORMATS, FP8_BLOCKS, FP8_CHANNEL, FP8_STATIC, MXFP4, MXFP8
 from sm12x_plugin.core.layers import Activation, LinearSpec, MoeSpec
