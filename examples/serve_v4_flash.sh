@@ -16,9 +16,9 @@
 set -euo pipefail
 model=${MODEL:-deepseek-ai/DeepSeek-V4-Flash}
 
-# Naming moe takes the experts from DeepGEMM (vLLM) or FlashInfer (SGLang). It is not known
-# which is faster on these cards: run with SM12X_OPS= for the engine's kernel, and compare.
-export SM12X_OPS=${SM12X_OPS-moe,linear}
+# This takes the experts from DeepGEMM (vLLM) or FlashInfer (SGLang). It is not known which is
+# faster on these cards: once `sm12x tune` has measured both, its result decides.
+export SM12X_PREFER=${SM12X_PREFER-moe}
 
 case ${1:-} in
   vllm)

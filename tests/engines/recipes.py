@@ -14,7 +14,7 @@ from tests.support.checkpoints import write_tokenizer
 
 _RECORDER = f"""#!{sys.executable}
 import json, os, sys
-settings = {{name: value for name, value in os.environ.items() if name == "SM12X_OPS"}}
+settings = {{name: value for name, value in os.environ.items() if name == "SM12X_PREFER"}}
 print(json.dumps([[os.path.basename(sys.argv[0]), *sys.argv[1:]], settings]))
 """
 _STAND_INS = {"deepseek-ai/DeepSeek-V3": "v3", "deepseek-ai/DeepSeek-V4-Flash": "v4-flash"}
