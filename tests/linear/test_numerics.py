@@ -3,7 +3,7 @@ import itertools
 import pytest
 import torch
 
-from sm12x_plugin.core.formats import BLOCK_SIZES, FP8_BLOCKS
+from sm12x_plugin.core.formats import BLOCK_SIZES, FP8_BLOCK, FP8_BLOCKS
 from sm12x_plugin.core.layers import LinearSpec
 from sm12x_plugin.linear.args import LinearArgs
 from sm12x_plugin.linear.plan import Plan
@@ -33,7 +33,7 @@ def test_the_reference_is_the_plain_product():
     weight = torch.ones(1, 33, 40).to(FP8)
     scale = torch.tensor([[[1.0, 0.5], [4.0, 0.0]]])
     call = LinearArgs(
-        x, weight, scale, (32, 32), None, torch.full((1, 33), 2.0), torch.tensor([[0.5]])
+        x, weight, scale, FP8_BLOCKS[32, 32], None, torch.full((1, 33), 2.0), torch.tensor([[0.5]])
     )
     assert reference_linear(call, BF16).flatten().tolist() == [21.0] * 32 + [65.0]
 
@@ -122,7 +122,7 @@ def test_equal_scales_in_any_type_give_equal_output(byte):
 
 def test_a_float32_scale_is_never_rounded():
     x, weight = (torch.ones(1, 1, 1, device=DEVICE).to(FP8) for _ in range(2))
-    call = LinearArgs(x, weight, torch.full_like(x, 0.0123, dtype=torch.float32), (128, 128))
+    call = LinearArgs(x, weight, torch.full_like(x, 0.0123, dtype=torch.float32), FP8_BLOCK)
     out = torch.empty(1, 1, dtype=torch.float16, device=DEVICE)
     linear(call._replace(x_scale=torch.ones(1, 1, 1, device=DEVICE)), out=out)
     assert out.item() == torch.tensor(0.0123, dtype=torch.float16).item()

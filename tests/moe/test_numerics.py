@@ -7,7 +7,7 @@ import pytest
 import torch
 import torch.nn.functional as F
 
-from sm12x_plugin.core.formats import BLOCK_SIZES, FP8_BLOCKS
+from sm12x_plugin.core.formats import BLOCK_SIZES, FP8_BLOCKS, FP8_CHANNEL
 from sm12x_plugin.core.layers import ACTIVATIONS, Activation, MoeSpec
 from sm12x_plugin.moe.args import Batch, MoeWeights
 from sm12x_plugin.moe.reference import reference_moe
@@ -146,9 +146,8 @@ def test_activation_formula(activation, formula):
     pairs = torch.tensor([(g, u) for g in gates for u in (-30.0, 0.5, 30.0)], device=DEVICE)
     count = len(pairs)
     ones = torch.ones(count, 2, 1, device=DEVICE)
-    layer = MoeWeights(
-        ones.to(FP8), ones[:, :1].to(FP8), pairs, ones[:, 0, 0].clone(), activation=activation
-    )
+    weights = ones.to(FP8), ones[:, :1].to(FP8), pairs, ones[:, 0, 0].clone()
+    layer = MoeWeights(*weights, FP8_CHANNEL, activation=activation)
     ids = torch.arange(count, dtype=torch.int32, device=DEVICE)[:, None]
     batch = Batch(ones[:, 0].bfloat16(), ones[:, 0].contiguous(), ids)
 
