@@ -90,6 +90,8 @@ def _experts(deployment: Deployment, experts: Experts) -> Pick:
     theirs = recorded(ENGINE, deployment, "moe", experts.format) if is_recorded else UNKNOWN
     if not spec.format.has_fallback:
         return _mx_experts(deployment, experts, theirs)
+    if theirs == NONE and (deployment.model.producer, spec.format.name) == ("native", "nvfp4"):
+        theirs = "flashinfer_trtllm_routed"  # The default everywhere, even where no layer builds.
     refusal = theirs in gates.MOE_RUNNERS and gates.MOE_RUNNERS[theirs].refusal(theirs, capability)
     runner = gates.working_runner(spec.format, capability) or NONE if refusal else theirs
     if misfit := gates.shape_refusal(runner, deployment.model, capability, spec.inner):
