@@ -6,6 +6,7 @@ import io
 import json
 import multiprocessing
 import os
+import resource
 import shlex
 import traceback
 import warnings
@@ -144,6 +145,12 @@ def weight_bytes(model):
     return sum(p.numel() * p.element_size() for p in model.parameters())
 
 
+def _limit_memory():
+    """A model that escapes `meta` then fails its test, and not the machine."""
+    pages = int(Path("/proc/self/statm").read_text().split()[5])
+    resource.setrlimit(resource.RLIMIT_DATA, (pages * resource.getpagesize() + 5 * GIB,) * 2)
+
+
 def in_a_fork(build):
     """An engine builds one model a process, and takes longer to import than to build it."""
 
@@ -154,6 +161,7 @@ def in_a_fork(build):
 
         def run():
             try:
+                _limit_memory()
                 os.environ.update(environment)
                 sender.send(build(command))
             except (Exception, SystemExit):
