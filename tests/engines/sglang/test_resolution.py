@@ -239,7 +239,9 @@ def test_doctor_predicts_the_resolution(on, launches, card, monkeypatch, capsys)
             assert main(["doctor", str(launch.folder), "--gpu", card, "--json"]) == 0
         report = json.loads(capsys.readouterr().out)["engines"]["sglang"]
         moe = report["layers"][0]
-        assert (moe["with_plugin"] == forecast.NONE) is (ours.error is not None)
+        # Without FP4, SGLang resolves V4's experts to Triton, which fails once they have loaded.
+        fails_later = card == "8.9" and case not in ("block", "mxfp8", "v4-nvfp4")
+        assert (moe["with_plugin"] == forecast.NONE) is (ours.error is not None or fails_later)
         if ours.error is None and runner(stock) != "auto":
             served_by = runner(ours).replace("triton", forecast.OURS)
             assert (moe["without_plugin"], moe["with_plugin"]) == (runner(stock), served_by)
