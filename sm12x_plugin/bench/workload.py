@@ -9,7 +9,7 @@ from sm12x_plugin.bench import presets
 from sm12x_plugin.checkpoint import files
 from sm12x_plugin.checkpoint import layers as model_layers
 from sm12x_plugin.checkpoint.fields import CheckpointError
-from sm12x_plugin.checkpoint.model import Model, describe
+from sm12x_plugin.checkpoint.model import Model
 from sm12x_plugin.core.layers import Activation, LayerSpec, LinearSpec
 from sm12x_plugin.engines.sglang import baselines as sglang
 from sm12x_plugin.engines.vllm import baselines as vllm
@@ -39,23 +39,19 @@ def installed_engines() -> list[ModuleType]:
 def find(source: str, ranks: int | None) -> Workload:
     """A file or folder comes before a preset of its name. Raises CheckpointError."""
     engines = installed_engines()
-    is_preset = source in (*presets.MODELS, presets.SUITE) and not Path(source).exists()
-    if is_preset and source == presets.SUITE:
+    if source == presets.SUITE and not Path(source).exists():
         if ranks is not None:
             raise CheckpointError(f"the {source}'s layers are sharded already, so leave out --tp")
         return Workload(source, None, presets.SUITE_LAYERS, [], engines)
-    if is_preset:
-        usual_ranks, config = presets.MODELS[source]
-        checkpoint, ranks = files.Checkpoint(source, Path(), describe(config)), ranks or usual_ranks
-    else:
-        checkpoint, ranks = files.load(source), ranks or 1
+    checkpoint, preset = files.find(source), files.preset_of(source)
+    name, ranks = (source, ranks or preset.usual_ranks) if preset else (checkpoint.name, ranks or 1)
     try:
         layers, left_out = _layers_of(checkpoint.model, ranks, sglang in engines)
         if not layers:
             raise CheckpointError("; ".join(left_out) or "it has no layers of a known shape")
     except CheckpointError as error:
         raise CheckpointError(f"{source!r}: {error}") from error
-    return Workload(checkpoint.name, ranks, layers, left_out, engines)
+    return Workload(name, ranks, layers, left_out, engines)
 
 
 def _layers_of(

@@ -32,11 +32,18 @@ class Model(NamedTuple):
     config: Fields
     quantization: Fields
     other_dense: tuple[WeightFormat, ...]
+    # That of the whole model, where `model_type` is its language model's.
+    outer_type: str
 
     @property
     def is_v4(self) -> bool:
         """DeepSeek-V4, or a later model of its line."""
         return self.model_type.startswith("deepseek_v4")
+
+    def with_formats(self, dense: WeightFormat, experts: WeightFormat) -> "Model":
+        return self._replace(
+            dense=dense, experts=self.experts and self.experts._replace(format=experts)
+        )
 
 
 def describe(config: Mapping[str, Any], modelopt: Mapping[str, Any] | None = None) -> Model:
@@ -64,6 +71,7 @@ def describe(config: Mapping[str, Any], modelopt: Mapping[str, Any] | None = Non
         config=fields,
         quantization=quantization,
         other_dense=other_dense,
+        outer_type=top.text("model_type") or "",
     )
 
 

@@ -1,12 +1,11 @@
 """The formats of a checkpoint's layers, from each producer's way of stating them."""
 
 import collections
-import re
-import reprlib
 from collections.abc import Iterable, Iterator
 from typing import NamedTuple
 
-from sm12x_plugin.checkpoint.fields import CheckpointError, Fields
+from sm12x_plugin.checkpoint.fields import Fields
+from sm12x_plugin.checkpoint.patterns import matches_regex
 from sm12x_plugin.core import formats
 from sm12x_plugin.core.formats import WeightFormat, fp8_blocks, other_format
 
@@ -80,15 +79,21 @@ def _native(model: Fields, quantization: Fields, method: str) -> LayerFormats:
     return LayerFormats("native", dense, formats.MXFP4 if fp4_experts else dense)
 
 
-def _modelopt(quantization: Fields) -> LayerFormats:
-    def named(fields: Fields) -> WeightFormat:
-        algorithm = (fields.text("quant_algo") or "").upper()
-        return _MODELOPT.get(algorithm, other_format(f"ModelOpt {algorithm}".strip()))
+def modelopt_layers(quantization: Fields) -> dict[str, WeightFormat]:
+    """Of a checkpoint in mixed precision, which names each layer that it quantized."""
+    layers = (quantization.section("quantization") + quantization).section("quantized_layers")
+    return {name: _modelopt_format(fields.text("quant_algo")) for name, fields in layers.sections()}
 
-    layers = quantization.section("quantized_layers")
-    if not layers:
-        return LayerFormats("modelopt", named(quantization), named(quantization))
-    by_name = {name: named(fields) for name, fields in layers.sections()}
+
+def _modelopt_format(algorithm: str | None) -> WeightFormat:
+    algorithm = (algorithm or "").upper()
+    return _MODELOPT.get(algorithm) or other_format(f"ModelOpt {algorithm}".strip())
+
+
+def _modelopt(quantization: Fields) -> LayerFormats:
+    if not (by_name := modelopt_layers(quantization)):
+        format = _modelopt_format(quantization.text("quant_algo"))
+        return LayerFormats("modelopt", format, format)
     return _by_count(
         "modelopt",
         [format for name, format in by_name.items() if not _names_experts(name)],
@@ -99,37 +104,28 @@ def _modelopt(quantization: Fields) -> LayerFormats:
 def _compressed_tensors(quantization: Fields) -> LayerFormats:
     """A group that names the experts takes them from a group for every Linear."""
     general, experts, dense = [], [], []
-    for target, format in _targets(quantization):
+    for target, format in targets_of(quantization):
         if target == "Linear":
             general.append(format)
             continue
-        is_for_experts = _names_experts(target) or _matches(target, _EXPERT_LAYERS)
+        is_for_experts = _names_experts(target) or matches_regex(target, _EXPERT_LAYERS)
         if is_for_experts:
             experts.append(format)
-        if not is_for_experts or _matches(target, _DENSE_LAYERS):
+        if not is_for_experts or matches_regex(target, _DENSE_LAYERS):
             dense.append(format)
     return _by_count("compressed-tensors", dense or general, experts or general)
 
 
 def targets_layer(quantization: Fields, name: str) -> bool:
     """Whether a compressed-tensors config may quantize the layer. Only patterns can rule it out."""
-    targets = [target for target, _ in _targets(quantization)]
-    return any(not target.startswith("re:") or _matches(target, [name]) for target in targets)
+    targets = [target for target, _ in targets_of(quantization)]
+    return any(not target.startswith("re:") or matches_regex(target, [name]) for target in targets)
 
 
-def _targets(quantization: Fields) -> Iterator[tuple[str, WeightFormat]]:
+def targets_of(quantization: Fields) -> Iterator[tuple[str, WeightFormat]]:
     for _, group in quantization.section("config_groups").sections():
         format = _compressed_format(group.section("weights"), group.section("input_activations"))
         yield from ((target, format) for target in group.texts("targets"))
-
-
-def _matches(target: str, names: Iterable[str]) -> bool:
-    try:
-        return target.startswith("re:") and any(re.match(target[3:], name) for name in names)
-    except (re.error, OverflowError, RecursionError) as error:
-        raise CheckpointError(
-            f"the target {reprlib.repr(target)} is not a pattern: {error}"
-        ) from error
 
 
 def _compressed_format(weights: Fields, inputs: Fields) -> WeightFormat:

@@ -13,6 +13,7 @@ from typing import Any
 
 from sm12x_plugin.bench import presets
 from sm12x_plugin.checkpoint.fields import CheckpointError
+from sm12x_plugin.checkpoint.presets import PRESETS
 from sm12x_plugin.cli import options
 from sm12x_plugin.core.tuning import NewerFormatError
 
@@ -23,10 +24,10 @@ _CHART_SUFFIXES = (".png", ".svg", ".pdf")
 
 
 def configure_bench(parser: argparse.ArgumentParser) -> None:
-    add, names = parser.add_argument, [*presets.MODELS, presets.SUITE]
+    add, names = parser.add_argument, [*PRESETS, presets.SUITE]
     model = f"{options.MODEL_HELP}; or a preset: {', '.join(names)} (default %(default)s)"
     add("model", nargs="?", default=names[0], metavar="MODEL", help=model)
-    options.add_ranks(parser, None)
+    options.add_ranks(parser, "1, or a preset's own")
     sizes = f"the batch sizes (default {' '.join(map(str, _SIZES))})"
     tokens = options.number_up_to(_MOST_TOKENS)
     add("--tokens", nargs="+", type=tokens, default=_SIZES, metavar="N", help=sizes)
@@ -38,9 +39,9 @@ def configure_bench(parser: argparse.ArgumentParser) -> None:
 
 
 def configure_tune(parser: argparse.ArgumentParser) -> None:
-    model = f"{options.MODEL_HELP}; or a preset: {', '.join(presets.MODELS)}"
+    model = f"{options.MODEL_HELP}; or a preset: {', '.join(PRESETS)}"
     parser.add_argument("model", metavar="MODEL", help=model)
-    options.add_ranks(parser, None)
+    options.add_ranks(parser, "1, or a preset's own")
     parser.set_defaults(run=functools.partial(_run, "tune", _tune))
 
 

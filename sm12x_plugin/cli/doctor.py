@@ -1,48 +1,88 @@
 """`sm12x doctor`."""
 
 import argparse
+import contextlib
 import json
-import re
+import os
 import sys
+from collections.abc import Iterator
 
 from sm12x_plugin.checkpoint import files
+from sm12x_plugin.checkpoint.presets import PRESETS
 from sm12x_plugin.cli import options
-from sm12x_plugin.core.capability import Card
 from sm12x_plugin.core.settings import Options
-from sm12x_plugin.doctor import machine, report, text
+from sm12x_plugin.doctor import machine, own_command, report
+from sm12x_plugin.policy.deployment import Launch
 
 
 def configure(parser: argparse.ArgumentParser) -> None:
     add = parser.add_argument
-    add("model", nargs="?", metavar="MODEL", help=options.MODEL_HELP)
-    options.add_ranks(parser, 1)
+    model = f"{options.MODEL_HELP}; or a preset: {', '.join(PRESETS)}"
+    add("model", nargs="?", metavar="MODEL", help=model)
+    options.add_ranks(parser, "the smallest that fits")
     add(
         "--gpu",
-        type=_card,
+        type=_cards,
         action="append",
-        metavar="12.0",
-        help="ask about a card of this capability, not those that are here; repeat it for a mix",
+        metavar="CARD",
+        help="ask about other cards than those here: 12.0, 'RTX 5090' or '2x Spark'. May be repeated",
     )
+    add("--strict", action="store_true", help="exit with 1 unless it starts without changes")
     add("--json", action="store_true", help="print the report as JSON")
-    parser.set_defaults(run=run)
+    add("-v", "--verbose", action="store_true", help="check and list the plugin's hooks too")
+    parser.epilog = "In place of MODEL and --tp, give your whole serve command after --."
+    parser.set_defaults(run=run, refuse=parser.error)
 
 
 def run(arguments: argparse.Namespace) -> int:
+    if arguments.serve and (arguments.model or arguments.tp):
+        arguments.refuse("the command after -- takes the place of MODEL and --tp")
     try:
-        wanted = Options.from_environment()
-        checkpoint = None if arguments.model is None else files.load(arguments.model)
+        own = own_command.read(arguments.serve) if arguments.serve else None
+    except ValueError as error:
+        arguments.refuse(f"the command after --: {error}")
+    try:
+        with _variables(dict(own.asked.launch.variables) if own else {}):
+            wanted, question = Options.from_environment(), _question(arguments, own)
+            software = machine.find_software()._replace(rereads=arguments.verbose)
+            found = report.build(question, software, wanted)
     except ValueError as error:
         print(f"sm12x doctor: {error}", file=sys.stderr)
         return 1
-    cards = arguments.gpu or machine.find_cards()
-    found = report.build(checkpoint, arguments.tp, cards, machine.find_software(), wanted)
-    print(json.dumps(found, indent=2) if arguments.json else text.render(found).rstrip())
-    return 0
+    if arguments.json:
+        print(json.dumps(found, indent=2))
+    else:
+        from sm12x_plugin.doctor import text
+
+        text.show(found, arguments.verbose)
+    return int(arguments.strict and report.has_obstacle(found))
 
 
-def _card(value: str) -> Card:
-    found = re.fullmatch(r"([1-9][0-9]?)\.([0-9])|sm_?([1-9][0-9]?)([0-9])", value)
-    if not found:
-        raise argparse.ArgumentTypeError(f"{value!r} is not a capability, such as 12.0 or sm_120")
-    major, minor = (int(part) for part in found.groups() if part)
-    return Card((major, minor))
+def _question(arguments: argparse.Namespace, own: own_command.OwnCommand | None) -> report.Question:
+    if own:
+        checkpoint, launch = files.find(own.asked.model, own.asked.revision), own.asked.launch
+    else:
+        checkpoint = None if arguments.model is None else files.find(arguments.model)
+        launch = Launch(arguments.tp) if arguments.tp else None
+    named = arguments.gpu or [machine.find_cards()]
+    each = tuple(card for cards in named for card in cards.each)
+    cards = named[0] if len(named) == 1 else machine.Cards(each)
+    return report.Question(checkpoint, cards, launch, own.engine if own else None)
+
+
+@contextlib.contextmanager
+def _variables(variables: dict[str, str]) -> Iterator[None]:
+    before = os.environ.copy()
+    os.environ.update(variables)
+    try:
+        yield
+    finally:
+        os.environ.clear()
+        os.environ.update(before)
+
+
+def _cards(value: str) -> machine.Cards:
+    try:
+        return machine.named_cards(value)
+    except ValueError as error:
+        raise argparse.ArgumentTypeError(str(error)) from error

@@ -4,7 +4,8 @@ import argparse
 import re
 from collections.abc import Callable
 
-MODEL_HELP = "a folder, a config.json or a Hugging Face name"
+MODEL_HELP = "a folder, a config.json or a Hugging Face name or address"
+MOST_RANKS = 4096
 
 
 def number_up_to(most: int) -> Callable[[str], int]:
@@ -16,7 +17,10 @@ def number_up_to(most: int) -> Callable[[str], int]:
     return parse
 
 
-def add_ranks(parser: argparse.ArgumentParser, default: int | None) -> None:
-    otherwise = default or "1, or a preset's own"
-    summary = f"the tensor parallel size (default {otherwise})"
-    parser.add_argument("--tp", type=number_up_to(4096), default=default, metavar="N", help=summary)
+def add_ranks(parser: argparse.ArgumentParser, default: str) -> None:
+    parser.add_argument(
+        *("--tp", "-tp", "--tp-size", "--tensor-parallel-size"),
+        type=number_up_to(MOST_RANKS),
+        metavar="N",
+        help=f"the tensor parallel size (default {default})",
+    )

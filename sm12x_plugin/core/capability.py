@@ -17,6 +17,7 @@ class Card(NamedTuple):
     sm_count: int = 0
     shared_bytes: int = 0
     l2_bytes: int = 0
+    memory_bytes: int = 0
 
     def __str__(self) -> str:
         major, minor = self.capability
@@ -33,6 +34,11 @@ def has_fp8(capability: Capability) -> bool:
 
 def is_sm12x(capability: Capability) -> bool:
     return capability[0] == 12
+
+
+def is_spark(capability: Capability) -> bool:
+    """A DGX Spark has one GPU, which shares its memory with the CPU."""
+    return capability == (12, 1)
 
 
 def emulates_fp8(capability: Capability, triton_version: str | None) -> bool:

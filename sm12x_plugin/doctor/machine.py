@@ -1,25 +1,70 @@
-"""The cards and software at hand."""
+"""The cards and software at hand, or the cards that a user names."""
 
+import re
 import shutil
+from pathlib import Path
+from typing import NamedTuple
 
 from sm12x_plugin.core import tuning
-from sm12x_plugin.core.capability import Card
+from sm12x_plugin.core.capability import Card, is_spark
 from sm12x_plugin.engines import toolkit
 from sm12x_plugin.engines.contract import installed_versions
 from sm12x_plugin.policy.deployment import Software
+from sm12x_plugin.policy.memory import GIB
+
+_DRIVER = Path("/proc/driver/nvidia/version")
+# With the memory that CUDA reports. The first of a capability stands for it.
+_CARDS = {
+    spelling: Card(capability, name=name, memory_bytes=int(gibibytes * GIB))
+    for spelling, name, capability, gibibytes in (
+        ("(pro)?6000(pro)?", "RTX PRO 6000", (12, 0), 95.0),
+        ("5090", "RTX 5090", (12, 0), 31.4),
+        ("spark|gb10", "DGX Spark", (12, 1), 119.7),
+    )
+}
+_NOISE = re.compile(
+    r"nvidia|geforce|rtx|dgx|blackwell|workstation|server|max-?q|edition|[ _-]|s$|^sm"
+)
 
 
-def find_cards() -> list[Card]:
+class Cards(NamedTuple):
+    each: tuple[Card, ...]
+    # They are this machine's, and it may have others like it beside it.
+    are_here: bool = False
+    # One card stands for as many as it takes.
+    are_unlimited: bool = False
+
+
+def named_cards(text: str) -> Cards:
+    """From "12.0", "sm_120a", "RTX PRO 6000" or "2x Spark". Raises ValueError."""
+    counted = re.fullmatch(
+        r"([1-9][0-9]{0,2})(?: ?[x\xd7*] ?| +(?=[a-z]))(.+)", text.strip().lower()
+    )
+    kind = _NOISE.sub("", counted[2] if counted else text.lower())
+    card = next((card for name, card in _CARDS.items() if re.fullmatch(name, kind)), None)
+    if number := re.fullmatch(r"([5-9]|1[0-9])\.?([0-9])[af]?", kind):
+        capability = int(number[1]), int(number[2])
+        like = (card.memory_bytes for card in _CARDS.values() if card.capability == capability)
+        card = Card(capability, memory_bytes=next(like, 0))
+    if card is None or kind == "6000":  # Cards of three generations have that number.
+        names = ", ".join(card.name for card in _CARDS.values())
+        raise ValueError(f"{text!r} is not a capability, such as 12.0 or sm_120, or one of {names}")
+    return Cards((card,) * int(counted[1] if counted else 1), are_unlimited=not counted)
+
+
+def find_cards() -> Cards:
     """Those that CUDA shows, in its order."""
     import torch
     import triton  # Its distribution's version may have a suffix that this lacks.
 
-    if torch.version.hip or not torch.cuda.is_available():
-        return []
-    found = map(torch.cuda.get_device_properties, range(torch.cuda.device_count()))
-    return [
-        Card((c.major, c.minor), triton.__version__, c.name, c.multi_processor_count) for c in found
-    ]
+    count = torch.cuda.device_count() if torch.cuda.is_available() and not torch.version.hip else 0
+    cards = tuple(
+        Card((c.major, c.minor), triton.__version__, c.name, c.multi_processor_count)._replace(
+            memory_bytes=c.total_memory
+        )
+        for c in map(torch.cuda.get_device_properties, range(count))
+    )
+    return Cards(cards, True, are_unlimited=any(is_spark(card.capability) for card in cards))
 
 
 def find_tuning(card: Card) -> tuning.Tuning:
@@ -29,8 +74,16 @@ def find_tuning(card: Card) -> tuning.Tuning:
 
 
 def find_software() -> Software:
-    ninja = shutil.which("ninja") is not None
-    software = Software(installed_versions(), toolkit.machines_nvcc(), ninja)
+    driver = re.search(r" (\d{3,})\.\d", _DRIVER.read_text()) if _DRIVER.exists() else None
+    runtime = toolkit.release_of(toolkit.RUNTIME) or toolkit.release_of(f"{toolkit.RUNTIME}-cu12")
+    software = Software(
+        installed_versions(),
+        toolkit.machines_nvcc(),
+        ninja=shutil.which("ninja") is not None,
+        deep_gemm_nvcc=toolkit.deep_gemms_nvcc(),
+        driver=int(driver[1]) if driver else None,
+        runtime=runtime[0] if runtime else None,
+    )
     try:
         wheels = toolkit.wanted_wheels()
     except toolkit.NoToolkitError as error:

@@ -1,64 +1,148 @@
-"""The report, for a terminal."""
+"""The report, for a terminal: the verdict, the command, and then the reasons."""
 
-from collections.abc import Iterator, Sequence
+import collections
+import sys
+from collections.abc import Iterable, Sequence
 
-from sm12x_plugin.doctor.report import Report
+from rich.console import Console
+from rich.padding import Padding
+from rich.table import Table
+from rich.text import Text
+
+from sm12x_plugin.doctor.report import CANNOT_START, STARTS, STARTS_WITH_CHANGES, Report
+from sm12x_plugin.engines.command import HEAD
+from sm12x_plugin.policy.deployment import Severity
+from sm12x_plugin.policy.memory import GIB
+
+_VERDICTS = {
+    STARTS: ("it starts", "green"),
+    STARTS_WITH_CHANGES: ("it starts with these changes", "yellow"),
+    CANNOT_START: ("it cannot start", "red"),
+}
+# Off a terminal nothing is wrapped, so that grep finds whole messages.
+_UNWRAPPED = 100_000
 
 
-def render(report: Report) -> str:
-    return "\n".join(_lines(report))
+class _Page:
+    def __init__(self) -> None:
+        width = None if sys.stdout.isatty() else _UNWRAPPED
+        self._console = Console(width=width, markup=False, highlight=False, emoji=False)
+
+    def line(self, text: str = "", style: str = "") -> None:
+        """The terminal wraps it, so a command can be copied whole."""
+        self._console.print(Text(text, style), soft_wrap=True)
+
+    def rows(self, rows: Iterable[Sequence[str]]) -> None:
+        table = Table.grid(padding=(0, 2))
+        for row in rows:
+            table.add_row(*(Text(cell, overflow="fold") for cell in row))
+        with self._console.capture() as captured:
+            self._console.print(Padding.indent(table, 2))
+        for line in captured.get().splitlines():
+            self.line(line.rstrip())
+
+    def section(self, title: str, rows: Sequence[Sequence[str]], style: str = "") -> None:
+        if rows:
+            self.line(title, f"bold {style}")
+            self.rows(rows)
+            self.line()
 
 
-def _lines(report: Report) -> Iterator[str]:
-    cards = [[f"{card['name']}, capability {card['capability']}"] for card in report["cards"]]
-    yield from _section("Cards", cards or [["no NVIDIA GPU found; --gpu 12.0 asks about one"]])
-    versions = [[name, version or "not found"] for name, version in report["versions"].items()]
-    yield from _section("Versions", versions)
+def show(report: Report, verbose: bool) -> None:
+    page = _Page()
+    for package, engine in report["engines"].items():
+        _engine(page, report, engine, report["versions"][package])
+        if verbose:
+            _internals(page, engine)
     if model := report["model"]:
         rows = [["dense", model["dense"]["format"]]]
         if moe := model["moe"]:
             shape = "{experts} experts, top-{top_k}, H = {hidden_size}, I = {intermediate_size}"
             rows.insert(0, ["moe", f"{moe['format']}; {shape.format_map(moe)}"])
-        title = "Model: {architecture} in {dtype}, TP {tensor_parallel_size}".format_map(model)
-        yield from _section(title, rows)
+        page.section("Model: {architecture} in {dtype}".format_map(model), rows)
     for tuning in report["tuning"]:
         rows = [[shape, "tuned"] for shape in tuning["shapes"]]
         for timing in tuning["timings"]:
             found = "{engine} {release}'s {kernel} was {speedup:.2f}x as fast".format_map(timing)
             rows.append([timing["layer"], found + "; run sm12x tune again" * timing["due"]])
-        yield from _section(f"Tuning in {tuning['file']}", rows)
-    yield from _section("Traps", _traps(report["traps"]))
-    for engine in report["engines"].values():
-        yield from _engine(engine)
+        page.section(f"Tuning in {tuning['file']}", rows)
+    cards = collections.Counter(map(_card, report["cards"]))
+    versions = [f"{name} {version}" for name, version in report["versions"].items() if version]
+    page.line("Machine", "bold")
+    page.rows([*([f"{n} x " * (n > 1) + card] for card, n in cards.items()), [", ".join(versions)]])
 
 
-def _engine(engine: Report) -> Iterator[str]:
-    name = engine["name"] if engine["installed"] else f"{engine['name']} (not installed)"
-    features = [
-        ["on" if feature["on"] else "off", feature["name"], feature["why_off"] or ""]
-        for feature in engine["features"]
-    ]
-    yield from _section(f"{name} features", features)
-    columns = ["layer", "capability", "without_plugin", "with_plugin", "why"]
-    layers = [[layer[column] for column in columns] for layer in engine["layers"]]
-    heading = [column.replace("_", " ") for column in columns]
-    yield from _section(f"{name} kernels", [heading, *layers] if layers else [])
-    settings = [[f"{s['variable']}={s['value']}", s["why"]] for s in engine["settings"]]
-    yield from _section(f"{name} settings", settings)
-    yield from _section(f"{name} traps", _traps(engine["traps"]))
-    if engine["command"]:
-        yield from _section(f"To serve it with {name}", [[engine["command"]]])
+def _card(card: Report) -> str:
+    memory = f"{card['memory_bytes'] / GIB:.1f} GiB" if card["memory_bytes"] else "memory not known"
+    return f"{card['name']}, capability {card['capability']}, {memory}"
 
 
-def _traps(traps: Sequence[Report]) -> list[list[str]]:
-    return [[line] for trap in traps for line in (f"! {trap['problem']}", f"  {trap['remedy']}")]
+def _engine(page: _Page, report: Report, engine: Report, version: str | None) -> None:
+    name, found = (
+        f"{engine['name']} {version or '(not installed)'}",
+        report["traps"] + engine["traps"],
+    )
+
+    def traps(*severities: Severity) -> list[list[str]]:
+        chosen = (trap for severity in severities for trap in found if trap["severity"] == severity)
+        return [row for t in chosen for row in ([t["name"], t["problem"]], ["", t["remedy"]])]
+
+    if engine["verdict"]:
+        verdict, colour = _VERDICTS[engine["verdict"]]
+        title = f"{name}: {verdict}, at TP {report['model']['tensor_parallel_size']}"
+    else:
+        title, colour = f"{name}: name a model for a verdict", ""
+    page.line(title, f"bold {colour}")
+    page.rows(traps(Severity.FATAL, Severity.CHANGE))
+    page.line()
+    _commands(page, engine["commands"])
+    if engine["commands"]:
+        gains = [
+            [
+                f"{layer['layer']} layers on {layer['with_plugin']}, in place of {layer['without_plugin']}"
+            ]
+            for layer in engine["layers"]
+            if layer["with_plugin"] != layer["without_plugin"]
+        ]
+        removed = [trap for trap in found if trap["severity"] == Severity.REMOVED]
+        gains += [["{problem} {remedy}".format_map(trap)] for trap in removed]
+        nothing = [["nothing: the engine's own kernels run every layer"]]
+        page.section("What the plugin gives this model", gains or nothing)
+        columns = ["layer", "capability", "without_plugin", "with_plugin", "why"]
+        layers = [[layer[column] for column in columns] for layer in engine["layers"]]
+        page.section("Kernels", [[column.replace("_", " ") for column in columns], *layers])
+    if engine["memory"] or engine["commands"]:
+        page.section("Memory a card", _memory(engine["memory"]))
+    off = [[f"{f['name']} is off", f["why_off"]] for f in engine["features"] if not f["on"]]
+    page.section("Advice", off + traps(Severity.ADVICE))
 
 
-def _section(title: str, rows: Sequence[Sequence[str]]) -> Iterator[str]:
-    if not rows:
-        return
-    yield title
-    widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
-    for row in rows:
-        yield ("  " + "  ".join(map(str.ljust, row, widths))).rstrip()
-    yield ""
+def _commands(page: _Page, commands: Sequence[str]) -> None:
+    for node, command in enumerate(commands):
+        where = f", on node {node + 1} of {len(commands)}" * (len(commands) > 1)
+        where += f" (put the first node's address for {HEAD})" * (HEAD in command)
+        page.line(f"To serve it{where}", "bold")
+        page.line(f"  {command}")
+        page.line()
+
+
+def _memory(memory: Report | None) -> list[list[str]]:
+    if memory is None:
+        return [["not checked: there is no estimate for this layout, format or command"]]
+    sizes = [(w["bytes"], f"{w['part']}, {w['format']}") for w in memory["weights"]]
+    sizes.append((memory["weight_bytes"], "all weights"))
+    sizes += [(memory["draft_bytes"], "speculative decoding")] * bool(memory["draft_bytes"])
+    if memory["cache_bytes"] is not None:
+        context = f"a context of {memory['context_length']:,} tokens"
+        sizes.append((memory["cache_bytes"], f"left for the KV cache, which holds {context}"))
+    return [[f"{size / GIB:6.2f} GiB", what] for size, what in sizes]
+
+
+def _internals(page: _Page, engine: Report) -> None:
+    page.section(
+        "Settings", [[f"{s['variable']}={s['value']}", s["why"]] for s in engine["settings"]]
+    )
+    page.section("Features", [["on" if f["on"] else "off", f["name"]] for f in engine["features"]])
+    page.section(
+        "Hooks", [[hook["state"], hook["target"], hook["reason"]] for hook in engine["hooks"]]
+    )

@@ -1,16 +1,40 @@
-"""Traps that do not depend on the engine's choice of kernel."""
+"""Traps in the machine, the installation and the checkpoint's files."""
 
+import difflib
 import os
-from collections.abc import Iterator, Sequence
+import re
+from collections.abc import Iterator
 from types import ModuleType
 
-from sm12x_plugin.checkpoint.layers import splits_block
-from sm12x_plugin.core.capability import Capability, dotted, emulates_fp8
-from sm12x_plugin.core.formats import BLOCK_SIZES, WeightFormat
-from sm12x_plugin.policy.deployment import Deployment, Software, Trap
+from sm12x_plugin.checkpoint.files import CONFIG, UNFETCHED, Checkpoint
+from sm12x_plugin.core import settings
+from sm12x_plugin.core.capability import dotted, emulates_fp8, is_sm12x
+from sm12x_plugin.doctor.machine import Cards
+from sm12x_plugin.engines import source, toolkit
+from sm12x_plugin.policy.deployment import NONE, Deployment, Severity, Software, Trap
+
+REMOTE_CODE = "needs-remote-code"
+# By the major version of the CUDA runtime: the first driver that runs it on sm_12x.
+_DRIVERS = {12: 570, 13: 580}
 
 
-def of_machine(capabilities: Sequence[Capability], software: Software) -> Iterator[Trap]:
+def of_machine(cards: Cards, software: Software) -> Iterator[Trap]:
+    capabilities = list(dict.fromkeys(card.capability for card in cards.each))
+    needed = _DRIVERS.get(software.runtime or 0, 0)
+    if cards.are_here and software.driver and software.driver < needed and not cards.each:
+        yield Trap(
+            "old-driver",
+            f"The NVIDIA driver is {software.driver}, and CUDA {software.runtime} needs {needed}.",
+            f"Install driver {needed} or later.",
+            Severity.FATAL,
+        )
+    elif not cards.each:
+        yield Trap(
+            "no-gpu",
+            "CUDA shows no NVIDIA GPU.",
+            "Check nvidia-smi, and start a container with --gpus all. --gpu 12.0 asks about a card.",
+            Severity.FATAL,
+        )
     triton = software.versions.get("triton")
     if triton and any(emulates_fp8(capability, triton) for capability in capabilities):
         yield Trap(
@@ -25,6 +49,11 @@ def of_machine(capabilities: Sequence[Capability], software: Software) -> Iterat
             "goes by each worker's own, but the engines pick most kernels by the first card.",
             "Serve on one kind, with CUDA_DEVICE_ORDER=PCI_BUS_ID and CUDA_VISIBLE_DEVICES.",
         )
+    for name in sorted(os.environ.keys() - settings.VARIABLES):
+        if name.startswith("SM12X_"):
+            (nearest,) = difflib.get_close_matches(name, settings.VARIABLES, 1, cutoff=0)
+            problem = f"The plugin reads no variable called {name!r}."
+            yield Trap("unknown-variable", problem, f"The nearest that it reads is {nearest}.")
 
 
 def of_installation(engine: ModuleType, software: Software) -> Iterator[Trap]:
@@ -36,47 +65,97 @@ def of_installation(engine: ModuleType, software: Software) -> Iterator[Trap]:
             f"Features that do not fit it stay off, and its kernels are forecast from the nearest "
             f"tested release. Install {engine.PACKAGE}=={newest}.",
         )
-    allowed = os.environ.get(engine.ALLOW_LIST)
-    if allowed and "sm12x" not in map(str.strip, allowed.split(",")):
+    if not engine.allows_plugin(os.environ.get(engine.ALLOW_LIST, "sm12x")):
         yield Trap(
             "plugin-not-allowed",
             f"{engine.ALLOW_LIST} leaves the plugin out, so --plugin is not recognized.",
-            "Add sm12x to it.",
+            "Add sm12x to it, without spaces.",
+            Severity.CHANGE,
         )
 
 
-def of_shards(engine: ModuleType, deployment: Deployment) -> Iterator[Trap]:
-    model, ranks, experts = deployment.model, deployment.ranks, deployment.model.experts
-    dense = [(width, model.dense) for width in model.mlp_widths]
-    sizes = _ranks_that_fit([*dense, (experts.inner, experts.format)] if experts else dense)
-
-    def trap(whose: str, width: int, format: WeightFormat, outcome: str, remedy: str) -> Trap:
-        in_blocks = format.name == "block"
-        shards = f"{ranks} shards of whole scale blocks" if in_blocks else f"{ranks} shards"
-        return Trap(
-            "split-scale-block" if in_blocks else "uneven-shards",
-            f"{whose} width of {width} does not divide into {shards}, so {outcome}.",
-            f"{remedy} a tensor parallel size of {sizes}.",
+def of_checkpoint(checkpoint: Checkpoint) -> Iterator[Trap]:
+    model, quantization = checkpoint.model, checkpoint.model.quantization
+    if checkpoint.file and checkpoint.file.name != CONFIG:
+        yield Trap(
+            "other-config",
+            f"The engines read only {CONFIG}, and this report is of {checkpoint.file.name!r}.",
+            f"Save it as {CONFIG}, in the folder with the weights.",
+            Severity.CHANGE,
         )
-
-    for width, format in dense:
-        if not _fits(width, ranks, format):
-            yield trap("A dense MLP's", width, format, "the model may not load", "Use")
-    if experts and not _fits(experts.inner, ranks, experts.format):
-        side = (deployment.experts_spec(experts).format.block or (0,))[0]
-        loads = side in BLOCK_SIZES and experts.inner % ranks == 0
-        loads = loads and engine.refines_blocks(deployment)
-        outcome = f"they run on slower blocks of {side}" if loads else "they may not load"
-        flags = engine.expert_parallel_flags(ranks)
-        remedy = f"Pass {' '.join(flags)}, or use"
-        found = trap("The experts'", experts.inner, experts.format, outcome, remedy)
-        yield found._replace(flags=() if loads else flags)
-
-
-def _fits(width: int, ranks: int, format: WeightFormat) -> bool:
-    return width % ranks == 0 and (ranks == 1 or not splits_block(width, ranks, format))
+    if model.dense == UNFETCHED:
+        problem = f"The format is {UNFETCHED}, so kernels and memory are not forecast."
+        yield Trap("file-not-fetched", problem, "Run doctor once with the Hub in reach.")
+    if "e5m2" in str(quantization.get("fmt")).lower():
+        yield Trap(
+            "e5m2-weights",
+            "Neither engine reads fmt. They convert the E5M2 weights to E4M3 as they load, which "
+            "cannot hold values over 448, so the answers may be wrong.",
+            "Use a checkpoint in E4M3.",
+        )
+    scales = quantization.get("scale_fmt")
+    if str(scales).lower() == "ue8m0" != scales and model.dense.has_float_blocks:
+        problem = f"The engines take scale_fmt {scales!r} for float32, as they mind its case."
+        yield Trap("scale-format-ignored", problem, 'Write "ue8m0".')
 
 
-def _ranks_that_fit(widths: Sequence[tuple[int, WeightFormat]]) -> str:
-    sizes = (1, 2, 4, 8, 16)
-    return " or ".join(str(n) for n in sizes if all(_fits(w, n, format) for w, format in widths))
+def of_architecture(engine: ModuleType, deployment: Deployment) -> Iterator[Trap]:
+    """Both engines fall back on Transformers' own model, or on the checkpoint's code."""
+    if not source.package_folder(engine.PACKAGE):
+        return
+    model, name = deployment.model, deployment.model.architecture
+    has_code = "auto_map" in model.config
+    has_config = _in_transformers(model.outer_type) or engine.has_config_class(model.outer_type)
+    is_native = engine.has_architecture(name)
+    has_model = is_native or _in_transformers(name, "modeling_auto.py")
+    unknown = f"model_type {model.outer_type!r}" if not has_config else f"the architecture {name!r}"
+    if not ((has_config and has_model) or has_code):
+        problem = f"Neither {engine.NAME} nor its Transformers knows {unknown}."
+        remedy = f"Check {CONFIG}, or upgrade {engine.NAME}."
+        yield Trap("unknown-model", problem, remedy, Severity.FATAL)
+        return
+    if not ((has_config and has_model) or deployment.launch.trusts_code):
+        problem = f"{engine.NAME} has to run the checkpoint's own Python code for {unknown}."
+        remedy = "If you trust its publisher, pass --trust-remote-code."
+        yield Trap(REMOTE_CODE, problem, remedy, Severity.CHANGE)
+    if not is_native:
+        problem = f"{engine.NAME} has no {name!r} of its own, and will try Transformers' model."
+        yield Trap("transformers-fallback", problem, "Expect other kernels than those named here.")
+
+
+def _in_transformers(name: str, files: str = "*auto*.py") -> bool:
+    return source.has_text("transformers", f'"{re.escape(name)}"', f"models/auto/{files}")
+
+
+def of_deployment(engine: ModuleType, deployment: Deployment) -> Iterator[Trap]:
+    software, launch = deployment.software, deployment.launch
+    nvcc = software.deep_gemm_nvcc or software.with_plugin().nvcc or (0, 0)
+    if deployment.model.has_indexer and is_sm12x(deployment.capability):
+        problem = (
+            "This model's sparse attention is compiled with nvcc 12.9 or later, and none is found."
+        )
+        if nvcc < toolkit.OLDEST:
+            remedy = software.toolkit_remedy or "Install that toolkit, and point CUDA_HOME at it."
+            yield Trap("indexer-needs-nvcc", problem, remedy, Severity.CHANGE)
+        elif software.pip_nvcc and not software.deep_gemm_nvcc:
+            remedy = "--plugin sm12x points CUDA_HOME at the toolkit that pip installed."
+            yield Trap("indexer-needs-nvcc", problem, remedy, Severity.REMOVED)
+    for pick in engine.picks(deployment):
+        if pick.layer != "moe" and pick.with_plugin == NONE:
+            problem = f"{engine.NAME} cannot serve its dense layers here: {pick.why}."
+            remedy = "Use the other engine, or a checkpoint in another format."
+            yield Trap("no-dense-kernel", problem, remedy, Severity.FATAL)
+    if deployment.capability == (12, 0) and launch.cards > launch.nodes:
+        yield Trap(
+            "unchecked-pcie",
+            "The cards talk over PCIe. Doctor has not tried the links, and peer-to-peer copies "
+            "hang behind some IOMMU and ACS settings.",
+            "If the start hangs, set NCCL_P2P_DISABLE=1 and pass --disable-custom-all-reduce.",
+        )
+    for what, pattern in (
+        ("kernels", engine.COMMAND.OTHER_KERNELS),
+        ("kernels and memory", engine.COMMAND.OTHER_MEMORY),
+    ):
+        if flags := sorted(filter(pattern.fullmatch, launch.flags())):
+            problem = f"Doctor does not follow {', '.join(flags)}, which can change the {what}."
+            yield Trap("flag-not-forecast", problem, "The verdict is of the command without that.")

@@ -98,8 +98,13 @@ class Feature:
     def hooks(self) -> list[Hook]:
         return [hook for hook in self.all_hooks if self.engine.is_among(hook.releases)]
 
-    def why_off(self) -> str | None:
-        """Both the server and doctor go by this. An engine that is not installed has no reason."""
+    def why_off(self, reread: bool = True) -> str | None:
+        """Both the server and doctor go by this. An engine that is not installed has no reason.
+
+        Every feature fits a tested release as published, and it takes a second to read that again.
+        """
+        if not reread and self.engine.version() in self.engine.tested:
+            return None
         engine, needed = self.engine, [hook for hook in self.hooks if hook.still_needed()]
         if not (needed and source.package_folder(engine.package)):
             return None

@@ -31,7 +31,7 @@ Release = tuple[int, int]
 OLDEST = (12, 9)
 _DEFAULT_HOME = Path("/usr/local/cuda")
 _FOLDER = "pip-cuda"
-_RUNTIME = "nvidia-cuda-runtime"
+RUNTIME = "nvidia-cuda-runtime"
 # CUDA's C++ headers refuse a compiler of another release than the runtime's.
 _COMPILER = ("nvidia-cuda-nvcc", "nvidia-nvvm", "nvidia-cuda-crt")
 _HEADERS = "nvidia-cuda-cccl"
@@ -54,6 +54,16 @@ def machines_nvcc() -> Release | None:
     """The release of the nvcc that DeepGEMM and FlashInfer would run without the plugin."""
     home = _users_home()
     nvcc = home / "bin/nvcc" if home else shutil.which("nvcc") or _DEFAULT_HOME / "bin/nvcc"
+    return _ask_release(nvcc)
+
+
+def deep_gemms_nvcc() -> Release | None:
+    """DeepGEMM prefers the compiler that this variable names."""
+    nvcc = os.environ.get("DG_JIT_NVCC_COMPILER")
+    return _ask_release(nvcc) if nvcc else None
+
+
+def _ask_release(nvcc: Path | str) -> Release | None:
     try:
         banner = subprocess.run([nvcc, "--version"], capture_output=True, timeout=10).stdout
     except (OSError, subprocess.TimeoutExpired):
@@ -66,11 +76,13 @@ def wanted_wheels() -> Wheels | None:
     """None where the user chose a toolkit, or the machine's will do. Raises NoToolkitError."""
     if _users_home() or (machines_nvcc() or (0, 0)) >= OLDEST:
         return None
-    if (release := _release(_RUNTIME)) is None:
+    if (release := release_of(RUNTIME)) is None:
         raise NoToolkitError("Install the CUDA toolkit, 12.9 or later, and point CUDA_HOME at it.")
     wanted = [f"{name}=={release[0]}.{release[1]}.*" for name in _COMPILER]
-    wanted = [pin for pin, name in zip(wanted, _COMPILER, strict=True) if _release(name) != release]
-    wanted += [] if _release(_HEADERS) else [_HEADERS]
+    wanted = [
+        pin for pin, name in zip(wanted, _COMPILER, strict=True) if release_of(name) != release
+    ]
+    wanted += [] if release_of(_HEADERS) else [_HEADERS]
     if wanted:
         raise NoToolkitError(f"Run {shlex.join(['pip', 'install', *wanted])}")
     if shutil.which("g++") is None:
@@ -93,7 +105,7 @@ def use_wheels() -> tuple[int, str] | None:
     if shutil.which("ninja") is None:  # The environment was not activated.
         os.environ["PATH"] = os.pathsep.join([*os.get_exec_path(), sysconfig.get_path("scripts")])
     message = f"CUDA_HOME is {os.environ['CUDA_HOME']}, which links to pip's toolkit"
-    if _release(_RANDOM) is None:
+    if release_of(_RANDOM) is None:
         remedy = f"For FlashInfer's MoE and sampling kernels, run pip install {_RANDOM}"
         return logging.WARNING, f"{message}. {remedy}"
     return logging.INFO, message
@@ -114,7 +126,7 @@ def _users_home() -> Path | None:
     return next((home for home in homes if home.parent.name != _FOLDER), None)
 
 
-def _release(distribution: str) -> Release | None:
+def release_of(distribution: str) -> Release | None:
     with contextlib.suppress(metadata.PackageNotFoundError):
         version = Version(metadata.version(distribution))
         return version.major, version.minor

@@ -1,9 +1,11 @@
 """A model on a card, as doctor asks about it, and the forms that the answers take."""
 
 import contextlib
+import enum
+import re
 from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass, replace
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from sm12x_plugin.checkpoint.fields import CheckpointError
 from sm12x_plugin.checkpoint.files import Checkpoint
@@ -29,6 +31,13 @@ class Software(NamedTuple):
     # The nvcc of pip's wheels, if the plugin would turn to it, or else what keeps it from that.
     pip_nvcc: tuple[int, int] | None = None
     toolkit_remedy: str | None = None
+    # DeepGEMM's own, where a variable names one.
+    deep_gemm_nvcc: tuple[int, int] | None = None
+    # The NVIDIA driver's major version, and that of the CUDA runtime that torch brought.
+    driver: int | None = None
+    runtime: int | None = None
+    # Read the source even of a tested release, in case it was edited.
+    rereads: bool = False
 
     def with_plugin(self) -> "Software":
         return self._replace(nvcc=self.pip_nvcc, ninja=True) if self.pip_nvcc else self
@@ -41,12 +50,21 @@ class Pick(NamedTuple):
     why: str
 
 
+class Severity(enum.StrEnum):
+    # It cannot start.
+    FATAL = "fatal"
+    # It starts once the remedy is applied. One that is a flag is in doctor's command.
+    CHANGE = "change"
+    ADVICE = "advice"
+    # Only without the plugin.
+    REMOVED = "removed"
+
+
 class Trap(NamedTuple):
     name: str
     problem: str
     remedy: str
-    # Goes into the suggested command, where the model would not load without it.
-    flags: tuple[str, ...] = ()
+    severity: Severity = Severity.ADVICE
 
 
 class Setting(NamedTuple):
@@ -55,24 +73,56 @@ class Setting(NamedTuple):
     why: str
 
 
+class Launch(NamedTuple):
+    """A serve command, in neither engine's words."""
+
+    ranks: int = 1
+    stages: int = 1
+    # The groups of ranks among which the experts are dealt.
+    expert_groups: int = 1
+    nodes: int = 1
+    # The first node's address.
+    head: str | None = None
+    context: int | None = None
+    fraction: float | None = None
+    cache_dtype: str | None = None
+    trusts_code: bool = False
+    # The words that doctor passes on as they are.
+    rest: tuple[str, ...] = ()
+    variables: tuple[tuple[str, str], ...] = ()
+
+    @property
+    def cards(self) -> int:
+        return self.ranks * self.stages
+
+    def flags(self) -> set[str]:
+        """Those among `rest`, each without its value or a dotted key."""
+        return {re.split("[=.]", w)[0].replace("_", "-") for w in self.rest if w.startswith("-")}
+
+
 @dataclass(frozen=True)
 class Deployment:
     checkpoint: Checkpoint
-    ranks: int
-    capability: Capability
+    launch: Launch
+    card: Card
     software: Software
     options: Options
     tuning: Tuning = UNTUNED
-    expert_parallel: bool = False
 
     @property
     def model(self) -> Model:
         return self.checkpoint.model
 
     @property
-    def expert_ranks(self) -> int:
-        """Those that share one expert."""
-        return 1 if self.expert_parallel else self.ranks
+    def ranks(self) -> int:
+        return self.launch.ranks
+
+    @property
+    def capability(self) -> Capability:
+        return self.card.capability
+
+    def launched(self, **changes: Any) -> "Deployment":
+        return replace(self, launch=self.launch._replace(**changes))
 
     def with_plugin(self) -> "Deployment":
         return replace(self, software=self.software.with_plugin())
@@ -89,7 +139,8 @@ class Deployment:
         return rows
 
     def experts_spec(self, experts: Experts) -> MoeSpec:
-        return experts_spec(self.model, experts, self.expert_ranks, self.ranks // self.expert_ranks)
+        groups = self.launch.expert_groups
+        return experts_spec(self.model, experts, self.ranks // groups, groups)
 
     def dense_specs(self) -> list[LinearSpec]:
         """One of some size, for a model whose own cannot be worked out."""

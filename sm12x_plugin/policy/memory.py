@@ -1,72 +1,43 @@
-"""The bytes that a model's weights take on one rank, from its config."""
+"""What a card must hold besides the weights."""
 
-import re
-from typing import NamedTuple
-
-from sm12x_plugin.checkpoint.layers import attention_sizes
+from sm12x_plugin.checkpoint import matrices
 from sm12x_plugin.checkpoint.model import Model
 
 GIB = 2**30
 
-# Keys by which a config departs from experts in every layer, in ways that are not counted here.
-_OTHER_LAYOUTS = re.compile(
-    r"moe_layer|mlp_only|sparse_step|hybrid|block_type|interleave_moe|latent"
-)
+# For activations and CUDA graphs.
+SMALLEST_RESERVE = 4 * GIB
+# Of memory that the CPU shares. The system hangs, rather than the server, if it runs out.
+UNIFIED_SHARE = 0.85
+
+# Bytes of an FP8 entry with its scales: DeepSeek-V3.2's latent, V4's, and an indexer's key.
+_SPARSE_LATENT, _COMPRESSED, _INDEX_KEY = 656, 584, 132
 
 
-class Weights(NamedTuple):
-    """Bounds, since a checkpoint may leave any of its dense layers unquantized."""
-
-    least: int
-    most: int
+def context_bytes(cards: int) -> int:
+    """What a worker holds before it loads anything: CUDA's context, and NCCL's buffers."""
+    return GIB // 2 if cards == 1 else 3 * GIB // 2
 
 
-def weights_of(
-    model: Model, ranks: int, attention_ranks: int, stages: int = 1, drafts: bool = False
-) -> Weights | None:
-    """None for a format or layout that is not known. Raises CheckpointError."""
-    config, hidden, experts = model.config, model.hidden, model.experts
-    layers, sparse = config.count("num_hidden_layers"), _layers_with_experts(model)
-    formats = [model.dense, experts.format] if experts else [model.dense]
-    if not (hidden and layers) or sparse is None or not all(format.bits for format in formats):
-        return None
-    drafted = (config.count("num_nextn_predict_layers") or 0) if drafts and experts else 0
-    layers, sparse = layers + drafted, sparse + drafted
-
-    def mlp(width: int | None) -> float:
-        return 3 * hidden * (width or 0) / ranks
-
-    attention = sum(n * k * g for _, n, k, g in attention_sizes(config, hidden, attention_ranks))
-    plain_width = config.count("dense_intermediate_size", "intermediate_size")
-    dense = layers * attention + (layers - sparse) * mlp(plain_width)
-    fixed = 2 * 2 * hidden * (config.count("vocab_size") or 0) / ranks
-    if config.get("tie_word_embeddings"):
-        fixed /= 2
-    if experts:
-        shared = config.count("shared_expert_intermediate_size", "shared_intermediate_size")
-        dense += sparse * mlp(shared or (config.count("n_shared_experts") or 0) * experts.inner)
-        fixed += (
-            sparse
-            * experts.number
-            * (mlp(experts.inner) * experts.format.bytes_per_weight + 2 * hidden)
-        )
-    narrowest = model.dense.bytes_per_weight
-    widest = narrowest if model.producer == "native" else 2
-    least, most = ((fixed + dense * each) / stages for each in (narrowest, widest))
-    # Norms, scales and buffers are not counted.
-    return Weights(int(0.99 * least), int(1.01 * most))
+def cache_bytes_per_token(model: Model, ranks: int, dtype: str | None = None) -> float:
+    """On one rank. `dtype` is the engines' --kv-cache-dtype. Raises CheckpointError."""
+    config, layers = model.config, range(matrices.layer_count(model) or 0)
+    if model.is_v4:
+        caches = (matrices.compression(model, index) for index in layers)
+        return sum((_COMPRESSED + _INDEX_KEY * keys) / ratio for ratio, keys in caches if ratio)
+    width = 1 if _is_fp8(model, dtype) else 2
+    if latent := config.count("kv_lora_rank"):
+        plain = width * (latent + (config.count("qk_rope_head_dim") or 0))
+        return len(layers) * (_SPARSE_LATENT + _INDEX_KEY if model.has_indexer else plain)
+    heads = config.count("num_attention_heads") or 1
+    head = config.count("head_dim") or (model.hidden or 0) // heads
+    kv_heads = max(1, (config.count("num_key_value_heads") or heads) // ranks)
+    cached = sum(not matrices.is_linear_attention(model, index) for index in layers)
+    return cached * 2 * kv_heads * head * width
 
 
-def _layers_with_experts(model: Model) -> int | None:
-    config = model.config
-    if model.experts is None:
-        return 0
-    for name in ("moe_layer_freq", "mlp_layer_types"):
-        if isinstance(kinds := config.get(name), list):
-            return sum(kind not in (0, "dense") for kind in kinds)
-    if any(
-        _OTHER_LAYOUTS.search(name) and config.get(name) not in (None, 1, []) for name in config
-    ):
-        return None
-    dense_first = config.count("first_k_dense_replace", "num_dense_layers") or 0
-    return max(0, (config.count("num_hidden_layers") or 0) - dense_first)
+def _is_fp8(model: Model, dtype: str | None) -> bool:
+    if dtype not in (None, "auto"):
+        return "fp8" in str(dtype)
+    stated = model.quantization.section("quantization") + model.quantization
+    return stated.text("kv_cache_quant_algo") == "FP8"

@@ -1,22 +1,33 @@
 """Doctor's answers for SGLang."""
 
 import os
+import re
 from collections.abc import Iterator
-from dataclasses import replace
 
 from sm12x_plugin.checkpoint import files
 from sm12x_plugin.checkpoint.layers import with_shared_expert
-from sm12x_plugin.checkpoint.model import Experts
+from sm12x_plugin.checkpoint.model import Experts, Model
+from sm12x_plugin.core.capability import is_sm12x
 from sm12x_plugin.engines import source
 from sm12x_plugin.engines.choices import recorded
-from sm12x_plugin.engines.sglang import compat, features, gates, selection
+from sm12x_plugin.engines.sglang import attention, command, compat, features, gates, selection
 from sm12x_plugin.policy import config_rules
 from sm12x_plugin.policy import gates as table
-from sm12x_plugin.policy.deployment import NONE, OURS, UNKNOWN, Deployment, Pick, Setting, Trap
+from sm12x_plugin.policy.deployment import (
+    NONE,
+    OURS,
+    UNKNOWN,
+    Deployment,
+    Pick,
+    Setting,
+    Severity,
+    Trap,
+)
 from sm12x_plugin.policy.select import Baseline
 
 ENGINE, FEATURES = compat.ENGINE, features.ALL
 NAME, PACKAGE = ENGINE.title, ENGINE.package
+COMMAND = command
 ALLOW_LIST = "SGLANG_PLUGINS"
 
 # SGLang's other overrides for DeepSeek-V4 on sm_12x, which the plugin leaves alone.
@@ -27,6 +38,20 @@ V4_OVERRIDES = (
     Setting("SGLANG_FP8_PAGED_MQA_LOGITS_TORCH", "1", "0 tries a capable DeepGEMM's indexer"),
     Setting("SGLANG_OPT_USE_TILELANG_INDEXER", "1", "0 goes with 0 for the one above"),
 )
+# Those that the forecast goes by.
+VARIABLES = (
+    config_rules.FP8_WO_A,
+    *(setting.variable for setting in V4_OVERRIDES),
+    "SGLANG_OPT_MOE_QUANT_ONCE",
+    "SGLANG_ENABLE_JIT_DEEPGEMM",
+    "SGLANG_FORCE_MXFP8_BLOCK_CONVERT",
+    "SGLANG_DSV4_FP4_DEQUANT",
+)
+# By model type: a section of the config, and its keys.
+_KEYS_WITHOUT_DEFAULTS: dict[str, tuple[str | None, tuple[str, ...]]] = {
+    "deepseek_v4": (None, ("hc_mult", "hc_eps", "hc_sinkhorn_iters")),
+    "minimax_m3_vl": ("vision_config", ("position_embedding_type", "rope_mode")),
+}
 _DEEP_GEMM_FOR_SM12X = (
     "fp8_einsum",
     "m_grouped_fp8_fp4_gemm_nt_contiguous",
@@ -34,12 +59,22 @@ _DEEP_GEMM_FOR_SM12X = (
 )
 
 
-def command(model: str, ranks: int) -> list[str]:
-    return ["sglang", "serve", "--model-path", model, "--plugin", "sm12x", "--tp-size", str(ranks)]
+def allows_plugin(allow_list: str) -> bool:
+    return not allow_list or "sm12x" in map(str.strip, allow_list.split(","))
 
 
-def expert_parallel_flags(ranks: int) -> tuple[str, ...]:
-    return "--ep-size", str(ranks)
+def has_architecture(name: str) -> bool:
+    entry = rf"\nEntryClass = (\[[^\]]*)?\b{re.escape(name)}\b"
+    return source.has_text(PACKAGE, entry, "srt/models/*.py")
+
+
+def has_config_class(model_type: str) -> bool:
+    homes = "srt/hf_transformers/*.py", "srt/utils/hf_transformers/*.py", "srt/configs/*.py"
+    return source.has_text(PACKAGE, f'"{re.escape(model_type)}"', *homes)
+
+
+def as_loaded(deployment: Deployment) -> Model:
+    return deployment.model
 
 
 def refines_blocks(deployment: Deployment) -> bool:
@@ -58,8 +93,11 @@ def picks(deployment: Deployment) -> list[Pick]:
 def settings(deployment: Deployment) -> Iterator[Setting]:
     model, capability, name = deployment.model, deployment.capability, config_rules.FP8_WO_A
     if config_rules.is_v4_on_sm12x(model, capability):
-        has_ours = selection.serves_wo_a(capability, deployment.options)
-        dtype = files.stored_dtype(deployment.checkpoint.folder, ".wo_a.weight")
+        has_ours = selection.serves_wo_a(
+            capability, deployment.options, deployment.software.rereads
+        )
+        file = deployment.checkpoint.file
+        dtype = files.stored_dtype(file.parent, ".wo_a.weight") if file else None
         has_deep_gemm = _deep_gemm_exports(*_DEEP_GEMM_FOR_SM12X)
         on, why = config_rules.fp8_wo_a(model, has_deep_gemm, has_ours, dtype, _explicit(name))
         yield Setting(name, str(int(on)), why)
@@ -71,16 +109,31 @@ def settings(deployment: Deployment) -> Iterator[Setting]:
 
 
 def traps(deployment: Deployment) -> Iterator[Trap]:
-    experts = deployment.model.experts
-    if experts and (pick := _experts(deployment, experts)).with_plugin == NONE:
-        whole = _experts(replace(deployment, expert_parallel=True), experts)
+    model = deployment.model
+    section, keys = _KEYS_WITHOUT_DEFAULTS.get(model.outer_type, (None, ()))
+    fields = model.config.section(section) if section else model.config
+    if missing := [key for key in keys if key not in fields]:
         yield Trap(
-            "no-moe-kernel",
-            f"SGLang cannot serve experts in {experts.format} here: {pick.why}.",
-            "Use vLLM, which has weight-only kernels, or a checkpoint in another format."
-            if whole.with_plugin == NONE
-            else f"Pass {' '.join(expert_parallel_flags(deployment.ranks))}.",
+            "incomplete-config",
+            f"{section or 'The config'} lacks {', '.join(missing)}. SGLang has no defaults there.",
+            "Use the config.json that was published with the weights.",
+            Severity.FATAL,
         )
+    if model.has_indexer and model.config.count("kv_lora_rank") and is_sm12x(deployment.capability):
+        yield from _sparse_attention(deployment)
+
+
+def _sparse_attention(deployment: Deployment) -> Iterator[Trap]:
+    name, problem = "no-attention-backend", "SGLang's default sparse attention needs sm_10x."
+    if reason := attention.why_unsupported(deployment.model, deployment.ranks):
+        problem += f" Nor can {attention.BACKEND} serve this model: {reason}."
+        yield Trap(name, problem, "Use vLLM.", Severity.FATAL)
+    elif deployment.launch.cache_dtype not in (None, "auto", "fp8_e4m3"):
+        problem += f" {attention.BACKEND}, which takes its place, needs an FP8 KV cache."
+        yield Trap(name, problem, "Leave out --kv-cache-dtype.", Severity.FATAL)
+    elif deployment.model.outer_type != "glm_moe_dsa":  # SGLang moves that one itself.
+        remedy = f"--plugin sm12x moves it to {attention.BACKEND}."
+        yield Trap(name, problem, remedy, Severity.REMOVED)
 
 
 def _experts(deployment: Deployment, experts: Experts) -> Pick:
@@ -100,7 +153,7 @@ def _experts(deployment: Deployment, experts: Experts) -> Pick:
         return Pick("moe", theirs, runner, refusal)
     specs = filter(None, (spec, with_shared_expert(deployment.model, spec)))
     choice = deployment.select((each, _shared("triton")) for each in specs)
-    reason = selection.EXPERTS.why_off() if choice.takes else choice.why
+    reason = selection.EXPERTS.why_off(deployment.software.rereads) if choice.takes else choice.why
     if spec.format != experts.format and (reason or not refines_blocks(deployment)):
         return Pick("moe", UNKNOWN, UNKNOWN, "a rank's share splits a scale block")
     if reason or theirs != "triton":
@@ -121,7 +174,11 @@ def _mx_experts(deployment: Deployment, experts: Experts, theirs: str) -> Pick:
         theirs = NONE
     baseline = gates.mx_baseline(theirs, capability) if theirs in gates.MOE_RUNNERS else None
     choice = deployment.select([(spec, baseline)])
-    reason = (reason or selection.MX_EXPERTS.why_off()) if choice.takes else choice.why
+    reason = (
+        (reason or selection.MX_EXPERTS.why_off(deployment.software.rereads))
+        if choice.takes
+        else choice.why
+    )
     return Pick("moe", theirs, theirs if reason else OURS, reason or misfit or choice.why)
 
 
@@ -135,7 +192,7 @@ def _dense(deployment: Deployment) -> Pick:
         )
         for spec in deployment.dense_specs()
     )
-    reason = selection.LINEAR.why_off() if choice.takes else choice.why
+    reason = selection.LINEAR.why_off(deployment.software.rereads) if choice.takes else choice.why
     if not reason and theirs == NONE:
         reason = f"SGLang refuses these checkpoints in {format}"
     if not reason and format.scale == "ue8m0" and format.group != 128:

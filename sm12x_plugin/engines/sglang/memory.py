@@ -7,31 +7,28 @@ finds that nothing is left only once they have loaded.
 import logging
 
 from sm12x_plugin.checkpoint.fields import CheckpointError
+from sm12x_plugin.checkpoint.weights import draft_bytes, weights_of
 from sm12x_plugin.core.capability import is_sm12x
 from sm12x_plugin.engines.feature import Feature
 from sm12x_plugin.engines.sglang import compat
 from sm12x_plugin.engines.sglang.compat import log_once
 from sm12x_plugin.engines.sglang.server_args import ENVIRONMENT, ServerArgsView, at_step
-from sm12x_plugin.policy.memory import GIB, Weights, weights_of
+from sm12x_plugin.policy.memory import GIB, SMALLEST_RESERVE, context_bytes
 
 _SMALLEST_CACHE = GIB
-# Outside the fraction, for activations and CUDA graphs.
-_SMALLEST_RESERVE = 4 * GIB
-# What a scheduler has used when it measures the free memory: CUDA's context, and NCCL's buffers.
-_CONTEXT, _CONTEXT_WITH_PEERS = GIB // 2, 3 * GIB // 2
+# How far the weights may be from their estimate.
+_ERROR = 0.02
 
 
-def fraction_for(weights: Weights, total: int, ranks: int, default: float) -> float:
+def fraction_for(weights: int, total: int, ranks: int, default: float) -> float:
     """The default if it will do. Raises ValueError if the weights surely leave no room."""
-    usable = total - (_CONTEXT if ranks == 1 else _CONTEXT_WITH_PEERS)
-    if default * usable >= weights.most + _SMALLEST_CACHE:
+    usable = total - context_bytes(ranks)
+    if default * usable >= weights * (1 + _ERROR) + _SMALLEST_CACHE:
         return default
-    # What the weights leave goes half to the cache, and half to the reserve.
-    reserve = max((usable - weights.most) / 2, _SMALLEST_RESERVE)
-    fraction = max(default, round(1 - reserve / usable, 3))
-    if fraction * usable <= weights.least:
+    fraction = max(default, halfway(weights, usable))
+    if fraction * usable <= weights * (1 - _ERROR):
         raise ValueError(
-            f"sm12x: the weights take about {weights.least / GIB:.1f} GiB a GPU, and at most "
+            f"sm12x: the weights take about {weights / GIB:.1f} GiB a GPU, and at most "
             f"{fraction * usable / GIB:.1f} GiB of its {total / GIB:.1f} GiB can go to them and "
             "the KV cache. Use more GPUs or a smaller checkpoint. To try all the same, set "
             "--mem-fraction-static."
@@ -39,22 +36,24 @@ def fraction_for(weights: Weights, total: int, ranks: int, default: float) -> fl
     return fraction
 
 
-def _weights(view: ServerArgsView) -> Weights | None:
+def halfway(weights: int, usable: int) -> float:
+    """What the weights leave goes half to the cache, and half to the reserve."""
+    return round(1 - max((usable - weights) / 2, SMALLEST_RESERVE) / usable, 3)
+
+
+def _weights(view: ServerArgsView) -> int | None:
     """None where the weights on the card are not the checkpoint's."""
     flags, model = view.resolved, view.model
     offloads = flags.cpu_offload_gb or flags.offload_group_size > 0
     if offloads or flags.load_format == "gguf" or (model.producer == "none" and flags.quantization):
         return None
+    ranks = max(1, flags.tp_size // flags.moe_dp_size), view.attention_ranks
     try:
-        return weights_of(
-            model,
-            max(1, flags.tp_size // flags.moe_dp_size),
-            view.attention_ranks,
-            flags.pp_size,
-            drafts=flags.speculative_algorithm is not None,
-        )
+        weights = weights_of(model, *ranks)
+        drafts = draft_bytes(model, *ranks) if flags.speculative_algorithm else 0
     except CheckpointError:
         return None  # SGLang has its own words for a model that its ranks cannot share.
+    return sum(weights.values()) // flags.pp_size + drafts if weights else None
 
 
 def _leave_room(view: ServerArgsView) -> None:
@@ -70,7 +69,7 @@ def _leave_room(view: ServerArgsView) -> None:
         log_once(
             logging.WARNING,
             f"--mem-fraction-static is {fraction} in place of {default}, which leaves no room for "
-            f"a KV cache beside about {weights.most / GIB:.1f} GiB of weights a GPU. If a long "
+            f"a KV cache beside about {weights / GIB:.1f} GiB of weights a GPU. If a long "
             "prompt then runs out of memory, lower --chunked-prefill-size.",
         )
 

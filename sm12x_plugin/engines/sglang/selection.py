@@ -92,8 +92,9 @@ _HONOURED = frozenset(
 )
 
 
-def serves_wo_a(capability: Capability, options: Options) -> bool:
-    return not (why_off("linear", capability, options) or WO_A.why_off()) and _has_wo_a_helper()
+def serves_wo_a(capability: Capability, options: Options, reread: bool = True) -> bool:
+    is_off = why_off("linear", capability, options) or WO_A.why_off(reread)
+    return not is_off and _has_wo_a_helper()
 
 
 _METHOD = f"{compat.LAYERS}.quantization.fp8:Fp8MoEMethod"

@@ -1,18 +1,20 @@
 """Doctor's answers for vLLM."""
 
 import os
+import re
 from collections.abc import Iterator
 
 from packaging.version import Version
 
 from sm12x_plugin.checkpoint.model import Experts, Model
 from sm12x_plugin.checkpoint.quantization import targets_layer
+from sm12x_plugin.core import formats
 from sm12x_plugin.core.capability import is_sm12x
 from sm12x_plugin.core.formats import MXFP8, WeightFormat
 from sm12x_plugin.core.layers import LinearSpec
 from sm12x_plugin.engines import source, toolkit
 from sm12x_plugin.engines.choices import recorded
-from sm12x_plugin.engines.vllm import compat, features, gates, selection
+from sm12x_plugin.engines.vllm import command, compat, features, gates, selection
 from sm12x_plugin.policy.deployment import (
     NONE,
     OURS,
@@ -21,6 +23,7 @@ from sm12x_plugin.policy.deployment import (
     Deployment,
     Pick,
     Setting,
+    Severity,
     Trap,
 )
 from sm12x_plugin.policy.gates import cutlass_takes
@@ -28,23 +31,50 @@ from sm12x_plugin.policy.select import Baseline
 
 ENGINE, FEATURES = compat.ENGINE, features.ALL
 NAME, PACKAGE = ENGINE.title, ENGINE.package
+COMMAND = command
 ALLOW_LIST = "VLLM_PLUGINS"
+# Those that the forecast goes by.
+VARIABLES = (
+    "VLLM_USE_DEEP_GEMM", "VLLM_USE_DEEP_GEMM_E8M0", "VLLM_MOE_USE_DEEP_GEMM",
+    "VLLM_HAS_FLASHINFER_CUBIN",
+)  # fmt: skip
 
 _DEEP_GEMM, _FLASHINFER, _MARLIN = (
     ENGINE.kernels[part].name or part for part in ("deepgemm", "flashinfer", "marlin")
 )
+_MXFP4_PADDING = 128
 _E8M0 = "VLLM_USE_DEEP_GEMM_E8M0"
 _EXPERT_FEATURES = {"mxfp4": selection.MXFP4, "mxfp8": selection.MXFP8}
 # vLLM keeps these models' blocks off DeepGEMM on Blackwell, where it costs them accuracy.
 _NO_DEEP_GEMM = ("qwen3_5_text", "qwen3_5_moe_text")
 
 
-def command(model: str, ranks: int) -> list[str]:
-    return ["vllm", "serve", model, "--plugin", "sm12x", "--tensor-parallel-size", str(ranks)]
+def allows_plugin(allow_list: str) -> bool:
+    """vLLM neither strips spaces nor takes an empty list for none."""
+    return "sm12x" in allow_list.split(",")
 
 
-def expert_parallel_flags(ranks: int) -> tuple[str, ...]:
-    return ("--enable-expert-parallel",)
+def has_architecture(name: str) -> bool:
+    entry = rf'"{re.escape(name)}": \('
+    return source.has_text(PACKAGE, entry, "model_executor/models/registry.py")
+
+
+def has_config_class(model_type: str) -> bool:
+    entry = rf'\b{re.escape(model_type)}("|=")'
+    return source.has_text(PACKAGE, entry, "transformers_utils/config.py")
+
+
+def as_loaded(deployment: Deployment) -> Model:
+    """The model in the formats and widths that its parameters will have."""
+    model = deployment.model._replace(dense=_dense_as_loaded(deployment.model))
+    if (experts := model.experts) is None:
+        return model
+    if _misses_experts(deployment):
+        return model.with_formats(model.dense, formats.UNQUANTIZED)
+    if experts.format.name == "mxfp4" and _experts(deployment, experts).with_plugin != OURS:
+        step = _MXFP4_PADDING * deployment.ranks // deployment.launch.expert_groups
+        experts = experts._replace(inner=-(-experts.inner // step) * step)
+    return model._replace(experts=experts)
 
 
 def refines_blocks(deployment: Deployment) -> bool:
@@ -61,8 +91,8 @@ def settings(deployment: Deployment) -> list[Setting]:
 
 def traps(deployment: Deployment) -> Iterator[Trap]:
     model, chosen = deployment.model, {pick.layer: pick for pick in picks(deployment)}
-    formats = {"dense": model.dense} | ({"moe": model.experts.format} if model.experts else {})
-    for layer, format in formats.items():
+    stored = {"dense": model.dense} | ({"moe": model.experts.format} if model.experts else {})
+    for layer, format in stored.items():
         pick = chosen[layer]
         flag = "--moe-backend triton" if layer == "moe" else "--linear-backend cutlass"
         if format.has_float_blocks and pick.without_plugin == _DEEP_GEMM and _is_on(_E8M0):
@@ -70,18 +100,18 @@ def traps(deployment: Deployment) -> Iterator[Trap]:
                 "ue8m0-requantization",
                 f"DeepGEMM rounds the {layer} layers' float32 scales to powers of two as they "
                 "load, and requantizes the weights, which loses accuracy.",
-                _remedy(pick, flag),
+                *_remedy(pick, flag),
             )
     if model.dense.name == "block" and deployment.capability == (8, 9):
         yield Trap(
             "marlin-on-sm89",
             "Dense block FP8 falls to weight-only Marlin, which leaves the FP8 units idle.",
-            _remedy(chosen["dense"], "--linear-backend triton"),
+            *_remedy(chosen["dense"], "--linear-backend triton"),
         )
     version = deployment.software.versions.get(PACKAGE)
     on_marlin = any(
         format.name == "nvfp4" and chosen[layer].with_plugin == _MARLIN
-        for layer, format in formats.items()
+        for layer, format in stored.items()
     )
     if version and Version(version).release < (0, 19) and on_marlin and model.dtype == "bfloat16":
         yield Trap(
@@ -89,21 +119,20 @@ def traps(deployment: Deployment) -> Iterator[Trap]:
             f"In vLLM {version}, Marlin's NVFP4 scales underflow in bfloat16 and spoil the output.",
             "Upgrade vLLM: 0.19 rescales them.",
         )
-    if (
-        model.has_indexer
-        and is_sm12x(deployment.capability)
-        and (deployment.software.with_plugin().nvcc or (0, 0)) < toolkit.OLDEST
-    ):
+    lacks_flashinfer = version and "flashinfer-python" not in deployment.software.versions
+    if model.has_indexer and is_sm12x(deployment.capability) and lacks_flashinfer:
         yield Trap(
-            "indexer-needs-nvcc",
-            "This model's sparse attention calls DeepGEMM, which compiles with nvcc 12.9 or later.",
-            deployment.software.toolkit_remedy
-            or "Install that CUDA toolkit, and point CUDA_HOME at it.",
+            "no-attention-backend",
+            "On sm_12x, vLLM's only backend for this model's sparse attention is FlashInfer's.",
+            "Run pip install flashinfer-python",
+            Severity.CHANGE,
         )
 
 
-def _remedy(pick: Pick, flag: str) -> str:
-    return "--plugin sm12x avoids it." if pick.with_plugin == OURS else f"Pass {flag}."
+def _remedy(pick: Pick, flag: str) -> tuple[str, Severity]:
+    if pick.with_plugin == OURS:
+        return "--plugin sm12x avoids it.", Severity.REMOVED
+    return f"Pass {flag}.", Severity.ADVICE
 
 
 def _experts(deployment: Deployment, experts: Experts) -> Pick:
@@ -119,7 +148,9 @@ def _experts(deployment: Deployment, experts: Experts) -> Pick:
     reason = None if choice.takes else choice.why
     if theirs == UNQUANTIZED != experts.format.name:
         reason = "vLLM calls the experts' matrices w1, w2 and w3, which the config's targets miss"
-    reason = reason or _EXPERT_FEATURES.get(spec.format.name, selection.EXPERTS).why_off()
+    reason = reason or _EXPERT_FEATURES.get(spec.format.name, selection.EXPERTS).why_off(
+        deployment.software.rereads
+    )
     if reason or theirs == NONE:
         return Pick("moe", without, theirs, reason or "vLLM refuses these experts")
     return Pick("moe", without, OURS, choice.why)
@@ -149,7 +180,7 @@ def _misses_experts(deployment: Deployment) -> bool:
 
 
 def _dense(deployment: Deployment) -> Pick:
-    format, name = _as_loaded(deployment.model), "FlashInferMxFp4LinearKernel"
+    format, name = _dense_as_loaded(deployment.model), "FlashInferMxFp4LinearKernel"
     without, theirs = (
         _stock(each, "dense", format) for each in (deployment, deployment.with_plugin())
     )
@@ -169,13 +200,13 @@ def _dense(deployment: Deployment) -> Pick:
         return ENGINE.baseline(backend, backend, same_weights=True)
 
     choice = deployment.select((spec, baseline(spec)) for spec in deployment.dense_specs())
-    reason = selection.LINEAR.why_off() if choice.takes else choice.why
+    reason = selection.LINEAR.why_off(deployment.software.rereads) if choice.takes else choice.why
     if not reason and format.block and format.block[0] != format.block[1]:
         reason = "vLLM groups the input by a block's rows, not its columns"
     return Pick("dense", without, theirs if reason else OURS, reason or choice.why)
 
 
-def _as_loaded(model: Model) -> WeightFormat:
+def _dense_as_loaded(model: Model) -> WeightFormat:
     """vLLM spreads the scales of DeepSeek-V4.1's blocks over their rows, which makes MXFP8."""
     is_v41 = model.model_type.startswith("deepseek_v41") and model.producer == "native"
     is_mx = (model.dense.block, model.dense.scale) == ((32, 32), "ue8m0")
@@ -192,7 +223,7 @@ def _stock(deployment: Deployment, layer: str, format: WeightFormat) -> str:
     )
     if keeps_blocks_off or not _is_on("VLLM_USE_DEEP_GEMM"):
         lacks = "deep-gemm" if flashinfer else "nvcc+deep-gemm"
-    elif (software.nvcc or (0, 0)) >= toolkit.OLDEST:
+    elif (software.deep_gemm_nvcc or software.nvcc or (0, 0)) >= toolkit.OLDEST:
         lacks = "nothing" if flashinfer else "ninja"
     else:
         lacks = "recent-nvcc" if flashinfer else "nvcc"

@@ -1,0 +1,57 @@
+"""Matches the names of layers against a config's list, which may have tens of thousands."""
+
+import fnmatch
+import re
+import reprlib
+from collections.abc import Iterable, Iterator
+
+from sm12x_plugin.checkpoint.fields import CheckpointError
+
+_WILDCARD = re.compile(r"[*?[]")
+
+
+def matches_regex(target: str, names: Iterable[str]) -> bool:
+    """For compressed-tensors' "re:" form. Raises CheckpointError."""
+    try:
+        return target.startswith("re:") and any(re.match(target[3:], name) for name in names)
+    except (re.error, OverflowError, RecursionError) as error:
+        raise CheckpointError(
+            f"the target {reprlib.repr(target)} is not a pattern: {error}"
+        ) from error
+
+
+def owners(name: str) -> Iterator[str]:
+    """The layer, and then each module that holds it."""
+    while name:
+        yield name
+        name = name.rpartition(".")[0]
+
+
+class Patterns:
+    """Each is a module's name or the end of one, a glob, or a regular expression."""
+
+    def __init__(self, patterns: Iterable[str]) -> None:
+        self._plain: set[str] = set()
+        self._starts: set[str] = set()
+        self._regexes, globs = [], []
+        for pattern in patterns:
+            if pattern.startswith("re:"):
+                self._regexes.append(pattern)
+            elif not _WILDCARD.search(pattern):
+                self._plain.add(pattern)
+            elif pattern.endswith("*") and not _WILDCARD.search(pattern[:-1]):
+                self._starts.add(pattern[:-1])
+            else:
+                globs.append(fnmatch.translate(pattern))
+        self._regexes += [f"re:{'|'.join(globs)}"] if globs else []
+        self._lengths = set(map(len, self._starts))
+
+    def match(self, names: tuple[str, ...]) -> bool:
+        return any(map(self._lists, names)) or any(matches_regex(r, names) for r in self._regexes)
+
+    def _lists(self, name: str) -> bool:
+        if any(name[:length] in self._starts for length in self._lengths):
+            return True
+        parts = name.split(".")
+        ends = (".".join(parts[start:]) for start in range(len(parts)))
+        return bool(self._plain) and not self._plain.isdisjoint([*owners(name), *parts, *ends])

@@ -1,0 +1,91 @@
+"""The bytes of one rank's weights, by part and format."""
+
+import collections
+import functools
+from collections.abc import Iterable
+
+from sm12x_plugin.checkpoint import matrices
+from sm12x_plugin.checkpoint.matrices import Matrix
+from sm12x_plugin.checkpoint.model import Model
+from sm12x_plugin.checkpoint.patterns import Patterns, owners
+from sm12x_plugin.checkpoint.quantization import modelopt_layers, targets_of
+from sm12x_plugin.core.formats import UNQUANTIZED, WeightFormat
+
+Weights = dict[tuple[str, WeightFormat], int]
+
+# Each producer's keys for the layers that it left alone. The first that is there counts.
+_IGNORE_LISTS = {
+    "modelopt": ("exclude_modules", "ignore"),
+    "compressed-tensors": ("ignore",),
+}
+_USUAL_IGNORE_LISTS = ("ignored_layers", "modules_to_not_convert")
+
+
+def weights_of(model: Model, ranks: int, attention_ranks: int | None = None) -> Weights | None:
+    """None for a format or layout that is not known. Raises CheckpointError."""
+    if (count := matrices.layer_count(model)) is None:
+        return None
+    layers = (matrices.of_layer(model, n, ranks, attention_ranks or ranks) for n in range(count))
+    return _add_up(model, matrices.outside_layers(model, ranks), *layers)
+
+
+def draft_bytes(model: Model, ranks: int, attention_ranks: int | None = None) -> int:
+    """What speculative decoding adds: one layer, run for each draft token, and its input's mix."""
+    count = matrices.layer_count(model)
+    if count is None or not matrices.draft_count(model):
+        return 0
+    layer = matrices.of_layer(model, count, ranks, attention_ranks or ranks)
+    mix = Matrix(matrices.OTHER, 2 * (model.hidden or 0) ** 2)
+    return sum((_add_up(model, layer, [mix]) or {}).values())
+
+
+def with_dense_as_stored(model: Model) -> Model:
+    """Without the dense formats that the config names, and its ignore list leaves to no layer."""
+    if not (weights := weights_of(model, 1)):
+        return model
+    stored = {format for part, format in weights if part != matrices.EXPERTS}
+    first, *others = [f for f in (model.dense, *model.other_dense) if f in stored] or [UNQUANTIZED]
+    return model._replace(dense=first, other_dense=tuple(others))
+
+
+def _add_up(model: Model, *groups: Iterable[Matrix]) -> Weights | None:
+    formats, found = _formats_in(model), collections.Counter[tuple[str, WeightFormat]]()
+    for matrix in (matrix for group in groups for matrix in group if matrix.size):
+        if not (format := formats.of(matrix.part, matrix.names)).bits:
+            return None
+        found[matrix.part, format] += int(matrix.size * format.bytes_per_weight)
+    return dict(found.most_common())
+
+
+class _Formats:
+    """Applies a config's ignore list, and its targets or its list of quantized layers."""
+
+    def __init__(self, model: Model) -> None:
+        self._model, stated = model, model.quantization.section("quantization") + model.quantization
+        lists = map(stated.texts, _IGNORE_LISTS.get(model.producer, _USUAL_IGNORE_LISTS))
+        self._ignored = Patterns(next(filter(None, lists), []))
+        self._listed = modelopt_layers(stated) if model.producer == "modelopt" else {}
+        targets = collections.defaultdict(list)
+        for target, format in targets_of(stated) if model.producer == "compressed-tensors" else ():
+            targets[format].append(target)
+        self._targets = {format: Patterns(names) for format, names in targets.items()}
+        self._of_any_linear = next((f for f, names in targets.items() if "Linear" in names), None)
+        self.of = functools.cache(self._of)
+
+    def _of(self, part: str, names: tuple[str, ...]) -> WeightFormat:
+        if not names or self._ignored.match(names):
+            return UNQUANTIZED
+        listed = (self._listed.get(owner) for name in names for owner in owners(name))
+        if format := next(filter(None, listed), None):
+            return format
+        if part == matrices.EMBEDDINGS:
+            return UNQUANTIZED
+        if part == matrices.EXPERTS and self._model.experts:
+            return self._model.experts.format
+        if not (self._listed or self._targets):
+            return self._model.dense
+        targeted = (format for format, targets in self._targets.items() if targets.match(names))
+        return next(targeted, self._of_any_linear or UNQUANTIZED)
+
+
+_formats_in = functools.lru_cache(maxsize=4)(_Formats)
