@@ -41,7 +41,7 @@ def layer_count(model: Model) -> int | None:
     config, count = model.config, model.config.count("num_hidden_layers")
     if count and count > MOST_LAYERS:
         raise CheckpointError(f"it has {count} layers, and the limit is {MOST_LAYERS}")
-    usual = None, False, 1, [], _mlp_kinds(config)
+    usual: tuple[object, ...] = None, False, 1, [], _mlp_kinds(config)
     departs = any(_OTHER_LAYOUTS.search(name) and config.get(name) not in usual for name in config)
     return count if model.hidden and not departs else None
 

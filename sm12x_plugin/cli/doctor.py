@@ -25,7 +25,7 @@ def configure(parser: argparse.ArgumentParser) -> None:
         type=_cards,
         action="append",
         metavar="CARD",
-        help="ask about other cards than those here: 12.0, 'RTX 5090' or '2x Spark'. May be repeated",
+        help="ask about other cards than these: 12.0, 'RTX 5090' or '2x Spark'; may be repeated",
     )
     add("--strict", action="store_true", help="exit with 1 unless it starts without changes")
     add("--json", action="store_true", help="print the report as JSON")
@@ -59,11 +59,9 @@ def run(arguments: argparse.Namespace) -> int:
 
 
 def _question(arguments: argparse.Namespace, own: own_command.OwnCommand | None) -> report.Question:
-    if own:
-        checkpoint, launch = files.find(own.asked.model, own.asked.revision), own.asked.launch
-    else:
-        checkpoint = None if arguments.model is None else files.find(arguments.model)
-        launch = Launch(arguments.tp) if arguments.tp else None
+    name, revision = (own.asked.model, own.asked.revision) if own else (arguments.model, None)
+    checkpoint = None if name is None else files.find(name, revision)
+    launch = own.asked.launch if own else arguments.tp and Launch(arguments.tp)
     named = arguments.gpu or [machine.find_cards()]
     each = tuple(card for cards in named for card in cards.each)
     cards = named[0] if len(named) == 1 else machine.Cards(each)

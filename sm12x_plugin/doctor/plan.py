@@ -56,7 +56,8 @@ class Plan:
         self._engine, self._is_users, self.deployments = engine, is_users, list(deployments)
         self._asked = self._smallest
         self.traps = [*self._spread(cards), *self._divide(), *self._check_model(), *self._fit()]
-        self.traps += self._add_extras()
+        if all(trap.severity != Severity.FATAL for trap in self.traps):
+            self.traps += [*self._add_extras(), *traps.of_links(self._smallest)]
         self.budget = budget_of(engine, self._smallest)
         if self.budget:
             self._change(fraction=self.budget.fraction)
@@ -90,7 +91,7 @@ class Plan:
             1 if is_spark(self._asked.capability) else count if cards.are_here else launch.cards
         )
         nodes = max(launch.nodes, -(-launch.cards // a_node))
-        problem = f"It is to run on {launch.cards} cards, and there {'are' if count > 1 else 'is'} {count}"
+        problem = f"It is to run on {launch.cards} cards, and has {count}"
         is_short = launch.cards > count and not (cards.are_unlimited or cards.are_here)
         if is_short or launch.cards % nodes:
             yield Trap("too-few-cards", f"{problem}.", "Use fewer ranks.", Severity.FATAL)
@@ -166,10 +167,8 @@ class Plan:
             budget = budget_of(self._engine, tried)
             if budget is None or budget.holds(tried.launch.context or _CONTEXT_WITH_DRAFTS):
                 extras.insert(0, Extra("speculative decoding with the model's own layer", drafting))
-            elif (plain := budget_of(self._engine, self._smallest)) and plain.holds(
-                SHORTEST_CONTEXT
-            ):
-                problem = f"Speculative decoding is left out: its {budget.draft / GIB:.1f} GiB do not fit."
+            else:
+                problem = f"Speculative decoding's {budget.draft / GIB:.1f} GiB do not fit."
                 yield Trap("no-room-for-drafts", problem, "Use more cards.")
         for purpose, words in extras:
             if self._is_users:

@@ -1,6 +1,7 @@
 """The report, for a terminal: the verdict, the command, and then the reasons."""
 
 import collections
+import itertools
 import sys
 from collections.abc import Iterable, Sequence
 
@@ -84,8 +85,12 @@ def _engine(page: _Page, report: Report, engine: Report, version: str | None) ->
     )
 
     def traps(*severities: Severity) -> list[list[str]]:
+        """Problems that share a remedy have it once, after the last of them."""
         chosen = (trap for severity in severities for trap in found if trap["severity"] == severity)
-        return [row for t in chosen for row in ([t["name"], t["problem"]], ["", t["remedy"]])]
+        rows = []
+        for remedy, alike in itertools.groupby(chosen, lambda trap: trap["remedy"]):
+            rows += [*([trap["name"], trap["problem"]] for trap in alike), ["", remedy]]
+        return rows
 
     if engine["verdict"]:
         verdict, colour = _VERDICTS[engine["verdict"]]
@@ -97,13 +102,9 @@ def _engine(page: _Page, report: Report, engine: Report, version: str | None) ->
     page.line()
     _commands(page, engine["commands"])
     if engine["commands"]:
-        gains = [
-            [
-                f"{layer['layer']} layers on {layer['with_plugin']}, in place of {layer['without_plugin']}"
-            ]
-            for layer in engine["layers"]
-            if layer["with_plugin"] != layer["without_plugin"]
-        ]
+        gain = "{layer} layers on {with_plugin}, in place of {without_plugin}"
+        changed = (row for row in engine["layers"] if row["with_plugin"] != row["without_plugin"])
+        gains = [[gain.format_map(row)] for row in changed]
         removed = [trap for trap in found if trap["severity"] == Severity.REMOVED]
         gains += [["{problem} {remedy}".format_map(trap)] for trap in removed]
         nothing = [["nothing: the engine's own kernels run every layer"]]

@@ -32,7 +32,7 @@ def of_machine(cards: Cards, software: Software) -> Iterator[Trap]:
         yield Trap(
             "no-gpu",
             "CUDA shows no NVIDIA GPU.",
-            "Check nvidia-smi, and start a container with --gpus all. --gpu 12.0 asks about a card.",
+            "Check nvidia-smi, or a container's --gpus all. To ask about a card, pass --gpu 12.0.",
             Severity.FATAL,
         )
     triton = software.versions.get("triton")
@@ -127,6 +127,16 @@ def _in_transformers(name: str, files: str = "*auto*.py") -> bool:
     return source.has_text("transformers", f'"{re.escape(name)}"', f"models/auto/{files}")
 
 
+def of_links(deployment: Deployment) -> Iterator[Trap]:
+    if deployment.capability == (12, 0) and deployment.launch.cards > deployment.launch.nodes:
+        yield Trap(
+            "unchecked-pcie",
+            "The cards talk over PCIe. Doctor has not tried the links, and peer-to-peer copies "
+            "hang behind some IOMMU and ACS settings.",
+            "If the start hangs, set NCCL_P2P_DISABLE=1 and pass --disable-custom-all-reduce.",
+        )
+
+
 def of_deployment(engine: ModuleType, deployment: Deployment) -> Iterator[Trap]:
     software, launch = deployment.software, deployment.launch
     nvcc = software.deep_gemm_nvcc or software.with_plugin().nvcc or (0, 0)
@@ -145,13 +155,6 @@ def of_deployment(engine: ModuleType, deployment: Deployment) -> Iterator[Trap]:
             problem = f"{engine.NAME} cannot serve its dense layers here: {pick.why}."
             remedy = "Use the other engine, or a checkpoint in another format."
             yield Trap("no-dense-kernel", problem, remedy, Severity.FATAL)
-    if deployment.capability == (12, 0) and launch.cards > launch.nodes:
-        yield Trap(
-            "unchecked-pcie",
-            "The cards talk over PCIe. Doctor has not tried the links, and peer-to-peer copies "
-            "hang behind some IOMMU and ACS settings.",
-            "If the start hangs, set NCCL_P2P_DISABLE=1 and pass --disable-custom-all-reduce.",
-        )
     for what, pattern in (
         ("kernels", engine.COMMAND.OTHER_KERNELS),
         ("kernels and memory", engine.COMMAND.OTHER_MEMORY),

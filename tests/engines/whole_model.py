@@ -9,27 +9,26 @@ import os
 import resource
 import shlex
 import traceback
-import warnings
 from pathlib import Path
 from typing import NamedTuple
 
 import pytest
 
-from sm12x_plugin.checkpoint import files
 from sm12x_plugin.cli import main
-from sm12x_plugin.policy.memory import GIB, weights_of
+from sm12x_plugin.engines.command import HEAD
+from sm12x_plugin.policy.memory import GIB, SMALLEST_RESERVE, UNIFIED_SHARE
 from tests.support import real_sizes
 
 # What CUDA reports of an RTX PRO 6000 and of a DGX Spark.
 MEMORY = {"12.0": int(95.0 * GIB), "12.1": int(119.7 * GIB)}
-COUNTS = (1, 2, 4, 8)
-# Without --configs: the counts at which a model's shards differ in kind.
+COUNTS = {"12.0": range(1, 9), "12.1": (1, 2, 4)}
+# Without --configs: the counts at which a model's shards differ in kind, or it does not start.
 _OWN = {
     "12.0": {
         "v3": [8],
         "v3.2": [8],
         "v3.2-nvfp4": [8],
-        "v4-flash": [2, 8],
+        "v4-flash": [1, 2, 3, 8],
         "v4.1-flash": [2, 4, 8],
     },
     "12.1": {"v3.2": [8], "v4-flash": [2], "v4.1-flash": [4]},
@@ -58,6 +57,12 @@ class Built(NamedTuple):
     # The engine's resolved settings, of those that a test looks at.
     settings: dict | None = None
     error: str | None = None
+    # Those of the model for speculative decoding.
+    draft_kernels: frozenset[Kernel] = frozenset()
+
+    @property
+    def rejected(self):
+        return [kernel for kernel in self.kernels | self.draft_kernels if kernel.rejection]
 
 
 def cases(config):
@@ -75,8 +80,7 @@ def cases(config):
         pytest.param(Case(card, folder, n), id=f"{folder.name}-tp{n}-{card}")
         for card in MEMORY
         for folder in folders
-        for n in COUNTS
-        if _may_fit(folder, n, card)
+        for n in COUNTS[card]
     ]
 
 
@@ -84,47 +88,48 @@ def _tier(card, name):
     return [] if card == "12.0" and name in ("v3", "v3.2") else [pytest.mark.newest]
 
 
-def estimate(folder, ranks):
-    return weights_of(files.load(str(folder)).model, ranks, ranks)
-
-
-def _may_fit(folder, ranks, card):
-    with contextlib.suppress(files.CheckpointError):  # The engine is to refuse these.
-        if weights := estimate(folder, ranks):
-            return weights.least < MEMORY[card]
-    return True
-
-
 def folder_of(case, root):
     return case.model if isinstance(case.model, Path) else real_sizes.write_model(root, case.model)
 
 
-def ask_doctor(engine, folder, case):
-    """Its rows for the layers, and its command's words."""
+def ask_doctor(engine, *arguments):
     with contextlib.redirect_stdout(io.StringIO()) as out:
-        status = main(
-            ["doctor", str(folder), "--gpu", case.card, "--tp", str(case.ranks), "--json"]
-        )
-    assert status == 0
-    report = json.loads(out.getvalue())["engines"][engine]
-    return report["layers"], shlex.split(report["command"])
+        assert main(["doctor", "--json", *map(str, arguments)]) == 0
+    return json.loads(out.getvalue())["engines"][engine]
 
 
-def is_refused(built, case, build_without_plugin):
-    """Before any weights load: by the plugin, or by an engine that cannot build the config."""
-    if built.error is None:
-        return False
-    assert isinstance(case.model, Path), built.error
-    last_line = built.error.splitlines()[-1]
-    if not last_line.startswith("ValueError: sm12x:"):
-        assert "tests/" not in built.error.rpartition("  File ")[2], built.error
-        assert (build_without_plugin().error or "\n").splitlines()[-1] == last_line, built.error
-    warnings.warn(f"{case.model.name} at TP {case.ranks} is refused: {last_line}", stacklevel=1)
-    return True
+def split(command):
+    """Its words, and the variables in front of them."""
+    words, variables = shlex.split(command.replace(HEAD, "127.0.0.1")), {}
+    while words[0] == "env" or "=" in words[0]:
+        name, equals, value = words.pop(0).partition("=")
+        variables |= {name: value} if equals else {}
+    return words, variables
 
 
-def without_plugin(command):
-    return [word for word in command if word not in ("--plugin", "sm12x")]
+def assert_it_starts(built, report, card, family_of):
+    assert built.error is None, built.error
+    assert built.rejected == []
+    assert_doctor_named(built.kernels, report["layers"], family_of)
+    assert report["memory"]["weight_bytes"] == pytest.approx(built.weight_bytes, rel=0.02)
+    assert _fits(built, card)
+    assert bool(built.draft_kernels) <= bool(report["memory"]["draft_bytes"])
+
+
+def assert_none_starts(builds, card):
+    """Of the layouts that a user could try. One that does not fit fails in every layout."""
+    for built in builds:
+        if built.error:
+            assert "/tests/" not in built.error.rpartition("  File ")[2], built.error
+        elif not _fits(built, card):
+            return
+        else:
+            assert built.rejected, f"it builds, with {built.weight_bytes / GIB:.1f} GiB of weights"
+
+
+def _fits(built, card):
+    share = UNIFIED_SHARE if card == "12.1" else 1
+    return built.weight_bytes + SMALLEST_RESERVE < share * MEMORY[card]
 
 
 def assert_doctor_named(kernels, rows, family_of):
@@ -133,12 +138,6 @@ def assert_doctor_named(kernels, rows, family_of):
     named -= {("dense", "torch"), ("moe", "unquantized")}
     built = {(kernel.layer, family_of(kernel.name)) for kernel in kernels}
     assert built == named, f"the engine built {built}, and doctor named {named}"
-
-
-def assert_estimate_holds(built, folder, ranks):
-    """To within the size of a small cache, as the engines pad and widen some layers."""
-    if weights := estimate(folder, ranks):
-        assert weights.least <= built.weight_bytes <= weights.most + GIB, weights
 
 
 def weight_bytes(model):

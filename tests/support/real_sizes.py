@@ -2,28 +2,21 @@
 
 import json
 
-_FP8 = dict(quant_method="fp8", activation_scheme="dynamic", weight_block_size=[128, 128])
-_UE8M0 = _FP8 | dict(scale_fmt="ue8m0")
+from sm12x_plugin.checkpoint.presets import PRESETS
+
+_UE8M0 = PRESETS["deepseek-v4-flash"].config["quantization_config"]
+# The presets have what doctor reads. An engine needs these too.
 _SHARED = dict(
     dtype="bfloat16",
-    vocab_size=129_280,
     hidden_act="silu",
     tie_word_embeddings=False,
     rms_norm_eps=1e-6,
     rope_theta=10_000,
-    qk_rope_head_dim=64,
-    n_shared_experts=1,
     topk_method="noaux_tc",
     norm_topk_prob=True,
-    num_nextn_predict_layers=1,
 )
-_V3 = _SHARED | dict(
-    model_type="deepseek_v3",
-    architectures=["DeepseekV3ForCausalLM"],
-    quantization_config=_FP8,
-    num_hidden_layers=61,
-    hidden_size=7168,
-    max_position_embeddings=163_840,
+_V3 = dict(
+    **PRESETS["deepseek-v3"].config | _SHARED,
     rope_scaling=dict(
         type="yarn",
         factor=40,
@@ -31,18 +24,8 @@ _V3 = _SHARED | dict(
         mscale=1.0,
         mscale_all_dim=1.0,
     ),
-    num_attention_heads=128,
     num_key_value_heads=128,
-    q_lora_rank=1536,
-    kv_lora_rank=512,
-    qk_nope_head_dim=128,
-    v_head_dim=128,
-    first_k_dense_replace=3,
     moe_layer_freq=1,
-    intermediate_size=18_432,
-    moe_intermediate_size=2048,
-    n_routed_experts=256,
-    num_experts_per_tok=8,
     n_group=8,
     topk_group=4,
     scoring_func="sigmoid",
@@ -56,47 +39,29 @@ _V32 = _V3 | dict(
     index_n_heads=64,
     index_head_dim=128,
 )
-_FLASH = _SHARED | dict(
-    max_position_embeddings=2**20,
+_FLASH = dict(
+    **PRESETS["deepseek-v4-flash"].config | _SHARED,
     rope_scaling=dict(type="yarn", factor=16, original_max_position_embeddings=65_536),
     compress_rope_theta=160_000,
-    num_attention_heads=64,
     num_key_value_heads=1,
-    head_dim=512,
-    o_groups=8,
-    o_lora_rank=1024,
     sliding_window=128,
-    index_topk=512,
-    index_head_dim=128,
-    hc_mult=4,
-    hc_eps=1e-6,
-    hc_sinkhorn_iters=20,
-    num_experts_per_tok=6,
     scoring_func="sqrtsoftplus",
     routed_scaling_factor=1.5,
-    swiglu_limit=10.0,
 )
-_V4 = _FLASH | dict(
-    model_type="deepseek_v4",
-    architectures=["DeepseekV4ForCausalLM"],
-    quantization_config=_UE8M0,
-    expert_dtype="fp4",
-    num_hidden_layers=43,
-    num_hash_layers=3,
-    compress_ratios=[0, 0, *[4, 128] * 20, 4, 0],
-    hidden_size=4096,
-    q_lora_rank=1024,
-    index_n_heads=64,
-    n_routed_experts=256,
-    moe_intermediate_size=2048,
-)
+_V4 = _FLASH | dict(expert_dtype="fp4", num_hash_layers=3)
+
+
+def _without(config, *keys):
+    return {key: value for key, value in config.items() if key not in keys}
+
+
 # Its layers have the real sizes, but there is only one of each kind.
 _V41 = dict(
     model_type="deepseek_v41",
     architectures=["DeepseekV41ForCausalLM"],
     dtype="bfloat16",
     quantization_config=_UE8M0 | dict(weight_block_size=[32, 32], expert_dtype="fp4"),
-    text_config=_FLASH
+    text_config=_without(_FLASH, "architectures", "quantization_config")
     | dict(
         model_type="deepseek_v41_text",
         num_hidden_layers=3,
@@ -116,7 +81,7 @@ CONFIGS = {
     "v3.2": _V32,
     "v4-flash": _V4,
     "v4.1-flash": _V41,
-    "v3.2-nvfp4": {key: value for key, value in _V32.items() if key != "quantization_config"},
+    "v3.2-nvfp4": _without(_V32, "quantization_config"),
 }
 # As ModelOpt states it, in a file of its own.
 _UNQUANTIZED = ("indexer*", "kv_a_proj_with_mqa", "kv_b_proj", "q_a_proj", "q_b_proj")

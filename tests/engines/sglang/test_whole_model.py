@@ -22,18 +22,22 @@ def assert_it_would_start(built, card):
         assert settings[f"dsa_{phase}_backend"] in (None, "flashinfer_sparse_mla")
 
 
-def test_every_layer_gets_a_kernel_that_takes_it(case, on_eight_cards, tmp_path, monkeypatch):
+def test_it_starts_as_doctor_says(case, on_eight_cards, tmp_path, monkeypatch):
     monkeypatch.setattr(forecast, "_deep_gemm_exports", lambda *names: True)
-    folder = whole_model.folder_of(case, tmp_path)
-    rows, command = whole_model.ask_doctor("sglang", folder, case)
-    built = on_eight_cards(case.card, build, command)
-    stock = whole_model.without_plugin(command)
-    if whole_model.is_refused(built, case, lambda: on_eight_cards(case.card, build, stock)):
-        return
-    assert [kernel for kernel in built.kernels if kernel.rejection] == []
-    whole_model.assert_doctor_named(built.kernels, rows, str)
-    whole_model.assert_estimate_holds(built, folder, case.ranks)
-    assert_it_would_start(built, case.card)
+    folder, ranks = whole_model.folder_of(case, tmp_path), str(case.ranks)
+    report = whole_model.ask_doctor("sglang", folder, "--gpu", case.card, "--tp", ranks)
+    if report["command"]:
+        built = on_eight_cards(case.card, build, *whole_model.split(report["command"]))
+        whole_model.assert_it_starts(built, report, case.card, str)
+        assert_it_would_start(built, case.card)
+    else:
+        # With a fraction, the plugin does not refuse by the estimate that doctor has too.
+        plain = ["sglang", "serve", "--model-path", str(folder), "--plugin", "sm12x"]
+        plain += ["--tp-size", ranks, "--mem-fraction-static", "0.9"]
+        layouts = [plain, [*plain, "--ep-size", ranks]][: case.ranks]
+        whole_model.assert_none_starts(
+            (on_eight_cards(case.card, build, words) for words in layouts), case.card
+        )
 
 
 @pytest.mark.newest
@@ -41,7 +45,7 @@ def test_every_layer_gets_a_kernel_that_takes_it(case, on_eight_cards, tmp_path,
 def test_a_documented_command_starts_on_the_plugins_kernels(recipe, on_eight_cards, tmp_path):
     built = on_eight_cards("12.0", build, *recipes.command_of(recipe, "sglang", tmp_path))
     assert built.error is None, built.error
-    assert [kernel for kernel in built.kernels if kernel.rejection] == []
+    assert built.rejected == []
     assert_it_would_start(built, "12.0")
     ours = {kernel.layer for kernel in built.kernels if kernel.name.lower().startswith("sm12x")}
     assert ours == {"moe", "dense"}

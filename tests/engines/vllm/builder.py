@@ -76,9 +76,11 @@ def _build(command):
             parallel_state.init_distributed_environment(ranks, 0, "env://", 0, "fake")
             parallel_state.initialize_model_parallel(ranks)
         with set_default_torch_dtype(config.model_config.dtype):
-            model = initialize_model(config)
-        kernels = frozenset(kernel for module in model.modules() for kernel in _kernels(module))
-    return Built(kernels, weight_bytes(model))
+            model, drafts = initialize_model(config), frozenset()
+            if speculation := config.speculative_config:
+                draft = initialize_model(config, model_config=speculation.draft_model_config)
+                drafts = _all_kernels(draft)
+        return Built(_all_kernels(model), weight_bytes(model), draft_kernels=drafts)
 
 
 def configure(command):
@@ -95,9 +97,14 @@ def configure(command):
     arguments = parser.parse_args(
         command[1:] + ([] if has_tokenizer else ["--skip-tokenizer-init"])
     )
+    ServeSubcommand().validate(arguments)
     arguments.model = arguments.model_tag
     engine_arguments = AsyncEngineArgs.from_cli_args(arguments)
     return engine_arguments.create_engine_config(UsageContext.OPENAI_API_SERVER)
+
+
+def _all_kernels(model):
+    return frozenset(kernel for module in model.modules() for kernel in _kernels(module))
 
 
 def _kernels(module):

@@ -12,15 +12,18 @@ def pytest_generate_tests(metafunc):
         metafunc.parametrize("case", whole_model.cases(metafunc.config))
 
 
-def test_every_layer_gets_a_kernel_that_takes_it(case, on_eight_cards, tmp_path):
+def test_it_starts_as_doctor_says(case, on_eight_cards, tmp_path):
     folder = whole_model.folder_of(case, tmp_path)
-    rows, command = whole_model.ask_doctor("vllm", folder, case)
-    built = on_eight_cards(case.card, build, command)
-    stock = whole_model.without_plugin(command)
-    if whole_model.is_refused(built, case, lambda: on_eight_cards(case.card, build, stock)):
-        return
-    assert [kernel for kernel in built.kernels if kernel.rejection] == []
-    whole_model.assert_doctor_named(built.kernels, rows, family_of)
+    report = whole_model.ask_doctor("vllm", folder, "--gpu", case.card, "--tp", case.ranks)
+    if report["command"]:
+        built = on_eight_cards(case.card, build, *whole_model.split(report["command"]))
+        whole_model.assert_it_starts(built, report, case.card, family_of)
+    else:
+        plain = ["vllm", "serve", str(folder), "--plugin", "sm12x", "-tp", str(case.ranks)]
+        layouts = [plain, [*plain, "--enable-expert-parallel"]][: case.ranks]
+        whole_model.assert_none_starts(
+            (on_eight_cards(case.card, build, words) for words in layouts), case.card
+        )
 
 
 @pytest.mark.newest
@@ -28,6 +31,6 @@ def test_every_layer_gets_a_kernel_that_takes_it(case, on_eight_cards, tmp_path)
 def test_a_documented_command_starts_on_the_plugins_kernels(recipe, on_eight_cards, tmp_path):
     built = on_eight_cards("12.0", build, *recipes.command_of(recipe, "vllm", tmp_path))
     assert built.error is None, built.error
-    assert [kernel for kernel in built.kernels if kernel.rejection] == []
+    assert built.rejected == []
     ours = {kernel.layer for kernel in built.kernels if kernel.name.lower().startswith("sm12x")}
     assert ours == {"moe", "dense"}
