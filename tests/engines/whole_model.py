@@ -18,6 +18,7 @@ from sm12x_plugin.cli import main
 from sm12x_plugin.engines.command import HEAD
 from sm12x_plugin.policy.memory import GIB, SMALLEST_RESERVE, UNIFIED_SHARE
 from tests.support import real_sizes
+from tests.support.checkpoints import write_tokenizer
 
 # What CUDA reports of an RTX PRO 6000 and of a DGX Spark.
 MEMORY = {"12.0": int(95.0 * GIB), "12.1": int(119.7 * GIB)}
@@ -89,7 +90,15 @@ def _tier(card, name):
 
 
 def folder_of(case, root):
-    return case.model if isinstance(case.model, Path) else real_sizes.write_model(root, case.model)
+    """With a tokenizer, which the reasoning parsers look their tags up in."""
+    if isinstance(case.model, Path):
+        folder = root / case.model.name
+        folder.mkdir()
+        for file in case.model.glob("*config.json"):
+            (folder / file.name).symlink_to(file)
+    else:
+        folder = real_sizes.write_model(root, case.model)
+    return write_tokenizer(folder, "<think>", "</think>", "<mm:think>", "</mm:think>")
 
 
 def ask_doctor(engine, *arguments):

@@ -64,8 +64,10 @@ def allows_plugin(allow_list: str) -> bool:
 
 
 def has_architecture(name: str) -> bool:
+    """A config class may swap it for another, as DeepSeek-V4.1's does."""
     entry = rf"\nEntryClass = (\[[^\]]*)?\b{re.escape(name)}\b"
-    return source.has_text(PACKAGE, entry, "srt/models/*.py")
+    is_swapped = source.has_text(PACKAGE, f'"{re.escape(name)}"', "srt/configs/*.py")
+    return is_swapped or source.has_text(PACKAGE, entry, "srt/models/*.py")
 
 
 def has_config_class(model_type: str) -> bool:

@@ -1,5 +1,6 @@
 """Takes an `sglang serve` command to rank 0's model on `meta`, on this process's fake cards."""
 
+import contextlib
 import functools
 import inspect
 
@@ -52,15 +53,40 @@ def _build(command):
     resolved = arguments.resolved_dict()
     _publish(arguments)
     config = ModelConfig.from_server_args(arguments)
+    draft = None
+    if resolved["speculative_algorithm"]:
+        draft = ModelConfig.from_server_args(arguments, is_draft_model=True)
+        get_model_architecture(draft)
     get_model_architecture(config)  # Some models make real tensors as they are imported.
     with rank_0_on_meta(resolved["tp_size"]), skipping_the_self_check():
         with torch.device("cpu"):
             _join_groups(arguments, resolved, config)
         with set_default_torch_dtype(config.dtype):
             model = _initialize(config, LoadConfig())
-        kernels = frozenset(filter(None, map(_kernel, model.modules())))
+            kernels, drafts = _all_kernels(model), frozenset()
+            if draft:
+                with _as_the_draft():
+                    drafts = _all_kernels(_initialize(draft, LoadConfig()))
     settings = {name: resolved[name] for name in _SETTINGS}
-    return Built(kernels, weight_bytes(model), settings)
+    return Built(kernels, weight_bytes(model), settings, draft_kernels=drafts)
+
+
+@contextlib.contextmanager
+def _as_the_draft():
+    from sglang.srt.layers.moe import utils
+
+    if hasattr(utils, "draft_model_build_scope"):
+        with utils.speculative_moe_backend_context(), utils.draft_model_build_scope():
+            yield
+    else:
+        from sglang.srt.configs.model_execution import draft_model_scope
+
+        with draft_model_scope():
+            yield
+
+
+def _all_kernels(model):
+    return frozenset(filter(None, map(_kernel, model.modules())))
 
 
 def _publish(arguments):
@@ -78,8 +104,10 @@ def _publish(arguments):
 
 def _join_groups(arguments, resolved, config):
     from sglang.srt.distributed import parallel_state
+    from sglang.srt.distributed.device_communicators import triton_symm_mem_ag
     from sglang.srt.layers.dp_attention import initialize_dp_attention
 
+    triton_symm_mem_ag.is_one_nvlink_clique = lambda *_: False  # It asks the driver.
     construct = parallel_state.GroupCoordinator.__init__
 
     def without_communicators(self, *args, **kwargs):
