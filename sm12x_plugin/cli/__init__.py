@@ -1,12 +1,15 @@
 """The `sm12x` command."""
 
 import argparse
+import re
 import sys
 from collections.abc import Sequence
 
 from sm12x_plugin import __version__
 from sm12x_plugin.bench import check
 from sm12x_plugin.cli import bench, doctor
+
+_COMMAND = re.compile(r" (serve|-m) ")
 
 
 def main(argv: Sequence[str] | None = None) -> int:
@@ -25,7 +28,7 @@ def main(argv: Sequence[str] | None = None) -> int:
     words = list(sys.argv[1:] if argv is None else argv)
     end = words.index("--") if words[:1] == ["doctor"] and "--" in words else len(words)
     # A lone word after it is a model, unless it is a whole command in quotes.
-    is_command = len(words) > end + 2 or any(" serve " in word for word in words[end + 1 :])
+    is_command = len(words) > end + 2 or any(map(_COMMAND.search, words[end + 1 :]))
     serve = words[end + 1 :] if is_command else []
     arguments = parser.parse_args(words[:end] if serve else words)
     arguments.serve = serve

@@ -44,8 +44,8 @@ def named_cards(text: str) -> Cards:
     card = next((card for name, card in _CARDS.items() if re.fullmatch(name, kind)), None)
     if number := re.fullmatch(r"([5-9]|1[0-9])\.?([0-9])[af]?", kind):
         capability = int(number[1]), int(number[2])
-        like = (card.memory_bytes for card in _CARDS.values() if card.capability == capability)
-        card = Card(capability, memory_bytes=next(like, 0))
+        like = (card for card in _CARDS.values() if card.capability == capability)
+        card = next(like, Card(capability))
     if card is None or kind == "6000":  # Cards of three generations have that number.
         names = ", ".join(card.name for card in _CARDS.values())
         raise ValueError(f"{text!r} is not a capability, such as 12.0 or sm_120, or one of {names}")

@@ -5,12 +5,13 @@ import shlex
 from collections.abc import Iterator, Sequence
 from types import ModuleType
 
+from sm12x_plugin.core import settings
 from sm12x_plugin.core.capability import is_spark
 from sm12x_plugin.doctor import shards, traps
 from sm12x_plugin.doctor.budget import SHORTEST_CONTEXT, Budget, budget_of
 from sm12x_plugin.doctor.machine import Cards
 from sm12x_plugin.engines.command import Extra
-from sm12x_plugin.policy.deployment import Deployment, Severity, Trap
+from sm12x_plugin.policy.deployment import NONE, OURS, Deployment, Severity, Trap
 from sm12x_plugin.policy.memory import GIB, UNIFIED_SHARE
 
 # The sizes that are tried, where the user gives none.
@@ -63,6 +64,10 @@ class Plan:
             self._change(fraction=self.budget.fraction)
         for deployment in self.deployments:
             self.traps += [*traps.of_deployment(engine, deployment), *engine.traps(deployment)]
+        if not (self._asked.launch.has_plugin or settings.is_on(settings.PLUGIN)):
+            problem = "The command does not turn the plugin on. This report is of one that does."
+            severity = Severity.CHANGE if self._needs_plugin() else Severity.ADVICE
+            self.traps.append(Trap("plugin-not-enabled", problem, "Add --plugin sm12x", severity))
 
     def commands(self) -> list[list[str]]:
         """One for each node."""
@@ -84,6 +89,18 @@ class Plan:
             if divides and (budget is None or budget.holds(SHORTEST_CONTEXT)):
                 return f"It starts on {size} of these cards, with --tp {size}."
         return f"Nor does it start on up to {_SIZES[-1]} of these cards. Use a smaller checkpoint."
+
+    def _needs_plugin(self) -> bool:
+        """To start at all: for a kernel, a gate, a compiler, or a default that leaves room."""
+        launch, command = self._asked.launch, self._engine.COMMAND
+        limit = launch.context if command.NEEDS_WHOLE_CONTEXT else launch.fraction
+        if self.budget and not (limit or self.budget.is_whole_context):
+            return True
+        removed = {trap.name for trap in self.traps if trap.severity == Severity.REMOVED}
+        return bool(removed & {"indexer-needs-nvcc", "no-attention-backend"}) or any(
+            pick.without_plugin == NONE or pick.with_plugin not in (pick.without_plugin, OURS)
+            for pick in self._engine.picks(self._asked)
+        )
 
     def _spread(self, cards: Cards) -> Iterator[Trap]:
         launch, count = self._asked.launch, len(cards.each)

@@ -87,7 +87,9 @@ def asked(found: Mapping[str, Any]) -> Asked:
         raise ValueError(f"--plugin is {found['plugin']!r}; expected sm12x")
     if launch.ranks % launch.expert_groups or launch.cards % launch.nodes:
         raise ValueError("its expert-parallel size or its nodes do not divide its ranks")
-    return Asked(found["model"], found.get("revision"), launch)
+    return Asked(
+        found["model"], found.get("revision"), launch._replace(has_plugin="plugin" in found)
+    )
 
 
 def spell(launch: Launch, valued: Mapping[str, str], *fields: str) -> Iterator[str]:

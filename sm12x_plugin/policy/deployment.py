@@ -87,6 +87,7 @@ class Launch(NamedTuple):
     fraction: float | None = None
     cache_dtype: str | None = None
     trusts_code: bool = False
+    has_plugin: bool = True
     # The words that doctor passes on as they are.
     rest: tuple[str, ...] = ()
     variables: tuple[tuple[str, str], ...] = ()
