@@ -17,10 +17,16 @@ import json, os, sys
 settings = {{name: value for name, value in os.environ.items() if name == "SM12X_PREFER"}}
 print(json.dumps([[os.path.basename(sys.argv[0]), *sys.argv[1:]], settings]))
 """
-_STAND_INS = {"deepseek-ai/DeepSeek-V3": "v3", "deepseek-ai/DeepSeek-V4-Flash": "v4-flash"}
+_STAND_INS = {"deepseek-ai/DeepSeek-V4-Flash": "v4-flash"}
+_V4 = "examples/serve_v4_flash.sh"
+# With the layers that each gives to the plugin.
 RECIPES = {
-    "vllm": ["README.md", "examples/serve_deepseek.sh", "examples/serve_v4_flash.sh vllm"],
-    "sglang": ["README.md", "examples/serve_sglang.sh", "examples/serve_v4_flash.sh sglang"],
+    "vllm": {
+        "README.md": {"dense"},
+        f"{_V4} vllm": {"moe", "dense"},
+        f"{_V4} vllm -tp 4 --moe-backend b12x": {"dense"},
+    },
+    "sglang": {f"{_V4} sglang": {"moe", "dense"}},
 }
 
 
@@ -36,7 +42,7 @@ def command_of(recipe, engine, root):
     ]
     for words, _ in commands:
         if words[:2] == ["sm12x", "doctor"]:
-            assert main([*words[1:], "--gpu", "12.0"]) == 0
+            assert main(["doctor", "--gpu", "12.0", *words[2:]]) == 0
     (command,) = [command for command in commands if command[0][0] == engine]
     return command
 

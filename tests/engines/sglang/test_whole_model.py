@@ -48,4 +48,4 @@ def test_a_documented_command_starts_on_the_plugins_kernels(recipe, on_eight_car
     assert built.rejected == []
     assert_it_would_start(built, "12.0")
     ours = {kernel.layer for kernel in built.kernels if kernel.name.lower().startswith("sm12x")}
-    assert ours == {"moe", "dense"}
+    assert ours == recipes.RECIPES["sglang"][recipe]

@@ -33,4 +33,4 @@ def test_a_documented_command_starts_on_the_plugins_kernels(recipe, on_eight_car
     assert built.error is None, built.error
     assert built.rejected == []
     ours = {kernel.layer for kernel in built.kernels if kernel.name.lower().startswith("sm12x")}
-    assert ours == {"moe", "dense"}
+    assert ours == recipes.RECIPES["vllm"][recipe]
