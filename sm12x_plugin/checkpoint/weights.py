@@ -40,11 +40,14 @@ def draft_bytes(model: Model, ranks: int, attention_ranks: int | None = None) ->
 
 
 def with_dense_as_stored(model: Model) -> Model:
-    """Without the dense formats that the config names, and its ignore list leaves to no layer."""
+    """The dense formats that the ignore list leaves to some layer, the largest in bytes first."""
     if not (weights := weights_of(model, 1)):
         return model
-    stored = {format for part, format in weights if part != matrices.EXPERTS}
-    first, *others = [f for f in (model.dense, *model.other_dense) if f in stored] or [UNQUANTIZED]
+    stored = collections.Counter[WeightFormat]()
+    for (part, format), size in weights.items():
+        if part != matrices.EXPERTS and format in (model.dense, *model.other_dense):
+            stored[format] += size
+    first, *others = [format for format, _ in stored.most_common()] or [UNQUANTIZED]
     return model._replace(dense=first, other_dense=tuple(others))
 
 

@@ -16,6 +16,7 @@ from sm12x_plugin.policy.deployment import NONE, Deployment, Severity, Software,
 REMOTE_CODE = "needs-remote-code"
 # By the major version of the CUDA runtime: the first driver that runs it on sm_12x.
 _DRIVERS = {12: 570, 13: 580}
+_ONLY_SILU = re.compile(r"deepseek_v|glm_moe_dsa")
 
 
 def of_machine(cards: Cards, software: Software) -> Iterator[Trap]:
@@ -93,6 +94,11 @@ def of_checkpoint(checkpoint: Checkpoint) -> Iterator[Trap]:
             "cannot hold values over 448, so the answers may be wrong.",
             "Use a checkpoint in E4M3.",
         )
+    activation = model.config.text("hidden_act") or "silu"
+    if _ONLY_SILU.match(model.model_type) and activation != "silu":
+        problem = f"Its hidden_act is {activation!r}, and the engines build it only with 'silu'."
+        remedy = f"Use the {CONFIG} that was published with the weights."
+        yield Trap("unknown-model", problem, remedy, Severity.FATAL)
     scales = quantization.get("scale_fmt")
     if str(scales).lower() == "ue8m0" != scales and model.dense.has_float_blocks:
         problem = f"The engines take scale_fmt {scales!r} for float32, as they mind its case."

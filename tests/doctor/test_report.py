@@ -137,9 +137,9 @@ def test_the_command_has_the_flag_that_the_model_needs(doctor, tmp_path, ranks, 
 
 
 def test_patterns_pick_the_layers_of_each_format(doctor, tmp_path):
-    def config(pattern):
-        groups = {}
-        for name, target in (("compressed-block", "re:.*attn.*"), ("compressed-nvfp4", pattern)):
+    def config(pattern, order=1):
+        groups, targets = {}, [("compressed-block", "re:.*attn.*"), ("compressed-nvfp4", pattern)]
+        for name, target in targets[::order]:
             whole = CHANGES[name]["quantization_config"]
             groups[name] = whole["config_groups"]["group_0"] | {"targets": [target]}
         return write_format(
@@ -150,6 +150,7 @@ def test_patterns_pick_the_layers_of_each_format(doctor, tmp_path):
     assert report["model"]["moe"]["format"] == "NVFP4"
     rows = {row["layer"]: row["with_plugin"] for row in report["engines"]["vllm"]["layers"]}
     assert rows == {"moe": "FlashInfer", "dense": "sm12x", "dense, NVFP4": "FlashInfer"}
+    assert doctor(config("re:.*mlp.*_proj$", order=-1), "--gpu", "12.0") == report
     for broken in ("re:(", "re:a{99999999999999999999}"):
         assert main(["doctor", str(config(broken)), "--gpu", "12.0"]) == 1
 

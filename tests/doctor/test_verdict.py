@@ -131,6 +131,11 @@ def test_fields_that_the_engines_pass_over(doctor, tmp_path, change, trap):
     assert trap in traps(doctor(model, "--gpu", "12.0"))
 
 
+def test_an_activation_that_the_engines_refuse(doctor, tmp_path):
+    report = doctor(write_format(tmp_path, "v4-flash", hidden_act="SiLU"), "--gpu", "12.0")
+    assert "'SiLU'" in traps(report, "sglang", "fatal")["unknown-model"]
+
+
 def test_a_config_of_another_name(doctor, tmp_path):
     other = (write_format(tmp_path, "block") / "config.json").rename(tmp_path / "other.json")
     assert list(traps(doctor(other, "--gpu", "12.0"), "vllm", "change")) == ["other-config"]

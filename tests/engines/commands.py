@@ -1,6 +1,5 @@
 """Doctor's flags, for the tests that put them through each engine's real parser."""
 
-
 from sm12x_plugin.checkpoint import family
 from sm12x_plugin.checkpoint.files import find
 from tests.engines import whole_model
