@@ -90,11 +90,19 @@ def outside_layers(model: Model, ranks: int) -> Iterator[Matrix]:
     yield Matrix(EMBEDDINGS, table)
     if not config.get("tie_word_embeddings"):
         yield Matrix(EMBEDDINGS, table, ("lm_head",))
-    vision = config.section("vision_config")
-    depth, hidden = vision.count("depth", "num_hidden_layers"), vision.count("hidden_size")
-    if depth and hidden:
-        inner = vision.count("intermediate_size") or 4 * hidden
-        yield Matrix(OTHER, depth * (4 * hidden + 2 * inner) * hidden / ranks)
+    yield from _vision(model, ranks)
+
+
+def _vision(model: Model, ranks: int) -> Iterator[Matrix]:
+    """MiniMax-M3's config may leave the sizes to Transformers' defaults."""
+    vision, is_m3 = model.config.section("vision_config"), model.outer_type == "minimax_m3_vl"
+    depth = vision.count("depth", "num_hidden_layers") or 32 * is_m3
+    hidden = vision.count("hidden_size") or 1280 * is_m3
+    inner = vision.count("intermediate_size") or 4 * hidden
+    yield Matrix(OTHER, depth * (4 * hidden + 2 * inner) * hidden / ranks)
+    if is_m3:  # Two MLPs, of which the second takes four patches at once.
+        text = model.hidden or 0
+        yield Matrix(OTHER, (hidden + 6 * text) * text / ranks)
 
 
 def _attention(model: Model, index: int, ranks: int) -> Iterator[Matrix]:

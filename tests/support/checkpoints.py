@@ -113,9 +113,9 @@ def write_tokenizer(folder, *more):
 
     names = [*(f"w{n}" for n in range(VOCABULARY)), *more]
     words = models.WordLevel({word: n for n, word in enumerate(names)}, unk_token="w0")
-    PreTrainedTokenizerFast(tokenizer_object=Tokenizer(words), eos_token="w1").save_pretrained(
-        folder
-    )
+    tokenizer = PreTrainedTokenizerFast(tokenizer_object=Tokenizer(words), eos_token="w1")
+    tokenizer.add_tokens(list(more))
+    tokenizer.save_pretrained(folder)
     return folder
 
 

@@ -104,10 +104,10 @@ def _publish(arguments):
 
 def _join_groups(arguments, resolved, config):
     from sglang.srt.distributed import parallel_state
-    from sglang.srt.distributed.device_communicators import triton_symm_mem_ag
+    from sglang.srt.distributed.device_communicators import custom_all_reduce_utils
     from sglang.srt.layers.dp_attention import initialize_dp_attention
 
-    triton_symm_mem_ag.is_one_nvlink_clique = lambda *_: False  # It asks the driver.
+    custom_all_reduce_utils.is_one_nvlink_clique = lambda *_: False  # It asks the driver.
     construct = parallel_state.GroupCoordinator.__init__
 
     def without_communicators(self, *args, **kwargs):
