@@ -18,6 +18,8 @@ from sm12x_plugin.policy.memory import GIB, UNIFIED_SHARE
 _SIZES = range(1, 17)
 # Speculative decoding is not worth a context shorter than this.
 _CONTEXT_WITH_DRAFTS = 32_768
+# How far off the rule of thumb for activations and CUDA may well be.
+_MARGIN = 2 * GIB
 
 
 def smallest_size(engines: Sequence[ModuleType], deployment: Deployment, cards: Cards) -> int:
@@ -164,6 +166,12 @@ class Plan:
             yield from self._fit_context(budget)
 
     def _fit_context(self, budget: Budget) -> Iterator[Trap]:
+        if budget.cache is not None and budget.cache < _MARGIN:
+            yield Trap(
+                "tight-fit",
+                f"Only {budget.cache / GIB:.1f} GiB or so are left for the KV cache.",
+                "If it runs out of memory, lower the largest batch, or add cards.",
+            )
         if (wanted := self._asked.launch.context) and not budget.holds(wanted):
             shorter = (budget.context or 0) // 1024 * 1024
             problem = f"The KV cache has room for about {shorter:,} tokens, not {wanted:,}."

@@ -34,7 +34,7 @@ def test_what_cannot_start_gets_the_reason_and_no_command(doctor, engine, flags,
     found = report["engines"][engine]
     assert (found["verdict"], found["command"], found["commands"]) == ("cannot start", None, [])
     assert re.search(words, traps(report, engine, "fatal")[trap])
-    assert "unchecked-pcie" not in traps(report, engine)
+    assert "not known" not in str(found["layers"]) and "unchecked-pcie" not in traps(report, engine)
 
 
 @pytest.mark.parametrize(
@@ -64,6 +64,12 @@ def test_speculation_is_left_out_where_its_layer_does_not_fit(doctor, tmp_path):
     report = doctor(model, "--gpu", "12.0", "--tp", 8)
     assert "--speculative" not in report["engines"]["vllm"]["command"]
     assert "no-room-for-drafts" in traps(report, "vllm", "advice")
+
+
+@pytest.mark.parametrize(("layers", "is_tight"), [(61, False), (68, True)])
+def test_a_fit_within_the_error_of_the_estimate(doctor, tmp_path, layers, is_tight):
+    model = real_sizes.write_model(tmp_path, "v3", num_hidden_layers=layers)
+    assert ("tight-fit" in traps(doctor(model, "--gpu", "12.0", "--tp", 8))) is is_tight
 
 
 def test_each_spark_gets_its_command_and_a_safe_fraction(doctor):

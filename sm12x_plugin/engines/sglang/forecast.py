@@ -8,6 +8,7 @@ from sm12x_plugin.checkpoint import files
 from sm12x_plugin.checkpoint.layers import with_shared_expert
 from sm12x_plugin.checkpoint.model import Experts, Model
 from sm12x_plugin.core.capability import is_sm12x
+from sm12x_plugin.core.formats import BLOCK_SIZES
 from sm12x_plugin.engines import source
 from sm12x_plugin.engines.choices import recorded
 from sm12x_plugin.engines.sglang import attention, command, compat, features, gates, selection
@@ -156,8 +157,9 @@ def _experts(deployment: Deployment, experts: Experts) -> Pick:
     specs = filter(None, (spec, with_shared_expert(deployment.model, spec)))
     choice = deployment.select((each, _shared("triton")) for each in specs)
     reason = selection.EXPERTS.why_off(deployment.software.rereads) if choice.takes else choice.why
-    if spec.format != experts.format and (reason or not refines_blocks(deployment)):
-        return Pick("moe", UNKNOWN, UNKNOWN, "a rank's share splits a scale block")
+    is_refined = refines_blocks(deployment) and spec.format.group in BLOCK_SIZES
+    if spec.format != experts.format and not is_refined:
+        return Pick("moe", NONE, NONE, "a rank's share splits a scale block")
     if reason or theirs != "triton":
         return Pick("moe", theirs, theirs, reason or "the plugin serves only the Triton runner")
     return Pick("moe", theirs, OURS, choice.why)
