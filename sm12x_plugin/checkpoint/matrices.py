@@ -15,6 +15,7 @@ MOST_LAYERS = 1024
 # Keys by which a config departs from the layouts that are counted here.
 _OTHER_LAYOUTS = re.compile(
     r"moe_layer|mlp_only|sparse_step|hybrid|block_type|interleave_moe|latent|linear_attn_config"
+    r"|block_configs"
 )
 # By role. The parts of a merged layer have one format, so the first stands for all.
 _PROJECTIONS = {
@@ -43,7 +44,7 @@ def layer_count(model: Model) -> int | None:
         raise CheckpointError(f"it has {count} layers, and the limit is {MOST_LAYERS}")
     usual: tuple[object, ...] = None, False, 1, [], _mlp_kinds(config)
     departs = any(_OTHER_LAYOUTS.search(name) and config.get(name) not in usual for name in config)
-    return count if model.hidden and not departs else None
+    return count if model.hidden and not (departs or config.get("enable_moe_block")) else None
 
 
 def draft_count(model: Model) -> int:

@@ -5,6 +5,7 @@ import functools
 from collections.abc import Iterable
 
 from sm12x_plugin.checkpoint import matrices
+from sm12x_plugin.checkpoint.fields import Fields
 from sm12x_plugin.checkpoint.matrices import Matrix
 from sm12x_plugin.checkpoint.model import Model
 from sm12x_plugin.checkpoint.patterns import Patterns, owners
@@ -54,10 +55,24 @@ def with_dense_as_stored(model: Model) -> Model:
 def _add_up(model: Model, *groups: Iterable[Matrix]) -> Weights | None:
     formats, found = _formats_in(model), collections.Counter[tuple[str, WeightFormat]]()
     for matrix in (matrix for group in groups for matrix in group if matrix.size):
-        if not (format := formats.of(matrix.part, matrix.names)).bits:
+        format = formats.of(matrix.part, matrix.names)
+        if not (each := format.bytes_per_weight or formats.bytes_per_integer):
             return None
-        found[matrix.part, format] += int(matrix.size * format.bytes_per_weight)
+        found[matrix.part, format] += int(matrix.size * each)
     return dict(found.most_common())
+
+
+def _bytes_per_integer(quantization: Fields) -> float | None:
+    """For AWQ, GPTQ and their like, with a 16-bit scale a group. None unless all have one size."""
+    groups = [g.section("weights") for _, g in quantization.section("config_groups").sections()]
+    sizes = [
+        (each.get("bits") or each.get("num_bits"), each.get("group_size"))
+        for each in groups or [quantization]
+    ]
+    bits, group = sizes[0]
+    if sizes.count(sizes[0]) < len(sizes) or not (isinstance(bits, int) and 0 < bits <= 8):
+        return None
+    return bits / 8 + (2 / group if isinstance(group, int) and group > 0 else 0)
 
 
 class _Formats:
@@ -73,6 +88,7 @@ class _Formats:
             targets[format].append(target)
         self._targets = {format: Patterns(names) for format, names in targets.items()}
         self._of_any_linear = next((f for f, names in targets.items() if "Linear" in names), None)
+        self.bytes_per_integer = _bytes_per_integer(stated)
         self.of = functools.cache(self._of)
 
     def _of(self, part: str, names: tuple[str, ...]) -> WeightFormat:

@@ -14,6 +14,7 @@ from sm12x_plugin.engines.command import Extra
 from sm12x_plugin.policy.deployment import NONE, OURS, Deployment, Severity, Trap
 from sm12x_plugin.policy.memory import GIB, UNIFIED_SHARE
 
+UNCHECKED_MEMORY = "unchecked-memory"
 # The sizes that are tried, where the user gives none.
 _SIZES = range(1, 17)
 # Speculative decoding is not worth a context shorter than this.
@@ -58,7 +59,9 @@ class Plan:
     ) -> None:
         self._engine, self._is_users, self.deployments = engine, is_users, list(deployments)
         self._asked = self._smallest
-        self.traps = [*self._spread(cards), *self._divide(), *self._check_model(), *self._fit()]
+        self.traps = [*self._spread(cards), *self._divide(), *self._check_model()]
+        if all(trap.name != "uneven-heads" for trap in self.traps):
+            self.traps += self._fit()
         if all(trap.severity != Severity.FATAL for trap in self.traps):
             self.traps += [*self._add_extras(), *traps.of_links(self._smallest)]
         self.budget = budget_of(engine, self._smallest)
@@ -90,7 +93,7 @@ class Plan:
             divides, budget = _attempt(self._engine, plain.launched(ranks=size))
             if divides and (budget is None or budget.holds(SHORTEST_CONTEXT)):
                 return f"It starts on {size} of these cards, with --tp {size}."
-        return f"Nor does it start on up to {_SIZES[-1]} of these cards. Use a smaller checkpoint."
+        return f"Nor does it start on up to {_SIZES[-1]} of these cards, without pipeline stages."
 
     def _needs_plugin(self) -> bool:
         """To start at all: for a kernel, a gate, a compiler, or a default that leaves room."""
@@ -144,7 +147,10 @@ class Plan:
                 Severity.CHANGE if is_risky else Severity.ADVICE,
             )
             self._change(fraction=None if is_risky else launch.fraction)
-        if (budget := budget_of(self._engine, self._smallest)) is None:
+        if (budget := budget_of(self._engine, self._smallest)) is None or not card.memory_bytes:
+            problem = "Doctor has no estimate of memory for this card, layout, format or command."
+            remedy = "Compare the size of the weights' files with the cards' memory."
+            yield Trap(UNCHECKED_MEMORY, problem, remedy)
             return
         wanted = self._smallest.launch.context or SHORTEST_CONTEXT
         own = budget_of(self._engine, self._smallest.launched(fraction=None)) or budget
@@ -154,8 +160,8 @@ class Plan:
                 f"Its weights take {held} a card, which leaves no room for a KV cache and "
                 f"activations in {card.memory_bytes / GIB:.1f} GiB."
             )
-            remedy = "Leave out speculative decoding, or add cards." if budget.draft else None
-            yield Trap("does-not-fit", problem, remedy or self._other_size, Severity.FATAL)
+            remedy = "Leave out speculative decoding." if budget.draft else self._other_size
+            yield Trap("does-not-fit", problem, remedy, Severity.FATAL)
         elif not budget.holds(min(wanted, SHORTEST_CONTEXT)):
             self._change(fraction=None)
             problem = f"A memory fraction of {budget.fraction} is too low for {held} of weights."

@@ -10,6 +10,7 @@ from rich.padding import Padding
 from rich.table import Table
 from rich.text import Text
 
+from sm12x_plugin.doctor.plan import UNCHECKED_MEMORY
 from sm12x_plugin.doctor.report import CANNOT_START, STARTS, STARTS_WITH_CHANGES, Report
 from sm12x_plugin.engines.command import HEAD
 from sm12x_plugin.policy.deployment import Severity
@@ -95,6 +96,8 @@ def _engine(page: _Page, report: Report, engine: Report, version: str | None) ->
     if engine["verdict"]:
         verdict, colour = _VERDICTS[engine["verdict"]]
         title = f"{name}: {verdict}, at TP {report['model']['tensor_parallel_size']}"
+        if engine["commands"] and any(trap["name"] == UNCHECKED_MEMORY for trap in found):
+            title, colour = f"{title}, if it fits. Its memory was not checked", "yellow"
     else:
         title, colour = f"{name}: name a model for a verdict", ""
     page.line(title, f"bold {colour}")
@@ -112,7 +115,7 @@ def _engine(page: _Page, report: Report, engine: Report, version: str | None) ->
         columns = ["layer", "capability", "without_plugin", "with_plugin", "why"]
         layers = [[layer[column] for column in columns] for layer in engine["layers"]]
         page.section("Kernels", [[column.replace("_", " ") for column in columns], *layers])
-    if engine["memory"] or engine["commands"]:
+    if engine["memory"]:
         page.section("Memory a card", _memory(engine["memory"]))
     off = [[f"{f['name']} is off", f["why_off"]] for f in engine["features"] if not f["on"]]
     page.section("Advice", off + traps(Severity.ADVICE))
@@ -127,9 +130,7 @@ def _commands(page: _Page, commands: Sequence[str]) -> None:
         page.line()
 
 
-def _memory(memory: Report | None) -> list[list[str]]:
-    if memory is None:
-        return [["not checked: there is no estimate for this layout, format or command"]]
+def _memory(memory: Report) -> list[list[str]]:
     sizes = [(w["bytes"], f"{w['part']}, {w['format']}") for w in memory["weights"]]
     sizes.append((memory["weight_bytes"], "all weights"))
     sizes += [(memory["draft_bytes"], "speculative decoding")] * bool(memory["draft_bytes"])

@@ -99,7 +99,9 @@ def test_a_trap_is_listed_only_where_it_applies(
     doctor, tmp_path, name, flags, versions, trap, words
 ):
     found = traps(doctor(write_format(tmp_path, name, **V3, **HEADS), *flags.split(), **versions))
-    assert found.keys() - {"unified-memory", "unchecked-pcie"} == ({trap} if trap else set())
+    assert found.keys() - {"unified-memory", "unchecked-pcie", "unchecked-memory"} == (
+        {trap} if trap else set()
+    )
     assert trap is None or words in found[trap]
 
 

@@ -24,7 +24,7 @@ ENGINES = "vllm", "sglang"
         (f"{V4} --gpu 12.0 --tp 1", "does-not-fit", "on 2 of these"),
         (f"{V3} --gpu 12.0 --tp 6", "uneven-heads", "on 8 of these"),
         (f"{V3} --gpu 2xSpark", "does-not-fit", "on 8 of these"),
-        (f"{V3} --gpu 5090", "does-not-fit", "smaller checkpoint"),
+        (f"{V3} --gpu 5090", "does-not-fit", "Nor does it start on up to 16"),
         (f"{V4} --gpu 12.0 --gpu 12.0 --tp 8", "too-few-cards", "8 cards, and has 2"),
     ],
 )
@@ -94,6 +94,26 @@ def test_weights_by_part_and_format(doctor, tmp_path):
     assert sizes["attention", "NVFP4"] == 61 * 7168 * 2048 * 9 // 16
     assert sizes["attention", "unquantized"] > 3 * GIB
     assert memory["weight_bytes"] + memory["draft_bytes"] + memory["cache_bytes"] < 91 * GIB
+
+
+def test_integer_weights_are_counted_by_their_bits(doctor, tmp_path):
+    awq = dict(quant_method="awq", bits=4, group_size=64)
+    report = doctor(
+        real_sizes.write_model(tmp_path, "v3", quantization_config=awq), "--gpu", "12.0"
+    )
+    experts = report["engines"]["vllm"]["memory"]["weights"][0]
+    assert report["model"]["tensor_parallel_size"] == 4
+    assert experts["bytes"] == 58 * 256 * 3 * 7168 * 512 * 17 // 32
+
+
+@pytest.mark.parametrize(
+    "layout",
+    [{"hybrid_override_pattern": "M*E"}, {"enable_moe_block": True}, {"block_configs": [{}]}],
+)
+def test_the_verdict_says_so_where_memory_cannot_be_counted(tmp_path, capsys, layout):
+    model = real_sizes.write_model(tmp_path, "v3", **layout)
+    assert main(["doctor", str(model), "--gpu", "12.0"]) == 0
+    assert capsys.readouterr().out.partition("\n")[0].endswith("Its memory was not checked")
 
 
 def test_without_a_gpu_the_guard_fails(doctor, monkeypatch):
