@@ -6,8 +6,17 @@ import torch
 
 from sm12x_plugin.cli import main
 from sm12x_plugin.doctor import machine
+from sm12x_plugin.doctor.report import ENGINES
 from sm12x_plugin.policy.deployment import Software
 from sm12x_plugin.policy.memory import GIB
+
+
+@pytest.fixture(autouse=True)
+def _without_the_engines_variables(monkeypatch):
+    """The engines' tests set some for the whole process."""
+    for engine in ENGINES:
+        for name in engine.VARIABLES:
+            monkeypatch.delenv(name, raising=False)
 
 
 @pytest.fixture

@@ -80,7 +80,7 @@ def check_audit(card, stock, gated):
 
 
 def test_the_table_agrees_with_flashinfer():
-    kernels = [k for k in vars(table).values() if isinstance(k, table.Kernel) and k.fp4_backend]
+    kernels = [k for k in vars(table).values() if isinstance(k, table.Gate) and k.fp4_backend]
     assert len(kernels) == 6
     for kernel in kernels:
         for card in (*IMPOSSIBLE, "10.3"):
