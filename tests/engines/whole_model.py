@@ -69,7 +69,7 @@ class Built(NamedTuple):
 def cases(config):
     if (root := config.getoption("configs")) is None:
         return [
-            pytest.param(Case(card, name, n), id=f"{name}-tp{n}-{card}", marks=_tier(card, name))
+            pytest.param(Case(card, name, n), id=f"{name}-tp{n}-{card}", marks=_tier(card, name, n))
             for card, models in _OWN.items()
             for name, counts in models.items()
             for n in counts
@@ -85,8 +85,13 @@ def cases(config):
     ]
 
 
-def _tier(card, name):
-    return [] if card == "12.0" and name in ("v3", "v3.2") else [pytest.mark.newest]
+def _tier(card, name, ranks):
+    if card == "12.0" and name in ("v3", "v3.2"):
+        return []
+    is_first_of_its_kind = (name, ranks) in (("v4-flash", 2), ("v4-flash", 3), ("v3.2-nvfp4", 8))
+    if is_first_of_its_kind or (card, name, ranks) == ("12.0", "v4.1-flash", 4):
+        return [pytest.mark.newest]
+    return [pytest.mark.newest, pytest.mark.exhaustive]
 
 
 def folder_of(case, root):

@@ -9,9 +9,10 @@ from tests.engines import commands
 
 
 @pytest.fixture
-def parse(scheduler):
+def parse(scheduler, monkeypatch):
     from sglang.srt.server_args import ServerArgs
 
+    monkeypatch.setenv("SM12X_PLUGIN", "0")  # Parsing --plugin sets it.
     parser = argparse.ArgumentParser()
     ServerArgs.add_cli_args(parser)
     return parser.parse_args

@@ -4,6 +4,7 @@ import re
 
 import pytest
 
+from sm12x_plugin.engines.sglang import compat
 from tests.engines.sglang.conftest import on_card
 from tests.engines.whole_model import MEMORY
 from tests.support import real_sizes
@@ -101,7 +102,7 @@ def test_the_scheduler_then_accepts_that_backend(scheduler, monkeypatch):
         ("v4.1 on two", "flashinfer_mxfp4"),
         ("v4.1 on four", "triton"),
         ("v4.1 on four, ep", "flashinfer_mxfp4"),
-        ("narrow nvfp4, ep", "auto"),
+        ("narrow nvfp4, ep", "auto" if compat.ENGINE.is_among(">=1") else "flashinfer_cutlass"),
     ],
 )
 def test_experts_leave_a_runner_only_if_it_rejects_their_shards(outcomes, case, runner):

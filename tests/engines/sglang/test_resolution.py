@@ -133,6 +133,12 @@ def test_a_backend_that_the_card_cannot_run_is_refused_naming_one_that_works(on,
             assert "cannot run on capability 12" in ours.error
             continue
         if not re.search(refused, flags):
+            if card.startswith("12") and "moe-runner" not in flags and compat.ENGINE.is_among("<1"):
+                # There the experts leave their default too, as the next test has it.
+                field = "fp4_gemm_runner_backend"
+                assert runner(ours) == "flashinfer_cutlass"
+                assert ours.arguments[field] == stock.arguments[field]
+                continue
             assert ours[:4] == stock[:4]
             continue
         assert all(part in ours.error for part in ("no known name", card, flags, "10.0, 10.3"))
