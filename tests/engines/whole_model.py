@@ -86,12 +86,11 @@ def cases(config):
 
 
 def _tier(card, name, ranks):
-    if card == "12.0" and name in ("v3", "v3.2"):
+    if (card, name) == ("12.0", "v3"):
         return []
-    is_first_of_its_kind = (name, ranks) in (("v4-flash", 2), ("v4-flash", 3), ("v3.2-nvfp4", 8))
-    if is_first_of_its_kind or (card, name, ranks) == ("12.0", "v4.1-flash", 4):
-        return [pytest.mark.newest]
-    return [pytest.mark.newest, pytest.mark.exhaustive]
+    kinds = ("v3.2", 8), ("v3.2-nvfp4", 8), ("v4-flash", 2), ("v4-flash", 3), ("v4.1-flash", 4)
+    is_first_of_its_kind = card == "12.0" and (name, ranks) in kinds
+    return [pytest.mark.newest] + [pytest.mark.exhaustive] * (not is_first_of_its_kind)
 
 
 def folder_of(case, root):

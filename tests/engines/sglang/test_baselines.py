@@ -39,6 +39,7 @@ def timed(layer, backend="auto"):
     return jobs.time_baseline(layer, baselines.__name__, backend, [(2, "uniform")])
 
 
+@pytest.mark.newest
 @pytest.mark.parametrize(
     "layer",
     [

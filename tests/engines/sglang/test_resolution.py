@@ -6,6 +6,7 @@ from importlib import metadata
 
 import pytest
 import torch
+from packaging.version import Version
 
 from sm12x_plugin.cli import main
 from sm12x_plugin.engines.sglang import compat, forecast
@@ -127,9 +128,9 @@ def test_a_backend_that_the_card_cannot_run_is_refused_naming_one_that_works(on,
     for flags in FORCED:
         stock, ours = outcomes[flags, False], outcomes[flags, True]
         assert stock.error is None
-        # FlashInfer 0.7.0 has no CuTe DSL GEMM for sm_12x yet.
-        too_old = "cutedsl" in flags and metadata.version("flashinfer-python").startswith("0.7.0")
-        if too_old and card.startswith("12"):
+        # Up to 0.7.0, FlashInfer has no CuTe DSL GEMM for sm_12x.
+        too_old = Version(metadata.version("flashinfer-python")).release <= (0, 7, 0)
+        if too_old and "cutedsl" in flags and card.startswith("12"):
             assert "cannot run on capability 12" in ours.error
             continue
         if not re.search(refused, flags):
