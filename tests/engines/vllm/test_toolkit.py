@@ -7,11 +7,13 @@ from pathlib import Path
 import pytest
 import triton
 
+from sm12x_plugin.engines.vllm import compat
 from tests.engines.vllm.conftest import on_card
 from tests.engines.vllm.pip_toolkit import build_both
 
 
-# Older releases leave the compiler's wheel unpinned, and the plugin then asks for the right one.
+# With an unpinned compiler, the plugin asks for the right one instead.
+@pytest.mark.skipif(compat.ENGINE.is_among("<0.36"), reason="it may not pin the compiler's wheel")
 @pytest.mark.newest
 def test_deep_gemm_and_flashinfer_build_with_pips_toolkit(tmp_path):
     (tmp_path / "bin").mkdir()
