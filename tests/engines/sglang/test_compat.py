@@ -31,6 +31,7 @@ def _without_the_plugin(folder):
     return contracts.files_parsed()
 
 
+@pytest.mark.newest
 def test_a_process_that_has_not_enabled_the_plugin_parses_no_source(tmp_path):
     assert on_card("12.0", _without_the_plugin, write_format(tmp_path, "block")) == 0
 

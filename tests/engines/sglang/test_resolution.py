@@ -14,6 +14,7 @@ from tests.engines.sglang.conftest import on_card
 from tests.formats import write_format, write_wo_a
 from tests.support.checkpoints import write_config
 from tests.support.sglang_launches import WO_A, Launch, launch_each
+from tests.support.tiers import tiered
 
 ON = "--plugin sm12x"
 MACHINES = {
@@ -22,6 +23,7 @@ MACHINES = {
     "8.9": dict(FAKE_DEEP_GEMM=""),
     "10.0": dict(FAKE_DEEP_GEMM="capable"),
 }
+CARDS = tiered(MACHINES, always=("12.0", "12.1", "8.9"))
 LLAMA = dict(model_type="llama", architectures=["LlamaForCausalLM"], n_routed_experts=None)
 GPT_OSS = dict(
     model_type="gpt_oss",
@@ -102,13 +104,13 @@ def runner(outcome):
     return outcome.arguments["moe_runner_backend"].strip("'")
 
 
-@pytest.mark.parametrize("card", MACHINES)
+@pytest.mark.parametrize("card", CARDS)
 def test_not_enabled_the_plugin_says_and_refuses_nothing(on, card):
     stock = [outcome for (_, enabled), outcome in on(card).items() if not enabled]
     assert not any(outcome.log or "sm12x" in (outcome.error or "") for outcome in stock)
 
 
-@pytest.mark.parametrize("card", MACHINES)
+@pytest.mark.parametrize("card", CARDS)
 @pytest.mark.parametrize(
     "model",
     ["block", "channel", pytest.param("modelopt-nvfp4", marks=pytest.mark.newest), "dense by flag"],
@@ -121,7 +123,12 @@ def test_what_was_right_does_not_change(on, card, model):
 
 @pytest.mark.parametrize(
     ("card", "refused"),
-    [("12.0", "trtllm"), ("12.1", "trtllm"), ("8.9", "trtllm|gemm-backend flash"), ("10.0", "^$")],
+    [
+        ("12.0", "trtllm"),
+        ("12.1", "trtllm"),
+        ("8.9", "trtllm|gemm-backend flash"),
+        pytest.param("10.0", "^$", marks=pytest.mark.exhaustive),
+    ],
 )
 def test_a_backend_that_the_card_cannot_run_is_refused_naming_one_that_works(on, card, refused):
     outcomes = on(card)

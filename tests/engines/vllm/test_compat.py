@@ -1,5 +1,7 @@
 """The installed vLLM, against what the plugin relies on."""
 
+import pytest
+
 from sm12x_plugin.engines.vllm import compat, features
 from tests.engines import contracts
 from tests.engines.vllm.conftest import on_card
@@ -15,6 +17,7 @@ def test_the_adapters_reach_vllm_through_compat_alone():
     contracts.assert_only_listed_names_are_used(compat)
 
 
+@pytest.mark.newest
 def test_a_process_that_has_not_enabled_the_plugin_parses_no_source(tmp_path):
     folders = {name: write_format(tmp_path, name) for name in ("block", "v4-flash")}
     picks, parsed = on_card("12.0", survey_without_the_plugin, folders)
