@@ -9,21 +9,24 @@ import torch
 from sm12x_plugin.core.layers import LinearSpec
 from sm12x_plugin.linear import synthetic
 from sm12x_plugin.linear.args import LinearArgs
-from sm12x_plugin.linear.pipeline import launches
+from sm12x_plugin.linear.pipeline import Scratch, launches, scratch_for
 from sm12x_plugin.linear.plan import Plan, schedule
 from sm12x_plugin.linear.reference import reference_linear
-from sm12x_plugin.runtime.device import Device, device_of
-from sm12x_plugin.runtime.launch import Launch, on_device
+from sm12x_plugin.runtime import replay
+from sm12x_plugin.runtime.device import Device
+from sm12x_plugin.runtime.launch import Launch
 from sm12x_plugin.runtime.op import Work
 from sm12x_plugin.runtime.schedules import Schedule
 
 
 def execute(call: LinearArgs, out: torch.Tensor, plan: Plan) -> torch.Tensor:
     """Any plan gives the right result for any batch that is not empty. `out` aliases nothing."""
-    with on_device(out.device):
-        for launch in launches(call, out, plan, device_of(out.device)):
-            launch.run()
+    replay.run(_launches, out.device, plan, out, *scratch_for(call, out, plan), *call)
     return out
+
+
+def _launches(device: Device, plan: Plan, out: torch.Tensor, *fields: Any) -> list[Launch]:
+    return launches(LinearArgs(*fields[4:]), out, plan, device, Scratch(*fields[:4]))
 
 
 def signature(call: LinearArgs, dtype: torch.dtype) -> Hashable:

@@ -1,5 +1,7 @@
 """The launches that compute a call under a plan."""
 
+from typing import Any, NamedTuple
+
 import torch
 
 from sm12x_plugin.kernels.quantize import quantize
@@ -13,22 +15,45 @@ from sm12x_plugin.runtime.launch import Launch, ceil_div, chain
 _SUM_BLOCK = 256
 
 
-def launches(call: LinearArgs, out: torch.Tensor, plan: Plan, device: Device) -> list[Launch]:
-    """`out` is [T, G, N]. Scratch comes from torch's allocator, and the launches hold it."""
+class Scratch(NamedTuple):
+    # x with its groups as rows, which may be a copy, and then quantized. None if it came in FP8.
+    rows: Any
+    values: Any
+    scales: Any
+    # Each part's sums, if K is split between programs.
+    partials: torch.Tensor | None
+
+
+def scratch_for(call: LinearArgs, out: torch.Tensor, plan: Plan) -> Scratch:
+    x, (tokens, groups, k) = call.x, call.x.shape
+    parts = ceil_div(k, plan.span(k))
+    partials = x.new_empty((parts, *out.shape), dtype=torch.float32) if parts > 1 else None
+    if call.x_scale is not None:
+        return Scratch(None, None, None, partials)
+    # By column, so that a tile's scales for one step lie side by side.
+    size, strides = (
+        (tokens, groups, ceil_div(k, call.format.group or k)),
+        (groups, 1, tokens * groups),
+    )
+    scales = x.new_empty_strided(size, strides, dtype=torch.float32)
+    return Scratch(x.flatten(0, 1), x.new_empty(x.shape, dtype=FP8), scales, partials)
+
+
+def launches(
+    call: LinearArgs, out: torch.Tensor, plan: Plan, device: Device, scratch: Scratch | None = None
+) -> list[Launch]:
+    """`out` is [T, G, N]."""
     x, x_scale, steps = call.x, call.x_scale, []
-    spec = call.spec
+    spec, scratch = call.spec, scratch or scratch_for(call, out, plan)
     tokens, (n, k, format, groups), block = len(x), spec, spec.block
     if x_scale is None:
-        rows, x = x.flatten(0, 1), x.new_empty(x.shape, dtype=FP8)
-        # By column, so that a tile's scales for one step lie side by side.
-        size = ceil_div(k, block[1]), tokens, groups
-        x_scale = x.new_empty(size, dtype=torch.float32).permute(1, 2, 0)
-        steps.append(quantize(rows, x, x_scale, format, scales_by_column=True))
+        x, x_scale = scratch.values, scratch.scales
+        steps.append(quantize(scratch.rows, x, x_scale, format, scales_by_column=True))
 
     span = plan.span(k)
     parts = ceil_div(k, span)
     output = dict(
-        partials=x.new_empty((parts, *out.shape), dtype=torch.float32) if parts > 1 else None,
+        partials=scratch.partials,
         out=out,
         out_stride_t=out.stride(0),
         out_stride_g=group_stride(out),

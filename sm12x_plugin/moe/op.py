@@ -1,6 +1,7 @@
 """Runs a validated call under a plan, and describes the op to the checks and the benchmarks."""
 
 from collections.abc import Hashable, Iterator, Sequence
+from typing import Any
 
 import torch
 
@@ -10,8 +11,10 @@ from sm12x_plugin.moe.args import Batch, MoeWeights
 from sm12x_plugin.moe.pipeline import Pipeline
 from sm12x_plugin.moe.plan import Plan, schedule
 from sm12x_plugin.moe.reference import reference_moe
-from sm12x_plugin.runtime.device import Device, device_of
-from sm12x_plugin.runtime.launch import Launch, alignment, on_device
+from sm12x_plugin.moe.scratch import scratch_bytes
+from sm12x_plugin.runtime import replay
+from sm12x_plugin.runtime.device import Device
+from sm12x_plugin.runtime.launch import Launch, alignment
 from sm12x_plugin.runtime.op import Work
 from sm12x_plugin.runtime.schedules import Schedule
 
@@ -27,10 +30,19 @@ def execute(
 
     `memory` is uint8 scratch of at least `scratch_bytes`, apart from every other tensor.
     """
-    with on_device(out.device):
-        for launch in Pipeline(layer, batch, out, memory).launches(plan, device_of(out.device)):
-            launch.run()
+    if memory is None:
+        tokens, top_k = batch.topk_ids.shape
+        size = scratch_bytes(layer.spec(top_k), tokens, batch.x.dtype)
+        memory = out.new_empty(size, dtype=torch.uint8)
+    replay.run(_launches, out.device, plan, out, memory, *batch, *vars(layer).values())
     return out
+
+
+def _launches(
+    device: Device, plan: Plan, out: torch.Tensor, memory: torch.Tensor, *fields: Any
+) -> list[Launch]:
+    batch, layer = Batch(*fields[:3]), MoeWeights(*fields[3:])
+    return Pipeline(layer, batch, out, memory).launches(plan, device)
 
 
 def signature(layer: MoeWeights, batch: Batch, out: torch.Tensor) -> Hashable:

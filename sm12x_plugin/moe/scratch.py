@@ -100,11 +100,6 @@ def cut_scratch(memory: torch.Tensor, spec: MoeSpec, tokens: int, dtype: torch.d
     regions = _layout(spec, tokens, dtype)
     if len(memory) < regions[-1].end:
         raise ValueError(f"the scratch has {len(memory)} bytes; expected {regions[-1].end}")
-    # A view costs microseconds, so each tensor gets only one of its own.
-    whole = memory[: regions[-1].end]
-    typed = {kind: whole.view(kind) for kind in {region.dtype for region in regions}}
-    first = memory.storage_offset()
     return Scratch._make(
-        typed[kind].as_strided(size, (*size[1:], 1), (first + start) // kind.itemsize)
-        for start, size, kind in regions
+        memory[region.start : region.end].view(region.dtype).view(region.size) for region in regions
     )

@@ -34,7 +34,8 @@ def chain(launches: Sequence[Launch], device: Device) -> list[Launch]:
     """Let each launch but the first start while the one before it is still running.
 
     Every kernel calls `await_previous` before it touches scratch memory. It may read the
-    caller's tensors earlier, because the first launch starts only once they are complete.
+    caller's tensors earlier, because the first launch starts only once they are complete. The last
+    never calls `release_next`: an engine's kernel may read its output before it waits.
     """
     overlap = device.dependent_launch
     # From 3.10 on, Triton fuses a multiplication with an addition only on request.
@@ -52,6 +53,11 @@ def ceil_div(numerator: int, denominator: int) -> int:
 
 def next_power_of_2(value: int) -> int:
     return 1 << (value - 1).bit_length()
+
+
+def extent(shape: Sequence[int], strides: Sequence[int]) -> int:
+    """The elements from a tensor's first to its last."""
+    return 1 + sum((size - 1) * stride for size, stride in zip(shape, strides, strict=True))
 
 
 def alignment(tensor: torch.Tensor) -> tuple[bool, bool]:
