@@ -83,7 +83,7 @@ def linear_kernel(
     """
     PARTS: tl.constexpr = (K + SPAN - 1) // SPAN
     STRIPS: tl.constexpr = (N + BLOCK_N - 1) // BLOCK_N
-    release_next(PDL)
+    release_next(PDL and PARTS > 1)
     part = tl.program_id(0) % PARTS
     # BAND tiles of tokens cross the columns together, and so find each other's weights in L2.
     within = tl.program_id(0) // PARTS % (BAND * STRIPS)
@@ -152,7 +152,6 @@ def sum_parts_kernel(
 ) -> None:
     """BLOCK columns of one output row, summed in the order of the parts."""
     BLOCKS: tl.constexpr = (N + BLOCK - 1) // BLOCK
-    release_next(PDL)
     row = (tl.program_id(0) // BLOCKS).to(tl.int64)
     column = tl.program_id(0) % BLOCKS * BLOCK + tl.arange(0, BLOCK)
     mask = column < N

@@ -127,7 +127,6 @@ def combine_kernel(
     PDL: tl.constexpr,
 ) -> None:
     """Sum each token's live routes in slot order, over one slab of columns."""
-    release_next(PDL)
     blocks = tl.cdiv(slab_width, BLOCK)
     token = (tl.program_id(0) // blocks).to(tl.int64)
     column = tl.program_id(0) % blocks * BLOCK + tl.arange(0, BLOCK)
