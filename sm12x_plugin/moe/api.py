@@ -51,12 +51,13 @@ def fused_moe(
             Activations are then quantized in groups of that many columns. Or (1, 32), for MXFP4
             and MXFP8: the scales are UE8M0, and H and I are multiples of 32.
         per_token: Without `block_shape`, whether a dynamic scale covers a token or the batch.
+            One infinity in a routed token makes a batch's scale, and so every row, NaN.
         a1_scale, a2_scale: One float32 each: a static scale for the input of w13, or of w2.
         activation: "silu", "gelu" or "gelu_tanh".
         swiglu_limit, swiglu_alpha, swiglu_beta: For "silu", h = g * sigmoid(alpha * g) *
             (u + beta), with g capped above at the limit and u on both sides.
         expert_map: For each id, its index in `w13` and `w2`, or -1 if it is on another rank.
-        out: Where to write the result. It may be `x`.
+        out: Where to write the result. It may be `x`, and overlaps no other argument.
 
     Raises:
         TypeError, ValueError: An argument is not as described; nothing has been written.

@@ -22,6 +22,7 @@ from sm12x_plugin.runtime.arguments import (
     UnsupportedTypeError,
     UnsupportedValueError,
     expect,
+    expect_apart,
     expect_contiguous,
     expect_dense_rows,
     expect_tensor,
@@ -59,7 +60,7 @@ def parse_activation(name: Any, limit: Any, alpha: Any, beta: Any) -> Activation
     for field, value, neutral in (("limit", limit, None), ("alpha", alpha, 1), ("beta", beta, 0)):
         if value is None:
             continue
-        if not isinstance(value, numbers.Real):
+        if not isinstance(value, numbers.Real) or isinstance(value, bool):
             raise UnsupportedTypeError(
                 f"swiglu_{field} is a {type(value).__name__}; expected a number"
             )
@@ -98,6 +99,10 @@ def validate(layer: MoeWeights, batch: Batch, out: torch.Tensor | None) -> None:
             raise UnsupportedValueError(
                 f"out has strides {out.stride()}; expected rows that do not overlap"
             )
+        # Only x has been read in full by the time that the first result is written.
+        for name, tensor in (vars(layer) | batch._asdict() | {"x": None}).items():
+            if isinstance(tensor, torch.Tensor):
+                expect_apart("out", out, name, tensor)
 
 
 def _validate_layer(layer: MoeWeights, hidden: int, device: torch.device) -> None:

@@ -6,6 +6,7 @@ from typing import Any
 import torch
 
 from sm12x_plugin.core.formats import BLOCK_SIZES, Block
+from sm12x_plugin.runtime.launch import extent
 
 
 class UnsupportedError(Exception):
@@ -78,6 +79,18 @@ def expect_contiguous(name: str, tensor: torch.Tensor) -> None:
         raise UnsupportedValueError(
             f"{name} has strides {tensor.stride()}; expected it to be contiguous"
         )
+
+
+def expect_apart(name: str, tensor: torch.Tensor, other_name: str, other: torch.Tensor) -> None:
+    if tensor.untyped_storage() is not other.untyped_storage():
+        return
+    starts = [each.data_ptr() for each in (tensor, other)]
+    ends = [
+        each.data_ptr() + extent(each.shape, each.stride()) * each.itemsize
+        for each in (tensor, other)
+    ]
+    if tensor.numel() and max(starts) < min(ends):
+        raise UnsupportedValueError(f"{name} overlaps {other_name}; expected memory of its own")
 
 
 def expect_within(name: str, what: str, count: int, most: int) -> None:

@@ -44,7 +44,7 @@ WRONG = [
     ("per_token", "string", lambda _: "no"),
     ("activation", "unknown", lambda _: "relu"),
     *[("block_shape", str(b), lambda _, b=b: b) for b in [(128,), (1, 64), (256, 128), 128, "ab"]],
-    *[("swiglu_limit", str(v), lambda _, v=v: v) for v in [0, -1.0, float("nan"), "7"]],
+    *[("swiglu_limit", str(v), lambda _, v=v: v) for v in [0, -1.0, float("nan"), "7", True]],
     ("swiglu_alpha", "tensor", lambda _: zeros(4)),
     ("swiglu_beta", "infinite", lambda _: float("inf")),
 ]
@@ -60,6 +60,16 @@ def test_a_wrong_argument_is_named_and_nothing_is_written(name, spoil):
     with pytest.raises((TypeError, ValueError), match=rf"^{name} .*; expected \S"):
         call(layer, batch, **{"out": out, name: spoil(given[name])})
     assert (out == 1).all()
+
+
+@pytest.mark.parametrize("name", ["topk_ids", "topk_weights", "w2_scale"])
+def test_out_may_lie_beside_another_argument_but_not_over_it(name):
+    layer, batch = exact_case(MoeSpec(4, 2, 256, 128), "block", 3)
+    tensor, memory = arguments(layer, batch)[name], batch.x.new_zeros(4, 256)
+    moved = memory[0].view(tensor.dtype)[: tensor.numel()].view(tensor.shape).copy_(tensor)
+    with pytest.raises(ValueError, match=f"out overlaps {name}; expected"):
+        call(layer, batch, out=memory[:3], **{name: moved})
+    assert torch.equal(call(layer, batch, out=memory[1:], **{name: moved}), call(layer, batch))
 
 
 @pytest.mark.parametrize(
