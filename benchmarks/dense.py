@@ -18,9 +18,9 @@ from vllm.model_executor.layers.quantization.utils import fp8_utils
 from vllm.utils.deep_gemm import fp8_gemm_nt
 
 from sm12x_plugin import fp8_linear
-from sm12x_plugin.bench.card import microseconds
 from sm12x_plugin.core.formats import FP8_BLOCK
 from sm12x_plugin.engines.vllm import linear as adapter
+from sm12x_plugin.measure.card import microseconds
 from tests.layers import mean_relative_error
 from tests.support.linears import normal_call
 from tests.support.models import LINEARS

@@ -10,7 +10,7 @@ import statistics
 
 import torch
 
-from sm12x_plugin.bench.card import microseconds
+from sm12x_plugin.measure.card import microseconds
 from sm12x_plugin.moe.pipeline import Pipeline
 from sm12x_plugin.runtime.device import device_of
 from sm12x_plugin.runtime.launch import ceil_div

@@ -3,6 +3,7 @@
 import importlib.util
 import os
 import tempfile
+import time
 
 import pytest
 import torch
@@ -22,8 +23,10 @@ if not ON_GPU:
     from tests.support.interpreter_types import remember_types
 
     remember_types()
-for variable in ("SM12X_PLUGIN", "SM12X_FORCE", "SM12X_OPS", "SM12X_PREFER"):
+for variable in ("SM12X_PLUGIN", "SM12X_FORCE", "SM12X_OPS", "SM12X_PREFER", "SM12X_DISABLE"):
     os.environ.pop(variable, None)
+if ON_GPU:  # Or a test of our kernels might run the engine's. Those of the race turn it on.
+    os.environ["SM12X_DISABLE"] = "race"
 # So that no test reads, or writes, the user's own tuning.
 _cache = tempfile.TemporaryDirectory()
 os.environ["SM12X_CACHE_DIR"] = _cache.name
@@ -75,11 +78,15 @@ def tracing(monkeypatch):
 def cache(tmp_path, monkeypatch):
     """An empty cache folder, and a function after which tuning is read as by a new process."""
     from sm12x_plugin.core import tuning
+    from sm12x_plugin.engines import race
     from sm12x_plugin.runtime import device
 
     def restart():
         device.device_of.cache_clear()
         tuning.load.cache_clear()
+        tuning.why_unused.cache_clear()
+        monkeypatch.setattr(race, "_timings", {})
+        monkeypatch.setattr(race, "_STARTED", time.time())
 
     monkeypatch.setenv("SM12X_CACHE_DIR", str(tmp_path / "cache"))
     restart()

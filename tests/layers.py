@@ -49,8 +49,9 @@ def exact_case(shape, format, /, tokens, dtype=torch.bfloat16, seed=0, **changes
     generator = seeded(seed)
     layer = synthetic.exact_layer(synthetic.meta_layer(in_format(shape, format)), generator)
     _, weights, ids = normal_batch(shape, tokens, dtype, generator)
-    x = exact_activations(tokens, shape.hidden, generator, layer.format.group or 128).to(dtype)
-    return dataclasses.replace(layer, **changes), Batch(x, weights, ids)
+    layer = dataclasses.replace(layer, **changes)
+    x = exact_activations(layer.format, tokens, shape.hidden, generator, layer.a1_scale)
+    return layer, Batch(x.to(dtype), weights, ids)
 
 
 def normal_case(shape, format, tokens, dtype=torch.bfloat16, seed=0):

@@ -7,10 +7,12 @@ from unittest import mock
 import torch
 import triton
 
-from sm12x_plugin.bench import card, floor, gpu_runner, layer_bench, workload
-from sm12x_plugin.bench.worker import Failure, one_line
+from sm12x_plugin.bench import floor, gpu_runner, workload
 from sm12x_plugin.core.capability import Card
+from sm12x_plugin.engines import race
 from sm12x_plugin.linear import op as linear_op
+from sm12x_plugin.measure import card, layer_bench
+from sm12x_plugin.measure.worker import failure_of
 from sm12x_plugin.moe import op as moe_op
 from sm12x_plugin.policy.select import Baseline
 from tests.layers import DEVICE
@@ -36,7 +38,7 @@ class InThisProcess:
         try:
             return function(*pickle.loads(pickle.dumps(args)))
         except Exception as error:
-            return Failure(one_line(error))
+            return failure_of(error)
 
     def close(self):
         pass
@@ -57,10 +59,11 @@ def fake_card(monkeypatch):
         clock.timed += plans
         return clock.cost(*plans) if plans else 200.0
 
+    monkeypatch.setenv("SM12X_DISABLE", "race")
     monkeypatch.setattr(card, "microseconds", microseconds)
     monkeypatch.setattr(card, "why_not_the_gpu", lambda: None)
     monkeypatch.setattr(card, "torch_device", lambda: DEVICE)
-    monkeypatch.setattr(card, "describe", lambda: CARD)
+    monkeypatch.setattr(card, "describe", lambda *_: CARD)
     monkeypatch.setattr(floor, "_WORDS", 2**15)
     monkeypatch.setattr(floor, "_SIDE", 64)
     monkeypatch.setattr(gpu_runner, "Worker", InThisProcess)
@@ -98,3 +101,26 @@ def load(layer, copies, backend):
         return run
 
     return [(f"{backend} kernel", kernel_on(weights)) for weights in copies]
+
+
+def fake_race(monkeypatch):
+    """A card on which layers race. Set `ours` and `theirs`, which are functions of the tokens."""
+    clock = SimpleNamespace(ours=lambda _: 10.0, theirs=lambda _: 20.0, is_busy=False, sizes=[])
+
+    class Clock:
+        def __init__(self, device):
+            self.is_shared = lambda: clock.is_busy
+
+        def in_turns(self, turns):
+            clock.sizes.append(tokens := len(turns[0][0].args[0].x))
+            return [[cost(tokens) for _ in range(9)] for cost in (clock.ours, clock.theirs)]
+
+    monkeypatch.delenv("SM12X_DISABLE", raising=False)
+    monkeypatch.setattr(card, "Clock", Clock)
+    monkeypatch.setattr(card, "why_not_the_gpu", lambda: None)
+    monkeypatch.setattr(card, "torch_device", lambda: DEVICE)
+    monkeypatch.setattr(card, "describe", lambda *_: CARD._replace(l2_bytes=1))
+    monkeypatch.setattr(layer_bench, "_current", {})
+    monkeypatch.setattr(race, "Worker", InThisProcess)
+    monkeypatch.setattr(race, "results", race.Results())
+    return clock

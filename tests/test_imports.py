@@ -15,6 +15,7 @@ FOLDERS = [
     ["doctor", "bench"],
     ["engines.vllm", "engines.sglang"],
     ["engines"],
+    ["measure"],
     ["policy"],
     ["checkpoint"],
     ["moe", "linear"],

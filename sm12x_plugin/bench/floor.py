@@ -6,7 +6,7 @@ import torch
 import triton
 import triton.language as tl
 
-from sm12x_plugin.bench import card
+from sm12x_plugin.measure import card
 from sm12x_plugin.runtime.dtypes import FP8
 from sm12x_plugin.runtime.op import Work
 

@@ -5,12 +5,12 @@ from collections.abc import Iterator, Sequence
 from pathlib import Path
 from types import ModuleType
 
-from sm12x_plugin.bench import card, jobs
-from sm12x_plugin.bench.jobs import Point, Timed
-from sm12x_plugin.bench.worker import Failure, Worker
 from sm12x_plugin.core import tuning
 from sm12x_plugin.core.capability import Card
 from sm12x_plugin.core.layers import LayerSpec
+from sm12x_plugin.measure import card, jobs
+from sm12x_plugin.measure.jobs import Point, Timed
+from sm12x_plugin.measure.worker import Failure, Worker
 from sm12x_plugin.runtime.device import describe
 
 

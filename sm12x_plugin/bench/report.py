@@ -10,16 +10,17 @@ from typing import Any
 from tqdm import tqdm
 
 from sm12x_plugin import __version__
-from sm12x_plugin.bench import floor, jobs
+from sm12x_plugin.bench import floor
 from sm12x_plugin.bench.gpu_runner import GpuRunner, NoCardError
-from sm12x_plugin.bench.jobs import Point, Timed
-from sm12x_plugin.bench.layer_bench import op_for
-from sm12x_plugin.bench.worker import Failure
 from sm12x_plugin.bench.workload import ENGINES, Workload
 from sm12x_plugin.core import tuning
 from sm12x_plugin.core.capability import dotted
 from sm12x_plugin.core.layers import LayerSpec
 from sm12x_plugin.engines.contract import installed_versions
+from sm12x_plugin.measure import jobs
+from sm12x_plugin.measure.jobs import Point, Timed
+from sm12x_plugin.measure.layer_bench import op_for
+from sm12x_plugin.measure.worker import Failure
 from sm12x_plugin.policy.deployment import OURS
 from sm12x_plugin.runtime.device import Device
 

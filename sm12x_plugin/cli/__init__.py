@@ -6,8 +6,7 @@ import sys
 from collections.abc import Sequence
 
 from sm12x_plugin import __version__
-from sm12x_plugin.bench import check
-from sm12x_plugin.cli import bench, doctor
+from sm12x_plugin.cli import bench, check, compare, doctor
 
 _COMMAND = re.compile(r" (serve|-m) ")
 
@@ -16,12 +15,15 @@ def main(argv: Sequence[str] | None = None) -> int:
     parser = argparse.ArgumentParser(prog="sm12x", description="FP8 kernels for sm_120 and sm_121.")
     parser.add_argument("--version", action="version", version=f"%(prog)s {__version__}")
     commands = parser.add_subparsers(required=True, metavar="COMMAND")
-    summary = "compare the kernels with the reference, on the GPU or else in the interpreter"
-    command = commands.add_parser("check", help=summary, description=summary)
-    command.set_defaults(run=lambda _: check.run())
     for name, configure, summary in (
+        ("check", check.configure, "compare the kernels with the reference, on this GPU if any"),
         ("doctor", doctor.configure, "say whether a model will start, with what command, and why"),
         ("bench", bench.configure_bench, "time the kernels on this GPU, beside the engine's"),
+        (
+            "compare",
+            compare.configure,
+            "serve a model without the plugin and with it, and time both",
+        ),
         ("tune", bench.configure_tune, "find the fastest kernels for a model on this GPU"),
     ):
         configure(commands.add_parser(name, help=summary, description=summary))
@@ -30,6 +32,8 @@ def main(argv: Sequence[str] | None = None) -> int:
     # A lone word after it is a model, unless it is a whole command in quotes.
     is_command = len(words) > end + 2 or any(map(_COMMAND.search, words[end + 1 :]))
     serve = words[end + 1 :] if is_command else []
-    arguments = parser.parse_args(words[:end] if serve else words)
-    arguments.serve = serve
+    arguments, flags = parser.parse_known_args(words[:end] if serve else words)
+    if flags and not getattr(arguments, "takes_flags", False):
+        parser.error(f"unrecognized arguments: {' '.join(flags)}")
+    arguments.serve, arguments.flags = serve, flags
     return int(arguments.run(arguments))

@@ -9,9 +9,11 @@ FORCE = "SM12X_FORCE"
 OPS = "SM12X_OPS"
 PREFER = "SM12X_PREFER"
 CACHE_DIR = "SM12X_CACHE_DIR"
-VARIABLES = (PLUGIN, FORCE, OPS, PREFER, CACHE_DIR)
+DISABLE = "SM12X_DISABLE"
+VARIABLES = (PLUGIN, FORCE, OPS, PREFER, CACHE_DIR, DISABLE)
 
 ALL_OPS = ("moe", "linear")
+SWITCHES = SCALED_MMA, PDL, RACE = "block-scaled-mma", "dependent-launch", "race"
 
 _ON = ("1", "true", "yes", "on")
 _OFF = ("", "0", "false", "no", "off")
@@ -22,6 +24,10 @@ def is_on(variable: str) -> bool:
     if value not in _ON + _OFF:
         raise ValueError(f"{variable} is {os.environ[variable]!r}; expected 1 or 0")
     return value in _ON
+
+
+def disabled() -> tuple[str, ...]:
+    return _names_in(DISABLE, SWITCHES) or ()
 
 
 def cache_folder() -> Path:
@@ -39,20 +45,23 @@ class Options(NamedTuple):
     named: bool = False
     # The ops that take every layer and batch size that has not been measured.
     prefer: tuple[str, ...] = ()
+    disabled: tuple[str, ...] = ()
 
     @classmethod
     def from_environment(cls) -> "Options":
-        ops, prefer = _ops_in(OPS), _ops_in(PREFER)
-        return cls(is_on(FORCE), ALL_OPS if ops is None else ops, ops is not None, prefer or ())
+        ops, prefer = _names_in(OPS, ALL_OPS), _names_in(PREFER, ALL_OPS) or ()
+        return cls(
+            is_on(FORCE), ALL_OPS if ops is None else ops, ops is not None, prefer, disabled()
+        )
 
     @classmethod
     def if_enabled(cls) -> "Options | None":
         return cls.from_environment() if is_on(PLUGIN) else None
 
 
-def _ops_in(variable: str) -> tuple[str, ...] | None:
+def _names_in(variable: str, known: tuple[str, ...]) -> tuple[str, ...] | None:
     value = os.environ.get(variable, "")
     names = set(value.lower().replace(",", " ").split())
-    if names != {"none"} and not names <= set(ALL_OPS):
-        raise ValueError(f"{variable} is {value!r}; expected some of {','.join(ALL_OPS)}, or none")
-    return tuple(op for op in ALL_OPS if op in names) if names else None
+    if names != {"none"} and not names <= set(known):
+        raise ValueError(f"{variable} is {value!r}; expected some of {','.join(known)}, or none")
+    return tuple(name for name in known if name in names) if names else None

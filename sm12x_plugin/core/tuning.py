@@ -1,8 +1,9 @@
-"""The file in which `sm12x tune` keeps its results for one kind of card and one Triton.
+"""The file that keeps what was found on one kind of card with one Triton: plans, times, faults.
 
 docs/cli.md describes the format. Every later release has to read it whole.
 """
 
+import contextlib
 import functools
 import hashlib
 import json
@@ -10,11 +11,12 @@ import os
 import reprlib
 import tempfile
 import warnings
-from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass, field, replace
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, TypeVar
 
+from sm12x_plugin import __version__
 from sm12x_plugin.core import settings
 from sm12x_plugin.core.capability import Capability
 from sm12x_plugin.core.json_file import read_object
@@ -26,6 +28,7 @@ LEAST_GAIN = 1.03
 
 # A plan's fields, by names such as "down.warps".
 Knobs = dict[str, int | None]
+_Entry = TypeVar("_Entry")
 
 
 class Step(NamedTuple):
@@ -52,6 +55,10 @@ class Timing(NamedTuple):
     tokens: Sequence[int] = ()
     plugin_microseconds: Sequence[float] = ()
     engine_microseconds: Sequence[float] = ()
+    # The two kernels read one copy of the weights, so each batch size has its own winner.
+    shared: bool = False
+    # `plugin_build()`, when it was measured.
+    plugin: str = ""
 
     def is_of(self, layer: LayerSpec, engine: str, backend: str) -> bool:
         """Format 1 left the blocks out of a MoE layer's key."""
@@ -65,6 +72,15 @@ class Timing(NamedTuple):
         return f"{self.engine} {self.release} {self.backend}: {layer}"
 
 
+class Fault(NamedTuple):
+    """A kernel variant that crashed, hung or was wrong."""
+
+    layer: str
+    variant: str
+    dependent_launch: bool
+    reason: str
+
+
 @dataclass(frozen=True, eq=False)
 class Tuning:
     path: Path | None = None
@@ -72,6 +88,7 @@ class Tuning:
     plans: Mapping[str, Sequence[Step]] = field(default_factory=dict)
     # Oldest first.
     timings: Sequence[Timing] = ()
+    faults: Sequence[Fault] = ()
 
 
 UNTUNED = Tuning()
@@ -86,59 +103,113 @@ def path_for(capability: Capability, sm_count: int, triton_version: str) -> Path
     return settings.cache_folder() / name
 
 
+def plugin_build() -> str:
+    """What our kernels' times depend on, beside the card and Triton."""
+    return " without ".join([__version__, *(n for n in settings.disabled() if n != settings.RACE)])
+
+
 @functools.cache
 def load(path: Path) -> Tuning:
     """Read once in a process, as a layer's plans must not change after they are checked."""
+    return read(path)
+
+
+def read(path: Path) -> Tuning:
+    """An entry that cannot be read is left out, with a warning, and stays in the file."""
+
+    def each(parse: Callable[[Any], _Entry], entries: Any) -> Iterator[_Entry]:
+        for entry in entries if isinstance(entries, list) else [entries]:
+            try:
+                yield parse(entry)
+            except ValueError as error:
+                warnings.warn(f"sm12x: ignoring an entry of {path}: {error}", stacklevel=2)
+
     try:
-        return _read(path)
+        if (content := _content(path)) is None:
+            return UNTUNED
     except (OSError, ValueError) as error:
         warnings.warn(f"sm12x: ignoring the tuning file {path}: {error}", stacklevel=2)
         return UNTUNED
+    plans = {key: list(each(_step, steps)) for key, steps in content["plans"].items()}
+    timings, faults = each(_timing, content["timings"]), each(_fault, content.get("faults", []))
+    return Tuning(path, plans, tuple(timings), tuple(faults))
+
+
+@functools.cache
+def why_unused(path: Path) -> str | None:
+    """That this kind of card was tuned, but for another Triton or another count of SMs."""
+    others = sorted(path.parent.glob(f"{path.name.partition('-')[0]}-*sm-triton*.json"))
+    for other in others:
+        if other != path and (not path.exists() or (load(other).plans and not load(path).plans)):
+            return f"{other} is not used, as it is for another Triton or SM count than {path.name}"
+    return None
+
+
+def verdicts(timings: Iterable[Timing]) -> list[tuple[str, str, str, str, float]]:
+    """Those that decide how a layer's weights are laid out."""
+    whole = (t for t in timings if t.layer.startswith("moe ") and not t.shared)
+    return sorted((*t[:4], t.speedup) for t in whole)
 
 
 def fingerprint() -> str:
-    """Changes with any card's results, for the keys of an engine's caches. Needs no GPU."""
-    digest = hashlib.sha256()
-    for path in sorted(settings.cache_folder().glob("sm*-triton*.json")):
-        digest.update(repr(load(path).timings).encode() if load(path).timings else b"")
-    return digest.hexdigest()[:16]
+    """Of every card's `verdicts`, for the keys of an engine's caches. Needs no GPU."""
+    paths = sorted(settings.cache_folder().glob("sm*-triton*.json"))
+    found = [verdict for path in paths for verdict in verdicts(read(path).timings)]
+    return hashlib.sha256(repr(found).encode()).hexdigest()[:16]
 
 
 def check_writable(path: Path) -> None:
     """Raises what saving would, so that no time is spent on results that cannot be kept."""
     path.parent.mkdir(parents=True, exist_ok=True)
-    tempfile.TemporaryFile(dir=path.parent).close()
-    _read_unless_damaged(path)
+    tempfile.TemporaryFile(dir=path.resolve().parent).close()
+    _content_unless_damaged(path)
 
 
 def save_plans(path: Path, plans: Mapping[str, Sequence[Step]]) -> None:
-    _update(path, lambda old: replace(old, plans={**old.plans, **plans}))
+    """A layer's times go with the plans that they were taken on."""
+    with _editing(path) as content:
+        new = {key: [step._asdict() for step in steps] for key, steps in plans.items()}
+        changed = [key for key, steps in new.items() if steps != content["plans"].get(key, [])]
+        content["plans"] |= new
+        content["timings"] = _without(content["timings"], _timing, lambda t: t.layer in changed)
 
 
 def save_timing(path: Path, layer: LayerSpec, engine: str, backend: str, *new: Timing) -> None:
     """In place of the earlier ones, whatever their release."""
-
-    def change(old: Tuning) -> Tuning:
-        others = (timing for timing in old.timings if not timing.is_of(layer, engine, backend))
-        return replace(old, timings=(*others, *new))
-
-    _update(path, change)
+    with _editing(path) as content:
+        others = _without(content["timings"], _timing, lambda t: t.is_of(layer, engine, backend))
+        content["timings"] = others + [timing._asdict() for timing in new]
 
 
-def _update(path: Path, change: Callable[[Tuning], Tuning]) -> None:
+def save_faults(path: Path, failed: Sequence[Fault], passed: Sequence[Fault] = ()) -> None:
+    """In place of what was known of those variants on those layers."""
+    tried = {fault[:3] for fault in (*failed, *passed)}
+    with _editing(path) as content:
+        others = _without(content.get("faults", []), _fault, lambda fault: fault[:3] in tried)
+        content["faults"] = others + [fault._asdict() for fault in failed]
+
+
+def _without(entries: Any, parse: Callable[[Any], _Entry], goes: Callable[[_Entry], bool]) -> Any:
+    def stays(entry: Any) -> bool:
+        with contextlib.suppress(ValueError):
+            return not goes(parse(entry))
+        return True
+
+    return list(filter(stays, entries if isinstance(entries, list) else [entries]))
+
+
+@contextlib.contextmanager
+def _editing(path: Path) -> Iterator[dict[str, Any]]:
+    """The file's own JSON, so that what this release does not know of is kept."""
     from filelock import FileLock
 
     path.parent.mkdir(parents=True, exist_ok=True)
+    path = path.resolve()
     with FileLock(path.with_suffix(".lock")):
-        if (old := _read_unless_damaged(path)) is None:
-            old = UNTUNED
+        if (content := _content_unless_damaged(path)) is None and path.exists():
             warnings.warn(f"sm12x: the damaged tuning file is now {_set_aside(path)}", stacklevel=2)
-        new = change(old)
-        content = {
-            "version": VERSION,
-            "plans": {key: [step._asdict() for step in steps] for key, steps in new.plans.items()},
-            "timings": [timing._asdict() for timing in new.timings],
-        }
+        content = content or {"version": VERSION, "plans": {}, "timings": []}
+        yield content
         unfinished = path.with_suffix(".new")
         with unfinished.open("w") as file:
             json.dump(content, file, indent=2)
@@ -153,35 +224,28 @@ def _set_aside(path: Path) -> Path:
     return path.replace(name)
 
 
-def _read_unless_damaged(path: Path) -> Tuning | None:
+def _content_unless_damaged(path: Path) -> dict[str, Any] | None:
     try:
-        return _read(path)
+        return _content(path)
     except NewerFormatError:
         raise
     except ValueError:
         return None
 
 
-def _read(path: Path) -> Tuning:
+def _content(path: Path) -> dict[str, Any] | None:
+    """In the present format."""
     if not path.exists():
-        return UNTUNED
-    match read_object(path):
+        return None
+    match content := read_object(path):
         case {"version": int(version)} if version > VERSION:
             raise NewerFormatError(f"{path.name} has format {version}, which needs a later release")
-        case {"version": 1, "plans": dict(plans), "faster_peers": dict(peers)}:
-            timings = [_migrated(key, peer) for key, peer in peers.items()]
-        case {"version": 2, "plans": dict(plans), "timings": list(timings)}:
-            pass
-        case _:
-            raise ValueError("it lacks a version, plans or timings")
-    steps = {key: _steps(steps) for key, steps in plans.items()}
-    return Tuning(path, steps, tuple(map(_timing, timings)))
-
-
-def _steps(value: Any) -> list[Step]:
-    if not isinstance(value, list):
-        raise _unexpected(value, "a list of plans")
-    return [_step(step) for step in value]
+        case {"version": 1, "plans": dict(), "faster_peers": dict()}:
+            timings = [_migrated(*peer) for peer in content.pop("faster_peers").items()]
+            return content | {"version": VERSION, "timings": timings}
+        case {"version": 2, "plans": dict(), "timings": list()}:
+            return content
+    raise ValueError("it lacks a version, plans or timings")
 
 
 def _step(value: Any) -> Step:
@@ -196,7 +260,7 @@ def _step(value: Any) -> Step:
 def _migrated(key: str, peer: Any) -> dict[str, Any]:
     """From format 1, whose keys are `Timing.format_1_key` and whose dense layers are block FP8."""
     if not isinstance(peer, dict):
-        raise _unexpected(peer, "a kernel and its speed-up")
+        return {key: peer}
     whose, _, layer = key.partition(": ")
     layer, format = layer.rsplit(" ", 1) if layer.startswith("moe ") else (layer, "block")
     engine, release, backend, *_ = *whose.split(" "), "", ""
@@ -205,17 +269,24 @@ def _migrated(key: str, peer: Any) -> dict[str, Any]:
 
 
 def _timing(value: Any) -> Timing:
-    if isinstance(value, dict) and value.keys() == set(Timing._fields):
-        timing = Timing(**value)
-        texts, (tokens, *times) = (*timing[:6], timing.baseline or ""), timing[8:]
+    if isinstance(value, dict) and value.keys() >= set(Timing._fields[:11]):
+        timing = Timing(**{name: value[name] for name in Timing._fields if name in value})
+        texts, (tokens, *times) = (*timing[:6], timing.baseline or "", timing.plugin), timing[8:11]
         if (
             all(isinstance(text, str) and text.isprintable() for text in texts)
-            and all(isinstance(row, list) and len(row) == len(tokens) for row in timing[8:])
+            and all(isinstance(row, list) and len(row) == len(tokens) for row in timing[8:11])
             and all(map(_is_positive, (timing.speedup, *tokens, *times[0], *times[1])))
             and tokens == sorted({int(size) for size in tokens})
         ):
             return timing
     raise _unexpected(value, "a layer's timing")
+
+
+def _fault(value: Any) -> Fault:
+    match value:
+        case {"layer": str(), "variant": str(), "dependent_launch": bool(), "reason": str()}:
+            return Fault._make(value[name] for name in Fault._fields)
+    raise _unexpected(value, "a variant's fault")
 
 
 def _is_positive(value: Any) -> bool:

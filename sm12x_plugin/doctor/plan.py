@@ -91,7 +91,9 @@ class Plan:
         plain = self._asked.launched(stages=1, expert_groups=1, fraction=None)
         for size in _SIZES:
             divides, budget = _attempt(self._engine, plain.launched(ranks=size))
-            if divides and (budget is None or budget.holds(SHORTEST_CONTEXT)):
+            if divides and (budget is None or budget.context is None):
+                return f"It divides over {size} of these cards, with --tp {size}, if they hold it."
+            if divides and budget and budget.holds(SHORTEST_CONTEXT):
                 return f"It starts on {size} of these cards, with --tp {size}."
         return f"Nor does it start on up to {_SIZES[-1]} of these cards, without pipeline stages."
 

@@ -20,6 +20,7 @@ from sm12x_plugin.engines.contract import DISTRIBUTIONS
 from sm12x_plugin.engines.feature import Feature
 from sm12x_plugin.engines.sglang import forecast as sglang
 from sm12x_plugin.engines.vllm import forecast as vllm
+from sm12x_plugin.policy import findings
 from sm12x_plugin.policy.deployment import Deployment, Launch, Severity, Software, Trap
 
 Report = dict[str, Any]
@@ -107,6 +108,9 @@ def _model(checkpoint: Checkpoint, ranks: int) -> Report:
     }
 
 
+_COLUMNS = "layer", "tokens", "plugin_microseconds", "engine_microseconds", "runs_on"
+
+
 def _tuning(tuning: Tuning, software: Software) -> Report:
     return {
         "file": str(tuning.path),
@@ -115,6 +119,12 @@ def _tuning(tuning: Tuning, software: Software) -> Report:
             t._asdict() | {"due": software.versions.get(t.engine, t.release) != t.release}
             for t in tuning.timings
         ],
+        "kernels": [
+            dict(zip(_COLUMNS, row, strict=True))
+            for t in tuning.timings
+            for row in findings.rows(t)
+        ],
+        "faults": [fault._asdict() for fault in tuning.faults],
         "faster_peers": {
             t.format_1_key: {"kernel": t.kernel, "speedup": t.speedup}
             for t in tuning.timings
@@ -177,8 +187,14 @@ def _verdict(found: Iterable[Trap]) -> str:
 
 def _commands(engine: ModuleType, plan: Plan) -> Iterator[str]:
     """With the variables that the forecast went by."""
-    names = ["CUDA_VISIBLE_DEVICES", settings.FORCE, settings.OPS, settings.PREFER]
-    if any(each.tuning.plans or each.tuning.timings for each in plan.deployments):
+    names = [
+        "CUDA_VISIBLE_DEVICES",
+        settings.FORCE,
+        settings.OPS,
+        settings.PREFER,
+        settings.DISABLE,
+    ]
+    if any(each.tuning.path for each in plan.deployments):
         names.append(settings.CACHE_DIR)
     variables = {n: os.environ[n] for n in (*names, *engine.VARIABLES) if os.environ.get(n)}
     variables |= plan.deployments[0].launch.variables

@@ -13,6 +13,7 @@ from rich.text import Text
 from sm12x_plugin.doctor.plan import UNCHECKED_MEMORY
 from sm12x_plugin.doctor.report import CANNOT_START, STARTS, STARTS_WITH_CHANGES, Report
 from sm12x_plugin.engines.command import HEAD
+from sm12x_plugin.policy import findings
 from sm12x_plugin.policy.deployment import Severity
 from sm12x_plugin.policy.memory import GIB
 
@@ -66,8 +67,14 @@ def show(report: Report, verbose: bool) -> None:
         rows = [[shape, "tuned"] for shape in tuning["shapes"]]
         for timing in tuning["timings"]:
             found = "{engine} {release}'s {kernel} was {speedup:.2f}x as fast".format_map(timing)
-            rows.append([timing["layer"], found + "; run sm12x tune again" * timing["due"]])
+            rows.append(
+                [timing["layer"], found + "; the next start times it again" * timing["due"]]
+            )
+        for fault in tuning["faults"]:
+            rows.append([fault["layer"], "{variant} is avoided: {reason}".format_map(fault)])
         page.section(f"Tuning in {tuning['file']}", rows)
+        if kernels := [list(row.values()) for row in tuning["kernels"]]:
+            page.section("Kernels by batch size", [list(findings.HEADINGS), *kernels])
     cards = collections.Counter(map(_card, report["cards"]))
     versions = [f"{name} {version}" for name, version in report["versions"].items() if version]
     page.line("Machine", "bold")

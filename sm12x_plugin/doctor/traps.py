@@ -7,7 +7,7 @@ from collections.abc import Iterator
 from types import ModuleType
 
 from sm12x_plugin.checkpoint.files import CONFIG, UNFETCHED, Checkpoint
-from sm12x_plugin.core import settings
+from sm12x_plugin.core import settings, tuning
 from sm12x_plugin.core.capability import dotted, emulates_fp8, is_sm12x
 from sm12x_plugin.doctor.machine import Cards
 from sm12x_plugin.engines import source, toolkit
@@ -36,6 +36,10 @@ def of_machine(cards: Cards, software: Software) -> Iterator[Trap]:
             "Check nvidia-smi, or a container's --gpus all. To ask about a card, pass --gpu 12.0.",
             Severity.FATAL,
         )
+    for card in dict.fromkeys(card for card in cards.each if card.sm_count and card.triton):
+        path = tuning.path_for(card.capability, card.sm_count, card.triton or "")
+        if unused := tuning.why_unused(path):
+            yield Trap("unused-tuning", f"{unused}.", "Run sm12x tune again, if you had.")
     triton = software.versions.get("triton")
     if triton and any(emulates_fp8(capability, triton) for capability in capabilities):
         yield Trap(

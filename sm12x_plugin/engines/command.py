@@ -28,6 +28,27 @@ class Extra(NamedTuple):
     words: tuple[str, ...]
 
 
+class Load(NamedTuple):
+    """For a benchmark client: waves of requests that come at once, and each one's tokens."""
+
+    requests: int
+    waves: int
+    prompt: int
+    output: int
+    seed: int = 0
+
+    def flags(self) -> list[str]:
+        """Those that both engines' clients spell alike."""
+        values = {
+            "max-concurrency": self.requests,
+            "num-prompts": self.requests * self.waves,
+            "random-input-len": self.prompt,
+            "random-output-len": self.output,
+            "seed": self.seed,
+        }
+        return [f"--{flag}={value}" for flag, value in values.items()]
+
+
 class _Parser(argparse.ArgumentParser):
     def error(self, message: str) -> NoReturn:
         raise ValueError(message)
@@ -62,6 +83,8 @@ def take(
     words: Sequence[str], valued: Mapping[str, str], switches: Mapping[str, str]
 ) -> dict[str, Any]:
     """The values of these flags, by field, and the other words as "rest". Raises ValueError."""
+    if words and not words[0].startswith("-"):
+        words = ["--model", *words]
     parser = _Parser(add_help=False, allow_abbrev=False, argument_default=argparse.SUPPRESS)
     valued = {"revision": "--revision", "plugin": "--plugin", **valued}
     for field, flags in {**valued, **switches}.items():

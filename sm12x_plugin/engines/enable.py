@@ -36,3 +36,17 @@ def flag_feature(engine: Engine, target: str, log: Log) -> Feature:
 
     name = f"--plugin, for which {settings.PLUGIN}=1 can stand in"
     return Feature(engine, name, (Hook(target, ("parser",), add_flag, "adds --plugin"),))
+
+
+def results_feature(engine: Engine, target: str, log: Log) -> Feature:
+    """`target` is a method that a worker has run once it is warm."""
+
+    def show_afterwards(original: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+        from sm12x_plugin.engines.race import results
+
+        value = original(*args, **kwargs)
+        results.show(log)
+        return value
+
+    hook = Hook(target, ("self",), show_afterwards, "logs each layer's kernel by batch size")
+    return Feature(engine, "the table of kernels", (hook,))

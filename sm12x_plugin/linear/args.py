@@ -8,6 +8,14 @@ from sm12x_plugin.core.formats import WeightFormat
 from sm12x_plugin.core.layers import LinearSpec
 
 
+class Batch(NamedTuple):
+    """The part of a call that has a row for each token."""
+
+    x: torch.Tensor
+    x_scale: torch.Tensor | None = None
+    row_scale: torch.Tensor | None = None
+
+
 class LinearArgs(NamedTuple):
     x: torch.Tensor  # [T, G, K]
     weight: torch.Tensor  # [G, N, K]
@@ -40,8 +48,11 @@ class LinearArgs(NamedTuple):
             None if row_scale is None else row_scale.reshape(len(x), groups).contiguous(),
         )
 
+    def on(self, batch: Batch) -> "LinearArgs":
+        return self._replace(**batch._asdict())
+
     def first_tokens(self, count: int) -> "LinearArgs":
-        by_token = {name: getattr(self, name) for name in ("x", "x_scale", "row_scale")}
+        by_token = {name: getattr(self, name) for name in Batch._fields}
         return self._replace(**{name: t[:count] for name, t in by_token.items() if t is not None})
 
     def new_output(self, dtype: torch.dtype) -> torch.Tensor:

@@ -1,14 +1,14 @@
 """Runs a validated call under a plan, and describes the op to the checks and the benchmarks."""
 
 import itertools
-from collections.abc import Hashable, Iterator, Sequence
+from collections.abc import Hashable, Iterator
 from typing import Any
 
 import torch
 
 from sm12x_plugin.core.layers import LinearSpec
 from sm12x_plugin.linear import synthetic
-from sm12x_plugin.linear.args import LinearArgs
+from sm12x_plugin.linear.args import Batch, LinearArgs
 from sm12x_plugin.linear.pipeline import Scratch, launches, scratch_for
 from sm12x_plugin.linear.plan import Plan, schedule
 from sm12x_plugin.linear.reference import reference_linear
@@ -41,7 +41,7 @@ def signature(call: LinearArgs, dtype: torch.dtype) -> Hashable:
 
 
 class LinearOp:
-    """A `runtime.op.Op`, for grouped calls like this one. A batch is x alone."""
+    """A `runtime.op.Op`, for grouped calls like this one."""
 
     is_routed = False
 
@@ -63,32 +63,33 @@ class LinearOp:
         return launches(call, out, plan, device)
 
     def run(
-        self, weights: LinearArgs, batch: torch.Tensor, plan: Plan, out: torch.Tensor | None = None
+        self, weights: LinearArgs, batch: Batch, plan: Plan, out: torch.Tensor | None = None
     ) -> torch.Tensor:
-        call = weights._replace(x=batch)
+        call = weights.on(batch)
         return execute(call, call.new_output(self.dtype) if out is None else out, plan)
 
-    def reference(self, weights: LinearArgs, batch: torch.Tensor) -> torch.Tensor:
-        return reference_linear(weights._replace(x=batch), self.dtype)
+    def reference(self, weights: LinearArgs, batch: Batch) -> torch.Tensor:
+        return reference_linear(weights.on(batch), self.dtype)
 
-    def exact_inputs(
-        self, plans: Sequence[Plan], generator: torch.Generator
-    ) -> Iterator[tuple[LinearArgs, torch.Tensor]]:
-        # Each plan gets a full tile of tokens and a partial one.
-        whole = synthetic.exact_call(self.pattern, max(plan.m for plan in plans) + 1, generator)
-        return ((call, call.x) for call in (whole.first_tokens(plan.m + 1) for plan in plans))
+    def exact_weights(self, generator: torch.Generator) -> LinearArgs:
+        return synthetic.exact_layer(self.pattern, generator)
+
+    def exact_batch(self, weights: LinearArgs, plan: Plan, generator: torch.Generator) -> Batch:
+        # A full tile of tokens and a partial one.
+        return synthetic.exact_batch(weights, plan.m + 1, generator)
+
+    def copy(self, weights: LinearArgs) -> LinearArgs:
+        return weights._replace(weight=weights.weight.clone())
 
     def weights(self, generator: torch.Generator) -> LinearArgs:
         return synthetic.normal_call(self.spec, 1, generator)
 
-    def batches(
-        self, tokens: int, routing: str, generator: torch.Generator
-    ) -> Iterator[torch.Tensor]:
+    def batches(self, tokens: int, routing: str, generator: torch.Generator) -> Iterator[Batch]:
         size, device = (tokens, self.spec.groups, self.spec.k), generator.device
         x = torch.randn(size, generator=generator, device=device, dtype=self.dtype)
-        return itertools.repeat(x)
+        return itertools.repeat(synthetic.batch_like(self.pattern, x, generator))
 
-    def work(self, batch: torch.Tensor) -> Work:
+    def work(self, batch: Batch) -> Work:
         n, k, _, groups = self.spec
-        rows = len(batch) * groups
+        rows = len(batch.x) * groups
         return Work(self.weight_bytes, rows * (n + k) * self.dtype.itemsize, 2 * rows * n * k)

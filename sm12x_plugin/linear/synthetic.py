@@ -2,11 +2,12 @@
 
 import torch
 
+from sm12x_plugin.core.formats import FP8_BLOCK
 from sm12x_plugin.core.layers import LinearSpec
-from sm12x_plugin.linear.args import LinearArgs
+from sm12x_plugin.linear.args import Batch, LinearArgs
 from sm12x_plugin.runtime.dtypes import FP8, FP8_MAX
 from sm12x_plugin.runtime.launch import ceil_div
-from sm12x_plugin.verify.exact import exact_activations, exact_weights, scales_like, stored_like
+from sm12x_plugin.verify.exact import exact_activations, fill_matrix, poisoned_like, scales_as
 from sm12x_plugin.verify.reference import to_fp8
 
 
@@ -43,29 +44,41 @@ def normal_call(
         x=x.to(dtype).contiguous(),
         x_scale=x_scale,
         weight=normal(pattern.weight.shape).mul_(spread).clamp_(-FP8_MAX, FP8_MAX).to(FP8),
-        weight_scale=scales_like(spec.format, scale, scale / (spread * spec.k**0.5)),
+        weight_scale=scales_as(spec.format, scale.dtype, scale / (spread * spec.k**0.5)),
     )
 
 
-def exact_call(pattern: LinearArgs, tokens: int, generator: torch.Generator) -> LinearArgs:
-    """Like the pattern in all but its batch size and its values."""
+def exact_layer(pattern: LinearArgs, generator: torch.Generator) -> LinearArgs:
+    """The pattern with other weights and bias."""
+    weight, scale = (poisoned_like(each, generator.device) for each in pattern[1:3])
+    for group in range(len(weight)):
+        fill_matrix(pattern.format, weight[group], scale[group], generator, turn=group)
+    bias = _uniform(pattern.bias, weight.shape[:2], generator)
+    return pattern._replace(weight=weight, weight_scale=scale, bias=bias)
+
+
+def exact_batch(pattern: LinearArgs, tokens: int, generator: torch.Generator) -> Batch:
     _, k, format, groups = pattern.spec
+    x = exact_activations(format, tokens * groups, k, generator).view(tokens, groups, k)
+    return batch_like(pattern, x, generator)
 
-    def uniform(like: torch.Tensor | None, *size: int) -> torch.Tensor | None:
-        values = torch.rand(size, generator=generator, device=generator.device) + 0.5
-        return None if like is None else values.to(like.dtype)
 
-    weight, weight_scale = exact_weights(format, pattern.weight, pattern.weight_scale, generator)
-    x, x_scale = exact_activations(tokens * groups, k, generator).view(tokens, groups, k), None
+def batch_like(pattern: LinearArgs, x: torch.Tensor, generator: torch.Generator) -> Batch:
+    """x in the form that the pattern has it. Scales lie by column, as CUTLASS needs them."""
+    x_scale = None
     if pattern.x_scale is not None:
-        x, x_scale = to_fp8(x, format)
-        x_scale = stored_like(pattern.x_scale.new_empty(x_scale.shape), x_scale)
-    return LinearArgs(
-        x.to(pattern.x.dtype).contiguous(),
-        weight,
-        weight_scale,
-        format,
-        x_scale,
-        uniform(pattern.bias, groups, pattern.spec.n),
-        uniform(pattern.row_scale, tokens, groups),
-    )
+        x, x_scale = to_fp8(x, pattern.format)
+        x_scale = scales_as(FP8_BLOCK, pattern.x_scale.dtype, x_scale)
+        x_scale = (
+            x_scale.permute(2, 1, 0).clone(memory_format=torch.contiguous_format).permute(2, 1, 0)
+        )
+    row_scale = _uniform(pattern.row_scale, x.shape[:2], generator)
+    return Batch(x.to(pattern.x.dtype).contiguous(), x_scale, row_scale)
+
+
+def _uniform(
+    like: torch.Tensor | None, size: torch.Size, generator: torch.Generator
+) -> torch.Tensor | None:
+    if like is None:
+        return None
+    return (torch.rand(size, generator=generator, device=generator.device) + 0.5).to(like.dtype)

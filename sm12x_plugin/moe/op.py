@@ -1,6 +1,7 @@
 """Runs a validated call under a plan, and describes the op to the checks and the benchmarks."""
 
-from collections.abc import Hashable, Iterator, Sequence
+import dataclasses
+from collections.abc import Hashable, Iterator
 from typing import Any
 
 import torch
@@ -72,10 +73,15 @@ class MoeOp:
         self.weight_bytes = sum(tensor.nbytes for tensor in tensors)
 
     @classmethod
-    def of(cls, spec: MoeSpec, dtype: torch.dtype = torch.bfloat16) -> "MoeOp":
+    def of(
+        cls,
+        spec: MoeSpec,
+        dtype: torch.dtype = torch.bfloat16,
+        scale_dtype: torch.dtype | None = None,
+    ) -> "MoeOp":
         x, routes = torch.empty(2, spec.hidden, dtype=dtype, device="meta"), (2, spec.top_k)
         weights, ids = (x.new_empty(routes, dtype=kind) for kind in (torch.float32, torch.int32))
-        return cls(synthetic.meta_layer(spec), Batch(x, weights, ids))
+        return cls(synthetic.meta_layer(spec, scale_dtype), Batch(x, weights, ids))
 
     def schedule(self, device: Device) -> Schedule[Plan]:
         return schedule(self.spec, device)
@@ -91,24 +97,27 @@ class MoeOp:
     def reference(self, weights: MoeWeights, batch: Batch) -> torch.Tensor:
         return reference_moe(weights, batch)
 
-    def exact_inputs(
-        self, plans: Sequence[Plan], generator: torch.Generator
-    ) -> Iterator[tuple[MoeWeights, Batch]]:
-        layer = synthetic.exact_layer(self.pattern, generator)
-        for plan in plans:
-            # One expert gets a full tile and a partial one.
-            routes = 0 if plan.decode else 2 * plan.gate_up.m
-            yield layer, synthetic.exact_batch(layer, self.like, routes, generator)
+    def exact_weights(self, generator: torch.Generator) -> MoeWeights:
+        return synthetic.exact_layer(self.pattern, generator, synthetic.probed(self.spec.experts))
+
+    def exact_batch(self, weights: MoeWeights, plan: Plan, generator: torch.Generator) -> Batch:
+        # One expert gets a full tile and a partial one.
+        routes = 0 if plan.decode else 2 * plan.gate_up.m
+        return synthetic.exact_batch(weights, self.like, routes, generator)
+
+    def copy(self, weights: MoeWeights) -> MoeWeights:
+        return dataclasses.replace(weights, w13=weights.w13.clone(), w2=weights.w2.clone())
 
     def weights(self, generator: torch.Generator) -> MoeWeights:
         return synthetic.normal_layer(self.pattern, generator)
 
     def batches(self, tokens: int, routing: str, generator: torch.Generator) -> Iterator[Batch]:
         """Each is routed afresh, and then moved onto the experts that have been idle longest."""
-        (experts, top_k, hidden, *_), device = self.spec, generator.device
+        (experts, top_k, hidden, *_), device, like = self.spec, generator.device, self.like
+        experts = self.spec.global_experts or experts
 
         def normal(*size: int) -> torch.Tensor:
-            return torch.randn(size, generator=generator, device=device, dtype=self.like.x.dtype)
+            return torch.randn(size, generator=generator, device=device, dtype=like.x.dtype)
 
         x, rank = normal(tokens, hidden), torch.arange(1, experts + 1, device=device)
         popularity = 1 / rank if routing == "skewed" else torch.ones_like(rank, dtype=torch.float32)
@@ -116,10 +125,13 @@ class MoeOp:
         while True:
             drawn = popularity.repeat(tokens, 1).multinomial(top_k, generator=generator)
             used, ids = drawn.unique(return_inverse=True)
-            yield Batch(x, normal(*ids.shape).float().div(2).softmax(1), idle[ids].int())
+            weights, ids = normal(*ids.shape).float().div(2).softmax(1), idle[ids]
+            given = None if like.topk_weights is None else weights.to(like.topk_weights.dtype)
+            # Without a map, the engine marks the routes that other ranks serve.
+            yield Batch(x, given, ids.where(ids < self.pattern.num_ids, -1).to(like.topk_ids.dtype))
             idle = idle.roll(-len(used))
 
     def work(self, batch: Batch) -> Work:
         (experts, _, hidden, inner, *_), ids = self.spec, batch.topk_ids
-        read = self.weight_bytes * ids.unique().numel() / experts
+        read = self.weight_bytes * ids.unique().numel() / (self.spec.global_experts or experts)
         return Work(read, 2 * batch.x.nbytes, 2 * ids.numel() * 3 * hidden * inner)

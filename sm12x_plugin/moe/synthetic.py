@@ -5,9 +5,8 @@ A meta layer's tensors have only shapes and dtypes. It, or a real layer, is the 
 """
 
 import dataclasses
-import functools
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 
 import torch
 
@@ -16,11 +15,7 @@ from sm12x_plugin.core.layers import MoeSpec
 from sm12x_plugin.moe.args import Batch, MoeWeights
 from sm12x_plugin.runtime.dtypes import E2M1_VALUES, FP8_MAX, STORAGE
 from sm12x_plugin.runtime.launch import ceil_div
-from sm12x_plugin.verify.exact import (
-    exact_activations,
-    exact_weights,
-    scales_like,
-)
+from sm12x_plugin.verify.exact import UNIT, exact_activations, fill_matrix, poisoned_like, scales_as
 
 _Weights = Callable[[torch.Tensor, torch.Tensor], tuple[torch.Tensor, torch.Tensor]]
 
@@ -71,35 +66,54 @@ def normal_layer(pattern: MoeWeights, generator: torch.Generator) -> MoeWeights:
             values.random_(generator=generator)
             row_norm = math.hypot(*E2M1_VALUES) / 4 * math.sqrt(2 * like.shape[2])
         scale = torch.rand(like_scale.shape, generator=generator, device=device) + 0.5
-        return values, scales_like(pattern.format, like_scale, scale / row_norm)
+        return values, scales_as(pattern.format, like_scale.dtype, scale / row_norm)
 
     return _fill(pattern, weights, (0.0123, 0.103), device)
 
 
-def exact_layer(pattern: MoeWeights, generator: torch.Generator) -> MoeWeights:
-    """Small integer weights and short scales, in about the memory of one expert.
+def probed(experts: int) -> list[int]:
+    """The last, whose offset is the largest, the first, and some between."""
+    last = experts - 1
+    return list(dict.fromkeys([last, 0, *(last * part // 7 for part in range(1, 7))]))
+
+
+def exact_layer(
+    pattern: MoeWeights, generator: torch.Generator, experts: Sequence[int] | None = None
+) -> MoeWeights:
+    """Only these experts have values, if any are named. A read of another gives NaN.
 
     With `exact_activations`, every gate and up sum is exact in any order and on any tensor core.
     No rounding then tips an FP8 value of h, so a tight comparison raises no false alarm.
     """
-    weights = functools.partial(exact_weights, pattern.format, generator=generator)
-    return _fill(pattern, weights, (7 / FP8_MAX, 0.25), generator.device)
+    spec = pattern.spec(1)
+
+    def weights(like: torch.Tensor, like_scale: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:
+        values, scale = (poisoned_like(each, generator.device) for each in (like, like_scale))
+        is_first = like is pattern.w13
+        for turn, expert in enumerate(experts or range(spec.experts)):
+            matrix = spec.format if is_first else spec.down_format, values[expert], scale[expert]
+            fill_matrix(*matrix, generator, turn=turn, for_exact_activations=is_first)
+        return values, scale
+
+    return _fill(pattern, weights, (0.93 * UNIT, 0.23), generator.device)
 
 
 def exact_batch(layer: MoeWeights, like: Batch, routes: int, generator: torch.Generator) -> Batch:
-    """Over half of `routes` go to one expert, a few to two others, and some nowhere."""
+    """Over half of `routes` go to one expert, a few to each other that is probed, some nowhere."""
     device, top_k = generator.device, like.topk_ids.shape[1]
     spec = layer.spec(top_k)
-    last = layer.num_ids - 1
-    cycle = [last, max(0, last - spec.experts // 2), last, -1, last, 0, last]
-    tokens = ceil_div(routes + len(cycle), top_k) + 1
+    last, *others = (layer.num_ids - spec.experts + each for each in probed(spec.experts))
+    # Id 0 is on another rank, if there are any.
+    others += [-1, 0] if layer.num_ids > spec.experts else [-1]
+    cycle = [last, *(id for other in others for id in (other, last))]
+    tokens = ceil_div(max(routes + 2, len(cycle)), top_k) + 1
     ids = torch.tensor(cycle, dtype=like.topk_ids.dtype, device=device)
     ids = ids.repeat(ceil_div(tokens * top_k, len(cycle)))[: tokens * top_k].view(tokens, top_k)
     weights = None
     if like.topk_weights is not None:
         weights = torch.rand(ids.shape, generator=generator, device=device, dtype=torch.float32)
         weights = (weights + 0.5).to(like.topk_weights.dtype)
-    x = exact_activations(tokens, spec.hidden, generator, spec.format.group or 128)
+    x = exact_activations(spec.format, tokens, spec.hidden, generator, layer.a1_scale)
     return Batch(x.to(like.x.dtype), weights, ids)
 
 

@@ -29,7 +29,7 @@ from sm12x_plugin.runtime.arguments import (
     expect_within,
     parse_block_shape,
 )
-from sm12x_plugin.runtime.dtypes import STORAGE, scale_dtypes
+from sm12x_plugin.runtime.dtypes import PACKED_UE8M0, STORAGE, scale_dtypes
 from sm12x_plugin.runtime.launch import ceil_div, holds_words
 
 _INDEX_DTYPES = (torch.int32, torch.int64)
@@ -75,14 +75,19 @@ def parse_activation(name: Any, limit: Any, alpha: Any, beta: Any) -> Activation
     return Activation(name, **given)
 
 
-def validate(layer: MoeWeights, batch: Batch, out: torch.Tensor | None) -> None:
-    """Check what the host can see. The kernels themselves skip ids that are out of range."""
+def validate(
+    layer: MoeWeights, batch: Batch, out: torch.Tensor | None, may_be_packed: bool = False
+) -> None:
+    """Check what the host can see. The kernels themselves skip ids that are out of range.
+
+    Only an engine's weight scales may be packed.
+    """
     x = batch.x
     expect("x", x, ACTIVATION_DTYPES, None, ("M", "H"))
     expect_dense_rows("x", x)
     tokens, hidden = x.shape
     expect_within("x", "columns", hidden, MAX_WIDTH)
-    _validate_layer(layer, hidden, x.device)
+    _validate_layer(layer, hidden, x.device, may_be_packed)
 
     expect("topk_ids", batch.topk_ids, _INDEX_DTYPES, x.device, (tokens, "top_k"))
     expect_within("topk_ids", "columns", batch.topk_ids.shape[1], MAX_TOP_K)
@@ -105,7 +110,9 @@ def validate(layer: MoeWeights, batch: Batch, out: torch.Tensor | None) -> None:
                 expect_apart("out", out, name, tensor)
 
 
-def _validate_layer(layer: MoeWeights, hidden: int, device: torch.device) -> None:
+def _validate_layer(
+    layer: MoeWeights, hidden: int, device: torch.device, may_be_packed: bool
+) -> None:
     format, per_byte = layer.format, layer.format.per_byte
     expect("w2", layer.w2, (STORAGE[format.element],), device, ("E", hidden, "I"))
     experts, inner = layer.w2.shape[0], layer.w2.shape[2] * per_byte
@@ -135,8 +142,11 @@ def _validate_layer(layer: MoeWeights, hidden: int, device: torch.device) -> Non
             layouts = [(experts,), (experts, rows), (experts, rows, 1)]
         else:
             layouts = [(experts, ceil_div(rows, block[0]), ceil_div(columns, block[1]))]
-        note = f" with block_shape={block}"
-        expect(f"{name}_scale", scale, scale_dtypes(format), device, *layouts, note=note)
+        note, dtypes = f" with block_shape={block}", scale_dtypes(format)
+        words, rest = divmod(layouts[0][-1], 4)
+        if may_be_packed and format.microscaled and scale.dtype == PACKED_UE8M0 and not rest:
+            dtypes, layouts = (PACKED_UE8M0,), [(experts, rows, words)]
+        expect(f"{name}_scale", scale, dtypes, device, *layouts, note=note)
 
     for name, static in (("a1_scale", layer.a1_scale), ("a2_scale", layer.a2_scale)):
         if static is None:

@@ -9,14 +9,15 @@ from typing import NamedTuple
 
 from sm12x_plugin.core import settings
 from sm12x_plugin.core.capability import Capability, Card, dotted, emulates_fp8, has_fp8, is_sm12x
-from sm12x_plugin.core.layers import LayerSpec
+from sm12x_plugin.core.layers import LayerSpec, LinearSpec
 from sm12x_plugin.core.settings import Options
-from sm12x_plugin.core.tuning import LEAST_GAIN, Timing
+from sm12x_plugin.core.tuning import LEAST_GAIN, Timing, plugin_build
+from sm12x_plugin.policy.findings import mean_speedup, we_win
 
 ANY_SIZE = sys.maxsize
 # Unless it was measured, a native kernel that can share a layer gets the larger batches.
 HANDOVER = 128
-# Outside a CUDA graph, launching from Python costs about this much more than a native call.
+# Outside a CUDA graph, a call from Python can take this long, however short its kernels are.
 _LAUNCH_MICROSECONDS = 100
 # The formats in which our kernels have beaten native ones. The others have to be measured first.
 _AHEAD_OF_NATIVE = ("block", "channel", "tensor", "static")
@@ -35,7 +36,7 @@ class Baseline(NamedTuple):
     requantizes: bool = True
     # It reads the weights as the plugin keeps them, so the two can share a layer by batch size.
     same_weights: bool = False
-    # Under which `sm12x tune` stores its times.
+    # Under which its times are stored.
     engine: str = ""
     backend: str = ""
     release: str = ""
@@ -83,21 +84,53 @@ def select(
     if reason := why_off(layer.op, card.capability, options) or layer.why_unsupported():
         return Choice.of(Use.NEVER, reason)
     default = _unmeasured(layer, card, options, baseline)
+    if baseline is None or not goes_by_speed(layer, card, options, baseline):
+        return default
+    timing = finding(layer, baseline, timings)
+    # A kernel that turned out to read our weights gets its batches once the layer is ours.
+    if timing is None or (timing.shared and not baseline.same_weights):
+        return default
+    return _measured(layer, timing, baseline)
+
+
+def goes_by_speed(layer: LayerSpec, card: Card, options: Options, baseline: Baseline) -> bool:
     # No speed is worth requantizing.
-    is_lossy = baseline and baseline.requantizes and layer.format.has_float_blocks
-    if baseline is None or is_lossy or options.named:
-        return default
-    found = [
-        timing
-        for timing in timings
-        if timing.is_of(layer, baseline.engine, baseline.backend)
-        and (None in (timing.baseline, baseline.name) or timing.baseline == baseline.name)
-    ]
-    if not found:
-        return default
-    return _measured(
-        max(found[::-1], key=lambda t: t.release == baseline.release), baseline, default
-    )
+    is_lossy = baseline.requantizes and layer.format.has_float_blocks
+    is_off = why_off(layer.op, card.capability, options) or layer.why_unsupported()
+    return not (is_off or is_lossy or options.named)
+
+
+def finding(layer: LayerSpec, baseline: Baseline, timings: Sequence[Timing]) -> Timing | None:
+    """The newest for this release of the engine, or else for any."""
+
+    def fits(timing: Timing) -> bool:
+        if timing.baseline == baseline.name and timing.shared and baseline.same_weights:
+            return timing.is_of(layer, baseline.engine, timing.backend)
+        is_same = None in (timing.baseline, baseline.name) or timing.baseline == baseline.name
+        return is_same and timing.is_of(layer, baseline.engine, baseline.backend)
+
+    found = filter(fits, timings[::-1])
+    return max(found, key=lambda timing: timing.release == baseline.release, default=None)
+
+
+def is_due(
+    layer: LayerSpec, card: Card, options: Options, baseline: Baseline, timings: Sequence[Timing]
+) -> bool:
+    """Whether a start is to race the two kernels."""
+    if settings.RACE in options.disabled or not goes_by_speed(layer, card, options, baseline):
+        return False
+    timing = finding(layer, baseline, timings)
+    return timing is None or (timing.release, timing.plugin) != (baseline.release, plugin_build())
+
+
+def outruns(own: Timing | None, other: Timing | None) -> bool:
+    """Whether another backend beats the best of the engine's own choice and our kernels."""
+    if own is None or other is None:
+        return False
+    best = max(1, own.speedup)
+    if own.shared:
+        best = mean_speedup(own.tokens, own.plugin_microseconds, own.engine_microseconds, least=1)
+    return other.speedup > best * LEAST_GAIN
 
 
 def why_off(op: str, capability: Capability, options: Options) -> str | None:
@@ -114,11 +147,6 @@ def why_off(op: str, capability: Capability, options: Options) -> str | None:
     return f"{card}, not {cards} ({settings.FORCE}=1 overrides this)"
 
 
-def winner(speedup: float) -> Use | None:
-    """From the speed of the engine's kernel over ours. None within noise."""
-    return Use.NEVER if speedup > LEAST_GAIN else Use.ALWAYS if speedup * LEAST_GAIN < 1 else None
-
-
 def _unmeasured(
     layer: LayerSpec, card: Card, options: Options, baseline: Baseline | None
 ) -> Choice:
@@ -127,11 +155,13 @@ def _unmeasured(
     if baseline is None or layer.op in options.prefer:
         return taken
     if baseline.native and baseline.same_weights:
-        rest = f"eager batches and those over {HANDOVER} tokens go to {baseline.name}"
-        return Choice(((HANDOVER, Use.IN_GRAPHS), (ANY_SIZE, Use.NEVER)), f"{taken.why}; {rest}")
+        use = Use.IN_GRAPHS if _is_slow_to_launch(layer, baseline) else Use.ALWAYS
+        which = "eager batches and those" if use is Use.IN_GRAPHS else "batches"
+        rest = f"{which} over {HANDOVER} tokens go to {baseline.name}"
+        return Choice(((HANDOVER, use), (ANY_SIZE, Use.NEVER)), f"{taken.why}; {rest}")
     if options.named or format.name in _AHEAD_OF_NATIVE:
         return taken
-    remedy = f"(sm12x tune measures both; {settings.PREFER}={layer.op} asks for the plugin's)"
+    remedy = f"(until a race has timed both; {settings.PREFER}={layer.op} asks for the plugin's)"
     if baseline.native:
         return Choice.of(Use.NEVER, f"{baseline.name} has this format natively {remedy}")
     # A large batch would then be slower than on a weight-only kernel.
@@ -141,22 +171,24 @@ def _unmeasured(
     return taken
 
 
-def _measured(timing: Timing, baseline: Baseline, default: Choice) -> Choice:
-    why = f"sm12x tune measured {timing.kernel} {timing.speedup:.2f}x as fast for {timing.layer}"
+def _measured(layer: LayerSpec, timing: Timing, baseline: Baseline) -> Choice:
+    why = f"on this card, {timing.kernel} was {timing.speedup:.2f}x as fast for {timing.layer}"
     if timing.release != baseline.release:
         why += f" (in {timing.engine} {timing.release}, so a new measurement is due)"
     if not (baseline.same_weights and timing.tokens):
-        use = winner(timing.speedup)
-        return default if use is None else Choice.of(use, why)
+        return Choice.of(Use.ALWAYS if we_win(timing.speedup) else Use.NEVER, why)
     # A measurement speaks for the batches that are nearer to it, by ratio, than to the next.
     ends = [*(math.isqrt(int(a * b)) for a, b in itertools.pairwise(timing.tokens)), ANY_SIZE]
     times = zip(ends, timing.plugin_microseconds, timing.engine_microseconds, strict=True)
-    uses = {end: _use(ours, theirs, baseline) for end, ours, theirs in times}
     sizes: list[tuple[int, Use]] = []
-    for most in sorted({*uses, *dict(default.sizes)}):
-        use = next(use for end, use in uses.items() if end >= most)
-        if use is None:
-            use = next(use for end, use in default.sizes if end >= most)
+    for most, ours, theirs in times:
+        use = Use.ALWAYS if we_win(ours / theirs) else Use.NEVER
+        if (
+            use
+            and _is_slow_to_launch(layer, baseline)
+            and not we_win(_LAUNCH_MICROSECONDS / theirs)
+        ):
+            use = Use.IN_GRAPHS
         if sizes and sizes[-1][1] == use:
             sizes.pop()
         sizes.append((most, use))
@@ -164,8 +196,6 @@ def _measured(timing: Timing, baseline: Baseline, default: Choice) -> Choice:
     return choice._replace(why=f"{why}; the plugin runs it{choice.when}") if choice.when else choice
 
 
-def _use(ours: float, theirs: float, baseline: Baseline) -> Use | None:
-    """Times are taken in CUDA graphs."""
-    use = winner(ours / theirs)
-    is_close = baseline.native and theirs - ours < _LAUNCH_MICROSECONDS
-    return Use.IN_GRAPHS if use and is_close else use
+def _is_slow_to_launch(layer: LayerSpec, baseline: Baseline) -> bool:
+    """Times are taken in CUDA graphs. Any kernel for experts makes several calls from Python."""
+    return baseline.native and isinstance(layer, LinearSpec)

@@ -3,10 +3,12 @@
 import functools
 import warnings
 from dataclasses import dataclass, replace
+from pathlib import Path
 
 import torch
 import triton
 
+from sm12x_plugin.core import settings
 from sm12x_plugin.core.capability import Capability, emulates_fp8, has_fp8, is_sm12x
 from sm12x_plugin.core.tuning import UNTUNED, Tuning, load, path_for
 
@@ -34,11 +36,12 @@ INTERPRETER = Device((12, 0), sm_count=1)
 
 def describe(capability: Capability, sm_count: int, triton_version: str) -> Device:
     compact = is_sm12x(capability) or capability == (8, 9)
+    has_scaled_mma = is_sm12x(capability) and not emulates_fp8(capability, triton_version)
     return Device(
         capability,
         sm_count,
-        block_scaled_mma=is_sm12x(capability) and not emulates_fp8(capability, triton_version),
-        dependent_launch=capability >= (9, 0),
+        block_scaled_mma=has_scaled_mma and settings.SCALED_MMA not in settings.disabled(),
+        dependent_launch=capability >= (9, 0) and settings.PDL not in settings.disabled(),
         gemm_registers=255 if compact else None,
         shared_bytes=(100 if compact else 228) * 1024,
     )
@@ -80,6 +83,9 @@ def device_of(device: torch.device) -> Device:
     return _with_tuning(describe(capability, properties.multi_processor_count, triton.__version__))
 
 
+def tuning_path(device: Device) -> Path:
+    return path_for(device.capability, device.sm_count, triton.__version__)
+
+
 def _with_tuning(device: Device) -> Device:
-    path = path_for(device.capability, device.sm_count, triton.__version__)
-    return replace(device, tuning=load(path))
+    return replace(device, tuning=load(tuning_path(device)))

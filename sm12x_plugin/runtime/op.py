@@ -1,6 +1,6 @@
 """What an op provides for the self-check, `bench` and `tune`, and what both ops do alike."""
 
-from collections.abc import Callable, Hashable, Iterator, Sequence
+from collections.abc import Callable, Hashable, Iterator
 from typing import Any, NamedTuple, Protocol, Self
 
 import torch
@@ -36,11 +36,15 @@ class Work(NamedTuple):
 
 
 class Op(Protocol):
-    """An op for one layer. It keeps the shapes, dtypes and strides of a call, and no values."""
+    """An op for one layer. It goes by the shapes, dtypes and strides of a call."""
 
     # Whether `batches` heeds its routing.
     is_routed: bool
     weight_bytes: int
+
+    @property
+    def pattern(self) -> Any:
+        """The weights that it was described by, which in an engine are the layer's own."""
 
     @property
     def spec(self) -> LayerSpec: ...
@@ -54,10 +58,14 @@ class Op(Protocol):
 
     def reference(self, weights: Any, batch: Any) -> torch.Tensor: ...
 
-    def exact_inputs(
-        self, plans: Sequence[Any], generator: torch.Generator
-    ) -> Iterator[tuple[Any, Any]]:
-        """For each plan, weights and a batch that try its edges, and whose sums are exact."""
+    def exact_weights(self, generator: torch.Generator) -> Any:
+        """With `exact_batch`, their sums are exact. They lie as far apart as the layer's do."""
+
+    def exact_batch(self, weights: Any, plan: Any, generator: torch.Generator) -> Any:
+        """One that tries the edges of the plan's tiles."""
+
+    def copy(self, weights: Any) -> Any:
+        """The scales may be shared."""
 
     def weights(self, generator: torch.Generator) -> Any:
         """With values like a model's."""
@@ -65,6 +73,11 @@ class Op(Protocol):
     def batches(self, tokens: int, routing: str, generator: torch.Generator) -> Iterator[Any]: ...
 
     def work(self, batch: Any) -> Work: ...
+
+
+def rows_of(batch: Any, rows: torch.Tensor) -> Any:
+    """A batch is a named tuple of tensors that have a row for each token, or of None."""
+    return batch._make(None if tensor is None else tensor[rows] for tensor in batch)
 
 
 # `torch.library.custom_op` costs tens of microseconds a call; a plain definition does not.

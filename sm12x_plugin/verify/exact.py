@@ -1,70 +1,136 @@
-"""Made-up values whose products sum exactly, in any order and on any tensor core."""
+"""Made-up values that use every FP8 and FP4 code, and whose products still sum exactly.
+
+A value is an integer of four bits times a power of two. Each column of the activations has its
+own power, and the weights' makes up for it. So the products under one scale are integers in one
+unit, and a few hundred of them fit the 14 bits that the narrowest tensor cores keep.
+"""
 
 import math
 
 import torch
 
 from sm12x_plugin.core.formats import WeightFormat
-from sm12x_plugin.runtime.dtypes import PACKED_UE8M0
+from sm12x_plugin.runtime.dtypes import FP8_MAX, PACKED_UE8M0
 from sm12x_plugin.runtime.launch import ceil_div
 
+# With these, the integers reach 448, the subnormals and all between.
+_EXPONENTS = (5, -9, 1, -5, -2)
+_BY_COLUMN = (5, 1, 5, -2, 5, -5, 5, -9)
+_MOST_TERMS = 256
+# An element's least and greatest exponent, and about the size of its integers.
+_ELEMENTS = {"e4m3": (-9, 5, 7.0), "e2m1": (0, 0, 1.7)}
+_ROWS_AT_ONCE = 1024
+# The activations' scale, or about that.
+UNIT = 2.0**-5
 
-def exact_weights(
-    format: WeightFormat, like: torch.Tensor, like_scale: torch.Tensor, generator: torch.Generator
-) -> tuple[torch.Tensor, torch.Tensor]:
-    """A stack of small integer matrices, in about the memory of one, and their short scales."""
-    # Scales this large take gate and up to the limits that models set. A byte of e2m1 may be
-    # anything: it is two values, each about twice as large as the FP8 ones here.
-    low, high, spread = {"e4m3": (-2, 2, 1), "e2m1": (0, 255, 8)}[format.element]
-    exponent = -round(math.log2(like.shape[2] * spread) / 2)
-    if format.microscaled:  # They are so many that they too must share one matrix's memory.
-        scale = _windows(like_scale, 125 + exponent, 128 + exponent, torch.uint8, generator)
-        scale = scale.view(like_scale.dtype)
+
+def fill_matrix(
+    format: WeightFormat,
+    values: torch.Tensor,
+    scale: torch.Tensor,
+    generator: torch.Generator,
+    *,
+    turn: int = 0,
+    for_exact_activations: bool = True,
+) -> None:
+    """Matrices that have few scales cover the exponents between them, by their `turn`.
+
+    Sums with `exact_activations` come to about 4, so some reach the limits that models set.
+    """
+    device, (least, greatest, size) = values.device, _ELEMENTS[format.element]
+    rows, columns = len(values), values.shape[1] * format.per_byte
+    down, across = format.block or (1 if scale.dim() else rows, columns)
+    grid = ceil_div(rows, down), ceil_div(columns, across)
+    order = torch.randperm(math.prod(grid), generator=generator, device=device).view(grid)
+    exponents = _pick(_EXPONENTS, order + turn)
+    if for_exact_activations:
+        exponents, by_column = exponents + greatest, _column_exponents(columns, device)
+        size *= 2 * UNIT * math.sqrt(columns if format.group else min(columns, _MOST_TERMS))
     else:
-        *outer, last = like_scale.shape
-        size = *outer, 4 * last if like_scale.dtype == PACKED_UE8M0 else last
-        scale = _integers(4, 10, size, generator).float() * 2.0 ** (exponent - 3)
-        scale = stored_like(like_scale, scale)
-    return _windows(like, low, high, like.dtype, generator), scale
+        exponents, by_column = exponents.clamp(least, greatest), torch.zeros(1, device=device)
+        size *= math.sqrt(columns)
+
+    column_cells = torch.arange(columns, device=device) // across
+    for first in range(0, rows, _ROWS_AT_ONCE):
+        part = values[first : first + _ROWS_AT_ONCE]
+        row_cells = torch.arange(first, first + len(part), device=device) // down
+        own = exponents[row_cells][:, column_cells] - by_column
+        exists = (own >= least) & (own <= greatest)
+        if format.element == "e4m3":
+            integers = _integers(-15, 15, own.shape, generator) * exists
+            part.copy_((integers * own.exp2()).clamp(-FP8_MAX, FP8_MAX))
+        else:
+            codes = _integers(0, 15, own.shape, generator) * exists
+            part.copy_(codes[:, ::2] + 16 * codes[:, 1::2])
+
+    factors = _uniform(0.5, 1.5, grid, generator) / (size * exponents.exp2())
+    if scale.dtype == PACKED_UE8M0:
+        factors = torch.nn.functional.pad(factors, (0, -grid[1] % 4), value=1)
+    scale.copy_(scales_as(format, scale.dtype, factors).view(scale.shape))
 
 
-def _windows(
-    like: torch.Tensor, low: int, high: int, dtype: torch.dtype, generator: torch.Generator
-) -> torch.Tensor:
-    """Matrices of integers that overlap in one pool, aligned as the pattern's are."""
-    strides = (64 + like.stride(0) % 64, *like.stride()[1:])
-    size = sum(count * stride for count, stride in zip(like.shape, strides, strict=True))
-    return _integers(low, high, (size,), generator).to(dtype).as_strided(like.shape, strides)
+def poisoned_like(like: torch.Tensor, device: torch.device) -> torch.Tensor:
+    """With its strides, which kernels are compiled for, and all bits set, which is NaN."""
+    strides = torch.empty(like.shape, device="meta").stride() if 0 in like.stride() else None
+    tensor = torch.empty_strided(
+        like.shape, strides or like.stride(), dtype=like.dtype, device=device
+    )
+    torch.empty(0, dtype=torch.uint8, device=device).set_(tensor.untyped_storage()).fill_(0xFF)
+    return tensor
 
 
-def stored_like(like: torch.Tensor, scale: torch.Tensor) -> torch.Tensor:
-    """For packed scales, `scale` has an entry for each byte."""
-    if like.dtype != torch.float32:
-        scale = (scale.log2().round() + 127).to(torch.uint8).view(like.dtype)
-    # Kernels are compiled for the strides too. A broadcast scale cannot be written to.
-    strides = scale.stride() if 0 in like.stride() else like.stride()
-    return scale.new_empty_strided(like.shape, strides).copy_(scale)
-
-
-def scales_like(format: WeightFormat, like: torch.Tensor, scale: torch.Tensor) -> torch.Tensor:
-    """Rounded to values that the format's scales take, whatever type holds them."""
-    return stored_like(like, scale.log2().round().exp2() if format.scale == "ue8m0" else scale)
+def scales_as(format: WeightFormat, dtype: torch.dtype, scale: torch.Tensor) -> torch.Tensor:
+    """Rounded to what the format and the dtype hold. For packed ones, `scale` has one a byte."""
+    if dtype != torch.float32:
+        return (scale.log2().round() + 127).to(torch.uint8).contiguous().view(dtype)
+    return scale.log2().round().exp2() if format.scale == "ue8m0" else scale
 
 
 def exact_activations(
-    tokens: int, hidden: int, generator: torch.Generator, group: int = 128
+    format: WeightFormat,
+    tokens: int,
+    columns: int,
+    generator: torch.Generator,
+    static: torch.Tensor | None = None,
 ) -> torch.Tensor:
-    """Integers up to 7, as 448 is 7 * 64, times powers of two that differ by token and group."""
-    x = _integers(-7, 7, (tokens, hidden), generator)
-    x[:, ::32] = 7
-    by_group = _integers(-1, 0, (tokens, ceil_div(hidden, group)), generator)
-    exponent = _integers(-2, 0, (tokens, 1), generator) + by_group.repeat_interleave(group, 1)
-    return x * 2.0 ** exponent[:, :hidden]
+    """In float32. They quantize to such integers, from a little to either side."""
+    device, group = generator.device, format.group or columns
+    column = torch.arange(columns, device=device)
+    x = _integers(-14, 14, (tokens, columns), generator) * _column_exponents(columns, device).exp2()
+    x = (x * _uniform(0.99, 1.01, x.shape, generator)).clamp(-FP8_MAX, FP8_MAX)
+    if not format.group:
+        x *= _uniform(0, columns, x.shape, generator) < _MOST_TERMS
+    # This one sets a group's scale, and is past what a static scale can reach.
+    x[:, column % group == column // 32 % 2] = FP8_MAX if static is None else 2 * FP8_MAX
+    if static is not None:
+        return x * static.reshape(())
+    sharing = (1, 1) if format.activations == "tensor" else (tokens, ceil_div(columns, group))
+    scale = _uniform(0.5 * UNIT, 1.5 * UNIT, sharing, generator)
+    if format.activation_scale == "ue8m0":
+        scale = scale.log2().round().exp2()
+    return x * scale[:, column // group]
+
+
+def _column_exponents(columns: int, device: torch.device) -> torch.Tensor:
+    """They move on by one with each MMA's 32 columns, so that each of its lanes sees most."""
+    column = torch.arange(columns, device=device)
+    return _pick(_BY_COLUMN, column + column // 32)
+
+
+def _pick(choices: tuple[int, ...], turns: torch.Tensor) -> torch.Tensor:
+    return torch.tensor(choices, dtype=torch.float32, device=turns.device)[turns % len(choices)]
 
 
 def _integers(
     low: int, high: int, size: tuple[int, ...], generator: torch.Generator
 ) -> torch.Tensor:
     return torch.randint(
-        low, high + 1, size, generator=generator, device=generator.device, dtype=torch.float16
+        low, high + 1, size, generator=generator, device=generator.device, dtype=torch.float32
     )
+
+
+def _uniform(
+    low: float, high: float, size: tuple[int, ...], generator: torch.Generator
+) -> torch.Tensor:
+    numbers = torch.empty(size, dtype=torch.float32, device=generator.device)
+    return numbers.uniform_(low, high, generator=generator)

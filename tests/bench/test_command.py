@@ -6,9 +6,10 @@ import sys
 
 import pytest
 
-from sm12x_plugin.bench import floor, gpu_runner, jobs, plot, presets, text
-from sm12x_plugin.bench.worker import Failure
+from sm12x_plugin.bench import floor, gpu_runner, plot, presets, text
 from sm12x_plugin.cli import main
+from sm12x_plugin.measure import jobs
+from sm12x_plugin.measure.worker import Failure
 from sm12x_plugin.moe import op as moe_op
 from tests.measuring import InThisProcess, TorchEngine, fake_card, small_model
 

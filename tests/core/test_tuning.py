@@ -72,23 +72,27 @@ def test_a_finding_of_version_1_still_decides_its_layer_after_a_save(name, layer
     assert (after.plans, after.timings) == (before.plans, before.timings)
     theirs = Baseline(None, False, requantizes=False, engine="vllm", backend="auto")
     choice = select(layer, Card((12, 0)), Options(False), theirs, after.timings)
-    assert not choice.takes and "TritonExperts 1.08x as fast" in choice.why
+    assert not choice.takes and "TritonExperts was 1.08x as fast" in choice.why
 
 
 def test_version_2_opens_whole_and_is_saved_as_it_was_read():
     loaded = tuning.load(VERSION_2)
     tuning.save_plans(path := path_here(), loaded.plans)
     tuning.save_timing(path, MoeSpec(256, 6, 4096, 1024, MXFP4), "vllm", "auto", *loaded.timings)
-    assert json.loads(path.read_text()) == json.loads(VERSION_2.read_text())
+    saved, stored = (json.loads(file.read_text()) for file in (path, VERSION_2))
+    stored["timings"][0] |= {"shared": False, "plugin": ""}
+    assert saved == stored
 
 
-def test_the_fingerprint_changes_with_the_timings_alone():
+def test_the_fingerprint_changes_only_with_a_timing_that_decides_a_layout():
     def fingerprint():
         tuning.load.cache_clear()
         return tuning.fingerprint()
 
     empty = fingerprint()
     tuning.save_plans(path_here(), {"a layer": []})
+    record(LinearSpec(128, 128), THEIRS)
+    record(V3_TP8, THEIRS._replace(backend="triton", same_weights=True))
     assert fingerprint() == empty
     record(V3_TP8, THEIRS)
     slower = fingerprint()
@@ -143,6 +147,8 @@ DAMAGED = {
     "a list": b"[]",
     "too deep": b"[" * 100_000,
     "no version": edited('"version": 1,', ""),
+}
+ONE_BAD_ENTRY = {
     "a quoted number": edited('"gate_up.n": 32', '"gate_up.n": "32"'),
     "a fraction": edited('"parts": 3', '"parts": 3.5'),
     "a range that runs backwards": edited('"fewest_tokens": 33', '"fewest_tokens": 333'),
@@ -165,6 +171,50 @@ def test_a_damaged_file_is_ignored_with_a_warning_and_then_kept_aside(damage):
         tuning.save_plans(path, {"new": []})
     assert [kept.read_bytes() for kept in path.parent.glob("*.damaged")] == [DAMAGED[damage]]
     assert json.loads(path.read_text())["plans"] == {"new": []}
+
+
+def count(found):
+    return len(found.timings) + sum(map(len, found.plans.values()))
+
+
+@pytest.mark.parametrize("damage", ONE_BAD_ENTRY)
+def test_a_bad_entry_costs_only_itself_and_survives_a_save(damage, tmp_path):
+    (path := tmp_path / "edited.json").write_bytes(text := ONE_BAD_ENTRY[damage])
+    whole = tuning.read(VERSION_1 if b"faster_peers" in text else VERSION_2)
+    for _ in ("before a save", "after it"):
+        with pytest.warns(UserWarning, match="ignoring an entry of .*edited.json") as warned:
+            found = tuning.read(path)
+        assert 0 < count(found) == count(whole) - len(warned)
+        tuning.save_plans(path, {})
+
+
+def test_a_save_keeps_a_users_keys_and_link(tmp_path):
+    kept = tmp_path / "in version control.json"
+    kept.write_bytes(edited('"version": 1,', '"version": 1, "note": "from the rack",'))
+    (link := tmp_path / "link.json").symlink_to(kept)
+    tuning.save_plans(link, {"new": []})
+    content = json.loads(kept.read_text())
+    assert link.is_symlink() and content["note"] == "from the rack" and len(content["plans"]) == 4
+
+
+def test_new_plans_withdraw_their_layers_times():
+    steps = {V3_TP8.key: [Step(1, 1, {})]}
+    record(V3_TP8, THEIRS)
+    tuning.save_plans(path := path_here(), steps)
+    assert not tuning.read(path).timings
+    record(V3_TP8, THEIRS)
+    tuning.save_plans(path, steps)
+    assert tuning.read(path).timings
+
+
+@pytest.mark.parametrize("other", [((12, 0), 188, "3.8.1"), ((12, 0), 170, "3.8.0")])
+def test_a_file_for_nearly_this_card_is_not_passed_over_in_silence(other):
+    tuned, here = tuning.path_for((12, 0), 188, "3.8.0"), tuning.path_for(*other)
+    tuning.save_plans(tuned, {"a layer": []})
+    record(V3_TP8, THEIRS, path=here)
+    assert f"{tuned} is not used" in tuning.why_unused(here)
+    assert not tuning.why_unused(tuned)
+    assert not tuning.why_unused(tuning.path_for((12, 1), 48, "3.8.0"))
 
 
 def test_a_later_releases_file_is_neither_used_nor_overwritten(tmp_path):

@@ -58,7 +58,7 @@ def test_it_says_which_layers_tuning_left_to_an_engine(
     for engine in report["engines"].values():
         experts = engine["layers"][0]
         assert experts["with_plugin"] == experts["without_plugin"]
-        assert "sm12x tune measured Theirs 1.25x as fast" in experts["why"]
+        assert "on this card, Theirs was 1.25x as fast" in experts["why"]
     assert doctor(model, "--tp", 2)["engines"]["vllm"]["layers"][0]["with_plugin"] == "sm12x"
     assert doctor(model, "--gpu", "12.0")["tuning"] == []
     assert main(["doctor"]) == 0 and "Theirs was 1.25x as fast" in capsys.readouterr().out

@@ -5,15 +5,14 @@ import itertools
 import json
 import os
 import random
+import re
 import socket
 import statistics
-import subprocess
-import time
-import urllib.request
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
+from sm12x_plugin.bench.compare import server
 from tests.support.checkpoints import VOCABULARY
 
 START_SECONDS = 600
@@ -25,39 +24,21 @@ def free_port():
         return free.getsockname()[1]
 
 
-class Server:
+class Server(server.Server):
     """A subclass has `sample` and `prompt_scores`, which give (token, log-probability) lists."""
 
     def __init__(self, command, environment, log):
-        port = free_port()
-        self.url, self.log = f"http://127.0.0.1:{port}", log
-        command = [*command, "--host", "127.0.0.1", "--port", str(port)]
         environment = os.environ | {"SM12X_FORCE": "1", "SM12X_PLUGIN": "0"} | environment
-        with log.open("w") as file:
-            self.process = subprocess.Popen(
-                command, env=environment, stdout=file, stderr=file, start_new_session=True
-            )
-        # Its input also ends if this process is killed, so a timeout leaves no server on the GPU.
-        self.reaper = subprocess.Popen(
-            ["sh", "-c", f"read line; kill -s KILL -- -{self.process.pid} 2>/dev/null"],
-            stdin=subprocess.PIPE,
-            start_new_session=True,
-        )
+        super().__init__(command, environment, log)
 
     def wait_until_ready(self):
-        deadline = time.monotonic() + START_SECONDS
-        while self.process.poll() is None and time.monotonic() < deadline:
-            with (
-                contextlib.suppress(OSError),
-                urllib.request.urlopen(f"{self.url}/health", timeout=5),
-            ):
-                return
-            time.sleep(1)
-        pytest.fail(f"the server did not start:\n{self.log.read_text()[-6000:]}")
+        try:
+            super().wait_until_ready(START_SECONDS)
+        except server.ServerError:
+            pytest.fail(f"the server did not start:\n{self.log.read_text()[-6000:]}")
 
     def close(self):
-        self.reaper.communicate(b"\n")
-        self.process.wait()
+        self._group.close()
 
     def score(self, prompts, continuations):
         """What `generate` gave, when its tokens come as part of the prompts."""
@@ -68,14 +49,8 @@ class Server:
         return [scores[-NEW_TOKENS:] for scores in self.prompt_scores(texts)]
 
     def post_at_once(self, path, bodies):
-        def one(body):
-            headers = {"Content-Type": "application/json"}
-            request = urllib.request.Request(self.url + path, json.dumps(body).encode(), headers)
-            with urllib.request.urlopen(request, timeout=START_SECONDS) as response:
-                return json.load(response)
-
         with ThreadPoolExecutor(len(bodies)) as clients:
-            return list(clients.map(one, bodies))
+            return list(clients.map(lambda body: self.ask(path, body), bodies))
 
 
 def distance(first, second):
@@ -118,3 +93,29 @@ def compare_servers(stock, ours):
 def assert_servers_agree(stock, ours):
     worst, noise = compare_servers(stock, ours)
     assert worst <= noise
+
+
+def racing(folder):
+    """Variables for a server that races its layers, and keeps the results in this folder."""
+    return {"SM12X_DISABLE": "", "SM12X_CACHE_DIR": str(folder)}
+
+
+def assert_raced_and_move_the_handover(first, folder):
+    """To between the graphs of 4 and of 8 tokens, for every layer. Returns the file's text."""
+    log = first.log.read_text()
+    assert "was not raced" not in log and log.count("kernels by batch size") >= 1
+    print(*re.findall(r"sm12x: .*|  (?:layer  |moe E=|linear N=).*", log), sep="\n")
+    (path,) = folder.glob("sm*.json")
+    content = json.loads(path.read_text())
+    for timing in content["timings"]:
+        assert {1, 4, 8, 16} < set(timing["tokens"]) and f"  {timing['layer']}  " in log
+        pairs = zip(timing["tokens"], timing["plugin_microseconds"], strict=True)
+        timing["engine_microseconds"] = [ours * (2 if size <= 4 else 0.5) for size, ours in pairs]
+    path.write_text(json.dumps(content))
+    return path.read_text()
+
+
+def assert_handed_over(second, folder, stored):
+    log = second.log.read_text()
+    assert all(re.search(f"{op} .* runs on .* 1 to 5 tokens", log) for op in ("MoE", "linear"))
+    assert [path.read_text() for path in folder.glob("sm*.json")] == [stored]

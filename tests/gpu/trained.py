@@ -12,10 +12,11 @@ from pathlib import Path
 import torch
 import transformers
 from safetensors.torch import load_file, save_file
+from tokenizers import Tokenizer, decoders, models
 
 from sm12x_plugin.verify.reference import dequantize
 from tests.layers import DEVICE
-from tests.support.checkpoints import fp8_blocks, write_config, write_tokenizer
+from tests.support.checkpoints import VOCABULARY, fp8_blocks, write_config
 
 # A server may be this many times as far from float32 as the engine is without the plugin.
 MOST_ERROR = 1.15
@@ -80,9 +81,18 @@ def train(folder, steps=500, batch=24):
             tensors[name], tensors[f"{name}_scale_inv"] = fp8_blocks(weight.cpu(), _BLOCK)
         else:
             tensors[name] = weight.cpu() if name.endswith("bias") else weight.cpu().bfloat16()
-    write_tokenizer(folder)
+    _write_tokenizer(folder)
     save_file(tensors, folder / "model.safetensors")
     return loss.item()
+
+
+def _write_tokenizer(folder):
+    """A token for each character, which for ASCII is the byte that the model has learnt."""
+    tokenizer = Tokenizer(models.BPE({chr(n): n for n in range(VOCABULARY)}, [], unk_token="\0"))
+    tokenizer.decoder = decoders.Fuse()
+    transformers.PreTrainedTokenizerFast(
+        tokenizer_object=tokenizer, eos_token="\1"
+    ).save_pretrained(folder)
 
 
 def with_a_fault(folder, copy):

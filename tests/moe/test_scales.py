@@ -103,8 +103,9 @@ def test_weight_and_activation_formats_are_independent(format, changes):
 
 def test_a_static_scale_saturates():
     layer, batch = exact_case(SHAPE, "static", 2)
-    loud = batch._replace(x=batch.x * 1024)
-    assert_rows_match(call(layer, loud), reference_moe(layer, batch._replace(x=batch.x.sign() * 7)))
+    loud, largest = batch.x.sign() * 1024, batch.x.sign() * 448 * layer.a1_scale
+    expected = reference_moe(layer, batch._replace(x=largest))
+    assert_rows_match(call(layer, batch._replace(x=loud)), expected)
 
 
 @pytest.mark.parametrize("format", FP8_FORMATS)

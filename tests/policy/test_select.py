@@ -7,7 +7,7 @@ from sm12x_plugin.core.formats import FP8_BLOCK, MXFP4, NVFP4
 from sm12x_plugin.core.layers import LinearSpec, MoeSpec
 from sm12x_plugin.core.settings import Options
 from sm12x_plugin.engines.vllm.compat import ENGINE
-from sm12x_plugin.policy.select import ANY_SIZE, Baseline, Use, select
+from sm12x_plugin.policy.select import ANY_SIZE, Baseline, Use, is_due, outruns, select
 from tests.support.tunings import timing_of
 
 DENSE, FP8, MX = LinearSpec(256, 512), MoeSpec(8, 2, 256, 64), MoeSpec(8, 2, 256, 64, MXFP4)
@@ -31,6 +31,7 @@ def sizes(layer, baseline, *timings, card=SM120, **options):
         (DENSE, GENERIC, SM120, ALL),
         (FP8, NATIVE, SM120, ALL),
         (MX, NATIVE, SM120, NONE),
+        (MX, SHARING, SM120, [(128, Use.ALWAYS), (ANY_SIZE, Use.NEVER)]),
         (MX, WEIGHT_ONLY, SM120, ALL),
         (MX, WEIGHT_ONLY, OLD_SPARK, NONE),
         (MX, None, OLD_SPARK, ALL),
@@ -49,8 +50,9 @@ def test_nothing_wins_a_layer_that_the_kernels_cannot_run():
 def test_a_measurement_wins_or_loses_a_layer_that_cannot_be_shared():
     assert sizes(MX, NATIVE, timing_of(MX, NATIVE, (0.5, 1.1))) == ALL
     assert sizes(FP8, NATIVE, timing_of(FP8, NATIVE, (0.9, 2))) == NONE
-    for layer, default in ((MX, NONE), (FP8, ALL)):
-        assert sizes(layer, NATIVE, timing_of(layer, NATIVE, (0.99, 1.02))) == default
+    for layer in (MX, FP8):  # Ours has to win by 3%.
+        assert sizes(layer, NATIVE, timing_of(layer, NATIVE, (0.98, 0.98))) == NONE
+        assert sizes(layer, NATIVE, timing_of(layer, NATIVE, (0.96, 0.96))) == ALL
 
 
 @pytest.mark.parametrize(
@@ -58,9 +60,9 @@ def test_a_measurement_wins_or_loses_a_layer_that_cannot_be_shared():
     [
         (SHARING, (0.5, 0.5, 0.5, 2), [(1024, Use.IN_GRAPHS), (ANY_SIZE, Use.NEVER)]),
         (SHARING, (0.5, 2, 2, 2), [(4, Use.IN_GRAPHS), (ANY_SIZE, Use.NEVER)]),
-        (SHARING, (1, 1, 1, 1), HANDED_OVER),
+        (SHARING, (0.98, 1, 1, 1), NONE),
         (GENERIC, (2, 2, 0.5, 0.5), [(64, Use.NEVER), (ANY_SIZE, Use.ALWAYS)]),
-        (GENERIC, (0.5, 2, 1, 1), [(4, Use.ALWAYS), (64, Use.NEVER), (ANY_SIZE, Use.ALWAYS)]),
+        (GENERIC, (0.5, 1, 0.9, 0.9), [(4, Use.ALWAYS), (64, Use.NEVER), (ANY_SIZE, Use.ALWAYS)]),
     ],
 )
 def test_a_shared_layer_is_handed_over_in_either_direction(baseline, ratios, expected):
@@ -85,7 +87,9 @@ def test_naming_the_ops_overrules_a_measurement_and_preferring_them_does_not():
 
 
 def test_a_finding_outlives_a_release_and_is_then_due():
-    old, new = (timing_of(FP8, NATIVE._replace(release=r), (n, n)) for r, n in (("0", 2), ("1", 1)))
+    old, new = (
+        timing_of(FP8, NATIVE._replace(release=r), (n, n)) for r, n in (("0", 2), ("1", 0.9))
+    )
     choice = select(FP8, SM120, Options(False), NATIVE, [old])
     assert not choice.takes and "a new measurement is due" in choice.why
     assert sizes(FP8, NATIVE, new, old) == ALL
@@ -103,3 +107,30 @@ def test_float32_scales_are_never_left_to_a_kernel_that_may_round_them(kernel):
     theirs, ue8m0 = ENGINE.baseline(kernel, "auto"), FP8_BLOCK._replace(scale="ue8m0")
     assert sizes(FP8, theirs, timing_of(FP8, theirs)) == ALL
     assert sizes(FP8._replace(format=ue8m0), theirs, timing_of(FP8, theirs)) == NONE
+
+
+def test_a_race_is_due_until_this_release_and_build_have_been_timed(monkeypatch):
+    def due(*timings, baseline=SHARING, **options):
+        return is_due(DENSE, SM120, Options(False, **options), baseline, timings)
+
+    timed = timing_of(DENSE, SHARING)
+    assert due() and due(prefer=("linear",)) and not due(timed)
+    assert due(timed._replace(release="0")) and due(timed._replace(plugin="0.1"))
+    assert not due(disabled=("race",)) and not due(named=True) and not due(ops=("moe",))
+    assert not due(baseline=SHARING._replace(requantizes=True))
+    monkeypatch.setenv("SM12X_DISABLE", "dependent-launch")
+    assert due(timed)
+
+
+def test_a_default_that_turns_out_to_read_our_weights_gets_batches_and_not_the_layer():
+    auto = GENERIC._replace(backend="auto")
+    timing = timing_of(FP8, auto, (0.5, 4))
+    assert sizes(FP8, auto._replace(name=None, same_weights=False), timing) == ALL
+    assert sizes(FP8, GENERIC, timing) == [(32, Use.ALWAYS), (ANY_SIZE, Use.NEVER)]
+
+
+def test_a_third_backend_has_to_beat_the_better_of_the_two_at_each_size():
+    shared, whole = (timing_of(MX, baseline, (0.5, 2)) for baseline in (SHARING, NATIVE))
+    good, best = (timing_of(MX, NATIVE, (ratio, ratio)) for ratio in (1.2, 1.5))
+    assert outruns(whole, good) and not outruns(shared, good) and outruns(shared, best)
+    assert not outruns(None, best) and not outruns(shared, None)

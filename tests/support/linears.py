@@ -12,9 +12,9 @@ from tests.support.plans import reachable_plans
 
 def exact_call(shape, tokens, dtype=torch.bfloat16, seed=0, **pattern):
     """A grouped call on which the kernels must match the reference on any tensor core."""
-    return synthetic.exact_call(
-        synthetic.meta_layer(shape, dtype)._replace(**pattern), tokens, seeded(seed)
-    )
+    generator = seeded(seed)
+    layer = synthetic.exact_layer(synthetic.meta_layer(shape, dtype)._replace(**pattern), generator)
+    return layer.on(synthetic.exact_batch(layer, tokens, generator))
 
 
 def normal_call(shape, tokens, dtype=torch.bfloat16, seed=0):

@@ -18,8 +18,9 @@ def timing_of(layer, baseline, ratios=(1.25, 1.25), tokens=(1, 1024)):
     """`ratios` are our times over the engine's, which takes 50 microseconds."""
     whose = layer.key, layer.format.name, baseline.engine, baseline.backend, baseline.release
     times = [50 * ratio for ratio in ratios], [50] * len(ratios)
+    how = baseline.same_weights, tuning.plugin_build()
     speedup = round(statistics.geometric_mean(ratios), 3)
-    return tuning.Timing(*whose, "Theirs", baseline.name, speedup, list(tokens), *times)
+    return tuning.Timing(*whose, "Theirs", baseline.name, speedup, list(tokens), *times, *how)
 
 
 def record(layer, baseline, *args, path=None):

@@ -9,10 +9,10 @@ from typing import Any
 import triton
 from triton.backends.compiler import GPUTarget
 
-from sm12x_plugin.bench.layer_bench import op_for
-from sm12x_plugin.bench.worker import Failure, Worker
 from sm12x_plugin.core.capability import Capability
 from sm12x_plugin.core.layers import LayerSpec
+from sm12x_plugin.measure.layer_bench import op_for
+from sm12x_plugin.measure.worker import Failure, Worker
 from sm12x_plugin.runtime.device import Device
 
 # Each holds torch, in about half a gigabyte.

@@ -4,24 +4,22 @@ import collections
 import contextlib
 import functools
 import hashlib
-import operator
-import statistics
 import time
 from collections.abc import Sequence
 from dataclasses import replace
 from types import ModuleType
 
 from sm12x_plugin import __version__
-from sm12x_plugin.bench import jobs
 from sm12x_plugin.bench.gpu_runner import GpuRunner
 from sm12x_plugin.bench.tune.compiler import Compiler
 from sm12x_plugin.bench.tune.search import SIZES, Contest, search
 from sm12x_plugin.bench.tune.trials import TOO_LARGE, Journal, Trials
-from sm12x_plugin.bench.worker import Failure
 from sm12x_plugin.bench.workload import Workload, title
 from sm12x_plugin.core import tuning
 from sm12x_plugin.core.layers import LayerSpec
 from sm12x_plugin.core.settings import Options
+from sm12x_plugin.measure import jobs
+from sm12x_plugin.measure.worker import Failure
 from sm12x_plugin.policy.select import HANDOVER, select
 from sm12x_plugin.runtime.device import Device
 from sm12x_plugin.runtime.schedules import knobs_of
@@ -46,6 +44,9 @@ def tune(workload: Workload, runner: GpuRunner) -> bool:
         trials = Trials(runner, compiler, journal)
         contests = search(layers, runner.untuned, trials.measure)
     _print_skipped(trials)
+    for layer in trials.unfinished:
+        print(f"Not tuned, and left as it was: {layer.key}. The same command tries it again")
+        layers.remove(layer)
     by_layer = {layer: [c for c in contests if c.layer == layer] for layer in layers}
     plans = {layer.key: _steps(found) for layer, found in by_layer.items()}
     tuning.save_plans(path, plans)
@@ -58,7 +59,8 @@ def tune(workload: Workload, runner: GpuRunner) -> bool:
             for backend in engine.displaced(layer):
                 if _compare(runner, device, layer, engine, backend):
                     break
-    journal.discard()
+    if not trials.unfinished:
+        journal.discard()
     print(f"\nDone in {time.monotonic() - started:.0f} s. A server's next start reads {path}")
     return layers == list(workload.layers) and all(contest.gain for contest in contests)
 
@@ -66,28 +68,32 @@ def tune(workload: Workload, runner: GpuRunner) -> bool:
 def _compare(
     runner: GpuRunner, device: Device, layer: LayerSpec, engine: ModuleType, backend: str
 ) -> bool:
-    """Stores both kernels' times, or withdraws earlier ones. Returns whether the engine's ran."""
+    """Stores both kernels' times, or withdraws earlier ones. False asks for the next backend."""
     sizes = sorted({*SIZES, HANDOVER})
     points = [(size, "uniform") for size in sizes]
     save = functools.partial(tuning.save_timing, runner.tuning_path, layer, engine.PACKAGE, backend)
     theirs = runner.time_baseline(layer, engine, backend, points, _SECONDS_A_BASELINE)
     if isinstance(theirs, Failure):
         print(f"  {engine.NAME}'s {backend} was not timed: {theirs.reason}", flush=True)
-        save()
-        return False
+        if not theirs.transient:
+            save()
+        return theirs.transient
     ours = runner.worker.call(jobs.time_ours, layer, device, points)
     if isinstance(ours, Failure):
         print(f"  the plugin's kernels were not timed: {ours.reason}", flush=True)
-        save()
+        if not ours.transient:
+            save()
         return True
     baseline = engine.describe(layer, backend, theirs.kernel)
-    times = ours.microseconds, theirs.microseconds
-    speedup = round(statistics.geometric_mean(map(operator.truediv, *times)), 3)
-    whose = layer.key, layer.format.name, engine.PACKAGE, backend, baseline.release
-    save(timing := tuning.Timing(*whose, theirs.kernel, baseline.name, speedup, sizes, *times))
+    timing = jobs.timing_of(
+        layer, baseline, theirs.kernel, sizes, ours.microseconds, theirs.microseconds
+    )
+    save(timing)
     choice = select(layer, runner.card, Options(force=True), baseline, [timing])
     outcome = f"runs this layer{choice.when}" if choice.takes else "leaves it this layer"
-    print(f"  {engine.NAME}'s {theirs.kernel} is {speedup:.2f}x as fast; the plugin {outcome}")
+    print(
+        f"  {engine.NAME}'s {theirs.kernel} is {timing.speedup:.2f}x as fast; the plugin {outcome}"
+    )
     return True
 
 

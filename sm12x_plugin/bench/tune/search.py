@@ -9,9 +9,9 @@ from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, replace
 from typing import Any, NamedTuple
 
-from sm12x_plugin.bench.layer_bench import op_for
 from sm12x_plugin.core.layers import LayerSpec
 from sm12x_plugin.core.tuning import LEAST_GAIN, Knobs
+from sm12x_plugin.measure.layer_bench import op_for
 from sm12x_plugin.runtime.device import Device
 from sm12x_plugin.runtime.schedules import from_knobs, knobs_of, plan_at
 

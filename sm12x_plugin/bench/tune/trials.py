@@ -10,12 +10,12 @@ from typing import Any
 
 from tqdm import tqdm
 
-from sm12x_plugin.bench import jobs
 from sm12x_plugin.bench.gpu_runner import GpuRunner
 from sm12x_plugin.bench.tune.compiler import Compiler
 from sm12x_plugin.bench.tune.search import Trial
-from sm12x_plugin.bench.worker import Failure
 from sm12x_plugin.core.layers import LayerSpec
+from sm12x_plugin.measure import jobs
+from sm12x_plugin.measure.worker import Failure
 from sm12x_plugin.runtime.schedules import knobs_of
 
 # Microseconds, or why there are none.
@@ -57,16 +57,21 @@ class Trials:
         self._checked: set[Candidate] = set()
         # Each candidate that is out, with the reason.
         self.skipped: dict[Candidate, str] = {}
+        # Layers for which the machine, and not a plan, failed. Those trials are not journalled.
+        self.unfinished: set[LayerSpec] = set()
+        self._transient: set[Candidate] = set()
 
     def measure(self, title: str, trials: Sequence[Trial]) -> dict[Trial, float]:
-        results = self._journal.results
+        results = self._journal.results.copy()
         for trial in trials:
             if isinstance(reason := results.get(_key(trial)), str):
                 self.skipped[trial.layer, trial.plan] = reason
         to_do = [trial for trial in trials if _key(trial) not in results]
         self._build(title, list(dict.fromkeys((trial.layer, trial.plan) for trial in to_do)))
         for trial in tqdm(to_do, f"Timing {title}", unit="trial", disable=not to_do):
-            self._journal.record(_key(trial), self._time(trial))
+            results[_key(trial)] = self._time(trial)
+            if (trial.layer, trial.plan) not in self._transient:
+                self._journal.record(_key(trial), results[_key(trial)])
         found = {trial: results[_key(trial)] for trial in trials}
         return {trial: math.inf if isinstance(t, str) else t for trial, t in found.items()}
 
@@ -82,7 +87,7 @@ class Trials:
         ):
             self._built.add(candidate)
             if isinstance(shared, Failure):
-                self.skipped[candidate] = shared.reason
+                self._skip(candidate, shared)
             elif shared > limit:
                 self.skipped[candidate] = TOO_LARGE
 
@@ -95,8 +100,14 @@ class Trials:
         result: Any = failure or call(jobs.time_plan, layer, plan, (trial.tokens, "uniform"))
         self._checked.add(candidate)
         if isinstance(result, Failure):
-            return self.skipped.setdefault(candidate, result.reason)
+            return self._skip(candidate, result)
         return float(result)
+
+    def _skip(self, candidate: Candidate, failure: Failure) -> str:
+        if failure.transient:
+            self._transient.add(candidate)
+            self.unfinished.add(candidate[0])
+        return self.skipped.setdefault(candidate, failure.reason)
 
 
 def _key(trial: Trial) -> str:

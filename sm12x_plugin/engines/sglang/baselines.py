@@ -65,7 +65,7 @@ def _experts(quantization: Any, layer: MoeSpec, weights: MoeWeights) -> Loaded:
 def _linear(quantization: Any, layer: LinearSpec, weights: LinearArgs) -> Loaded:
     module = load_linear(quantization, weights)
     function = module.quant_method.w8a8_block_fp8_linear
-    return getattr(function, "func", function).__name__, lambda x: module(x[:, 0])[0]
+    return getattr(function, "func", function).__name__, lambda batch: module(batch.x[:, 0])[0]
 
 
 def resolve(folder: Path, *flags: str) -> Any:

@@ -1,17 +1,39 @@
 """What a scheduler process knows of its own card and settings."""
 
+import dataclasses
+
 import torch
 
-from sm12x_plugin.core.layers import LayerSpec
 from sm12x_plugin.core.settings import Options
-from sm12x_plugin.engines import dispatch
+from sm12x_plugin.engines.chooser import Chooser
+from sm12x_plugin.engines.race import Serving
 from sm12x_plugin.engines.sglang import compat
-from sm12x_plugin.policy.select import Baseline, Choice
+from sm12x_plugin.engines.sglang.compat import log_once
 
 
-def choose(layer: LayerSpec, baseline: Baseline | None, index: int | None = None) -> Choice:
-    capability = torch.cuda.get_device_capability(index)
-    return dispatch.choose(layer, capability, index, Options.from_environment(), baseline)
+def _serving() -> Serving:
+    settings, schedule = compat.get_exec(), compat.get_schedule()
+    graphs, drafts = (
+        settings.graph.cuda_graph_config,
+        compat.get_spec().speculative_num_draft_tokens,
+    )
+    decode, prefill = graphs.decode.bs or (), graphs.prefill.bs or ()
+    sizes = *decode, *(size * (drafts or 1) for size in decode), *prefill
+    chunk = schedule.chunked_prefill_size or 0
+    largest = max(chunk if chunk > 0 else schedule.max_prefill_tokens, *sizes, 1)
+    # The experts get the tokens of every attention rank.
+    ranks = compat.get_parallel().attn_dp_size
+    return Serving(sizes, ranks * largest, settings.features.enable_memory_saver)
+
+
+def _capability(index: int | None) -> tuple[int, int]:
+    return torch.cuda.get_device_capability(index)
+
+
+chooser = Chooser(log_once, _capability, Options.from_environment, _serving)
+choose = chooser.choose
+# The launcher chooses a runner before it has settled the batch sizes.
+launchers_chooser = dataclasses.replace(chooser, serving=lambda: Serving(largest=8192))
 
 
 def why_unsupported() -> str | None:

@@ -8,12 +8,15 @@ from sm12x_plugin.checkpoint.files import Checkpoint
 from sm12x_plugin.checkpoint.matrices import draft_count
 from sm12x_plugin.core.capability import is_spark
 from sm12x_plugin.engines import command, source
-from sm12x_plugin.engines.command import Asked, Extra
+from sm12x_plugin.engines.command import Asked, Extra, Load
+from sm12x_plugin.engines.sglang import compat
 from sm12x_plugin.engines.sglang.memory import halfway
 from sm12x_plugin.policy import memory
 from sm12x_plugin.policy.deployment import Deployment, Launch
 
 PROGRAM = re.compile(r"sglang serve|python[\d.]* -m sglang\.launch_server")
+# The words before the model: as a user has them, and after `python -m`.
+SERVE, SERVER = ("sglang", "serve", "--model-path"), ("sglang.launch_server", "--model-path")
 # Flags that doctor does not follow, and that change the kernels, or the memory too.
 OTHER_KERNELS = re.compile(r"--(.*(runner|gemm|attention|prefill|decode|a2a)-backend|dtype)")
 OTHER_MEMORY = re.compile(
@@ -64,8 +67,7 @@ _LARGEST_RESERVE = 10 * memory.GIB
 
 def read(words: Sequence[str]) -> Asked:
     """`words` follow the program's. Raises ValueError."""
-    is_positional = words and not words[0].startswith("-")
-    found = command.take(["--model", *words] if is_positional else words, _VALUED, _SWITCHES)
+    found = command.take(words, _VALUED, _SWITCHES)
     return command.asked(found)
 
 
@@ -81,6 +83,24 @@ def write(deployment: Deployment, node: int = 0) -> list[str]:
         words += ["--nnodes", str(launch.nodes), "--node-rank", str(node)]
         words += ["--dist-init-addr", launch.head or f"{command.HEAD}:20000"]
     return [*words, *launch.rest]
+
+
+def client(url: str, model: str, served: str, flags: Sequence[str], load: Load) -> list[str]:
+    """For a server with these flags. The name of a file for its results is to follow."""
+    found = command.take([model, *flags], {"model": "--model", "tokenizer": "--tokenizer-path"}, {})
+    module = "server_traffic" if compat.ENGINE.is_among(">=1") else "serving"
+    return [
+        *(f"sglang.benchmark.{module}", "--backend", "sglang", "--base-url", url),
+        *("--model", model, "--tokenizer", found.get("tokenizer", model)),
+        *("--dataset-name", "random-ids", "--tokenize-prompt", "--random-range-ratio=1"),
+        *(
+            *load.flags(),
+            "--warmup-requests=0",
+            "--disable-tqdm",
+            "--output-details",
+            "--output-file",
+        ),
+    ]
 
 
 def expert_parallel_flags(launch: Launch) -> tuple[str, ...]:

@@ -14,10 +14,22 @@ _FIELDS = f"{ARGUMENTS}.fields"
 _REGISTRY = names_in("sglang.srt.plugins.hook_registry", HookRegistry="register", HookType="AROUND")
 _WORKER = {
     **names_in("sglang.srt.batch_invariant_ops", "is_batch_invariant_mode_enabled"),
-    **names_in("sglang.srt.runtime_context", "get_exec", "get_parallel"),
+    **names_in(
+        "sglang.srt.runtime_context", "get_exec", "get_parallel", "get_schedule", "get_spec"
+    ),
+    **names_in(
+        f"{_FIELDS}.schedule",
+        Schedule="chunked_prefill_size max_prefill_tokens mem_fraction_static",
+    ),
+    **names_in(
+        f"{_FIELDS}.spec",
+        Spec="speculative_algorithm speculative_moe_runner_backend speculative_num_draft_tokens",
+    ),
     **names_in("sglang.srt.environ", "envs", Envs="SGLANG_OPT_MOE_QUANT_ONCE"),
     **names_in(
         f"{_FIELDS}.exec_",
+        ExecFeatures="enable_memory_saver",
+        ExecGraph="cuda_graph_config",
         ExecKernel="dsa_decode_backend dsa_prefill_backend fp4_gemm_runner_backend "
         "fp8_gemm_runner_backend",
     ),
@@ -77,7 +89,6 @@ LAUNCHER = {
         f"{_FIELDS}.parallel",
         Parallel="dcp_size dp_size ep_size moe_dp_size nnodes pp_size tp_size",
     ),
-    **names_in(f"{_FIELDS}.spec", Spec="speculative_algorithm speculative_moe_runner_backend"),
 }
 SWITCHES = {
     "model_hook": Name(f"{ARGUMENTS}.model_hook:"),
@@ -86,7 +97,6 @@ SWITCHES = {
 MEMORY = {
     **names_in(f"{ARGUMENTS}.memory_hook", "get_device_memory_capacity"),
     **names_in(f"{_FIELDS}.exec_", ExecOffload="cpu_offload_gb offload_group_size"),
-    **names_in(f"{_FIELDS}.schedule", Schedule="mem_fraction_static"),
 }
 ATTENTION = names_in(f"{_FIELDS}.memory", Memory="enable_hisparse")
 # For timing SGLang's layers outside a server. No feature needs them.
@@ -116,6 +126,11 @@ _KERNELS = {
     "triton": Baseline("triton", native=False, requantizes=False),
 }
 ENGINE = Engine("SGLang", "sglang", TESTED, _REGISTRY | _IN_WORKERS | _IN_LAUNCHER, _KERNELS)
+
+
+def sharing(backend: str) -> Baseline:
+    """A backend whose kernel reads a layer's weights as ours does."""
+    return ENGINE.baseline(backend, backend, same_weights=True)
 
 
 def __getattr__(name: str) -> Any:

@@ -8,6 +8,7 @@ from sm12x_plugin.engines.sglang.enable import installer
 ALL = (
     enable.FLAG,
     enable.REPORT,
+    enable.RESULTS,
     selection.EXPERTS,
     selection.LINEAR,
     selection.WO_A,

@@ -207,7 +207,7 @@ def _dense(deployment: Deployment) -> Pick:
 
 
 def _shared(backend: str) -> Baseline:
-    return ENGINE.baseline(backend, backend, same_weights=True)
+    return compat.sharing(backend)
 
 
 def _explicit(variable: str) -> bool | None:

@@ -174,12 +174,16 @@ def choose_mx_runner(view: ServerArgsView) -> None:
     if not (is_default and experts and not experts.format.has_fallback):
         return
     if not (reason := view.why_no_mx()):
-        from sm12x_plugin.engines.dispatch import choose
+        from sm12x_plugin.engines.race import results
+        from sm12x_plugin.engines.sglang.card import launchers_chooser
 
         spec, card, index = view.experts_spec(experts), view.capability, view.resolved.base_gpu_id
         baseline = None if launch_shape_refusal(view) else mx_baseline(runner, card)
-        choice = choose(spec, card, index, view.options, baseline)
+        if baseline:
+            launchers_chooser.race_before_loading(spec, [baseline], index)
+        choice = launchers_chooser.choose(spec, baseline, index)
         reason = None if choice.takes else choice.why
+        results.show(log_once)
     if reason:
         log_once(logging.INFO, f"SGLang's own kernel runs the MX experts: {reason}")
     else:

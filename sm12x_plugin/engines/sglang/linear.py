@@ -9,9 +9,10 @@ import torch
 from sm12x_plugin.core.formats import FP8_BLOCK, FP8_BLOCKS, fp8_blocks
 from sm12x_plugin.core.layers import LinearSpec
 from sm12x_plugin.engines.dispatch import CheckedPlans
+from sm12x_plugin.engines.proof import Names
 from sm12x_plugin.engines.sglang import card, compat
 from sm12x_plugin.engines.sglang.compat import log_once
-from sm12x_plugin.linear.args import LinearArgs
+from sm12x_plugin.linear.args import Batch, LinearArgs
 from sm12x_plugin.linear.reference import reference_linear
 from sm12x_plugin.policy.gates import cutlass_takes
 from sm12x_plugin.runtime.dtypes import SCALE_DTYPES
@@ -19,11 +20,9 @@ from sm12x_plugin.runtime.op import traced_only
 
 Linear = Callable[..., torch.Tensor]
 
-plans = CheckedPlans(log_once, "the plugin's kernels", "SGLang's own kernel", card.choose)
-wo_a_plans = CheckedPlans(log_once, "the plugin's kernels", "plain torch", card.choose)
-_CUTLASS, _TRITON = (
-    compat.ENGINE.baseline(backend, backend, same_weights=True) for backend in ("cutlass", "triton")
-)
+plans = CheckedPlans(card.chooser, Names("the plugin's kernels", "SGLang's own kernel"))
+wo_a_plans = CheckedPlans(card.chooser, Names("the plugin's kernels", "plain torch"))
+_CUTLASS, _TRITON = map(compat.sharing, ("cutlass", "triton"))
 
 
 def in_place_of(stock: Linear, block: Sequence[int] | None) -> Linear:
@@ -79,12 +78,15 @@ def _block_linear(
     has_cutlass: bool,
 ) -> torch.Tensor:
     call = LinearArgs(x, weight, weight_scale, FP8_BLOCKS[block[0], block[1]], x_scale, bias)
-    baseline = _CUTLASS if has_cutlass else _TRITON
-    if (out := plans.try_linear(call, call.natural_dtype, baseline)) is not None:
-        return out
     cutlass = compat.cutlass_w8a8_block_fp8_linear_with_fallback
     stock = cutlass if has_cutlass else compat.triton_w8a8_block_fp8_linear
-    return stock(x, weight, block, weight_scale, x_scale, bias)
+
+    def rival(weights: LinearArgs, batch: Batch) -> torch.Tensor:
+        scales = None if batch.x_scale is None else batch.x_scale[:, 0]
+        return stock(batch.x[:, 0], weights.weight[0], block, weight_scale, scales, bias)
+
+    out = plans.try_linear(call, call.natural_dtype, _CUTLASS if has_cutlass else _TRITON, rival)
+    return stock(x, weight, block, weight_scale, x_scale, bias) if out is None else out
 
 
 def _block_linear_fake(

@@ -12,6 +12,7 @@ from sm12x_plugin.core import formats
 from sm12x_plugin.core.formats import WeightFormat
 from sm12x_plugin.core.layers import SILU_THEN_CLAMP, Activation, MoeSpec
 from sm12x_plugin.engines.dispatch import CheckedPlans
+from sm12x_plugin.engines.proof import Names
 from sm12x_plugin.engines.sglang import card, compat
 from sm12x_plugin.engines.sglang.compat import log_once
 from sm12x_plugin.moe.args import Batch, MoeWeights
@@ -24,8 +25,8 @@ from sm12x_plugin.runtime.arguments import (
 
 Call = dict[str, Any]
 
-plans = CheckedPlans(log_once, "the plugin's kernels", "SGLang's Triton kernel", card.choose)
-_TRITON = compat.ENGINE.baseline("triton", "triton", same_weights=True)
+plans = CheckedPlans(card.chooser, Names("the plugin's kernels", "SGLang's Triton kernel"))
+_TRITON = compat.sharing("triton")
 # By all of a call but its tensors' values: a layer's settings, or None if they were declined.
 _settings: dict[Hashable, Call | None] = {}
 
@@ -49,7 +50,15 @@ def try_fused_experts(
     layer = MoeWeights(*tensors, a1_scale=call["a1_scale"], a2_scale=call["a2_scale"], **settings)
     batch = _batch(call)
     out = batch.x if call["inplace"] else torch.empty_like(batch.x)
-    if not plans.try_moe(layer, batch, out, _TRITON if layer.format.has_fallback else None):
+
+    def stock(weights: MoeWeights, batch: Batch) -> torch.Tensor:
+        tensors = dict(zip(("hidden_states", "topk_weights", "topk_ids"), batch, strict=True))
+        return original(**call | tensors | dict(w1=weights.w13, w2=weights.w2, inplace=False))
+
+    baseline = _TRITON if layer.format.has_fallback else None
+    # Ranks allocate symmetric memory together, and only one of them races.
+    can_race = baseline and not (call["no_combine"] or compat.is_symmetric_memory_enabled())
+    if not plans.try_moe(layer, batch, out, baseline, rival=stock if can_race else None):
         return None
     return out.unflatten(0, call["topk_ids"].shape) if call["no_combine"] else out
 

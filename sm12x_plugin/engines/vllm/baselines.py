@@ -38,7 +38,9 @@ def displaced(layer: LayerSpec) -> tuple[str, ...]:
 
 
 def describe(layer: LayerSpec, backend: str, kernel: str) -> Baseline:
-    return compat.ENGINE.baseline(kernel, backend, same_weights=backend != "auto")
+    baseline = compat.ENGINE.baseline(kernel, backend)
+    reads_ours = {"mxfp4": "DeepGEMM", "mxfp8": ""}.get(layer.format.name, "Triton")
+    return baseline._replace(same_weights=layer.op == "linear" or baseline.name == reads_ours)
 
 
 def load(layer: LayerSpec, copies: Sequence[Any], backend: str) -> list[Loaded]:
@@ -62,7 +64,7 @@ def _linear(config: Any, layer: LayerSpec, weights: LinearArgs) -> Loaded:
     with as_worker(config):
         module = fill_linear(config.quant_config, weights)
         module.quant_method.process_weights_after_loading(module)
-    return type(linear_kernel_of(module)).__name__, lambda x: module(x[:, 0])
+    return type(linear_kernel_of(module)).__name__, lambda batch: module(batch.x[:, 0])
 
 
 def config_of(folder: Path, custom_ops: str | None = None, **parallel: Any) -> Any:

@@ -8,11 +8,13 @@ from sm12x_plugin.checkpoint.files import Checkpoint
 from sm12x_plugin.checkpoint.matrices import draft_count
 from sm12x_plugin.core.capability import is_sm12x, is_spark
 from sm12x_plugin.engines import command, source
-from sm12x_plugin.engines.command import Asked, Extra
+from sm12x_plugin.engines.command import Asked, Extra, Load
 from sm12x_plugin.policy import memory
 from sm12x_plugin.policy.deployment import Deployment, Launch
 
 PROGRAM = re.compile(r"vllm serve|python[\d.]* -m vllm\.entrypoints\.openai\.api_server")
+# The words before the model: as a user has them, and after `python -m`.
+SERVE, SERVER = ("vllm", "serve"), ("vllm.entrypoints.cli.main", "serve")
 # Flags that doctor does not follow, and that change the kernels, or the memory too.
 OTHER_KERNELS = re.compile(r"--((moe|linear|attention)-backend|dtype|kernel-config|enable-lora)")
 OTHER_MEMORY = re.compile(
@@ -62,8 +64,7 @@ _DEFAULT_FRACTION, _HIGHEST_FRACTION = 0.92, 0.96
 
 def read(words: Sequence[str]) -> Asked:
     """`words` follow the program's. Raises ValueError."""
-    is_positional = words and not words[0].startswith("-")
-    found = command.take(["--model", *words] if is_positional else words, _VALUED, _SWITCHES)
+    found = command.take(words, _VALUED, _SWITCHES)
     if "expert_parallel" in found:
         found["expert_groups"] = found.get("ranks", 1)
     return command.asked(found)
@@ -83,6 +84,24 @@ def write(deployment: Deployment, node: int = 0) -> list[str]:
         words += ["--nnodes", str(launch.nodes), "--node-rank", str(node)]
         words += ["--master-addr", launch.head or command.HEAD, *["--headless"] * bool(node)]
     return [*words, *launch.rest]
+
+
+def client(url: str, model: str, served: str, flags: Sequence[str], load: Load) -> list[str]:
+    """For a server with these flags. The name of a file for its results is to follow."""
+    valued = {"model": "--model", "tokenizer": "--tokenizer", "mode": "--tokenizer-mode"}
+    found = command.take([model, *flags], valued, _SWITCHES)
+    return [
+        *(SERVER[0], "bench", "serve", "--base-url", url, "--model", served),
+        *(
+            "--tokenizer",
+            found.get("tokenizer", model),
+            "--tokenizer-mode",
+            found.get("mode", "auto"),
+        ),
+        *["--trust-remote-code"] * ("trusts_code" in found),
+        *("--dataset-name", "random", *load.flags(), "--ignore-eos", "--disable-tqdm"),
+        *("--save-result", "--save-detailed", "--result-filename"),
+    ]
 
 
 def expert_parallel_flags(launch: Launch) -> tuple[str, ...]:

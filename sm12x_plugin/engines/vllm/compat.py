@@ -25,7 +25,11 @@ _SHARED = {
     ),
     **names_in(
         "vllm.config",
-        VllmConfig="additional_config kernel_config model_config parallel_config",
+        CompilationConfig="cudagraph_capture_sizes",
+        ParallelConfig="data_parallel_size enable_elastic_ep",
+        SchedulerConfig="max_num_batched_tokens",
+        VllmConfig="additional_config compilation_config kernel_config model_config "
+        "parallel_config scheduler_config",
     ),
     **names_in(
         f"{LAYERS}.quantization.utils.quant_utils",
@@ -63,9 +67,15 @@ EXPERTS = {
     **names_in(f"{_MOE}.utils", "moe_kernel_quantize_input"),
     **names_in("vllm.distributed", GroupCoordinator="cpu_group world_size"),
     **names_in("vllm.distributed.parallel_state", "get_ep_group", "model_parallel_is_initialized"),
-    **names_in("vllm.config", ParallelConfig="enable_elastic_ep"),
 }
-MXFP4 = names_in(f"{_MOE}.oracle.mxfp4", Mxfp4MoeBackend="B12X_MXFP4_MXFP8 NONE")
+MXFP4 = {
+    **names_in(
+        f"{_MOE}.oracle.mxfp4",
+        "backend_to_kernel_cls",
+        Mxfp4MoeBackend="B12X_MXFP4_MXFP8 DEEPGEMM_MXFP4 NONE",
+    ),
+    **names_in("vllm.v1.worker.workspace", "current_workspace_manager"),
+}
 MXFP8 = names_in(f"{_MOE}.oracle.fp8", Fp8MoeBackend="TRITON_MXFP8")
 LINEAR = {
     **_SHARED,
@@ -107,7 +117,7 @@ _WEIGHT_CACHE = {
 # For timing vLLM's layers outside a server. No feature needs them.
 _STANDALONE = {
     "parallel_state": Name("vllm.distributed.parallel_state:", "_TP"),
-    **names_in("vllm.config", "CompilationConfig", "set_current_vllm_config"),
+    **names_in("vllm.config", "set_current_vllm_config"),
     **names_in("vllm.utils.torch_utils", "set_default_torch_dtype"),
     **names_in("vllm.v1.worker.workspace", "init_workspace_manager"),
     **names_in(f"{_MOE}.layer", "FusedMoEFactory"),
@@ -121,12 +131,18 @@ _KERNELS = {
         for name in ("Marlin", "Humming", "Emulation")
     },
     "deepgemm": Baseline("DeepGEMM"),
+    "b12x": Baseline("b12x", requantizes=False),
     **dict.fromkeys(("flashinfer", "trtllm"), Baseline("FlashInfer", requantizes=False)),
     "cutlass": Baseline("CUTLASS", requantizes=False),
     "triton": Baseline("Triton", native=False, requantizes=False),
 }
 _NAMES = BASICS | _ARGUMENTS | COMPILER | MEMORY | _FOR_LAYERS
 ENGINE = Engine("vLLM", "vllm", TESTED, _NAMES, _KERNELS)
+
+
+def sharing(backend: str) -> Baseline:
+    """A backend whose kernel reads a layer's weights as ours does."""
+    return ENGINE.baseline(backend, backend, same_weights=True)
 
 
 def __getattr__(name: str) -> Any:

@@ -1,6 +1,7 @@
 """Turning the plugin on: `--plugin sm12x` or SM12X_PLUGIN=1, and their way to the workers."""
 
 import logging
+import os
 from collections.abc import Callable
 from typing import Any
 
@@ -8,30 +9,47 @@ from sm12x_plugin import __version__
 from sm12x_plugin.core import settings, tuning
 from sm12x_plugin.core.settings import Options
 from sm12x_plugin.engines.contract import version_of
-from sm12x_plugin.engines.enable import NAME, flag_feature
+from sm12x_plugin.engines.enable import NAME, flag_feature, results_feature
 from sm12x_plugin.engines.feature import Feature, Hook
 from sm12x_plugin.engines.installer import Installer
 from sm12x_plugin.engines.vllm import compat
 from sm12x_plugin.engines.vllm.compat import log_once
 
 _carried: Options | None = None
+_config: Any = None
 
 
 def current_options() -> Options | None:
     """What the user asked of the plugin, or None if it is not enabled."""
-    global _carried
+    global _carried, _config
     if (config := compat.get_current_vllm_config_or_none()) is None and _carried:
         return _carried  # vLLM asks about a layer again when it reloads weights.
+    _config = config or _config
     extra = getattr(config, "additional_config", None)
     if not (isinstance(extra, dict) and isinstance(carried := extra.get(NAME), dict)):
         return Options.if_enabled()
     is_first, ops = _carried is None, tuple(carried.get("ops", settings.ALL_OPS))
-    prefer = tuple(carried.get("prefer", ()))
-    _carried = Options(bool(carried.get("force")), ops, bool(carried.get("named")), prefer)
+    lists = (tuple(carried.get(name, ())) for name in ("prefer", "disabled"))
+    _carried = Options(bool(carried.get("force")), ops, bool(carried.get("named")), *lists)
     if is_first:
-        carried["machine"] = machine()  # A worker's may not be the launcher's.
+        if _carried.disabled:  # The planners read it there.
+            os.environ[settings.DISABLE] = ",".join(_carried.disabled)
+        note_machine()  # A worker's may not be the launcher's.
         installer.report()
     return _carried
+
+
+def last_config() -> Any:
+    """vLLM has a current one only while it builds and loads the model."""
+    current_options()
+    return _config
+
+
+def note_machine() -> None:
+    """In the config, which keys the compile cache."""
+    extra = getattr(_config, "additional_config", None)
+    if isinstance(extra, dict) and isinstance(carried := extra.get(NAME), dict):
+        carried["machine"] = machine()
 
 
 def machine() -> str:
@@ -45,9 +63,9 @@ installer = Installer(log_once, lambda: current_options() is not None)
 def _carry_to_workers(original: Callable[..., Any], self: Any, *args: Any, **kwargs: Any) -> Any:
     """Ray may drop our variables, but every worker gets the config. It keys compile caches too."""
     if settings.is_on(settings.PLUGIN) and not installer.why_off(SETTINGS):
-        force, ops, named, prefer = Options.from_environment()
+        force, ops, named, prefer, disabled = Options.from_environment()
         carried = {"version": __version__, "force": force, "ops": list(ops), "named": named}
-        carried |= {"prefer": list(prefer), "machine": machine()}
+        carried |= {"prefer": list(prefer), "disabled": list(disabled), "machine": machine()}
         if isinstance(self.additional_config, dict):
             self.additional_config = {**self.additional_config, NAME: carried}
         else:
@@ -61,6 +79,9 @@ def _carry_to_workers(original: Callable[..., Any], self: Any, *args: Any, **kwa
     return original(self, *args, **kwargs)
 
 
+RESULTS = results_feature(
+    compat.ENGINE, "vllm.v1.worker.gpu_worker:Worker.compile_or_warm_up_model", log_once
+)
 FLAG = flag_feature(compat.ENGINE, "vllm.engine.arg_utils:EngineArgs.add_cli_args", log_once)
 SETTINGS = Feature(
     compat.ENGINE,

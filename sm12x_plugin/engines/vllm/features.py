@@ -4,14 +4,15 @@ import logging
 
 from sm12x_plugin.core import settings
 from sm12x_plugin.engines import toolkit
-from sm12x_plugin.engines.vllm import compat, config_rules, enable, gates, selection
+from sm12x_plugin.engines.vllm import compat, config_rules, enable, gates, mx_selection, selection
 from sm12x_plugin.engines.vllm.compat import log_once
 
 _ON_CUDA = (
     selection.EXPERTS,
     selection.LINEAR,
-    selection.MXFP4,
-    selection.MXFP8,
+    mx_selection.MXFP4,
+    mx_selection.MXFP8,
+    enable.RESULTS,
     *gates.FEATURES,
     config_rules.TOOLKIT,
     config_rules.CONTEXT,

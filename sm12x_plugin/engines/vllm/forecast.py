@@ -14,7 +14,7 @@ from sm12x_plugin.core.formats import MXFP8, WeightFormat
 from sm12x_plugin.core.layers import LinearSpec
 from sm12x_plugin.engines import source, toolkit
 from sm12x_plugin.engines.choices import recorded
-from sm12x_plugin.engines.vllm import command, compat, features, gates, selection
+from sm12x_plugin.engines.vllm import command, compat, features, gates, mx_selection, selection
 from sm12x_plugin.policy.deployment import (
     NONE,
     OURS,
@@ -27,7 +27,7 @@ from sm12x_plugin.policy.deployment import (
     Trap,
 )
 from sm12x_plugin.policy.gates import cutlass_takes
-from sm12x_plugin.policy.select import Baseline
+from sm12x_plugin.policy.select import Baseline, finding, outruns
 
 ENGINE, FEATURES = compat.ENGINE, features.ALL
 NAME, PACKAGE = ENGINE.title, ENGINE.package
@@ -42,9 +42,10 @@ VARIABLES = (
 _DEEP_GEMM, _FLASHINFER, _MARLIN = (
     ENGINE.kernels[part].name or part for part in ("deepgemm", "flashinfer", "marlin")
 )
+_B12X = ENGINE.baseline("b12x", "b12x")
 _MXFP4_PADDING = 128
 _E8M0 = "VLLM_USE_DEEP_GEMM_E8M0"
-_EXPERT_FEATURES = {"mxfp4": selection.MXFP4, "mxfp8": selection.MXFP8}
+_EXPERT_FEATURES = {"mxfp4": mx_selection.MXFP4, "mxfp8": mx_selection.MXFP8}
 # vLLM keeps these models' blocks off DeepGEMM on Blackwell, where it costs them accuracy.
 _NO_DEEP_GEMM = ("qwen3_5_text", "qwen3_5_moe_text")
 
@@ -71,7 +72,9 @@ def as_loaded(deployment: Deployment) -> Model:
         return model
     if _misses_experts(deployment):
         return model.with_formats(model.dense, formats.UNQUANTIZED)
-    if experts.format.name == "mxfp4" and _experts(deployment, experts).with_plugin != OURS:
+    if experts.format.name == "mxfp4" and (
+        _shares_with_deep_gemm(deployment) or _experts(deployment, experts).with_plugin != OURS
+    ):
         step = _MXFP4_PADDING * deployment.ranks // deployment.launch.expert_groups
         experts = experts._replace(inner=-(-experts.inner // step) * step)
     return model._replace(experts=experts)
@@ -144,7 +147,15 @@ def _experts(deployment: Deployment, experts: Experts) -> Pick:
     )
     baseline = ENGINE.baseline(None if theirs == UNKNOWN else theirs, "auto")
     baseline = baseline._replace(requantizes=baseline.requantizes and _is_on(_E8M0))
+    if _shares_with_deep_gemm(deployment):
+        baseline = compat.sharing("deep_gemm")
     choice = deployment.select([(spec, baseline)])
+    if choice.takes and spec.format.has_fallback:
+        shared = deployment.select([(spec, compat.sharing("triton"))])
+        choice, theirs = shared, theirs if shared.takes or theirs == NONE else "Triton"
+    both = (finding(spec, each, deployment.tuning.timings) for each in (baseline, _B12X))
+    if not deployment.options.named and outruns(*both):
+        return Pick("moe", without, "b12x", "it was the fastest on this card")
     reason = None if choice.takes else choice.why
     if theirs == UNQUANTIZED != experts.format.name:
         reason = "vLLM calls the experts' matrices w1, w2 and w3, which the config's targets miss"
@@ -154,6 +165,13 @@ def _experts(deployment: Deployment, experts: Experts) -> Pick:
     if reason or theirs == NONE:
         return Pick("moe", without, theirs, reason or "vLLM refuses these experts")
     return Pick("moe", without, OURS, choice.why)
+
+
+def _shares_with_deep_gemm(deployment: Deployment) -> bool:
+    if (experts := deployment.model.experts) is None or experts.format.name != "mxfp4":
+        return False
+    theirs = _stock_experts(deployment.with_plugin(), experts, experts.format)
+    return theirs == _DEEP_GEMM and not deployment.options.named
 
 
 def _stock_experts(deployment: Deployment, experts: Experts, format: WeightFormat) -> str:
@@ -197,7 +215,7 @@ def _dense(deployment: Deployment) -> Pick:
         backend = "cutlass" if cutlass_takes(spec) and deployment.capability != (8, 9) else "triton"
         if theirs == _DEEP_GEMM and format.scale == "ue8m0":
             backend = "deep_gemm"
-        return ENGINE.baseline(backend, backend, same_weights=True)
+        return compat.sharing(backend)
 
     choice = deployment.select((spec, baseline(spec)) for spec in deployment.dense_specs())
     reason = selection.LINEAR.why_off(deployment.software.rereads) if choice.takes else choice.why

@@ -9,17 +9,20 @@ import torch.distributed as dist
 
 from sm12x_plugin.checkpoint.fields import CheckpointError
 from sm12x_plugin.checkpoint.model import describe
-from sm12x_plugin.core import formats
+from sm12x_plugin.core import formats, tuning
 from sm12x_plugin.core.formats import BLOCK_SIZES, WeightFormat
-from sm12x_plugin.core.layers import Activation, LayerSpec, MoeSpec
+from sm12x_plugin.core.layers import Activation, MoeSpec
 from sm12x_plugin.core.settings import Options
-from sm12x_plugin.engines import dispatch
+from sm12x_plugin.engines.chooser import Chooser
 from sm12x_plugin.engines.enable import NAME
+from sm12x_plugin.engines.race import Serving
 from sm12x_plugin.engines.vllm import compat
 from sm12x_plugin.engines.vllm.card import own_capability
-from sm12x_plugin.engines.vllm.enable import current_options
+from sm12x_plugin.engines.vllm.compat import log_once
+from sm12x_plugin.engines.vllm.enable import current_options, last_config, note_machine
 from sm12x_plugin.moe.validate import parse_activation
-from sm12x_plugin.policy.select import Baseline, Choice, Use, winner
+from sm12x_plugin.policy.findings import we_win
+from sm12x_plugin.policy.select import Baseline
 from sm12x_plugin.runtime.arguments import (
     ACTIVATION_DTYPES,
     UnsupportedError,
@@ -36,10 +39,26 @@ ACTIVATIONS = {
 }
 
 
-def choose(layer: LayerSpec, baseline: Baseline | None, index: int | None = None) -> Choice:
-    if (options := current_options()) is None:
-        return Choice.of(Use.NEVER, "the plugin is not enabled")
-    return dispatch.choose(layer, own_capability(index), index, options, baseline)
+def _serving() -> Serving:
+    if (config := last_config()) is None:
+        return Serving()
+    graphs, model = config.compilation_config.cudagraph_capture_sizes, config.model_config
+    # The experts get every data-parallel rank's tokens.
+    ranks = config.parallel_config.data_parallel_size
+    is_pooled = any(getattr(model, f"enable_{n}", False) for n in ("sleep_mode", "cumem_allocator"))
+    sizes = tuple(ranks * size for size in graphs or ())
+    return Serving(sizes, ranks * config.scheduler_config.max_num_batched_tokens, is_pooled)
+
+
+chooser = Chooser(log_once, own_capability, current_options, _serving)
+choose = chooser.choose
+
+
+def race_before_loading(moe_config: Any, layer: MoeSpec, *baselines: Baseline) -> None:
+    """Not where ranks exchange tokens, as they have compared their findings already."""
+    if moe_config.dp_size == 1:
+        chooser.race_before_loading(layer, baselines, index_of(moe_config))
+        note_machine()
 
 
 def index_of(moe_config: Any) -> int | None:
@@ -162,8 +181,9 @@ def _disagreement(moe_config: Any, options: Options) -> str | None:
 def _compare(index: int | None, options: Options) -> str | None:
     """Once, as vLLM asks about a layer again on single ranks."""
     capability, group = own_capability(index), compat.get_ep_group()
-    timings = dispatch.tuning_of(capability, index).timings
-    winners = {t[:4]: winner(t.speedup) for t in timings if t.layer.startswith("moe ")}
+    winners = [
+        (*which, we_win(speedup)) for *which, speedup in tuning.verdicts(chooser.timings(index))
+    ]
     own = {"capability": capability, "settings": options, "tuning": winners}
     everyone: list[Any] = [None] * group.world_size
     dist.all_gather_object(everyone, own, group.cpu_group)

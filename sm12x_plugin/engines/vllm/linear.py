@@ -8,22 +8,20 @@ import torch
 from sm12x_plugin.core.formats import FP8_BLOCKS, fp8_blocks
 from sm12x_plugin.core.layers import LinearSpec
 from sm12x_plugin.engines.dispatch import CheckedPlans
+from sm12x_plugin.engines.proof import Names
 from sm12x_plugin.engines.vllm import compat, layers
 from sm12x_plugin.engines.vllm.card import own_capability
 from sm12x_plugin.engines.vllm.compat import log_once
-from sm12x_plugin.linear.args import LinearArgs
+from sm12x_plugin.linear.args import Batch, LinearArgs
 from sm12x_plugin.policy import gates
 from sm12x_plugin.runtime.arguments import ACTIVATION_DTYPES
 from sm12x_plugin.runtime.dtypes import PACKED_UE8M0, UE8M0_DTYPES, scale_values
 from sm12x_plugin.runtime.op import traced_only
 
-plans = CheckedPlans(log_once, "Sm12xLinearKernel", "vLLM's own kernel", layers.choose)
-_CUTLASS, _TRITON = (
-    compat.ENGINE.baseline(backend, backend, same_weights=True) for backend in ("cutlass", "triton")
-)
+plans = CheckedPlans(layers.chooser, Names("Sm12xLinearKernel", "vLLM's own kernel"))
+_CUTLASS, _TRITON, _DEEP_GEMM = map(compat.sharing, ("cutlass", "triton", "deep_gemm"))
 _BLOCK = (128, 128)
 _FORMAT = fp8_blocks(_BLOCK, ue8m0=True)
-_DEEP_GEMM = compat.ENGINE.baseline("deep_gemm", "deep_gemm", same_weights=True)
 
 
 class Sm12xLinearKernel(compat.Fp8BlockLinearKernel):
@@ -66,11 +64,11 @@ class Sm12xLinearKernel(compat.Fp8BlockLinearKernel):
         if getattr(layer, name).dtype in UE8M0_DTYPES:
             # The same values, in the one type that every reader of them takes.
             compat.replace_parameter(layer, name, scale_values(getattr(layer, name).data))
-        # The self-check runs now, because vLLM's warm-up may never call this layer.
+        # It is checked and raced now, because vLLM's warm-up may never call this layer.
         weight, scale = layer.weight, getattr(layer, name)
         x, x_scale = weight.new_zeros(1, weight.shape[1]), scale.new_ones(1, scale.shape[1])
         call = LinearArgs(x, weight, scale, FP8_BLOCKS[self.block[0], self.block[1]], x_scale)
-        plans.try_linear(call, self.config.out_dtype, _CUTLASS if self.cutlass else _TRITON)
+        _try_block(call, self.config.out_dtype, self.cutlass is not None)
 
     def apply_block_scaled_mm(
         self, A: torch.Tensor, B: torch.Tensor, As: torch.Tensor, Bs: torch.Tensor
@@ -123,10 +121,23 @@ def _block_linear(
 ) -> torch.Tensor:
     """One op for both kernels, as vLLM compiles one graph for every batch size."""
     call = LinearArgs(x, weight, weight_scale, FP8_BLOCKS[block[0], block[1]], x_scale)
-    if (out := plans.try_linear(call, dtype, _CUTLASS if has_cutlass else _TRITON)) is not None:
-        return out
+    out = _try_block(call, dtype, has_cutlass)
+    return _stock_block(call, dtype, has_cutlass) if out is None else out
+
+
+def _try_block(call: LinearArgs, dtype: torch.dtype, has_cutlass: bool) -> torch.Tensor | None:
+    def rival(weights: LinearArgs, batch: Any) -> torch.Tensor:
+        rows = Batch(batch.x[:, 0], batch.x_scale[:, 0])
+        return _stock_block(call.on(rows)._replace(weight=weights.weight[0]), dtype, has_cutlass)
+
+    return plans.try_linear(call, dtype, _CUTLASS if has_cutlass else _TRITON, rival)
+
+
+def _stock_block(call: Any, dtype: torch.dtype, has_cutlass: bool) -> torch.Tensor:
+    x, weight, weight_scale, format, x_scale, *_ = call
     if has_cutlass:
         return compat.cutlass_scaled_mm(x, weight.T, x_scale, weight_scale.T, dtype)
+    block = list(format.block)
     return compat.w8a8_triton_block_scaled_mm(x, weight, x_scale, weight_scale, block, dtype)
 
 
@@ -169,7 +180,7 @@ class Sm12xDeepGemmLinearKernel(compat.DeepGemmFp8BlockLinearKernel):
         super().process_weights_after_loading(layer)
         if not getattr(layer, "is_bmm", False):
             x = layer.weight.new_zeros(1, layer.weight.shape[1], dtype=torch.bfloat16)
-            _try_ours(x, layer.weight, getattr(layer, name))  # For the self-check.
+            _try_ours(x, layer.weight, getattr(layer, name))  # To check and race it.
 
     def apply_block_scaled_mm(
         self, A: torch.Tensor, B: torch.Tensor, As: torch.Tensor, Bs: torch.Tensor
@@ -187,14 +198,20 @@ def suits_deep_gemm(config: Any) -> bool:
 
 
 def _try_ours(x: torch.Tensor, weight: torch.Tensor, scale: torch.Tensor) -> torch.Tensor | None:
-    if scale.dtype == PACKED_UE8M0:
-        scale = scale[:: _BLOCK[0]]  # DeepGEMM repeats a block's scale for each of its rows.
-    return plans.try_linear(LinearArgs(x, weight, scale, _FORMAT), x.dtype, _DEEP_GEMM)
+    def rival(weights: LinearArgs, batch: Batch) -> torch.Tensor:
+        return _stock_deep_gemm(batch.x[:, 0], weights.weight[0], scale)
+
+    # DeepGEMM repeats a block's scale for each of its rows.
+    by_block = scale[:: _BLOCK[0]] if scale.dtype == PACKED_UE8M0 else scale
+    return plans.try_linear(LinearArgs(x, weight, by_block, _FORMAT), x.dtype, _DEEP_GEMM, rival)
 
 
 def _deep_gemm_linear(x: torch.Tensor, weight: torch.Tensor, scale: torch.Tensor) -> torch.Tensor:
-    if (out := _try_ours(x, weight, scale)) is not None:
-        return out
+    out = _try_ours(x, weight, scale)
+    return _stock_deep_gemm(x, weight, scale) if out is None else out
+
+
+def _stock_deep_gemm(x: torch.Tensor, weight: torch.Tensor, scale: torch.Tensor) -> torch.Tensor:
     stock = Sm12xDeepGemmLinearKernel.stock
     values, scales = stock.quant_fp8.forward_cuda(x)
     return stock.apply_block_scaled_mm(A=values, B=weight, As=scales, Bs=scale)

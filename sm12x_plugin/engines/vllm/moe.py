@@ -1,5 +1,7 @@
 """The experts class through which vLLM runs a layer on our kernels."""
 
+import dataclasses
+from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -8,15 +10,17 @@ from sm12x_plugin.core import formats
 from sm12x_plugin.core.formats import WeightFormat
 from sm12x_plugin.core.layers import MoeSpec
 from sm12x_plugin.engines.dispatch import CheckedPlans
+from sm12x_plugin.engines.proof import Names
 from sm12x_plugin.engines.vllm import compat, layers
-from sm12x_plugin.engines.vllm.compat import log_once
 from sm12x_plugin.moe.args import Batch, MoeWeights
 from sm12x_plugin.moe.scratch import scratch_bytes
 from sm12x_plugin.moe.validate import parse_format
 from sm12x_plugin.runtime.arguments import UnsupportedError, UnsupportedValueError
 from sm12x_plugin.runtime.launch import ceil_div
 
-plans = CheckedPlans(log_once, "Sm12xExperts", "vLLM's TritonExperts", layers.choose)
+plans = CheckedPlans(layers.chooser, Names("Sm12xExperts", "vLLM's TritonExperts"))
+_beside_deep_gemm = CheckedPlans(layers.chooser, Names("the plugin's kernels", "vLLM's DeepGEMM"))
+_TRITON, _DEEP_GEMM = compat.sharing("triton"), compat.sharing("deep_gemm")
 
 
 class Sm12xExperts(compat.FusedMoEExpertsModular):
@@ -34,11 +38,11 @@ class Sm12xExperts(compat.FusedMoEExpertsModular):
         if not supported or (format := layers.format_of(weight_key, activation_key)) is None:
             return False, reason
         # vLLM chooses only once we have declined. MX layers meet its kernel in selection.py.
-        baseline = None
+        baseline, spec = None, layers.spec_of(moe_config, format)
         if format.has_fallback and moe_config.moe_backend == "auto":
             lossy = format.has_float_blocks and compat.is_deep_gemm_e8m0_used()
             baseline = compat.ENGINE.baseline(None, "auto", requantizes=lossy)
-        spec = layers.spec_of(moe_config, format)
+            layers.race_before_loading(moe_config, spec, baseline)
         choice = layers.choose(spec, baseline, layers.index_of(moe_config))
         return choice.takes, None if choice.takes else choice.why
 
@@ -129,34 +133,40 @@ class Sm12xExperts(compat.FusedMoEExpertsModular):
     ) -> None:
         router_weights = None if apply_router_weight_on_input else topk_weights.contiguous()
         batch = Batch(hidden_states.contiguous(), router_weights, topk_ids.contiguous())
+        format = self._format
+
+        def stock(weights: Any, batch: Batch, out: torch.Tensor | None = None) -> torch.Tensor:
+            out = torch.empty_like(batch.x) if out is None else out
+            apply_fallback(
+                self,
+                output=out,
+                hidden_states=batch.x,
+                w1=weights.w13,
+                w2=weights.w2,
+                topk_weights=topk_weights if apply_router_weight_on_input else batch.topk_weights,
+                topk_ids=batch.topk_ids,
+                activation=activation,
+                global_num_experts=global_num_experts,
+                expert_map=expert_map,
+                a2_scale=a2_scale,
+                expert_tokens_meta=expert_tokens_meta,
+                apply_router_weight_on_input=apply_router_weight_on_input,
+            )
+            return out
+
+        layer = MoeWeights(w1, w2, self.w1_scale, self.w2_scale, format, self.a1_scale, a2_scale)
         try:
-            # vLLM attaches these to a layer after it has chosen the class.
-            for name in ("w1_bias", "w2_bias", "w1_zp", "w2_zp", "post_gemm2_hook"):
-                if getattr(self, name, None) is not None:
-                    raise UnsupportedValueError(f"kernel does not support {name}")
-            gated = layers.activation_of(activation, self.activation_config)
+            layer = _as_configured(layer, self, activation, expert_map)
         except UnsupportedError as error:
-            plans.decline(self._format, error)
+            plans.decline(format, error)
         else:
-            weights, statics = (w1, w2, self.w1_scale, self.w2_scale), (self.a1_scale, a2_scale)
-            layer = MoeWeights(*weights, self._format, *statics, gated, expert_map)
-            if plans.try_moe(layer, batch, output, memory=workspace2.view(torch.uint8)):
+            # --moe-backend sm12x asks for our kernels at every size.
+            is_shared = format.has_fallback and self.moe_config.moe_backend == "auto"
+            baseline = _TRITON if is_shared else None
+            rival = stock if is_shared and not apply_router_weight_on_input else None
+            if plans.try_moe(layer, batch, output, baseline, workspace2.view(torch.uint8), rival):
                 return
-        apply_fallback(
-            self,
-            output=output,
-            hidden_states=batch.x,
-            w1=w1,
-            w2=w2,
-            topk_weights=topk_weights,
-            topk_ids=topk_ids,
-            activation=activation,
-            global_num_experts=global_num_experts,
-            expert_map=expert_map,
-            a2_scale=a2_scale,
-            expert_tokens_meta=expert_tokens_meta,
-            apply_router_weight_on_input=apply_router_weight_on_input,
-        )
+        stock(layer, batch, output)
 
     @property
     def _format(self) -> WeightFormat:
@@ -166,6 +176,42 @@ class Sm12xExperts(compat.FusedMoEExpertsModular):
             return parse_format(None, None, self.per_act_token_quant, self.a1_scale is not None)
         block = self.block_shape[0], self.block_shape[1]
         return formats.MXFP8 if block == formats.MXFP8.block else formats.fp8_blocks(block)
+
+
+def _as_configured(
+    layer: MoeWeights, experts: Any, activation: Any, expert_map: torch.Tensor | None
+) -> MoeWeights:
+    # vLLM attaches these to a layer after it has chosen the class.
+    for name in ("w1_bias", "w2_bias", "w1_zp", "w2_zp", "post_gemm2_hook"):
+        if getattr(experts, name, None) is not None:
+            raise UnsupportedValueError(f"kernel does not support {name}")
+    gated = layers.activation_of(activation, experts.activation_config)
+    return dataclasses.replace(layer, activation=gated, expert_map=expert_map)
+
+
+def try_beside_deep_gemm(
+    stock: Callable[..., torch.Tensor], method: Any, module: Any, batch: Batch
+) -> torch.Tensor | None:
+    """For MXFP4 experts that vLLM has laid out for DeepGEMM. None if that is to run the batch."""
+    experts = method.moe_kernel.fused_experts
+    weights = module.w13_weight.view(torch.uint8), module.w2_weight.view(torch.uint8)
+    layer = MoeWeights(*weights, experts.w1_scale, experts.w2_scale, formats.MXFP4)
+    try:
+        if module.apply_router_weight_on_input:
+            raise UnsupportedValueError("kernel does not support router weights on the input")
+        layer = _as_configured(layer, experts, module.activation, module.expert_map)
+    except UnsupportedError as error:
+        _beside_deep_gemm.decline(layer.format, error, baseline=_DEEP_GEMM)
+        return None
+    (tokens, top_k), out = batch.topk_ids.shape, torch.empty_like(batch.x)
+    # The two kernels share a workspace, and DeepGEMM's need is the larger.
+    size = scratch_bytes(layer.spec(top_k), tokens, out.dtype)
+    (memory,) = compat.current_workspace_manager().get_simultaneous(((size,), torch.uint8))
+
+    def rival(_: Any, batch: Batch) -> torch.Tensor:
+        return stock(method, module, *batch, None, None)
+
+    return out if _beside_deep_gemm.try_moe(layer, batch, out, _DEEP_GEMM, memory, rival) else None
 
 
 def apply_fallback(experts: Any, *, hidden_states: torch.Tensor, **call: Any) -> None:

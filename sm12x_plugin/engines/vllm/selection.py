@@ -1,12 +1,9 @@
 """Puts our classes first in line where vLLM chooses a MoE or linear kernel."""
 
-import functools
 import logging
 from collections.abc import Callable
 from typing import Any
 
-from sm12x_plugin.core import formats
-from sm12x_plugin.core.formats import WeightFormat
 from sm12x_plugin.engines.enable import NAME
 from sm12x_plugin.engines.feature import Feature, Hook
 from sm12x_plugin.engines.vllm import compat
@@ -125,114 +122,4 @@ LINEAR = Feature(
         f"{__package__}.linear:Sm12xLinearKernel": "Fp8BlockLinearKernel",
         f"{__package__}.linear:Sm12xDeepGemmLinearKernel": "DeepGemmFp8BlockLinearKernel",
     },
-)
-
-
-# Subclasses whose constructors leave our choice alone. Another's might undo half of it.
-_HARMLESS = ("MarlinMxfp4MoEMethod", "INCMxfp4MoEMethod")
-
-
-def _takes_mx(config: Any, format: WeightFormat, theirs: str, reason: str | None = None) -> bool:
-    """vLLM's oracles take no outside backend for these formats, and most repack the weights.
-
-    So our class goes by the name of one that does not: b12x's for MXFP4, and Triton's for MXFP8.
-    """
-    from sm12x_plugin.engines.vllm import layers, moe
-
-    experts, level, index = moe.Sm12xExperts, logging.WARNING, layers.index_of(config)
-    # Layers in any other activation format have a parallel config that we decline.
-    keys = *layers.keys_of(format), experts.activation_format()
-    if not (reason := experts.is_supported_config(experts, config, *keys)[1] or reason):
-        spec = layers.spec_of(config, format)
-        choice = layers.choose(spec, compat.ENGINE.baseline(theirs, "auto"), index)
-        if choice.takes:
-            level, reason = logging.ERROR, moe.plans.why_check_fails(spec, config.in_dtype, index)
-        else:
-            level, reason = logging.INFO, choice.why
-    if reason and level == logging.ERROR and config.dp_size > 1:
-        moe.plans.decline(format, reason)  # The other ranks may have passed, and would not follow.
-    if reason:
-        log_once(level, f"vLLM's own kernel runs this {format} MoE layer: {reason}")
-    return reason is None
-
-
-def _offer_mxfp4(
-    owner: str, original: Callable[..., None], self: Any, moe: Any, *args: Any, **kwargs: Any
-) -> None:
-    original(self, moe, *args, **kwargs)
-    experts, backend = experts_class(), self.mxfp4_backend
-    # NONE marks weights that only pass through, to be requantized.
-    if backend.name == "NONE":
-        return
-    theirs = "CUTLASS" if getattr(self, "use_cutlass_mxfp4", False) else backend.name
-    if _takes_mx(moe, formats.MXFP4, theirs, _why_not_method(self, owner)):
-        self.mxfp4_backend, self.experts_cls = backend.B12X_MXFP4_MXFP8, experts
-        self.use_cutlass_mxfp4 = False
-
-
-def _why_not_method(method: Any, owner: str) -> str | None:
-    import torch
-
-    constructor = type(method).__init__.__qualname__
-    if constructor.partition(".")[0] not in (owner, *_HARMLESS):
-        return f"{constructor} has the last word on the kernel"
-    declared = getattr(getattr(method, "activation_key", None), "dtype", None)
-    if getattr(compat.envs, "VLLM_STRICT_QUANT_SCHEME", False) and declared != torch.float8_e4m3fn:
-        return "VLLM_STRICT_QUANT_SCHEME is set, and the checkpoint has no FP8 activations"
-    return None
-
-
-def _offer_mxfp8(original: Callable[..., Any], backend: Any, config: Any) -> Any:
-    """vLLM asks about its backends in turn, until one does not raise ValueError."""
-    if compat.ENGINE.baseline(backend.name, "auto").native:
-        original(backend, config)  # One that cannot run the layer is no baseline.
-    if not _takes_mx(config, formats.MXFP8, backend.name):
-        return original(backend, config)
-    if backend.name != "TRITON_MXFP8":
-        raise ValueError("sm12x takes this layer")
-    return experts_class()
-
-
-MXFP4 = Feature(
-    compat.ENGINE,
-    "MXFP4 experts",
-    tuple(
-        Hook(
-            f"{compat.LAYERS}.quantization.{module}:{method}.__init__",
-            ("self", "moe"),
-            functools.partial(_offer_mxfp4, method),
-            f"MXFP4 experts in {layout} layout are offered to the plugin's kernels",
-            releases=releases,
-            borrows_name=True,
-        )
-        # From 0.36 on, the other two methods are subclasses of the first.
-        for layout, module, method, releases in (
-            ("DeepSeek's", "mxfp4", "Mxfp4MoEMethod", ""),
-            (
-                "compressed-tensors'",
-                "compressed_tensors.compressed_tensors_moe.compressed_tensors_moe_w4a4_mxfp4",
-                "CompressedTensorsW4A4Mxfp4MoEMethod",
-                "<0.36",
-            ),
-            ("AutoRound's", "inc.schemes.inc_mxfp4_moe", "INCMxfp4MoEMethod", "<0.36"),
-        )
-    ),
-    needs=tuple(compat.MXFP4),
-    builds_on=EXPERTS,
-)
-MXFP8 = Feature(
-    compat.ENGINE,
-    "MXFP8 experts",
-    (
-        # The oracle's entry point is imported by name where it is used. This is looked up late.
-        Hook(
-            f"{compat.LAYERS}.fused_moe.oracle.mxfp8:_select_kernel_cls",
-            ("backend", "config"),
-            _offer_mxfp8,
-            "MXFP8 experts are offered to the plugin's kernels",
-            borrows_name=True,
-        ),
-    ),
-    needs=tuple(compat.MXFP8),
-    builds_on=EXPERTS,
 )

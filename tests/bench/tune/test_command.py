@@ -1,15 +1,16 @@
 import json
 
 import pytest
+import torch
 
-from sm12x_plugin.bench import card
 from sm12x_plugin.bench.tune import run, search
-from sm12x_plugin.bench.worker import Failure
 from sm12x_plugin.cli import main
 from sm12x_plugin.core import tuning
 from sm12x_plugin.core.formats import FP8_CHANNEL
 from sm12x_plugin.core.layers import LinearSpec, MoeSpec
 from sm12x_plugin.linear import op as linear_op
+from sm12x_plugin.measure import card
+from sm12x_plugin.measure.worker import Failure
 from tests.measuring import CARD, TorchEngine, fake_card, small_model
 from tests.support.tunings import record
 
@@ -82,7 +83,7 @@ def test_candidates_that_fail_are_skipped_though_they_are_the_fastest(
 
 def test_what_cannot_fit_is_not_even_compiled(clock, tmp_path, capsys, monkeypatch):
     monkeypatch.setattr(run.jobs, "check", lambda *_: None)
-    monkeypatch.setattr(card, "describe", lambda: CARD._replace(shared_bytes=60_000))
+    monkeypatch.setattr(card, "describe", lambda *_: CARD._replace(shared_bytes=60_000))
     assert main(["tune", small_model(tmp_path, "channel", hidden_size=4096)]) == 0
     assert "Pruned" in capsys.readouterr().out
     shape = MoeSpec(8, 2, 4096, 64, FP8_CHANNEL)
@@ -116,8 +117,8 @@ def test_an_interrupted_run_resumes(clock, dense, capsys, monkeypatch):
     ("backend", "ours", "words"),
     [
         ("cutlass", 300.0, "cutlass kernel is 1.50x as fast; the plugin leaves it this layer"),
-        ("cutlass", 204.0, "1.02x as fast; the plugin runs this layer in CUDA graphs of 1 to 128"),
-        ("cutlass", 150.0, "0.75x as fast; the plugin runs this layer in CUDA graphs of 1 or more"),
+        ("cutlass", 204.0, "1.02x as fast; the plugin leaves it this layer"),
+        ("cutlass", 150.0, "0.75x as fast; the plugin runs this layer"),
         ("lossy", 300.0, "1.50x as fast; the plugin runs this layer"),
         ("wrong", 300.0, "gives wrong numbers"),
     ],
@@ -157,3 +158,27 @@ def test_results_that_could_not_be_kept_are_not_measured(clock, dense, capsys, m
     monkeypatch.setenv("SM12X_CACHE_DIR", str(path()))
     assert main(["tune", dense]) == 1 and "File exists" in capsys.readouterr().err
     assert clock.built == []
+
+
+def test_trials_that_ran_out_of_memory_erase_nothing_and_are_tried_again(
+    clock, dense, capsys, monkeypatch
+):
+    def busy(plan):
+        if len(clock.timed) == stop_at:
+            raise KeyboardInterrupt
+        raise torch.OutOfMemoryError("CUDA out of memory")
+
+    monkeypatch.setattr(run.jobs, "check", lambda *_: None)
+    clock.cost = free = lambda plan: 100.0 - 20 * (plan.warps == 8)
+    assert main(["tune", dense]) == 0
+    tuned = stored()
+    assert tuned["plans"][SHAPE]
+
+    clock.cost, stop_at = busy, None
+    assert main(["tune", dense]) == 1 and stored() == tuned
+    assert f"left as it was: {SHAPE}" in capsys.readouterr().out
+    path().unlink()
+    clock.timed, stop_at = [], 20
+    assert main(["tune", dense]) == 130
+    clock.cost = free
+    assert main(["tune", dense]) == 0 and stored() == tuned

@@ -6,10 +6,10 @@ import random
 
 import pytest
 
-from sm12x_plugin.bench.layer_bench import op_for
 from sm12x_plugin.bench.tune.search import _variations, search
 from sm12x_plugin.core.formats import FP8_BLOCKS, FP8_CHANNEL, MXFP4
 from sm12x_plugin.core.layers import LinearSpec, MoeSpec
+from sm12x_plugin.measure.layer_bench import op_for
 from sm12x_plugin.runtime.device import describe
 from sm12x_plugin.verify.selfcheck import self_check
 from tests.layers import DEVICE, HAS_DOT_SCALED

@@ -7,11 +7,11 @@ from unittest import mock
 import pytest
 import torch
 
-from sm12x_plugin.bench import jobs
-from sm12x_plugin.bench.layer_bench import op_for
 from sm12x_plugin.core.formats import FP8_CHANNEL, MXFP4
 from sm12x_plugin.core.layers import Activation, LinearSpec, MoeSpec
 from sm12x_plugin.engines.sglang import baselines, compat, linear, moe
+from sm12x_plugin.measure import jobs
+from sm12x_plugin.measure.layer_bench import op_for
 from tests.engines.sglang.conftest import ReachedStockError
 from tests.formats import write_format
 from tests.measuring import fake_card
@@ -81,7 +81,7 @@ def test_experts_are_left_to_a_kernel_that_was_faster(cache, log, monkeypatch):
     cache()
     with pytest.raises(ReachedStockError):
         timed(CHANNEL)
-    assert any("sm12x tune measured Theirs 1.25x as fast" in line for line in log())
+    assert any("on this card, Theirs was 1.25x as fast" in line for line in log())
     assert timed(EXPERTS).worst_error < 0.02
     monkeypatch.setenv("SM12X_OPS", "moe")
     moe.plans.tables.clear()

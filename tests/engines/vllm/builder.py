@@ -8,6 +8,7 @@ import torch
 
 from tests.engines.meta_device import rank_0_on_meta
 from tests.engines.vllm.gate_probe import fake_torch_card, without_humming_setup
+from tests.engines.vllm.survey import experts_name
 from tests.engines.whole_model import Built, Kernel, in_a_fork, weight_bytes
 from tests.support.layers_on_meta import dense_rejection, experts_rejection
 from tests.support.self_check import skipping_the_self_check
@@ -112,10 +113,10 @@ def _kernels(module):
     if method is None or "Unquantized" in type(method).__name__:
         return
     if hasattr(module, "moe_config"):
-        name, config = method.experts_cls.__name__, module.moe_config
+        name, config = experts_name(method), module.moe_config
         sizes = config.hidden_dim, config.intermediate_size_per_partition
         # vLLM's own classes are asked about the layer as they are chosen.
-        rejection = experts_rejection(module) if name == "Sm12xExperts" else None
+        rejection = experts_rejection(module) if name.startswith("Sm12x") else None
         yield Kernel("moe", name, sizes, rejection)
     elif hasattr(module, "input_size"):
         columns = getattr(module, "input_size_per_partition", module.input_size)

@@ -74,6 +74,7 @@ def _fresh_plugin(monkeypatch):
     load_general_plugins()
     log_once.cache_clear()
     monkeypatch.setattr(enable, "_carried", None)
+    monkeypatch.setattr(enable, "_config", None)
 
 
 @pytest.fixture

@@ -114,7 +114,12 @@ def _experts(config):
         prefix="model.layers.1.mlp.experts",
     )
     method = layer.routed_experts.quant_method
-    return "unquantized" if "Unquantized" in type(method).__name__ else method.experts_cls.__name__
+    return "unquantized" if "Unquantized" in type(method).__name__ else experts_name(method)
+
+
+def experts_name(method):
+    shares = getattr(method, "shares_with_sm12x", False)
+    return "Sm12x and " * shares + method.experts_cls.__name__
 
 
 def _dense(config):

@@ -4,12 +4,13 @@ import pytest
 import torch
 from vllm import _custom_ops
 
-from sm12x_plugin.bench import jobs
-from sm12x_plugin.bench.layer_bench import op_for
 from sm12x_plugin.core import tuning
 from sm12x_plugin.core.formats import FORMATS, FP8_BLOCKS, FP8_CHANNEL, FP8_STATIC, MXFP4, MXFP8
 from sm12x_plugin.core.layers import Activation, LinearSpec, MoeSpec
 from sm12x_plugin.engines.vllm import baselines, compat, linear
+from sm12x_plugin.linear.args import Batch
+from sm12x_plugin.measure import jobs
+from sm12x_plugin.measure.layer_bench import op_for
 from tests.measuring import fake_card
 from tests.support.tunings import path_here, record
 from tests.support.vllm_layers import KEYS, chosen
@@ -85,7 +86,7 @@ def test_experts_are_left_to_a_kernel_that_was_faster(format, cache, log, monkey
     cache()
     assert [other for other in KEYS if chosen(other) != OURS] == [format]
     assert chosen(format, inner=1024) == OURS
-    assert any("sm12x tune measured Theirs 1.25x as fast" in line for line in log())
+    assert any("on this card, Theirs was 1.25x as fast" in line for line in log())
     monkeypatch.setenv("SM12X_OPS", "moe")
     assert chosen(format) == OURS
 
@@ -103,7 +104,7 @@ def test_a_measurement_moves_a_dense_layers_handover(cache, monkeypatch):
     record(DENSE, compat.ENGINE.baseline("cutlass", "cutlass"), (2, 0.5), (1, 256))
     cache()
     ((_, run),) = baselines.load(DENSE, [op_for(DENSE).weights(torch.Generator())], "auto")
-    ran_ours = [run(torch.ones(n, 1, 256).bfloat16()).any() for n in (16, 17, 129)]
+    ran_ours = [run(Batch(torch.ones(n, 1, 256).bfloat16())).any() for n in (16, 17, 129)]
     assert ran_ours == [False, True, True]
 
 
@@ -116,5 +117,5 @@ def test_a_dense_layer_is_left_inside_the_op(cache, log, monkeypatch):
     assert timed(DENSE).reason.startswith("Sm12xLinearKernel gives wrong numbers")
     assert timed(other).worst_error < 0.02
     left, tuned, checked = log()
-    assert "vLLM's own kernel runs this layer: sm12x tune measured Theirs" in left
+    assert "vLLM's own kernel runs this layer: on this card, Theirs" in left
     assert str(path_here()) in tuned and "K=128" in checked

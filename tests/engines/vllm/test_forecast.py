@@ -47,8 +47,9 @@ def test_every_format_is_predicted(machine, tmp_path, monkeypatch, capsys):
     assert predicted.keys() == actual.keys()
     if card == "12.0":
         native = actual["v4-flash", "moe", False].startswith("DeepGemm")
-        taken = not native or "SM12X_OPS" in environment
-        assert (actual["v4-flash", "moe", True] == "Sm12xExperts") is taken
+        shares = native and "SM12X_OPS" not in environment
+        expected = "Sm12x and DeepGemmFP4Experts" if shares else "Sm12xExperts"
+        assert actual["v4-flash", "moe", True] == expected
         assert actual["mxfp8", "moe", True] == "Sm12xExperts"
     assert {
         key: (predicted[key], kernel)

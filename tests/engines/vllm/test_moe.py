@@ -12,13 +12,14 @@ from vllm.v1.worker import workspace
 
 from sm12x_plugin.core.formats import FP8_BLOCKS
 from sm12x_plugin.core.layers import Activation, MoeSpec
-from sm12x_plugin.engines import dispatch
+from sm12x_plugin.engines import dispatch, proof
 from sm12x_plugin.engines.vllm import moe as adapter
 from sm12x_plugin.engines.vllm.baselines import experts_of, forward
 from sm12x_plugin.moe import op as moe_op
 from sm12x_plugin.moe.op import execute
 from sm12x_plugin.moe.reference import reference_moe
 from sm12x_plugin.moe.synthetic import meta_layer
+from sm12x_plugin.policy import select
 from tests.layers import FP8_FORMATS, assert_rows_match, exact_case, normal_case
 from tests.support.models import HEADLINE, MODELS
 from tests.support.vllm_layers import load, modular_kernel
@@ -156,10 +157,10 @@ def test_scratch_is_at_most_a_third_of_stocks(model):
 
 
 def test_identical_layers_are_validated_chosen_for_and_checked_once(monkeypatch):
-    names = "self_check", "validate_moe", "select"
-    spies = {name: mock.Mock(wraps=vars(dispatch)[name]) for name in names}
+    homes = {"self_check": proof, "validate_moe": dispatch, "select": select}
+    spies = {name: mock.Mock(wraps=vars(home)[name]) for name, home in homes.items()}
     for name, spy in spies.items():
-        monkeypatch.setattr(dispatch, name, spy)
+        monkeypatch.setattr(homes[name], name, spy)
     for seed in range(2):
         layer, batch = exact_case(SHAPE, "block", 2 + seed, seed=seed)
         _, run = modular_kernel(layer, 2)

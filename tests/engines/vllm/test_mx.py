@@ -8,6 +8,7 @@ import torch
 import triton
 from vllm import envs
 from vllm.config import VllmConfig, set_current_vllm_config
+from vllm.model_executor.layers.fused_moe.experts.deep_gemm_moe import DeepGemmFP4Experts
 from vllm.model_executor.layers.quantization.inc.schemes.inc_mxfp4_moe import INCMxfp4MoEMethod
 from vllm.model_executor.layers.quantization.mxfp4 import Mxfp4MoEMethod
 from vllm.model_executor.layers.quantization.utils.quant_utils import kMxfp8Dynamic
@@ -161,7 +162,10 @@ def test_if_no_variant_passes_the_layer_is_never_claimed(monkeypatch, log):
 
 
 @pytest.mark.parametrize(("ratio", "taken"), [(0.5, True), (2, False)])
-def test_a_measurement_decides_whatever_kernel_vllm_has(ratio, taken, cache, monkeypatch):
+def test_a_measurement_decides_against_a_kernel_with_its_own_layout(
+    ratio, taken, cache, monkeypatch
+):
+    monkeypatch.setattr(DeepGemmFP4Experts, "_supports_current_device", lambda: False)
     monkeypatch.setenv("SM12X_OPS", "none")
     theirs = compat.ENGINE.baseline(chosen(), "auto")
     monkeypatch.delenv("SM12X_OPS")

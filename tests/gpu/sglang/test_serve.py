@@ -10,19 +10,26 @@ import shlex
 import sys
 
 from tests.gpu import trained
-from tests.gpu.serving import NEW_TOKENS, Server, assert_servers_agree
+from tests.gpu.serving import (
+    NEW_TOKENS,
+    Server,
+    assert_handed_over,
+    assert_raced_and_move_the_handover,
+    assert_servers_agree,
+    racing,
+)
 from tests.support.checkpoints import write_checkpoint
 
 
 class Sglang(Server):
-    def __init__(self, model, log, *flags):
+    def __init__(self, model, log, *flags, **environment):
         command = [sys.executable, "-m", "sglang.launch_server", "--model-path", model, *flags]
         command += shlex.split(
             "--context-length 2048 --max-running-requests 16 --max-total-tokens 32768 "
             "--disable-radix-cache --skip-tokenizer-init "
             + os.environ.get("SM12X_TEST_SGLANG_ARGS", "")
         )
-        super().__init__(command, {"SGLANG_ENABLE_JIT_DEEPGEMM": "0"}, log)
+        super().__init__(command, {"SGLANG_ENABLE_JIT_DEEPGEMM": "0"} | environment, log)
 
     def log_probabilities(self, which, texts, new_tokens, temperature, **options):
         sampling = dict(temperature=temperature, max_new_tokens=new_tokens, ignore_eos=True)
@@ -43,16 +50,24 @@ class Sglang(Server):
 
 def test_a_trained_model_is_as_close_to_float32_as_on_stock(trained_model, tmp_path):
     faulty = trained.with_a_fault(trained_model, tmp_path / "faulty")
+    on, folder = ("--plugin", "sm12x"), tmp_path / "raced"
     servers = {
+        "raced": Sglang(trained_model, tmp_path / "raced.log", *on, **racing(folder)),
         "stock": Sglang(trained_model, tmp_path / "stock.log"),
-        "ours": Sglang(trained_model, tmp_path / "ours.log", "--plugin", "sm12x"),
-        "faulty": Sglang(faulty, tmp_path / "faulty.log", "--plugin", "sm12x"),
+        "ours": Sglang(trained_model, tmp_path / "ours.log", *on),
+        "faulty": Sglang(faulty, tmp_path / "faulty.log", *on),
     }
     with contextlib.ExitStack() as stack:
         for server in servers.values():
             stack.callback(server.close)
         ratios = trained.ratios_to_stock(trained_model, servers)
         assert max(ratios("ours")) <= trained.MOST_ERROR < min(ratios("faulty"))
+        assert max(ratios("raced")) <= trained.MOST_ERROR
+        stored = assert_raced_and_move_the_handover(servers["raced"], folder)
+        second = servers["second"] = Sglang(trained_model, folder / "log", *on, **racing(folder))
+        stack.callback(second.close)
+        assert max(ratios("second")) <= trained.MOST_ERROR
+    assert_handed_over(second, folder, stored)
     log = servers["ours"].log.read_text()
     assert all(
         re.search(f"FP8 .*{op} .* runs on the plugin's kernels", log) for op in ("MoE", "linear")

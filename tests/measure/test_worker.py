@@ -1,5 +1,6 @@
 import contextlib
 import os
+import signal
 import subprocess
 import sys
 import time
@@ -7,7 +8,7 @@ from pathlib import Path
 
 import pytest
 
-from sm12x_plugin.bench.worker import Failure, Worker
+from sm12x_plugin.measure.worker import Failure, Worker
 
 
 @pytest.fixture
@@ -40,5 +41,19 @@ def test_a_call_that_hangs_is_ended_with_what_it_started(worker, tmp_path):
     command = ["sh", "-c", 'echo $$ > "$0"; exec sleep 60', tmp_path / "pid"]
     assert worker.call(subprocess.run, command, seconds=1).timed_out
     status = Path("/proc", (tmp_path / "pid").read_text().strip(), "status")
+    time.sleep(0.5)
+    assert not status.exists() or "zombie" in status.read_text()
+
+
+@pytest.mark.parametrize("ending", [signal.SIGTERM, signal.SIGHUP, signal.SIGKILL])
+def test_a_busy_worker_ends_with_its_command(ending):
+    script = (
+        "import os, time; from sm12x_plugin.measure.worker import Worker; worker = Worker({}); "
+        "print(worker.call(os.getpid), flush=True); worker.call(time.sleep, 60)"
+    )
+    with subprocess.Popen([sys.executable, "-c", script], stdout=subprocess.PIPE) as command:
+        status = Path("/proc", command.stdout.readline().decode().strip(), "status")
+        assert "zombie" not in status.read_text()
+        command.send_signal(ending)
     time.sleep(0.5)
     assert not status.exists() or "zombie" in status.read_text()

@@ -3,12 +3,14 @@
 import contextlib
 import multiprocessing
 import os
-import signal
+import subprocess
+import sys
 import textwrap
 from collections.abc import Callable, Mapping
 from multiprocessing.connection import Connection
-from multiprocessing.process import BaseProcess
 from typing import Any, NamedTuple, TypeVar
+
+from sm12x_plugin.core.process import ProcessGroup
 
 Result = TypeVar("Result")
 
@@ -16,6 +18,8 @@ Result = TypeVar("Result")
 class Failure(NamedTuple):
     reason: str
     timed_out: bool = False
+    # It came of the machine's memory or files, and says nothing of the work.
+    transient: bool = False
 
 
 class Worker:
@@ -23,54 +27,59 @@ class Worker:
 
     def __init__(self, environment: Mapping[str, str]) -> None:
         self._environment = environment
-        self._running: tuple[BaseProcess, Connection] | None = None
+        self._running: tuple[ProcessGroup, Connection] | None = None
 
     def call(
         self, function: Callable[..., Result], *args: Any, seconds: float = 300
     ) -> Result | Failure:
-        process, pipe = self._running = self._running or self._start()
+        group, pipe = self._running = self._running or self._start()
         try:
             pipe.send((function, args))
             late = Failure(f"it did not finish in {seconds:g} s", timed_out=True)
             returned, result = pipe.recv() if pipe.poll(seconds) else (False, late)
         except (EOFError, OSError):
-            process.join(5)
-            returned, result = False, Failure(f"its process died, with status {process.exitcode}")
+            with contextlib.suppress(subprocess.TimeoutExpired):
+                group.leader.wait(5)
+            status = group.leader.returncode
+            returned, result = False, Failure(f"its process died, with status {status}")
         if not returned:
             self.close()
         return result
 
     def close(self) -> None:
         running, self._running = self._running, None
-        if running and (process := running[0]).pid:
-            # With its group go the compilers that it started.
-            with contextlib.suppress(ProcessLookupError):
-                os.killpg(process.pid, signal.SIGKILL)
-            process.kill()
-            process.join()
+        for part in running or ():
+            part.close()
 
-    def _start(self) -> tuple[BaseProcess, Connection]:
-        context = multiprocessing.get_context("spawn")
-        ours, theirs = context.Pipe()
-        process = context.Process(target=_serve, args=(theirs, self._environment))
-        process.start()
-        theirs.close()
-        return process, ours
+    def _start(self) -> tuple[ProcessGroup, Connection]:
+        """`multiprocessing` gives an engine's workers no children, and reruns a user's script."""
+        ours, theirs = multiprocessing.Pipe()
+        with theirs:
+            group = ProcessGroup(
+                [sys.executable, "-c", f"from {__name__} import serve; serve({theirs.fileno()})"],
+                env={**os.environ, **self._environment, "PYTHONPATH": os.pathsep.join(sys.path)},
+                pass_fds=[theirs.fileno()],
+                # Engines log to standard output, and compilers dump whole programs.
+                stdout=subprocess.DEVNULL,
+                stderr=subprocess.DEVNULL,
+            )
+        return group, ours
 
 
-def _serve(pipe: Connection, environment: Mapping[str, str]) -> None:
-    os.setsid()
-    os.environ.update(environment)
-    # Engines log to standard output, which is the report's, and compilers dump whole programs.
-    for stream in (1, 2):
-        os.dup2(os.open(os.devnull, os.O_WRONLY), stream)
+def serve(descriptor: int) -> None:
+    pipe = Connection(descriptor)
     while True:
         try:
             function, args = pipe.recv()
             pipe.send((True, function(*args)))
         except (Exception, SystemExit) as error:
-            pipe.send((False, Failure(one_line(error))))
+            pipe.send((False, failure_of(error)))
             return
+
+
+def failure_of(error: BaseException) -> Failure:
+    transient = isinstance(error, OSError | MemoryError) or "out of memory" in str(error).lower()
+    return Failure(one_line(error), transient=transient)
 
 
 def one_line(error: BaseException) -> str:

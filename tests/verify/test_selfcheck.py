@@ -1,19 +1,20 @@
-"""The self-check must catch the faults that a card or a compiler could introduce."""
+"""What the self-check does with a variant that fails."""
 
 import dataclasses
 
 import pytest
 import torch
+import triton
 
-from sm12x_plugin.core.formats import FP8_BLOCKS, MXFP4
+from sm12x_plugin.core.formats import FP8_BLOCKS
 from sm12x_plugin.core.layers import Activation, MoeSpec
 from sm12x_plugin.moe import op as moe_op
 from sm12x_plugin.moe.op import execute
 from sm12x_plugin.moe.synthetic import meta_layer
-from sm12x_plugin.runtime.device import device_of
-from sm12x_plugin.verify import selfcheck
+from sm12x_plugin.runtime.device import describe, device_of
+from sm12x_plugin.verify import faults, selfcheck
 from sm12x_plugin.verify.selfcheck import worst_row_error
-from tests.layers import DEVICE, normal_batch, plans_of, seeded, sorted_plans_of
+from tests.layers import DEVICE, normal_batch, plans_of, seeded
 
 SHAPE = MoeSpec(4, 2, 256, 32, FP8_BLOCKS[32, 128])
 LAYER = dataclasses.replace(meta_layer(SHAPE), activation=Activation(limit=10.0))
@@ -79,25 +80,36 @@ def test_the_plain_mma_stands_in_for_a_faulty_block_scaled_one(monkeypatch):
     assert str(results[0]) == "decode-early/scaled-mma: RuntimeError: ptxas fatal"
 
 
+@pytest.mark.parametrize("damage", ["cannot be made", "has an emptied file"])
+def test_tritons_cache_is_named_and_the_variant_is_not_blamed(monkeypatch, tmp_path, damage):
+    (tmp_path / "my cache" / "KEY").mkdir(parents=True)
+    (emptied := tmp_path / "my cache" / "KEY" / "kernel.cubin").touch()
+    folder, remedy = emptied / "cache", "Make it writable"
+    if damage == "has an emptied file":
+        folder, remedy = tmp_path / "my cache", f"rm -r '{emptied.parent}'"
+    probe = selfcheck.Probe(moe_op.MoeOp(LAYER, BATCH), DEVICE)
+    monkeypatch.setattr(moe_op, "execute", does_not_compile)
+    with triton.knobs.cache.scope(), pytest.raises(OSError, match=f"cache in {folder}: .*{remedy}"):
+        triton.knobs.cache.dir = str(folder)
+        probe.check(plans_of(LAYER, BATCH)[0])
+
+
 @pytest.mark.parametrize(
-    "faulty",
+    ("disabled", "remedy"),
     [
-        with_layer(w2=lambda packed: packed << 4 | packed >> 4),
-        with_layer(w13=lambda packed: torch.where(packed & 7 == 1, packed - 1, packed)),
-        with_layer(w13_scale=lambda scale: scale.roll(1, 2)),
-        with_layer(activation=lambda _: Activation()),
+        ("race", "SM12X_DISABLE=block-scaled-mma,race avoids it"),
+        ("block-scaled-mma", "SM12X_DISABLE=block-scaled-mma,dependent-launch avoids it"),
+        ("block-scaled-mma,dependent-launch", "SM12X_OPS=linear avoids it"),
     ],
-    ids=["nibble order", "subnormal flushed", "scale order", "clamp dropped"],
 )
-def test_faults_of_mxfp4_are_caught(monkeypatch, faulty):
-    shape = MoeSpec(2, 2, 256, 32)
-    layer = dataclasses.replace(
-        meta_layer(shape._replace(format=MXFP4)), activation=LAYER.activation
-    )
-    plan = sorted_plans_of(layer, BATCH)[0]
-    monkeypatch.setattr(moe_op, "execute", faulty)
-    (result,) = selfcheck.self_check(moe_op.MoeOp(layer, BATCH), DEVICE, [plan]).results
-    assert result.failure is None and not result.passed
+def test_each_switch_takes_effect_and_a_fault_names_the_next(monkeypatch, disabled, remedy):
+    monkeypatch.setenv("SM12X_DISABLE", disabled)
+    card, op = describe((12, 0), 188, "3.8.0"), moe_op.MoeOp.of(SHAPE)
+    (_, plan), *_ = op.schedule(card)
+    for launch in op.launches(plan, card):
+        assert launch.arguments["PDL"] == ("dependent-launch" not in disabled)
+        assert not (launch.arguments.get("SCALED_MMA") and "mma" in disabled)
+    assert faults.remedy(SHAPE, plan, card).startswith(remedy)
 
 
 def test_one_bad_row_is_not_averaged_away():

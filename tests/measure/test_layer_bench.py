@@ -3,11 +3,11 @@
 import pytest
 import torch
 
-from sm12x_plugin.bench import card
 from sm12x_plugin.bench.floor import Peaks
-from sm12x_plugin.bench.layer_bench import LayerBench
 from sm12x_plugin.core.formats import FP8_BLOCK
 from sm12x_plugin.core.layers import LinearSpec, MoeSpec
+from sm12x_plugin.measure import card
+from sm12x_plugin.measure.layer_bench import bench_for
 from sm12x_plugin.runtime.op import Work
 from tests.measuring import CARD, fake_card
 
@@ -18,12 +18,12 @@ EXPERT_BYTES = 3 * (128 * 128 + 4)
 @pytest.fixture(autouse=True)
 def _card(monkeypatch):
     fake_card(monkeypatch)
-    monkeypatch.setattr(card, "describe", lambda: CARD._replace(l2_bytes=16 * EXPERT_BYTES))
+    monkeypatch.setattr(card, "describe", lambda *_: CARD._replace(l2_bytes=16 * EXPERT_BYTES))
 
 
 @pytest.mark.parametrize("routing", ["uniform", "skewed"])
 def test_no_expert_is_read_again_until_the_others_have_been(routing):
-    batches = LayerBench(EXPERTS).batches(4, routing)
+    batches = bench_for(EXPERTS).batches(4, routing)
     used = [batch.topk_ids.unique() for batch in batches]
     for first in range(len(used) - 8):  # Eight batches have at most 64 routes.
         assert torch.cat(used[first : first + 8]).bincount().max() == 1
@@ -34,15 +34,13 @@ def test_no_expert_is_read_again_until_the_others_have_been(routing):
 
 def test_skewed_routing_has_a_few_busy_experts():
     def busiest(routing):
-        return (
-            LayerBench(EXPERTS).batches(2048, routing)[0].topk_ids.flatten().bincount().max() / 64
-        )
+        return bench_for(EXPERTS).batches(2048, routing)[0].topk_ids.flatten().bincount().max() / 64
 
     assert busiest("uniform") < 1.6 and busiest("skewed") > 8
 
 
 def test_a_layer_smaller_than_l2_is_timed_over_copies(monkeypatch):
-    bench, used = LayerBench(LinearSpec(128, 128)), []
+    bench, used = bench_for(LinearSpec(128, 128)), []
     assert len({copy.weight.data_ptr() for copy in bench.copies}) == 2 * 16 * 3
     monkeypatch.setattr(card, "microseconds", lambda run, calls, _: [run(c) for c in calls])
     bench.microseconds([lambda _, index=index: used.append(index) for index in range(96)], 1, "")
@@ -52,16 +50,16 @@ def test_a_layer_smaller_than_l2_is_timed_over_copies(monkeypatch):
 def test_ue8m0_scales_are_powers_of_two():
     ue8m0 = FP8_BLOCK._replace(scale="ue8m0")
     experts, dense = (
-        LayerBench(layer._replace(format=ue8m0)) for layer in (EXPERTS, LinearSpec(256, 256))
+        bench_for(layer._replace(format=ue8m0)) for layer in (EXPERTS, LinearSpec(256, 256))
     )
     for scale in (experts.copies[0].w2_scale, dense.copies[0].weight_scale):
         assert (scale.frexp().mantissa == 0.5).all()
 
 
 def test_the_floor_is_the_slower_of_reading_and_multiplying():
-    work = LayerBench(EXPERTS).work(1, "uniform")
+    work = bench_for(EXPERTS).work(1, "uniform")
     assert work == Work(2 * EXPERT_BYTES, 2 * 128 * 2, 2 * 2 * 3 * 128 * 128)
-    grouped = LayerBench(LinearSpec(128, 256, groups=2)).work(3, "uniform")
+    grouped = bench_for(LinearSpec(128, 256, groups=2)).work(3, "uniform")
     assert grouped == Work(2 * (128 * 256 + 8), 3 * 2 * 384 * 2, 2 * 3 * 2 * 128 * 256)
     assert Peaks(1e6, 1e6).microseconds(work) == pytest.approx(work.operations)
     for rate in (1e9, None):

@@ -7,11 +7,14 @@ from typing import Any, NamedTuple
 
 import torch
 
-from sm12x_plugin.bench.layer_bench import Kernel, LayerBench, bench_for
-from sm12x_plugin.bench.worker import Failure, one_line
-from sm12x_plugin.core import settings
-from sm12x_plugin.core.layers import LayerSpec
-from sm12x_plugin.runtime.device import Device
+from sm12x_plugin.core import settings, tuning
+from sm12x_plugin.core.layers import ACTIVATIONS, Activation, LayerSpec, MoeSpec
+from sm12x_plugin.measure.layer_bench import ERROR_LIMIT, Kernel, LayerBench, bench_for
+from sm12x_plugin.measure.race import NoVerdictError, race
+from sm12x_plugin.measure.worker import Failure, failure_of
+from sm12x_plugin.policy import findings
+from sm12x_plugin.policy.select import Baseline
+from sm12x_plugin.runtime.device import Device, device_of
 from sm12x_plugin.runtime.op import Work
 from sm12x_plugin.runtime.schedules import plan_at
 from sm12x_plugin.verify.selfcheck import self_check
@@ -19,9 +22,6 @@ from sm12x_plugin.verify.selfcheck import self_check
 # The engines' own kernels, behind the plugin's gates.
 ENVIRONMENT = {settings.PLUGIN: "1", settings.OPS: "none"}
 
-# A row's relative error. Keeping 16-bit activations gives up to 0.09 and requantizing the weights
-# up to 0.15. A misread scale or layout gives about 1.
-ERROR_LIMIT = 0.2
 _REST = 0.2
 
 # A batch size and a routing.
@@ -71,8 +71,48 @@ def time_baseline(
         loaded = importlib.import_module(module).load(layer, bench.copies, backend)
     except Exception as error:  # The engines refuse a backend with errors of every type.
         _raise_if_context_is_spoiled(bench)
-        return Failure(one_line(error))
+        return failure_of(error)
     return _time(bench, loaded[0][0], lambda _: [run for _, run in loaded], points)
+
+
+def race_baseline(
+    layer: LayerSpec, engine: str, backend: str, sizes: Sequence[int]
+) -> tuning.Timing | Failure:
+    """The layer is checked again, as the engine has it, before it serves."""
+    baselines = importlib.import_module(f"sm12x_plugin.engines.{engine}.baselines")
+    bench = bench_for(with_plain_activation(layer))
+    passed = self_check(bench.op, bench.device).passed
+    schedule = bench.op.schedule(device_of(bench.device))
+    if any(plan_at(schedule, size) not in passed for size in sizes):
+        return Failure("a variant of the plugin's failed its self-check")
+    gc.collect()
+    names, theirs = zip(*baselines.load(layer, bench.copies, backend), strict=True)
+    try:
+        with torch.no_grad():
+            times = race(bench, lambda size: passed[plan_at(schedule, size)], theirs, sizes)
+    except NoVerdictError as error:
+        _raise_if_context_is_spoiled(bench)
+        return Failure(str(error))
+    return timing_of(layer, baselines.describe(layer, backend, names[0]), names[0], sizes, *times)
+
+
+def with_plain_activation(layer: LayerSpec) -> LayerSpec:
+    """The engines' made-up layers take a name and a limit, and the rest costs no time."""
+    if isinstance(layer, MoeSpec):
+        name, limit, *_ = layer.activation
+        return layer._replace(activation=Activation(name if name in ACTIVATIONS else "silu", limit))
+    return layer
+
+
+def timing_of(
+    layer: LayerSpec, baseline: Baseline, kernel: str, sizes: Sequence[int], *times: list[float]
+) -> tuning.Timing:
+    """`times` are ours and then theirs."""
+    ours, theirs = times
+    whose = layer.key, layer.format.name, baseline.engine, baseline.backend, baseline.release
+    measured = findings.mean_speedup(sizes, ours, theirs), list(sizes), ours, theirs
+    how = baseline.same_weights, tuning.plugin_build()
+    return tuning.Timing(*whose, kernel, baseline.name, *measured, *how)
 
 
 def _time(

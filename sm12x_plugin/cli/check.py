@@ -1,0 +1,47 @@
+"""`sm12x check`. Imports wait, so that other commands start without torch."""
+
+import argparse
+import sys
+
+from sm12x_plugin.bench import check
+from sm12x_plugin.checkpoint import files
+from sm12x_plugin.checkpoint.fields import CheckpointError
+from sm12x_plugin.checkpoint.presets import PRESETS
+from sm12x_plugin.cli import options
+
+
+def configure(parser: argparse.ArgumentParser) -> None:
+    model = f"{options.MODEL_HELP}; or a preset: {', '.join(PRESETS)} (default: every format)"
+    parser.add_argument("model", nargs="?", metavar="MODEL", help=model)
+    options.add_ranks(parser, "1, or a preset's own")
+    parser.set_defaults(run=_run)
+
+
+def _run(arguments: argparse.Namespace) -> int:
+    from sm12x_plugin.measure.card import why_not_the_gpu
+
+    if arguments.tp and not arguments.model:
+        print("sm12x check: --tp needs a MODEL", file=sys.stderr)
+        return 2
+    try:
+        reason = why_not_the_gpu()
+        cases = _cases_of(arguments) if arguments.model else check.usual_cases(not reason)
+        if reason and arguments.model:
+            raise OSError(f"a model's layers are too large to check without a GPU: {reason}")
+        return 0 if check.run(cases, reason) else 1
+    except (CheckpointError, OSError) as error:
+        print(f"sm12x check: {error}", file=sys.stderr)
+        return 1
+    except KeyboardInterrupt:
+        return 130
+
+
+def _cases_of(arguments: argparse.Namespace) -> dict[str, check.Case]:
+    from sm12x_plugin.bench import workload
+
+    found = workload.find(arguments.model, arguments.tp)
+    for reason in found.left_out:
+        print(f"Left out: {reason}")
+    is_half = found.ranks and files.find(arguments.model).model.dtype == "float16"
+    dtype = "float16" if is_half else "bfloat16"
+    return {f"{layer.key} {layer.format.name}": check.Case(layer, dtype) for layer in found.layers}

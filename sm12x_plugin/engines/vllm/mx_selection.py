@@ -1,0 +1,216 @@
+"""Gives MXFP4 and MXFP8 experts to our kernels, whole or by batch size."""
+
+import functools
+import logging
+from collections.abc import Callable
+from typing import Any
+
+from sm12x_plugin.core import formats
+from sm12x_plugin.core.formats import WeightFormat
+from sm12x_plugin.engines.feature import Feature, Hook
+from sm12x_plugin.engines.vllm import compat
+from sm12x_plugin.engines.vllm.compat import log_once
+from sm12x_plugin.engines.vllm.enable import current_options
+from sm12x_plugin.engines.vllm.selection import EXPERTS, experts_class
+from sm12x_plugin.policy.select import Baseline, outruns
+
+# Subclasses whose constructors leave our choice alone. Another's might undo half of it.
+_HARMLESS = ("MarlinMxfp4MoEMethod", "INCMxfp4MoEMethod")
+_SHARING = "Mxfp4MoEMethod"
+
+
+def _why_unsupported(config: Any, format: WeightFormat, experts: Any) -> str | None:
+    from sm12x_plugin.engines.vllm import layers
+
+    # Layers in any other activation format have a parallel config that we decline.
+    keys = *layers.keys_of(format), experts_class().activation_format()
+    supported, reason = experts.is_supported_config(experts, config, *keys)
+    return None if supported else reason or "kernel does not support it"
+
+
+def _leave(format: WeightFormat, reason: str, level: int = logging.WARNING) -> None:
+    log_once(level, f"vLLM's own kernel runs this {format} MoE layer: {reason}")
+
+
+def _takes_whole(config: Any, format: WeightFormat, theirs: Baseline) -> bool:
+    """vLLM's oracles take no outside backend for these formats, and most repack the weights.
+
+    So our class goes by the name of one that does not: b12x's for MXFP4, and Triton's for MXFP8.
+    """
+    from sm12x_plugin.engines.vllm import layers, moe
+
+    spec, index = layers.spec_of(config, format), layers.index_of(config)
+    if not (choice := layers.choose(spec, theirs, index)).takes:
+        _leave(format, choice.why, logging.INFO)
+        return False
+    if failure := moe.plans.why_check_fails(spec, config.in_dtype, index):
+        if config.dp_size > 1:  # The other ranks may have passed, and would not follow.
+            moe.plans.decline(format, failure)
+        _leave(format, failure, logging.ERROR)
+    return failure is None
+
+
+def _offer_mxfp4(
+    owner: str, original: Callable[..., None], self: Any, moe: Any, *args: Any, **kwargs: Any
+) -> None:
+    from sm12x_plugin.engines.vllm import layers
+
+    original(self, moe, *args, **kwargs)
+    format, backend = formats.MXFP4, self.mxfp4_backend
+    # NONE marks weights that only pass through, to be requantized.
+    if backend.name == "NONE":
+        return
+    if reason := _why_unsupported(moe, format, experts_class()) or _why_not_method(self, owner):
+        _leave(format, reason)
+        return
+    name = "CUTLASS" if getattr(self, "use_cutlass_mxfp4", False) else backend.name
+    shares = owner == _SHARING and _shares_with_deep_gemm(moe, name)
+    theirs = compat.sharing("deep_gemm") if shares else compat.ENGINE.baseline(name, "auto")
+    if experts := _faster_b12x(moe, theirs):
+        _leave(format, "its b12x kernel was the fastest on this card", logging.INFO)
+    elif shares:
+        self.shares_with_sm12x = True
+        return
+    else:
+        layers.race_before_loading(moe, layers.spec_of(moe, format), theirs)
+        if not _takes_whole(moe, format, theirs):
+            return
+    self.mxfp4_backend, self.experts_cls = backend.B12X_MXFP4_MXFP8, experts or experts_class()
+    self.use_cutlass_mxfp4 = False
+
+
+def _shares_with_deep_gemm(config: Any, backend: str) -> bool:
+    """Ranks that exchange tokens send DeepGEMM's in FP8. Naming our kernels asks for all sizes."""
+    options, parallel = current_options(), config.moe_parallel_config
+    is_asked_for = config.moe_backend != "auto" or options is None or options.named
+    is_alone = config.dp_size == 1 and not parallel.use_all2all_kernels
+    return backend == "DEEPGEMM_MXFP4" and is_alone and not is_asked_for
+
+
+def _faster_b12x(config: Any, theirs: Baseline) -> Any:
+    """Its class, if it beats both. vLLM never chooses it unasked."""
+    from sm12x_plugin.engines.vllm import layers
+
+    spec, index = layers.spec_of(config, formats.MXFP4), layers.index_of(config)
+    chooser, b12x = layers.chooser, compat.ENGINE.baseline("b12x", "b12x")
+    is_free = config.moe_backend == "auto" and config.dp_size == 1
+    if not (is_free and (chooser.is_due(spec, b12x, index) or chooser.finding(spec, b12x, index))):
+        return None
+    (experts,) = compat.backend_to_kernel_cls(compat.Mxfp4MoeBackend.B12X_MXFP4_MXFP8)
+    if _why_unsupported(config, formats.MXFP4, experts):
+        return None
+    layers.race_before_loading(config, spec, theirs, b12x)
+    own, other = (chooser.finding(spec, each, index) for each in (theirs, b12x))
+    return experts if outruns(own, other) else None
+
+
+def _apply_mxfp4(
+    original: Callable[..., Any],
+    self: Any,
+    layer: Any,
+    x: Any,
+    topk_weights: Any,
+    topk_ids: Any,
+    *args: Any,
+    **kwargs: Any,
+) -> Any:
+    if getattr(self, "shares_with_sm12x", False):
+        from sm12x_plugin.engines.vllm import moe
+
+        batch = moe.Batch(x.contiguous(), topk_weights.contiguous(), topk_ids.contiguous())
+        if (out := moe.try_beside_deep_gemm(original, self, layer, batch)) is not None:
+            return out
+    return original(self, layer, x, topk_weights, topk_ids, *args, **kwargs)
+
+
+def _why_not_method(method: Any, owner: str) -> str | None:
+    import torch
+
+    constructor = type(method).__init__.__qualname__
+    if constructor.partition(".")[0] not in (owner, *_HARMLESS):
+        return f"{constructor} has the last word on the kernel"
+    declared = getattr(getattr(method, "activation_key", None), "dtype", None)
+    if getattr(compat.envs, "VLLM_STRICT_QUANT_SCHEME", False) and declared != torch.float8_e4m3fn:
+        return "VLLM_STRICT_QUANT_SCHEME is set, and the checkpoint has no FP8 activations"
+    return None
+
+
+def _offer_mxfp8(original: Callable[..., Any], backend: Any, config: Any) -> Any:
+    """vLLM asks about its backends in turn, until one does not raise ValueError."""
+    from sm12x_plugin.engines.vllm import layers
+
+    format, theirs = formats.MXFP8, compat.ENGINE.baseline(backend.name, "auto")
+    if theirs.native:
+        original(backend, config)  # One that cannot run the layer is no baseline.
+    if reason := _why_unsupported(config, format, experts_class()):
+        _leave(format, reason)
+        return original(backend, config)
+    # This may not be the backend that vLLM would end on.
+    theirs = theirs if theirs.native else theirs._replace(name=None)
+    layers.race_before_loading(config, layers.spec_of(config, format), theirs)
+    if not _takes_whole(config, format, theirs):
+        return original(backend, config)
+    if backend.name != "TRITON_MXFP8":
+        raise ValueError("sm12x takes this layer")
+    return experts_class()
+
+
+MXFP4 = Feature(
+    compat.ENGINE,
+    "MXFP4 experts",
+    (
+        Hook(
+            f"{compat.LAYERS}.quantization.mxfp4:{_SHARING}.apply",
+            (
+                "self",
+                "layer",
+                "x",
+                "topk_weights",
+                "topk_ids",
+                "shared_experts",
+                "shared_experts_input",
+            ),
+            _apply_mxfp4,
+            "MXFP4 experts in DeepGEMM's layout go to the faster kernel at each batch size",
+        ),
+        *(
+            Hook(
+                f"{compat.LAYERS}.quantization.{module}:{method}.__init__",
+                ("self", "moe"),
+                functools.partial(_offer_mxfp4, method),
+                f"MXFP4 experts in {layout} layout are offered to the plugin's kernels",
+                releases=releases,
+                borrows_name=True,
+            )
+            # From 0.36 on, the other two methods are subclasses of the first.
+            for layout, module, method, releases in (
+                ("DeepSeek's", "mxfp4", "Mxfp4MoEMethod", ""),
+                (
+                    "compressed-tensors'",
+                    "compressed_tensors.compressed_tensors_moe.compressed_tensors_moe_w4a4_mxfp4",
+                    "CompressedTensorsW4A4Mxfp4MoEMethod",
+                    "<0.36",
+                ),
+                ("AutoRound's", "inc.schemes.inc_mxfp4_moe", "INCMxfp4MoEMethod", "<0.36"),
+            )
+        ),
+    ),
+    needs=tuple(compat.MXFP4),
+    builds_on=EXPERTS,
+)
+MXFP8 = Feature(
+    compat.ENGINE,
+    "MXFP8 experts",
+    (
+        # The oracle's entry point is imported by name where it is used. This is looked up late.
+        Hook(
+            f"{compat.LAYERS}.fused_moe.oracle.mxfp8:_select_kernel_cls",
+            ("backend", "config"),
+            _offer_mxfp8,
+            "MXFP8 experts are offered to the plugin's kernels",
+            borrows_name=True,
+        ),
+    ),
+    needs=tuple(compat.MXFP8),
+    builds_on=EXPERTS,
+)

@@ -1,0 +1,70 @@
+"""Times the plugin's kernels beside an engine's, in turns, on the same cold weights."""
+
+import statistics
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import torch
+
+from sm12x_plugin.core.tuning import LEAST_GAIN
+from sm12x_plugin.measure import card
+from sm12x_plugin.measure.layer_bench import ERROR_LIMIT, Kernel, LayerBench
+from sm12x_plugin.measure.worker import one_line
+
+# The spread of the ratio of two times, between its quartiles, past which it may be noise.
+_MOST_SPREAD = 0.05
+_TRIES = 3
+
+
+class NoVerdictError(Exception):
+    """Says why, and is never stored."""
+
+
+def race(
+    bench: LayerBench, plan_for: Callable[[int], Any], theirs: Kernel, sizes: Sequence[int]
+) -> tuple[list[float], list[float]]:
+    """Our microseconds and theirs, at each size."""
+    clock, times = card.Clock(bench.device), {}
+    try:
+        _expect_idle(clock)
+        # The largest first, as the others then find their memory in the allocator's cache.
+        for tokens in sorted(sizes, reverse=True):
+            ours = bench.ours(plan_for(tokens))
+            if difference := why_differ(bench, ours, theirs, tokens):
+                raise NoVerdictError(difference)
+            turns = [bench.calls(kernel, tokens, "uniform") for kernel in (ours, theirs)]
+            times[tokens] = _medians(clock, turns, tokens)
+            bench.forget_batches()
+        _expect_idle(clock)
+    except torch.OutOfMemoryError as error:
+        raise NoVerdictError("too little of the GPU's memory is free") from error
+    return [times[size][0] for size in sizes], [times[size][1] for size in sizes]
+
+
+def why_differ(bench: LayerBench, ours: Kernel, theirs: Kernel, tokens: int) -> str | None:
+    batch = bench.batches(tokens, "uniform")[0]
+    expected = ours[0](batch)
+    try:
+        actual = theirs[0](batch).reshape(expected.shape)
+        distance = (actual - expected).norm(dtype=torch.float32).item()
+    except torch.OutOfMemoryError:
+        raise
+    except Exception as error:  # The engines' kernels fail with errors of every type.
+        return f"the engine's kernel failed at {tokens} tokens: {one_line(error)}"
+    if distance <= ERROR_LIMIT * expected.norm(dtype=torch.float32).item():
+        return None
+    return f"the two kernels' results differ by over {ERROR_LIMIT:.0%} at {tokens} tokens"
+
+
+def _medians(clock: card.Clock, turns: list[list[card.Call]], tokens: int) -> tuple[float, float]:
+    for _ in range(_TRIES):
+        ours, theirs = clock.in_turns(turns)
+        low, middle, high = statistics.quantiles(b / a for a, b in zip(ours, theirs, strict=True))
+        if high - low <= _MOST_SPREAD * middle or not low < LEAST_GAIN < high:
+            return round(statistics.median(ours), 2), round(statistics.median(theirs), 2)
+    raise NoVerdictError(f"the times at {tokens} tokens vary by {(high - low) / middle:.0%}")
+
+
+def _expect_idle(clock: card.Clock) -> None:
+    if clock.is_shared():
+        raise NoVerdictError("another process is busy on the GPU")

@@ -1,0 +1,132 @@
+"""vLLM's layers in the race. The clock is made up, and so are the binaries that need a card."""
+
+import pytest
+import torch
+from vllm.config import VllmConfig, set_current_vllm_config
+from vllm.model_executor.layers.fused_moe.b12x import B12xExperts
+from vllm.model_executor.layers.fused_moe.experts import deep_gemm_moe
+from vllm.model_executor.layers.fused_moe.modular_kernel import FusedMoEKernel
+from vllm.model_executor.layers.quantization.mxfp4 import Mxfp4MoEMethod
+from vllm.model_executor.layers.quantization.utils import fp8_utils
+from vllm.utils import deep_gemm
+
+from sm12x_plugin.core import tuning
+from sm12x_plugin.core.formats import MXFP4
+from sm12x_plugin.core.layers import Activation, MoeSpec
+from sm12x_plugin.engines.vllm import baselines, compat, layers, moe
+from sm12x_plugin.moe.args import Batch
+from sm12x_plugin.moe.reference import reference_moe
+from tests.layers import assert_rows_match, exact_case
+from tests.measuring import fake_race
+from tests.support.self_check import skipping_the_self_check
+from tests.support.tunings import path_here, record
+from tests.support.vllm_layers import load, moe_config
+
+pytestmark = pytest.mark.usefixtures("worker", "cache")
+
+SHAPE = MoeSpec(2, 2, 128, 128, MXFP4, activation=Activation(limit=10.0))
+
+
+def config_of_at_most(tokens):
+    config = VllmConfig()
+    config.scheduler_config.max_num_batched_tokens = tokens
+    config.compilation_config.cudagraph_capture_sizes = [1, 3]
+    return config
+
+
+@pytest.fixture
+def beside_deep_gemm(monkeypatch):
+    """A function that loads a layer, and one that says whether our kernels run a batch size."""
+    whole, _ = exact_case(SHAPE, "mxfp4", 1)
+    theirs = []
+
+    def stock(_, hidden_states, topk_weights, topk_ids, **__):
+        theirs.append(len(hidden_states))
+        return reference_moe(whole, Batch(hidden_states, topk_weights, topk_ids))
+
+    def start(byte_order=(0, 1, 2, 3)):
+        def pack(sf, **_):
+            """A word for each row and four groups, with the rows side by side."""
+            codes = sf.to(torch.float8_e8m0fnu).view(torch.uint8).unflatten(-1, (-1, 4))
+            return codes[..., byte_order].flatten(-2).view(torch.int32).mT.contiguous().mT
+
+        monkeypatch.setattr(fp8_utils, "transform_sf_into_required_layout", pack)
+        module = load(whole, "v4-flash")
+        assert isinstance(baselines.experts_of(module), deep_gemm_moe.DeepGemmFP4Experts)
+        assert module.w13_weight_scale.dtype == torch.int32
+
+        def is_ours(tokens):
+            batch = exact_case(SHAPE, "mxfp4", tokens)[1]
+            with set_current_vllm_config(config_of_at_most(4)):
+                baselines.forward(module, batch)
+                theirs.clear()
+                assert_rows_match(baselines.forward(module, batch), reference_moe(whole, batch))
+            return not theirs
+
+        return is_ours
+
+    monkeypatch.setattr(deep_gemm_moe.DeepGemmFP4Experts, "_supports_current_device", lambda: True)
+    monkeypatch.setattr(B12xExperts, "_supports_current_device", lambda: False)
+    monkeypatch.setattr(deep_gemm, "get_mk_alignment_for_contiguous_layout", lambda: [128, 128])
+    monkeypatch.setattr(FusedMoEKernel, "apply", stock)
+    monkeypatch.setattr(moe._beside_deep_gemm, "tables", {})
+
+    return start
+
+
+def test_mxfp4_experts_read_deep_gemms_scales_and_take_small_batches(beside_deep_gemm):
+    is_ours = beside_deep_gemm()
+    assert [is_ours(tokens) for tokens in (1, 5, 129)] == [True, True, False]
+
+
+def test_deep_gemm_keeps_a_layer_whose_scales_we_would_misread(beside_deep_gemm, log):
+    assert not beside_deep_gemm(byte_order=(3, 2, 1, 0))(1)
+    assert "vLLM's DeepGEMM runs this layer: the two kernels' results differ" in log()[-1]
+
+
+def test_they_race_at_vllms_own_sizes(beside_deep_gemm, monkeypatch):
+    clock = fake_race(monkeypatch)
+    clock.theirs = lambda tokens: 20.0 if tokens == 3 else 5.0
+    is_ours = beside_deep_gemm()
+    assert [is_ours(tokens) for tokens in (1, 2, 3, 4)] == [False, False, True, False]
+    assert clock.sizes == [4, 3, 2, 1]
+
+
+@pytest.mark.parametrize(("b12x", "expected"), [(1.5, "B12xExperts"), (1.2, "DeepGemmFP4Experts")])
+def test_b12x_gets_a_layer_that_it_runs_fastest(monkeypatch, cache, b12x, expected):
+    for experts in (B12xExperts, deep_gemm_moe.DeepGemmFP4Experts):
+        monkeypatch.setattr(experts, "_supports_current_device", lambda: True)
+    layer = MoeSpec(256, 8, 7168, 2048, MXFP4)
+    record(layer, compat.sharing("deep_gemm"), (0.5, 2))
+    record(layer, compat.ENGINE.baseline("b12x", "b12x"), (b12x, b12x))
+    cache()
+    with set_current_vllm_config(VllmConfig()):
+        assert Mxfp4MoEMethod(moe_config()).experts_cls.__name__ == expected
+
+
+@pytest.mark.parametrize(("theirs", "expected"), [(5.0, "MarlinExperts"), (20.0, "Sm12xExperts")])
+def test_a_made_up_layer_decides_against_another_layout(monkeypatch, theirs, expected):
+    def marlin(layer, copies, backend):
+        return [("MarlinExperts", lambda batch, w=w: reference_moe(w, batch)) for w in copies]
+
+    for experts in (B12xExperts, deep_gemm_moe.DeepGemmFP4Experts):
+        monkeypatch.setattr(experts, "_supports_current_device", lambda: False)
+    monkeypatch.setattr(baselines, "load", marlin)
+    clock, config = fake_race(monkeypatch), config_of_at_most(4)
+    config.additional_config = {"sm12x": {}}
+    clock.theirs, unraced = lambda _: theirs, tuning.fingerprint()
+    with set_current_vllm_config(config), skipping_the_self_check():
+        for _ in ("the first layer", "the next"):
+            assert Mxfp4MoEMethod(moe_config(2, 2, 128, 128)).experts_cls.__name__ == expected
+    (timing,) = tuning.read(path_here()).timings
+    assert clock.sizes == [4, 2, 1] and (timing.kernel, timing.shared) == ("MarlinExperts", False)
+    # So the next start finds what this one compiles.
+    assert unraced != tuning.fingerprint() in config.additional_config["sm12x"]["machine"]
+
+
+def test_switches_reach_a_worker_that_lacks_the_variables(monkeypatch):
+    monkeypatch.setenv("SM12X_DISABLE", "")
+    carried = {"sm12x": {"disabled": ["dependent-launch"]}}
+    with set_current_vllm_config(VllmConfig(additional_config=carried)):
+        assert layers.chooser.options().disabled == ("dependent-launch",)
+    assert tuning.plugin_build().endswith("without dependent-launch")

@@ -1,0 +1,71 @@
+"""compute-sanitizer on every variant of sm_120's code. A Hopper card runs it as `--as-sm120` does."""
+
+import dataclasses
+import os
+import re
+import shutil
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+import torch
+
+from sm12x_plugin.core.formats import FP8_BLOCKS, MXFP4, formats_of
+from sm12x_plugin.core.layers import LinearSpec, MoeSpec
+from sm12x_plugin.measure.layer_bench import op_for
+from sm12x_plugin.moe.op import MoeOp
+from sm12x_plugin.runtime.schedules import plans_in
+from sm12x_plugin.verify.selfcheck import Probe
+from tests.support import sm120_on_hopper
+
+# With enough experts that the planner has a batch size for each variant.
+EXPERTS = MoeSpec(32, 4, 1024, 256)
+LAYERS = {
+    **{format.name: EXPERTS._replace(format=format) for format in formats_of("moe")},
+    "packed": EXPERTS._replace(format=MXFP4),
+    "ragged": MoeSpec(32, 3, 544, 160, FP8_BLOCKS[32, 32], global_experts=64),
+    "wide": EXPERTS._replace(hidden=256, inner=2304),
+    "wide-mxfp4": EXPERTS._replace(hidden=256, inner=2304, format=MXFP4),
+    "linear": LinearSpec(2112, 1024),
+    "linear-narrow": LinearSpec(128, 7168, groups=2),
+}
+OURS = "quantize_", "live_maxima", "sort_kernel", "decode_", "prefill_", "combine_", "linear_kernel", "sum_parts"  # fmt: skip
+
+
+def run_every_variant(name, cache):
+    if torch.cuda.get_device_capability() == (9, 0):
+        sm120_on_hopper.install(cache)
+    op = op_for(LAYERS[name])
+    if name == "packed":
+        scales = {n: getattr(op.pattern, n) for n in ("w13_scale", "w2_scale")}
+        packed = {n: scale.view(torch.int32).mT.contiguous().mT for n, scale in scales.items()}
+        op = MoeOp(dataclasses.replace(op.pattern, **packed), op.like)
+    probe = Probe(op, torch.device("cuda", 0))
+    plans = plans_in(op.schedule(probe.card))
+    plans = list(dict.fromkeys([*plans, *(plan.fallback() for plan in plans)]))
+    probe.compile(plans)
+    for plan in plans:
+        result = probe.check(plan)
+        print(result, flush=True)
+        assert result.passed
+
+
+@pytest.mark.skipif(not shutil.which("compute-sanitizer"), reason="no compute-sanitizer")
+@pytest.mark.parametrize("tool", ["memcheck", "racecheck"])
+@pytest.mark.parametrize("name", LAYERS)
+def test_no_variant_has_a_bad_access_or_a_race(name, tool, pytestconfig):
+    command = ["compute-sanitizer", "--tool", tool, "--target-processes", "application-only"]
+    command += [f"--kernel-name=kns={kernel}" for kernel in OURS]
+    command += [sys.executable, "-m", __name__, name, pytestconfig.cache.mkdir("sm120-on-hopper")]
+    # So that each tensor has bounds of its own.
+    environment = os.environ | {"PYTORCH_NO_CUDA_MEMORY_CACHING": "1"}
+    root = Path(__file__).parents[2]
+    result = subprocess.run(command, env=environment, cwd=root, capture_output=True, text=True)
+    print(name, tool, result.stdout.count(", limit"), "variants")
+    is_clean = re.search("SUMMARY: 0 (errors|hazards)", result.stdout)
+    assert result.returncode == 0 and is_clean, result.stdout[:6000] + result.stderr[-3000:]
+
+
+if __name__ == "__main__":
+    run_every_variant(*sys.argv[1:])
