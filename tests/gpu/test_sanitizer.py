@@ -1,4 +1,4 @@
-"""compute-sanitizer on every variant of sm_120's code. A Hopper card runs it as `--as-sm120` does."""
+"""compute-sanitizer on every variant of sm_120's code, which Hopper runs as with `--as-sm120`."""
 
 import dataclasses
 import os
@@ -30,7 +30,7 @@ LAYERS = {
     "linear": LinearSpec(2112, 1024),
     "linear-narrow": LinearSpec(128, 7168, groups=2),
 }
-OURS = "quantize_", "live_maxima", "sort_kernel", "decode_", "prefill_", "combine_", "linear_kernel", "sum_parts"  # fmt: skip
+OURS = "quantize_ live_maxima sort_kernel decode_ prefill_ combine_ linear_kernel sum_parts"
 
 
 def run_every_variant(name, cache):
@@ -56,7 +56,7 @@ def run_every_variant(name, cache):
 @pytest.mark.parametrize("name", LAYERS)
 def test_no_variant_has_a_bad_access_or_a_race(name, tool, pytestconfig):
     command = ["compute-sanitizer", "--tool", tool, "--target-processes", "application-only"]
-    command += [f"--kernel-name=kns={kernel}" for kernel in OURS]
+    command += [f"--kernel-name=kns={kernel}" for kernel in OURS.split()]
     command += [sys.executable, "-m", __name__, name, pytestconfig.cache.mkdir("sm120-on-hopper")]
     # So that each tensor has bounds of its own.
     environment = os.environ | {"PYTORCH_NO_CUDA_MEMORY_CACHING": "1"}
