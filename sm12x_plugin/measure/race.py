@@ -11,9 +11,11 @@ from sm12x_plugin.measure import card
 from sm12x_plugin.measure.layer_bench import ERROR_LIMIT, Kernel, LayerBench
 from sm12x_plugin.measure.worker import one_line
 
-# The spread of the ratio of two times, between its quartiles, past which it may be noise.
-_MOST_SPREAD = 0.05
-_TRIES = 3
+# Between the quartiles of the two times' ratio. The second holds where both give one verdict.
+_MOST_SPREAD, _MOST_CLEAR_SPREAD = 0.05, 0.15
+# A median over the least time. A card that clocks down under load stays within it.
+_MOST_DELAY = 1.25
+_TRIES = 5
 
 
 class NoVerdictError(Exception):
@@ -60,9 +62,15 @@ def _medians(clock: card.Clock, turns: list[list[card.Call]], tokens: int) -> tu
     for _ in range(_TRIES):
         ours, theirs = clock.in_turns(turns)
         low, middle, high = statistics.quantiles(b / a for a, b in zip(ours, theirs, strict=True))
-        if high - low <= _MOST_SPREAD * middle or not low < LEAST_GAIN < high:
-            return round(statistics.median(ours), 2), round(statistics.median(theirs), 2)
-    raise NoVerdictError(f"the times at {tokens} tokens vary by {(high - low) / middle:.0%}")
+        spread, medians = (
+            (high - low) / middle,
+            (statistics.median(ours), statistics.median(theirs)),
+        )
+        delay = max(medians[0] / min(ours), medians[1] / min(theirs))
+        limit = _MOST_SPREAD if low < LEAST_GAIN < high else _MOST_CLEAR_SPREAD
+        if spread <= limit and delay <= _MOST_DELAY:
+            return round(medians[0], 2), round(medians[1], 2)
+    raise NoVerdictError(f"the times at {tokens} tokens vary by {max(spread, delay - 1):.0%}")
 
 
 def _expect_idle(clock: card.Clock) -> None:

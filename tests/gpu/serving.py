@@ -2,10 +2,8 @@
 
 import contextlib
 import itertools
-import json
 import os
 import random
-import re
 import socket
 import statistics
 from concurrent.futures import ThreadPoolExecutor
@@ -93,29 +91,3 @@ def compare_servers(stock, ours):
 def assert_servers_agree(stock, ours):
     worst, noise = compare_servers(stock, ours)
     assert worst <= noise
-
-
-def racing(folder):
-    """Variables for a server that races its layers, and keeps the results in this folder."""
-    return {"SM12X_DISABLE": "", "SM12X_CACHE_DIR": str(folder)}
-
-
-def assert_raced_and_move_the_handover(first, folder):
-    """To between the graphs of 4 and of 8 tokens, for every layer. Returns the file's text."""
-    log = first.log.read_text()
-    assert "was not raced" not in log and log.count("kernels by batch size") >= 1
-    print(*re.findall(r"sm12x: .*|  (?:layer  |moe E=|linear N=).*", log), sep="\n")
-    (path,) = folder.glob("sm*.json")
-    content = json.loads(path.read_text())
-    for timing in content["timings"]:
-        assert {1, 4, 8, 16} < set(timing["tokens"]) and f"  {timing['layer']}  " in log
-        pairs = zip(timing["tokens"], timing["plugin_microseconds"], strict=True)
-        timing["engine_microseconds"] = [ours * (2 if size <= 4 else 0.5) for size, ours in pairs]
-    path.write_text(json.dumps(content))
-    return path.read_text()
-
-
-def assert_handed_over(second, folder, stored):
-    log = second.log.read_text()
-    assert all(re.search(f"{op} .* runs on .* 1 to 5 tokens", log) for op in ("MoE", "linear"))
-    assert [path.read_text() for path in folder.glob("sm*.json")] == [stored]

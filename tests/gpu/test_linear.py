@@ -59,7 +59,7 @@ def test_a_graph_of_layers_back_to_back_replays_bit_for_bit(tokens):
     with torch.cuda.graph(graph):  # A wait for the GPU would raise here.
         out = stack(lambda: None)
     for seed in (1, 2):
-        down.x.copy_(normal_call(down.shape, tokens, seed=seed).x)
+        down.x.copy_(normal_call(down.spec, tokens, seed=seed).x)
         expected = stack(torch.cuda.synchronize)
         assert expected.any()
         for _ in range(25):

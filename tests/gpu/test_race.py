@@ -84,13 +84,14 @@ def check_on_a_faulty_card(case, plan):
     """In the worker. One variant writes far out of bounds, and another does not end."""
 
     def execute(layer, batch, out, plan):
+        sound(layer, batch, out, plan)
         if plan.decode and plan.down.early:
             torch.cuda._sleep(10**12)
         if not plan.decode and plan.gate_up.m == 16:
             launch = moe_op.Pipeline(layer, batch, out).launches(plan, check._probe(case).card)[-1]
             launch.arguments["out_stride"] = 2**40
             launch.run()
-        return sound(layer, batch, out, plan)
+        return out
 
     from sm12x_plugin.verify import faults
 

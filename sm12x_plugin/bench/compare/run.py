@@ -174,6 +174,6 @@ def _differences(stock: list[float], plugin: list[float]) -> Report:
 def _plugins_lines(log: Path) -> list[str]:
     """Each once, whatever the rank, and with the rows of its table."""
     found = re.findall(
-        r"sm12x: .*|  (?:layer  |moe E=|linear N=).*", log.read_text(errors="replace")
+        r"sm12x: .*|  (?:layer +tokens|moe E=|linear N=).*", log.read_text(errors="replace")
     )
     return list(dict.fromkeys(found))

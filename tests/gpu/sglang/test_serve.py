@@ -9,15 +9,8 @@ import re
 import shlex
 import sys
 
-from tests.gpu import trained
-from tests.gpu.serving import (
-    NEW_TOKENS,
-    Server,
-    assert_handed_over,
-    assert_raced_and_move_the_handover,
-    assert_servers_agree,
-    racing,
-)
+from tests.gpu import raced, trained
+from tests.gpu.serving import NEW_TOKENS, Server, assert_servers_agree
 from tests.support.checkpoints import write_checkpoint
 
 
@@ -50,30 +43,26 @@ class Sglang(Server):
 
 def test_a_trained_model_is_as_close_to_float32_as_on_stock(trained_model, tmp_path):
     faulty = trained.with_a_fault(trained_model, tmp_path / "faulty")
-    on, folder = ("--plugin", "sm12x"), tmp_path / "raced"
     servers = {
-        "raced": Sglang(trained_model, tmp_path / "raced.log", *on, **racing(folder)),
         "stock": Sglang(trained_model, tmp_path / "stock.log"),
-        "ours": Sglang(trained_model, tmp_path / "ours.log", *on),
-        "faulty": Sglang(faulty, tmp_path / "faulty.log", *on),
+        "ours": Sglang(trained_model, tmp_path / "ours.log", "--plugin", "sm12x"),
+        "faulty": Sglang(faulty, tmp_path / "faulty.log", "--plugin", "sm12x"),
     }
     with contextlib.ExitStack() as stack:
         for server in servers.values():
             stack.callback(server.close)
         ratios = trained.ratios_to_stock(trained_model, servers)
         assert max(ratios("ours")) <= trained.MOST_ERROR < min(ratios("faulty"))
-        assert max(ratios("raced")) <= trained.MOST_ERROR
-        stored = assert_raced_and_move_the_handover(servers["raced"], folder)
-        second = servers["second"] = Sglang(trained_model, folder / "log", *on, **racing(folder))
-        stack.callback(second.close)
-        assert max(ratios("second")) <= trained.MOST_ERROR
-    assert_handed_over(second, folder, stored)
     log = servers["ours"].log.read_text()
     assert all(
         re.search(f"FP8 .*{op} .* runs on the plugin's kernels", log) for op in ("MoE", "linear")
     )
     assert not re.search("SELF-CHECK FAILED|sm12x: SGLang's|feature is off", log)
     assert "sm12x:" not in servers["stock"].log.read_text()
+
+
+def test_a_race_and_a_handover_change_no_accuracy(trained_model, tmp_path):
+    raced.assert_both_are_as_close_as_stock(Sglang, trained_model, tmp_path)
 
 
 def test_mxfp4_experts_agree_with_stock_on_the_same_values_in_fp8(tmp_path, monkeypatch):

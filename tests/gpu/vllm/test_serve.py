@@ -4,12 +4,18 @@ import contextlib
 import random
 import statistics
 
+from tests.gpu import raced
 from tests.gpu.serving import NEW_TOKENS, assert_servers_agree, distance
 from tests.gpu.vllm.server import Vllm
 from tests.support.checkpoints import VOCABULARY, write_checkpoint
 from tests.support.v4_checkpoint import V4_FLAGS, write_v4_checkpoint
 
 ON = "--plugin", "sm12x"
+
+
+def test_a_race_and_a_handover_change_no_accuracy(trained_model, tmp_path):
+    log = raced.assert_both_are_as_close_as_stock(Vllm, trained_model, tmp_path)
+    assert "Directly load" in log, "the second start compiled the model again"
 
 
 def test_scales_by_channel_agree_with_stock(tmp_path):

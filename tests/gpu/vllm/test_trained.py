@@ -5,7 +5,6 @@ import contextlib
 import pytest
 
 from tests.gpu import trained
-from tests.gpu.serving import assert_handed_over, assert_raced_and_move_the_handover, racing
 from tests.gpu.vllm.server import Vllm, two_ranks
 
 ON = "--plugin", "sm12x"
@@ -19,7 +18,6 @@ def servers(trained_model, tmp_path_factory):
     groups = {
         "stock": [Vllm(model, root / "stock.log")],
         "one rank": [Vllm(model, root / "one.log", *ON)],
-        "raced": [Vllm(model, root / "raced.log", *ON, **racing(root / "raced"))],
         "faulty": [Vllm(faulty, root / "faulty.log", *ON)],
         "tensor parallel": two_ranks(model, root / "tp.log", *ON),
         "expert parallel": two_ranks(model, root / "ep.log", *ON, "--enable-expert-parallel"),
@@ -44,17 +42,6 @@ def test_the_plugin_is_as_close_to_float32_as_stock(servers, ratios, name):
         "torch.compile took", f"{experts}.* runs on Sm12xExperts", "runs on Sm12xLinearKernel"
     )
     assert "Sm12x" not in servers["stock"].log.read_text()
-
-
-def test_a_raced_server_is_as_close_and_so_is_one_that_hands_over(servers, ratios, trained_model):
-    folder = servers["raced"].log.with_suffix("")
-    assert max(ratios("raced")) <= trained.MOST_ERROR
-    stored = assert_raced_and_move_the_handover(servers["raced"], folder)
-    second = servers["second"] = Vllm(trained_model, folder / "log", *ON, **racing(folder))
-    with contextlib.closing(second):
-        assert max(ratios("second")) <= trained.MOST_ERROR
-    assert_handed_over(second, folder, stored)
-    assert "Directly load" in second.log.read_text(), "it compiled the model again"
 
 
 def test_a_planted_fault_fails_that_test(ratios):
