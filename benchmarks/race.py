@@ -62,7 +62,7 @@ def main():
 
     from sm12x_plugin.bench import workload
     from sm12x_plugin.engines import race
-    from sm12x_plugin.engines.vllm import compat, layers, register
+    from sm12x_plugin.engines.vllm import layers, register
     from sm12x_plugin.policy.findings import we_win
 
     register()
@@ -71,7 +71,6 @@ def main():
     shapes = [layer for layer in found if getattr(layer, "groups", 1) == 1]
     folders = [root / str(index) for index in range(options.starts)]
     print(f"First start: {start(shapes, folders[0]):.1f} s; tuning files are in {root}")
-    race.results.show(compat.log_once)
     print(f"Later start: {start(shapes, folders[0]):.1f} s", flush=True)
     for folder in folders[1:]:
         print(f"First start, with kernels compiled: {start(shapes, folder):.1f} s", flush=True)
@@ -91,10 +90,12 @@ def compare(raced, report):
 
     losses = {}
     for table in report["layers"]:
-        timed = [kernel["microseconds"] for kernel in table["kernels"] if "microseconds" in kernel]
-        for size, *times in zip(report["tokens"], *timed, strict=True):
-            if len(times) == 2 and (cell := (table["shape"], size)) in raced:
+        ours, *peers = (kernel for kernel in table["kernels"] if "microseconds" in kernel)
+        for index, size in enumerate(report["tokens"]):
+            if (cell := (table["shape"], size)) in raced:
                 ratio, timing = raced[cell]
+                rival = next(peer for peer in peers if timing.backend in peer["name"].split())
+                times = [kernel["microseconds"][index] for kernel in (ours, rival)]
                 is_ours = we_win(1 / ratio if timing.shared else timing.speedup)
                 losses[cell] = times[not is_ours] / min(times)
     over = {cell: loss for cell, loss in losses.items() if loss > 1.03}

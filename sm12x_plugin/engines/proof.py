@@ -140,7 +140,7 @@ class Proof:
             def measure() -> tuning.Timing:
                 bench, theirs = self._bench()
                 times = time_both(bench, lambda n: passed[plan_at(self.schedule, n)], theirs, sizes)
-                return jobs.timing_of(self.spec, baseline, baseline.name or "", sizes, *times)
+                return jobs.timing_of(self.spec, baseline, baseline.name or "", *times)
 
             if reason := sizes and turn.run(self.spec, baseline, measure):
                 self._raise_if_gpu_is_lost(reason)

@@ -93,7 +93,7 @@ def race_baseline(
     except NoVerdictError as error:
         _raise_if_context_is_spoiled(bench)
         return Failure(str(error))
-    return timing_of(layer, baselines.describe(layer, backend, names[0]), names[0], sizes, *times)
+    return timing_of(layer, baselines.describe(layer, backend, names[0]), names[0], *times)
 
 
 def with_plain_activation(layer: LayerSpec) -> LayerSpec:

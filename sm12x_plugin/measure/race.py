@@ -16,6 +16,7 @@ _MOST_SPREAD, _MOST_CLEAR_SPREAD = 0.05, 0.15
 # A median over the least time. A card that clocks down under load stays within it.
 _MOST_DELAY = 1.25
 _TRIES = 5
+_LEAST_CALLED = 0.8
 
 
 class NoVerdictError(Exception):
@@ -24,8 +25,8 @@ class NoVerdictError(Exception):
 
 def race(
     bench: LayerBench, plan_for: Callable[[int], Any], theirs: Kernel, sizes: Sequence[int]
-) -> tuple[list[float], list[float]]:
-    """Our microseconds and theirs, at each size."""
+) -> tuple[list[int], list[float], list[float]]:
+    """The sizes, and our microseconds and theirs. A few that are too close to call are left out."""
     clock, times = card.Clock(bench.device), {}
     try:
         _expect_idle(clock)
@@ -40,7 +41,10 @@ def race(
         _expect_idle(clock)
     except torch.OutOfMemoryError as error:
         raise NoVerdictError("too little of the GPU's memory is free") from error
-    return [times[size][0] for size in sizes], [times[size][1] for size in sizes]
+    called = {size: pair for size, pair in sorted(times.items()) if pair}
+    if len(called) < _LEAST_CALLED * len(sizes):
+        raise NoVerdictError(f"the times vary too much at {len(sizes) - len(called)} batch sizes")
+    return list(called), [t[0] for t in called.values()], [t[1] for t in called.values()]
 
 
 def why_differ(bench: LayerBench, ours: Kernel, theirs: Kernel, tokens: int) -> str | None:
@@ -58,7 +62,9 @@ def why_differ(bench: LayerBench, ours: Kernel, theirs: Kernel, tokens: int) -> 
     return f"the two kernels' results differ by over {ERROR_LIMIT:.0%} at {tokens} tokens"
 
 
-def _medians(clock: card.Clock, turns: list[list[card.Call]], tokens: int) -> tuple[float, float]:
+def _medians(
+    clock: card.Clock, turns: list[list[card.Call]], tokens: int
+) -> tuple[float, float] | None:
     for _ in range(_TRIES):
         ours, theirs = clock.in_turns(turns)
         low, middle, high = statistics.quantiles(b / a for a, b in zip(ours, theirs, strict=True))
@@ -70,6 +76,8 @@ def _medians(clock: card.Clock, turns: list[list[card.Call]], tokens: int) -> tu
         limit = _MOST_SPREAD if low < LEAST_GAIN < high else _MOST_CLEAR_SPREAD
         if spread <= limit and delay <= _MOST_DELAY:
             return round(medians[0], 2), round(medians[1], 2)
+    if spread <= _MOST_CLEAR_SPREAD and delay <= _MOST_DELAY:
+        return None
     raise NoVerdictError(f"the times at {tokens} tokens vary by {max(spread, delay - 1):.0%}")
 
 

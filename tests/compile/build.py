@@ -18,6 +18,7 @@ from sm12x_plugin.moe.pipeline import Pipeline
 from sm12x_plugin.moe.synthetic import meta_layer
 from sm12x_plugin.runtime.device import describe
 from tests.support import sm120_on_hopper
+from tests.support.models import with_packed_scales
 from tests.support.plans import reachable_plans
 from tests.support.plans import reachable_plans as linear_plans
 
@@ -102,7 +103,9 @@ def _card(capability):
 
 
 def _pipeline(model, tokens):
-    layer = meta_layer(model.spec, model.scale_dtype)
+    is_packed = model.scale_dtype == torch.int32
+    layer = meta_layer(model.spec, None if is_packed else model.scale_dtype)
+    layer = with_packed_scales(layer) if is_packed else layer
     top_k = model.shape.top_k
     with torch.device("meta"):
         x = torch.empty(tokens, model.shape.hidden, dtype=model.dtype)

@@ -5,6 +5,7 @@ import multiprocessing
 from concurrent.futures import ProcessPoolExecutor
 
 import pytest
+import torch
 import triton
 
 from sm12x_plugin.core.capability import emulates_fp8
@@ -30,6 +31,12 @@ LAYERS = MODELS | {
     for rows, columns in itertools.permutations(BLOCK_SIZES, 2)
 }
 LAYERS["few-wide-experts-block"] = MODELS["few-wide-experts"]._replace(format="block")
+# In DeepGEMM's layout, which pads V4.1's share at TP 8 and at TP 4.
+_PACKED = MODELS["deepseek-v4-flash-tp2-mxfp4"]._replace(scale_dtype=torch.int32)
+LAYERS["deepseek-v4-flash-tp2-mxfp4-packed"] = _PACKED
+for _hidden, _inner in ((4096, 256), (4096, 512), (5120, 384), (5120, 640)):
+    _shape = _PACKED.shape._replace(hidden=_hidden, inner=_inner)
+    LAYERS[f"mxfp4-packed-{_hidden}x{_inner}"] = _PACKED._replace(shape=_shape)
 
 
 @pytest.fixture(scope="module")
@@ -67,7 +74,7 @@ def assert_fit_and_use(kernels, instruction, fewest_gemms=6):
 ALWAYS = {
     "deepseek-v3-tp8-sm_120",
     "deepseek-v3-tp8-channel-sm_120",
-    "deepseek-v4-flash-tp2-mxfp4-sm_120",
+    "deepseek-v4-flash-tp2-mxfp4-packed-sm_120",
     "deepseek-v4-flash-ep2-mxfp8-sm_121",
     "shared-gate-up-sm_120",
     "shared-down-sm_89",

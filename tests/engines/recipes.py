@@ -22,7 +22,7 @@ _V4 = "examples/serve_v4_flash.sh"
 # With the layers that each gives to the plugin.
 RECIPES = {
     "vllm": {
-        "README.md": {"dense"},
+        "README.md": {"moe", "dense"},
         f"{_V4} vllm": {"moe", "dense"},
         f"{_V4} vllm -tp 4 --moe-backend b12x": {"dense"},
     },

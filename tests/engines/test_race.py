@@ -77,6 +77,13 @@ def test_each_size_goes_to_the_faster_kernel_and_later_starts_time_nothing(serve
     assert server.sizes == [] and server.log[-1][1] == table
 
 
+def test_one_size_that_is_too_close_to_call_goes_by_its_neighbours(server):
+    wavering = itertools.cycle([9.7, 10.7])
+    server.theirs = lambda tokens: next(wavering) if tokens == 3 else 5.0
+    assert server.start() == [] and not server.warnings()
+    assert tuning.read(path_here()).timings[0].tokens == [1, 2, 4, 6, 8, 12]
+
+
 def test_a_slower_kernel_of_ours_loses_the_layer(server):
     server.ours = lambda _: 40.0
     assert server.start() == []
@@ -91,7 +98,7 @@ def fails(*_):
     ("trouble", "words"),
     [
         ("busy", "another process is busy"),
-        ("noisy", "the times at 12 tokens vary by"),
+        ("noisy", "the times vary too much at 7 batch sizes"),
         ("interrupted", "the times at 12 tokens vary by 300%"),
         ("read-only", "its result could not be kept"),
         ("pooled", "a pool of its own"),

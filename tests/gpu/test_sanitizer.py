@@ -1,6 +1,5 @@
 """compute-sanitizer on every variant of sm_120's code, which Hopper runs as with `--as-sm120`."""
 
-import dataclasses
 import os
 import re
 import shutil
@@ -18,6 +17,7 @@ from sm12x_plugin.moe.op import MoeOp
 from sm12x_plugin.runtime.schedules import plans_in
 from sm12x_plugin.verify.selfcheck import Probe
 from tests.support import sm120_on_hopper
+from tests.support.models import with_packed_scales
 
 # With enough experts that the planner has a batch size for each variant.
 EXPERTS = MoeSpec(32, 4, 1024, 256)
@@ -38,9 +38,7 @@ def run_every_variant(name, cache):
         sm120_on_hopper.install(cache)
     op = op_for(LAYERS[name])
     if name == "packed":
-        scales = {n: getattr(op.pattern, n) for n in ("w13_scale", "w2_scale")}
-        packed = {n: scale.view(torch.int32).mT.contiguous().mT for n, scale in scales.items()}
-        op = MoeOp(dataclasses.replace(op.pattern, **packed), op.like)
+        op = MoeOp(with_packed_scales(op.pattern), op.like)
     probe = Probe(op, torch.device("cuda", 0))
     plans = plans_in(op.schedule(probe.card))
     plans = list(dict.fromkeys([*plans, *(plan.fallback() for plan in plans)]))

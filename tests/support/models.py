@@ -1,5 +1,6 @@
 """One rank's MoE layer of real models, and of shapes that stress the kernels."""
 
+import dataclasses
 from typing import NamedTuple
 
 import torch
@@ -75,3 +76,10 @@ LINEARS = {
     "blocks-of-32": LinearSpec(1280, 5120, FP8_BLOCKS[32, 32]),
     "ragged": LinearSpec(1000, 3884),
 }
+
+
+def with_packed_scales(layer):
+    """MX scales as DeepGEMM has them: a word for each row and four groups, rows side by side."""
+    scales = {name: getattr(layer, name) for name in ("w13_scale", "w2_scale")}
+    packed = {name: scale.view(torch.int32).mT.contiguous().mT for name, scale in scales.items()}
+    return dataclasses.replace(layer, **packed)

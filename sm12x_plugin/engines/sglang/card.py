@@ -17,7 +17,8 @@ def _serving() -> Serving:
         settings.graph.cuda_graph_config,
         compat.get_spec().speculative_num_draft_tokens,
     )
-    decode, prefill = graphs.decode.bs or (), graphs.prefill.bs or ()
+    phases = graphs.decode, graphs.prefill
+    decode, prefill = ((each.backend != "disabled" and each.bs) or () for each in phases)
     sizes = *decode, *(size * (drafts or 1) for size in decode), *prefill
     chunk = schedule.chunked_prefill_size or 0
     largest = max(chunk if chunk > 0 else schedule.max_prefill_tokens, *sizes, 1)

@@ -47,7 +47,7 @@ def test_the_flag_marks_the_config_and_keeps_the_users_own(configure, flags):
     assert config.additional_config == {
         "mine": 2,
         "sm12x": {"version": __version__, "force": False, "ops": ["moe", "linear"], "named": False}
-        | {"prefer": [], "machine": enable.machine()},
+        | {"prefer": [], "disabled": [], "machine": enable.machine()},
     }
 
 
