@@ -41,6 +41,8 @@ def race(
         _expect_idle(clock)
     except torch.OutOfMemoryError as error:
         raise NoVerdictError("too little of the GPU's memory is free") from error
+    except RuntimeError as error:  # A kernel that cannot be captured, or that faults in a graph.
+        raise NoVerdictError(one_line(error)) from error
     called = {size: pair for size, pair in sorted(times.items()) if pair}
     if len(called) < _LEAST_CALLED * len(sizes):
         raise NoVerdictError(f"the times vary too much at {len(sizes) - len(called)} batch sizes")

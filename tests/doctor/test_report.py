@@ -64,6 +64,31 @@ def test_it_says_which_layers_tuning_left_to_an_engine(
     assert main(["doctor"]) == 0 and "Theirs was 1.25x as fast" in capsys.readouterr().out
 
 
+def test_it_shows_the_races_table_and_the_variants_to_avoid(doctor, cache, monkeypatch, capsys):
+    install_cards(monkeypatch, (12, 0))
+    path, layer = tuning.path_for((12, 0), 188, triton.__version__), MoeSpec(32, 4, 1024, 256)
+    record(layer, vllm.sharing("triton"), (0.5, 0.8, 2), (1, 4, 64), path=path)
+    tuning.save_faults(path, [tuning.Fault(layer.key, "moe block decode", True, "it hung")])
+    assert [list(row.values())[1:] for row in doctor()["tuning"][0]["kernels"]] == [
+        ["1 to 4", "25.0 to 40.0", "50.0 to 50.0", "sm12x"],
+        ["64", "100.0", "50.0", "Theirs"],
+    ]
+    assert main(["doctor"]) == 0
+    printed = " ".join(capsys.readouterr().out.split())
+    assert "25.0 to 40.0" in printed and "moe block decode is avoided: it hung" in printed
+
+
+def test_a_tuning_file_for_another_triton_is_named(doctor, cache, monkeypatch):
+    install_cards(monkeypatch, (12, 0))
+    tuning.save_plans(path := tuning.path_for((12, 0), 188, "3.0.0"), {"a shape": []})
+    assert f"{path} is not used" in traps(doctor())["unused-tuning"]
+
+
+def test_a_size_whose_memory_is_not_known_is_not_said_to_start(doctor):
+    remedy = traps(doctor("deepseek-v4-flash", "--gpu", "8.9", "--tp", 3))["uneven-heads"]
+    assert "It divides over" in remedy and "It starts" not in remedy
+
+
 def test_the_cards_at_hand(doctor, monkeypatch):
     install_cards(monkeypatch, (12, 0), (8, 6))
     report = doctor()

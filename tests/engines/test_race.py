@@ -100,30 +100,23 @@ def fails(*_):
         ("busy", "another process is busy"),
         ("noisy", "the times vary too much at 7 batch sizes"),
         ("interrupted", "the times at 12 tokens vary by 300%"),
+        ("no graph", "RuntimeError: no kernel image"),
         ("read-only", "its result could not be kept"),
         ("pooled", "a pool of its own"),
         (fails, "the engine's kernel failed at 12 tokens: RuntimeError: no kernel image"),
         (lambda _, batch: batch.x, "results differ"),
         (mock.Mock(side_effect=torch.OutOfMemoryError), "memory is free"),
     ],
-    ids=[
-        "busy",
-        "noisy",
-        "interrupted",
-        "read-only",
-        "pooled",
-        "rival fails",
-        "rival is wrong",
-        "no memory",
-    ],
+    ids=lambda value: value if isinstance(value, str) else "rival",
 )
 def test_without_a_verdict_the_default_holds_and_nothing_is_stored(
     server, monkeypatch, trouble, words
 ):
     # Another process's slices of time can land on most of one kernel's rounds.
-    times = {"noisy": [9.5, 11.0], "interrupted": [5.0, *[20.0] * 8]}.get(trouble, [5.0])
+    times = {"noisy": [9.7, 10.7], "interrupted": [5.0, *[20.0] * 8]}.get(trouble, [5.0])
     rounds = itertools.cycle(times)
     server.theirs = lambda _: next(rounds)
+    server.theirs = fails if trouble == "no graph" else server.theirs
     server.is_busy = trouble == "busy"
     with monkeypatch.context() as during:
         if trouble == "read-only":
