@@ -18,7 +18,8 @@ from sm12x_plugin.policy.select import Baseline
 from tests.layers import DEVICE
 from tests.support.checkpoints import write_config
 
-CARD = Card((12, 0), triton.__version__, "A card", 4, 101_376, 2**16)
+# With so small an L2, no layer is copied, and the interpreter runs no copy for a warm-up.
+CARD = Card((12, 0), triton.__version__, "A card", 4, 101_376, 2**12)
 
 
 def small_model(folder, format="block", **changes):

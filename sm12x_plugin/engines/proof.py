@@ -3,7 +3,6 @@
 import contextlib
 import functools
 import logging
-import time
 from collections.abc import Callable, Iterator
 from typing import Any, NamedTuple
 
@@ -64,7 +63,7 @@ class Proof:
     def table(self, tokens: int) -> Table:
         """For a layer whose first call has this many. Raises DeclinedError."""
         largest = min(max(self.serving.largest, tokens), self.spec.most_tokens)
-        self.serving, started = self.serving._replace(largest=largest), time.monotonic()
+        self.serving = self.serving._replace(largest=largest)
         with self._sparing_memory():
             passed = self._check_and_race() if self._is_due() else self._check(self._choice())
             choice = self._choice()
@@ -76,7 +75,7 @@ class Proof:
         table = [(most, (passed.get(plan) if use else None, use)) for most, plan, use in rows]
         if variants := ", ".join(dict.fromkeys(str(plan) for _, (plan, _) in table if plan)):
             message = f"{self.spec} runs on {self.names.ours}{choice.when}; self-check passed for"
-            self.log(logging.INFO, f"{message} {variants} ({time.monotonic() - started:.1f} s)")
+            self.log(logging.INFO, f"{message} {variants}")
         self._show_rivals_memory(table)
         return (*table, *TO_THE_ENGINE)
 

@@ -177,7 +177,7 @@ def test_under_expert_parallelism_the_planner_counts_every_ranks_experts(enabled
 
     shapes = []
     monkeypatch.setattr(
-        adapter.plans, "try_moe", lambda layer, *_: not shapes.append(layer.spec(2))
+        adapter.plans, "try_moe", lambda layer, *_, **__: not shapes.append(layer.spec(2))
     )
     layer, batch = exact_case(SHAPE, "block", 3)
     ranks = {"tp_size": 8, "attn_tp_size": 8, "moe_ep_size": 8, "moe_tp_size": 1}
@@ -268,6 +268,6 @@ def test_nothing_is_validated_or_chosen_again(enabled, run, monkeypatch):
     layer, batch = exact_case(SHAPE, "block", 3)
     run(layer, batch)
     monkeypatch.setattr(adapter, "_settings_of", None)
-    monkeypatch.setattr(adapter.plans, "choose", None)
+    monkeypatch.setattr(adapter.plans, "chooser", None)
     monkeypatch.setattr(dispatch, "validate_moe", None)
     assert_both_paths_match(run, layer, batch, lambda part: reference_moe(layer, part))

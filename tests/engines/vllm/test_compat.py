@@ -24,6 +24,7 @@ def test_a_process_that_has_not_enabled_the_plugin_parses_no_source(tmp_path):
     assert parsed == 0 and not any("error" in kernel for kernel in picks.values())
 
 
+@pytest.mark.newest
 def test_an_untested_release_keeps_what_passes_its_contract_and_hears_of_the_rest(tmp_path):
     folders = {name: write_format(tmp_path, name) for name in ("block", "v4-flash")}
     picks, lines = on_card("12.0", survey_of_an_untested_release, folders, SM12X_OPS="moe,linear")
