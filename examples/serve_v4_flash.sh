@@ -1,11 +1,10 @@
 #!/usr/bin/env bash
-# DeepSeek-V4-Flash with its MXFP4 experts on the plugin's kernels too, on two cards by default.
-# It is not known whether they beat the engine's on sm_12x. Once `sm12x tune` has measured both,
-# its result decides.
+# DeepSeek-V4-Flash, on two cards by default. The first start races the plugin's kernels against
+# the engine's. If that gives no verdict, the MXFP4 experts go to the plugin at every batch size.
 #
 #   examples/serve_v4_flash.sh vllm|sglang [more flags for that engine]
 #
-# Look for "MXFP4 MoE (E=256, H=4096, I=1024) runs on ...; self-check passed" in the log.
+# Look for "kernels by batch size" in the log.
 set -euo pipefail
 export SM12X_PREFER=${SM12X_PREFER-moe}
 model=${MODEL:-deepseek-ai/DeepSeek-V4-Flash}
