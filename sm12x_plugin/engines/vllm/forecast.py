@@ -234,10 +234,12 @@ def _dense_as_loaded(model: Model) -> WeightFormat:
 def _stock(deployment: Deployment, layer: str, format: WeightFormat) -> str:
     software, model = deployment.software, deployment.model
     cubins = "flashinfer-cubin" in software.versions or _is_on("VLLM_HAS_FLASHINFER_CUBIN", "0")
-    flashinfer = cubins or (software.nvcc and software.ninja)
+    # Both DeepGEMM's and FlashInfer's dense block kernels give only bfloat16.
+    is_half = (layer, format.name, model.dtype) == ("dense", "block", "float16")
+    flashinfer = not is_half and (cubins or (software.nvcc and software.ninja))
     keeps_blocks_off = format.name == "block" and (
         (deployment.capability >= (10, 0) and model.model_type in _NO_DEEP_GEMM)
-        or (model.dtype == "float16" if layer == "dense" else not _is_on("VLLM_MOE_USE_DEEP_GEMM"))
+        or (is_half if layer == "dense" else not _is_on("VLLM_MOE_USE_DEEP_GEMM"))
     )
     if keeps_blocks_off or not _is_on("VLLM_USE_DEEP_GEMM"):
         lacks = "deep-gemm" if flashinfer else "nvcc+deep-gemm"
