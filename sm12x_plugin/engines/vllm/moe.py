@@ -8,7 +8,7 @@ import torch
 
 from sm12x_plugin.core import formats
 from sm12x_plugin.core.formats import WeightFormat
-from sm12x_plugin.core.layers import MoeSpec
+from sm12x_plugin.core.layers import Activation, MoeSpec
 from sm12x_plugin.engines.dispatch import CheckedPlans
 from sm12x_plugin.engines.proof import Names
 from sm12x_plugin.engines.vllm import compat, layers
@@ -39,7 +39,7 @@ class Sm12xExperts(compat.FusedMoEExpertsModular):
             return False, reason
         # vLLM chooses only once we have declined. MX layers meet its kernel in selection.py.
         baseline, spec = None, layers.spec_of(moe_config, format)
-        if format.has_fallback and moe_config.moe_backend == "auto":
+        if _has_rivals(moe_config, format, spec.activation):
             lossy = format.has_float_blocks and compat.is_deep_gemm_e8m0_used()
             baseline = compat.ENGINE.baseline(None, "auto", requantizes=lossy)
             layers.race_before_loading(moe_config, spec, baseline)
@@ -160,8 +160,7 @@ class Sm12xExperts(compat.FusedMoEExpertsModular):
         except UnsupportedError as error:
             plans.decline(format, error)
         else:
-            # --moe-backend sm12x asks for our kernels at every size.
-            is_shared = format.has_fallback and self.moe_config.moe_backend == "auto"
+            is_shared = _has_rivals(self.moe_config, format, layer.activation)
             baseline = _TRITON if is_shared else None
             rival = stock if is_shared and not apply_router_weight_on_input else None
             if plans.try_moe(layer, batch, output, baseline, workspace2.view(torch.uint8), rival):
@@ -176,6 +175,12 @@ class Sm12xExperts(compat.FusedMoEExpertsModular):
             return parse_format(None, None, self.per_act_token_quant, self.a1_scale is not None)
         block = self.block_shape[0], self.block_shape[1]
         return formats.MXFP8 if block == formats.MXFP8.block else formats.fp8_blocks(block)
+
+
+def _has_rivals(moe_config: Any, format: WeightFormat, activation: Activation) -> bool:
+    """Not if our kernels were asked for by name, nor if vLLM's might drop alpha or beta."""
+    is_plain = activation == Activation(activation.name, activation.limit)
+    return format.has_fallback and moe_config.moe_backend == "auto" and is_plain
 
 
 def _as_configured(

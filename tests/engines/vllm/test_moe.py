@@ -13,6 +13,7 @@ from vllm.v1.worker import workspace
 from sm12x_plugin.core.formats import FP8_BLOCKS
 from sm12x_plugin.core.layers import Activation, MoeSpec
 from sm12x_plugin.engines import dispatch, proof
+from sm12x_plugin.engines.vllm import compat
 from sm12x_plugin.engines.vllm import moe as adapter
 from sm12x_plugin.engines.vllm.baselines import experts_of, forward
 from sm12x_plugin.moe import op as moe_op
@@ -22,6 +23,7 @@ from sm12x_plugin.moe.synthetic import meta_layer
 from sm12x_plugin.policy import select
 from tests.layers import FP8_FORMATS, assert_rows_match, exact_case, normal_case
 from tests.support.models import HEADLINE, MODELS
+from tests.support.tunings import record
 from tests.support.vllm_layers import load, modular_kernel
 
 pytestmark = pytest.mark.usefixtures("worker")
@@ -112,6 +114,15 @@ def test_activation_parameters_reach_the_kernels(kind, activation):
         layer, 2, activation=kind, swiglu_limit=limit, swiglu_alpha=alpha, swiglu_beta=beta
     )
     assert_rows_match(run(batch), reference_moe(layer, batch))
+
+
+@pytest.mark.parametrize(("alpha", "handed_over"), [(None, [3]), (1.702, [])])
+def test_no_speed_hands_an_alpha_to_a_kernel_that_drops_it(cache, stock_calls, alpha, handed_over):
+    layer, batch = exact_case(SHAPE, "block", 3)
+    record(SHAPE, compat.sharing("triton"), (2, 2))
+    cache()
+    modular_kernel(layer, 2, swiglu_alpha=alpha)[1](batch)
+    assert stock_calls == handed_over
 
 
 def test_a_router_weight_on_the_input_is_applied_once():
