@@ -3,6 +3,7 @@
 from collections.abc import Iterator, Sequence
 
 from sm12x_plugin.bench.report import Report
+from sm12x_plugin.bench.table import markdown_table
 from sm12x_plugin.bench.workload import title
 
 
@@ -37,7 +38,7 @@ def _lines(report: Report) -> Iterator[str]:
         ]
         if table["floor"]:
             rows.append(["floor", *_cells(table["floor"]), "", ""])
-            yield from _table(["Microseconds, by tokens", *tokens, "Error", "Kernel"], rows)
+            yield from markdown_table(["Microseconds, by tokens", *tokens, "Error", "Kernel"], rows)
         if failed := [row for row in table["kernels"] if row["problem"]]:
             yield ""
             yield from (f"- {row['name']} was not timed: {row['problem']}" for row in failed)
@@ -48,14 +49,8 @@ def _lines(report: Report) -> Iterator[str]:
     ]
     if rows:
         yield "\n## The plugin's speed-up, as the geometric mean over layers\n"
-        yield from _table(["Op", "Format", "Against", "Layers", *tokens], rows)
+        yield from markdown_table(["Op", "Format", "Against", "Layers", *tokens], rows)
 
 
 def _cells(microseconds: Sequence[float]) -> list[str]:
     return [f"{time:.1f}" for time in microseconds]
-
-
-def _table(header: Sequence[str], rows: Sequence[Sequence[str]]) -> Iterator[str]:
-    widths = [max(map(len, column)) for column in zip(header, *rows, strict=True)]
-    for row in (header, ["-" * width for width in widths], *rows):
-        yield f"| {' | '.join(map(str.ljust, row, widths))} |"

@@ -93,6 +93,10 @@ class Engine:
         )
         return next(found, Baseline(kernel))._replace(**where | known)
 
+    def sharing(self, backend: str) -> Baseline:
+        """A backend whose kernel reads a layer's weights as ours does."""
+        return self.baseline(backend, backend, same_weights=True)
+
     def load(self, name: str) -> Any:
         """Imports it on first use. The value is not kept, as hooks replace some."""
         if name not in self._homes:

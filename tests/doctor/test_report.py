@@ -67,7 +67,7 @@ def test_it_says_which_layers_tuning_left_to_an_engine(
 def test_it_shows_the_races_table_and_the_variants_to_avoid(doctor, cache, monkeypatch, capsys):
     install_cards(monkeypatch, (12, 0))
     path, layer = tuning.path_for((12, 0), 188, triton.__version__), MoeSpec(32, 4, 1024, 256)
-    record(layer, vllm.sharing("triton"), (0.5, 0.8, 2), (1, 4, 64), path=path)
+    record(layer, vllm.ENGINE.sharing("triton"), (0.5, 0.8, 2), (1, 4, 64), path=path)
     tuning.save_faults(path, [tuning.Fault(layer.key, "moe block decode", True, "it hung")])
     assert [list(row.values())[1:] for row in doctor()["tuning"][0]["kernels"]] == [
         ["1 to 4", "25.0 to 40.0", "50.0 to 50.0", "sm12x"],

@@ -4,7 +4,6 @@ import contextlib
 import itertools
 import os
 import random
-import socket
 import statistics
 from concurrent.futures import ThreadPoolExecutor
 
@@ -15,11 +14,6 @@ from tests.support.checkpoints import VOCABULARY
 
 START_SECONDS = 600
 NEW_TOKENS = 48
-
-
-def free_port():
-    with socket.create_server(("127.0.0.1", 0)) as free:
-        return free.getsockname()[1]
 
 
 class Server(server.Server):

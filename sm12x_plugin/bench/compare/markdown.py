@@ -5,6 +5,7 @@ import shlex
 from collections.abc import Iterator
 
 from sm12x_plugin.bench.compare.run import Report
+from sm12x_plugin.bench.table import markdown_table
 
 _SIDES = {"stock": "Without the plugin", "plugin": "With it"}
 
@@ -33,7 +34,7 @@ def render(report: Report) -> str:
 
 def _speeds(report: Report) -> Iterator[str]:
     loads = [report[side]["loads"] for side in _SIDES]
-    rows = [["Tokens a second: median (range)", *_SIDES.values(), "Ratio"]]
+    rows = []
     for name, load in (loads[0] | loads[1]).items():
         rates = [side[name]["tokens_per_second"] if name in side else None for side in loads]
         cells = [
@@ -42,9 +43,7 @@ def _speeds(report: Report) -> Iterator[str]:
         ratio = f"{rates[1]['median'] / rates[0]['median']:.2f}x" if rates[0] and rates[1] else ""
         title = f"prefill, {load['prompt_tokens']} tokens" if name == "prefill" else name
         rows.append([title, *cells, ratio])
-    widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
-    rows.insert(1, ["-" * width for width in widths])
-    return (f"| {' | '.join(map(str.ljust, row, widths))} |" for row in rows)
+    return markdown_table(["Tokens a second: median (range)", *_SIDES.values(), "Ratio"], rows)
 
 
 def _accuracy(report: Report) -> Iterator[str]:

@@ -27,10 +27,14 @@ class ServerError(Exception):
         super().__init__("\n".join([f"{what}. Its log ends:", *lines]))
 
 
+def free_port() -> int:
+    with socket.create_server(("127.0.0.1", 0)) as free:
+        return free.getsockname()[1]
+
+
 class Server:
     def __init__(self, command: Sequence[str], environment: Mapping[str, str], log: Path) -> None:
-        with socket.create_server(("127.0.0.1", 0)) as free:
-            port = free.getsockname()[1]
+        port = free_port()
         self.url, self.log = f"http://127.0.0.1:{port}", log
         command = [*command, "--host", "127.0.0.1", "--port", str(port)]
         with log.open("w") as file:

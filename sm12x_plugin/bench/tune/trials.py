@@ -57,9 +57,12 @@ class Trials:
         self._checked: set[Candidate] = set()
         # Each candidate that is out, with the reason.
         self.skipped: dict[Candidate, str] = {}
-        # Layers for which the machine, and not a plan, failed. Those trials are not journalled.
-        self.unfinished: set[LayerSpec] = set()
+        # Those for which the machine failed, and not the plan. Their trials are not journalled.
         self._transient: set[Candidate] = set()
+
+    @property
+    def unfinished(self) -> set[LayerSpec]:
+        return {layer for layer, _ in self._transient}
 
     def measure(self, title: str, trials: Sequence[Trial]) -> dict[Trial, float]:
         results = self._journal.results.copy()
@@ -106,7 +109,6 @@ class Trials:
     def _skip(self, candidate: Candidate, failure: Failure) -> str:
         if failure.transient:
             self._transient.add(candidate)
-            self.unfinished.add(candidate[0])
         return self.skipped.setdefault(candidate, failure.reason)
 
 

@@ -128,11 +128,6 @@ _KERNELS = {
 ENGINE = Engine("SGLang", "sglang", TESTED, _REGISTRY | _IN_WORKERS | _IN_LAUNCHER, _KERNELS)
 
 
-def sharing(backend: str) -> Baseline:
-    """A backend whose kernel reads a layer's weights as ours does."""
-    return ENGINE.baseline(backend, backend, same_weights=True)
-
-
 def __getattr__(name: str) -> Any:
     return ENGINE.load(name)
 

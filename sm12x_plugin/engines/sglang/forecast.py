@@ -24,7 +24,6 @@ from sm12x_plugin.policy.deployment import (
     Severity,
     Trap,
 )
-from sm12x_plugin.policy.select import Baseline
 
 ENGINE, FEATURES = compat.ENGINE, features.ALL
 NAME, PACKAGE = ENGINE.title, ENGINE.package
@@ -155,7 +154,7 @@ def _experts(deployment: Deployment, experts: Experts) -> Pick:
     if refusal:
         return Pick("moe", theirs, runner, refusal)
     specs = filter(None, (spec, with_shared_expert(deployment.model, spec)))
-    choice = deployment.select((each, _shared("triton")) for each in specs)
+    choice = deployment.select((each, ENGINE.sharing("triton")) for each in specs)
     reason = selection.EXPERTS.why_off(deployment.software.rereads) if choice.takes else choice.why
     is_refined = refines_blocks(deployment) and spec.format.group in BLOCK_SIZES
     if spec.format != experts.format and not is_refined:
@@ -192,7 +191,9 @@ def _dense(deployment: Deployment) -> Pick:
     choice = deployment.select(
         (
             spec,
-            _shared("cutlass" if theirs == "cutlass" and table.cutlass_takes(spec) else "triton"),
+            ENGINE.sharing(
+                "cutlass" if theirs == "cutlass" and table.cutlass_takes(spec) else "triton"
+            ),
         )
         for spec in deployment.dense_specs()
     )
@@ -204,10 +205,6 @@ def _dense(deployment: Deployment) -> Pick:
     if not reason and _explicit("SGLANG_OPT_MOE_QUANT_ONCE"):
         reason = "SGLANG_OPT_MOE_QUANT_ONCE works only with SGLang's own"
     return Pick("dense", theirs, theirs if reason else OURS, reason or choice.why)
-
-
-def _shared(backend: str) -> Baseline:
-    return compat.sharing(backend)
 
 
 def _explicit(variable: str) -> bool | None:

@@ -22,7 +22,7 @@ Linear = Callable[..., torch.Tensor]
 
 plans = CheckedPlans(card.chooser, Names("the plugin's kernels", "SGLang's own kernel"))
 wo_a_plans = CheckedPlans(card.chooser, Names("the plugin's kernels", "plain torch"))
-_CUTLASS, _TRITON = map(compat.sharing, ("cutlass", "triton"))
+_CUTLASS, _TRITON = map(compat.ENGINE.sharing, ("cutlass", "triton"))
 
 
 def in_place_of(stock: Linear, block: Sequence[int] | None) -> Linear:

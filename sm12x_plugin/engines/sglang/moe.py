@@ -26,7 +26,7 @@ from sm12x_plugin.runtime.arguments import (
 Call = dict[str, Any]
 
 plans = CheckedPlans(card.chooser, Names("the plugin's kernels", "SGLang's Triton kernel"))
-_TRITON = compat.sharing("triton")
+_TRITON = compat.ENGINE.sharing("triton")
 # By all of a call but its tensors' values: a layer's settings, or None if they were declined.
 _settings: dict[Hashable, Call | None] = {}
 

@@ -140,11 +140,6 @@ _NAMES = BASICS | _ARGUMENTS | COMPILER | MEMORY | _FOR_LAYERS
 ENGINE = Engine("vLLM", "vllm", TESTED, _NAMES, _KERNELS)
 
 
-def sharing(backend: str) -> Baseline:
-    """A backend whose kernel reads a layer's weights as ours does."""
-    return ENGINE.baseline(backend, backend, same_weights=True)
-
-
 def __getattr__(name: str) -> Any:
     return ENGINE.load(name)
 

@@ -148,10 +148,10 @@ def _experts(deployment: Deployment, experts: Experts) -> Pick:
     baseline = ENGINE.baseline(None if theirs == UNKNOWN else theirs, "auto")
     baseline = baseline._replace(requantizes=baseline.requantizes and _is_on(_E8M0))
     if _shares_with_deep_gemm(deployment):
-        baseline = compat.sharing("deep_gemm")
+        baseline = ENGINE.sharing("deep_gemm")
     choice = deployment.select([(spec, baseline)])
     if choice.takes and spec.format.has_fallback:
-        shared = deployment.select([(spec, compat.sharing("triton"))])
+        shared = deployment.select([(spec, ENGINE.sharing("triton"))])
         choice, theirs = shared, theirs if shared.takes or theirs == NONE else "Triton"
     both = (finding(spec, each, deployment.tuning.timings) for each in (baseline, _B12X))
     if not deployment.options.named and outruns(*both):
@@ -215,7 +215,7 @@ def _dense(deployment: Deployment) -> Pick:
         backend = "cutlass" if cutlass_takes(spec) and deployment.capability != (8, 9) else "triton"
         if theirs == _DEEP_GEMM and format.scale == "ue8m0":
             backend = "deep_gemm"
-        return compat.sharing(backend)
+        return ENGINE.sharing(backend)
 
     choice = deployment.select((spec, baseline(spec)) for spec in deployment.dense_specs())
     reason = selection.LINEAR.why_off(deployment.software.rereads) if choice.takes else choice.why

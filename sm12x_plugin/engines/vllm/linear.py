@@ -19,7 +19,7 @@ from sm12x_plugin.runtime.dtypes import PACKED_UE8M0, UE8M0_DTYPES, scale_values
 from sm12x_plugin.runtime.op import traced_only
 
 plans = CheckedPlans(layers.chooser, Names("Sm12xLinearKernel", "vLLM's own kernel"))
-_CUTLASS, _TRITON, _DEEP_GEMM = map(compat.sharing, ("cutlass", "triton", "deep_gemm"))
+_CUTLASS, _TRITON, _DEEP_GEMM = map(compat.ENGINE.sharing, ("cutlass", "triton", "deep_gemm"))
 _BLOCK = (128, 128)
 _FORMAT = fp8_blocks(_BLOCK, ue8m0=True)
 

@@ -20,7 +20,7 @@ from sm12x_plugin.runtime.launch import ceil_div
 
 plans = CheckedPlans(layers.chooser, Names("Sm12xExperts", "vLLM's TritonExperts"))
 _beside_deep_gemm = CheckedPlans(layers.chooser, Names("the plugin's kernels", "vLLM's DeepGEMM"))
-_TRITON, _DEEP_GEMM = compat.sharing("triton"), compat.sharing("deep_gemm")
+_TRITON, _DEEP_GEMM = compat.ENGINE.sharing("triton"), compat.ENGINE.sharing("deep_gemm")
 
 
 class Sm12xExperts(compat.FusedMoEExpertsModular):

@@ -65,7 +65,7 @@ def _offer_mxfp4(
         return
     name = "CUTLASS" if getattr(self, "use_cutlass_mxfp4", False) else backend.name
     shares = owner == _SHARING and _shares_with_deep_gemm(moe, name)
-    theirs = compat.sharing("deep_gemm") if shares else compat.ENGINE.baseline(name, "auto")
+    theirs = compat.ENGINE.sharing("deep_gemm") if shares else compat.ENGINE.baseline(name, "auto")
     if experts := _faster_b12x(moe, theirs):
         _leave(format, "its b12x kernel was the fastest on this card", logging.INFO)
     elif shares:

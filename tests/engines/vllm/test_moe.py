@@ -119,7 +119,7 @@ def test_activation_parameters_reach_the_kernels(kind, activation):
 @pytest.mark.parametrize(("alpha", "handed_over"), [(None, [3]), (1.702, [])])
 def test_no_speed_hands_an_alpha_to_a_kernel_that_drops_it(cache, stock_calls, alpha, handed_over):
     layer, batch = exact_case(SHAPE, "block", 3)
-    record(SHAPE, compat.sharing("triton"), (2, 2))
+    record(SHAPE, compat.ENGINE.sharing("triton"), (2, 2))
     cache()
     modular_kernel(layer, 2, swiglu_alpha=alpha)[1](batch)
     assert stock_calls == handed_over

@@ -97,7 +97,7 @@ def test_b12x_gets_a_layer_that_it_runs_fastest(monkeypatch, cache, b12x, expect
     for experts in (B12xExperts, deep_gemm_moe.DeepGemmFP4Experts):
         monkeypatch.setattr(experts, "_supports_current_device", lambda: True)
     layer = MoeSpec(256, 8, 7168, 2048, MXFP4)
-    record(layer, compat.sharing("deep_gemm"), (0.5, 2))
+    record(layer, compat.ENGINE.sharing("deep_gemm"), (0.5, 2))
     record(layer, compat.ENGINE.baseline("b12x", "b12x"), (b12x, b12x))
     cache()
     with set_current_vllm_config(VllmConfig()):

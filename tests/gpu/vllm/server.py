@@ -7,7 +7,8 @@ import sys
 
 import torch
 
-from tests.gpu.serving import NEW_TOKENS, Server, free_port
+from sm12x_plugin.bench.compare.server import free_port
+from tests.gpu.serving import NEW_TOKENS, Server
 
 
 class Vllm(Server):
