@@ -62,6 +62,15 @@ class WeightFormat(NamedTuple):
         return self.bits / 8 + (1 / self.block[1] if self.block and self.microscaled else 0)
 
     @property
+    def in_bf16(self) -> "WeightFormat":
+        """A microscaled format, as a card without the block-scaled MMA multiplies it."""
+        return self._replace(kernel=f"{self.kernel}_bf16")
+
+    @property
+    def is_in_bf16(self) -> bool:
+        return str(self.kernel).endswith("_bf16")
+
+    @property
     def has_float_blocks(self) -> bool:
         """Whether a kernel that takes only UE8M0 block scales has to requantize the weights."""
         return self.block is not None and self.scale == "float32"
@@ -78,7 +87,7 @@ FP8_BLOCK = WeightFormat(
 FP8_CHANNEL = _BY_ROW._replace(name="channel", title="FP8 per channel", activations="token")
 FP8_TENSOR = _BY_ROW._replace(name="tensor", title="FP8 per tensor, dynamic")
 FP8_STATIC = _BY_ROW._replace(name="static", title="FP8 per tensor, static", static=True)
-MXFP8 = _MX._replace(name="mxfp8", title="MXFP8", kernel="mxfp8")
+MXFP8 = _MX._replace(name="mxfp8", title="MXFP8", kernel="mxfp8", ops=("moe", "linear"))
 MXFP4 = _MX._replace(
     name="mxfp4", title="MXFP4", element="e2m1", bits=4, kernel="mxfp4", tag="packed"
 )
@@ -94,6 +103,8 @@ FORMATS = {
 FP8_BLOCKS = {
     block: FP8_BLOCK._replace(block=block) for block in itertools.product(BLOCK_SIZES, BLOCK_SIZES)
 }
+# By `fp8_linear`'s block_shape.
+DENSE_FORMATS = FP8_BLOCKS | {(1, 32): MXFP8}
 
 
 def formats_of(op: str) -> list[WeightFormat]:

@@ -113,7 +113,11 @@ class LinearSpec(NamedTuple):
         return min(MAX_LINEAR_ROWS, (2**31 - 1) // (self.k // self.block[1] + 1)) // self.groups
 
     def why_unsupported(self) -> str | None:
-        return _why_no_kernel(self, "dense layers")
+        if reason := _why_no_kernel(self, "dense layers"):
+            return reason
+        if self.format.microscaled and self.k % (group := self.block[1]):
+            return f"the input size is {self.k}, which splits a group of {group} scaled weights"
+        return None
 
 
 LayerSpec = MoeSpec | LinearSpec

@@ -3,8 +3,8 @@
 import triton
 import triton.language as tl
 
-from sm12x_plugin.kernels import fp8_block, fp8_row, mxfp4, mxfp8
-from sm12x_plugin.kernels.loads import Operand, load_scale, load_tile, load_weight_scales
+from sm12x_plugin.kernels import fp8_block, fp8_row, mx_bf16, mxfp4, mxfp8
+from sm12x_plugin.kernels.loads import Operand, load_block_scale, load_tile, load_weight_scales
 
 
 @triton.jit
@@ -24,8 +24,10 @@ def load_activations(
         return load_tile(a.rows, a.live, k, K, BLOCK_K, EVEN_K), 1.0
     elif FORMAT == "fp8_block":
         values = load_tile(a.rows, a.live, k, K, BLOCK_K, EVEN_K)
-        pointers = a.scales + k // GROUP * a.scale_stride
-        return values, load_scale(pointers, a.live & ((k < K) | EVEN_K))
+        inside = a.live & ((k < K) | EVEN_K)
+        return values, load_block_scale(a.scales, a.scale_stride, k // GROUP, inside)
+    elif FORMAT == "mxfp8_bf16" or FORMAT == "mxfp4_bf16":
+        return mx_bf16.load_activations(a, k, K, BLOCK_K, EVEN_K), 1.0
     else:
         tl.static_assert(FORMAT == "mxfp8" or FORMAT == "mxfp4")
         return mxfp8.load_activations(a, k, K, BLOCK_K, EVEN_K, SCALED_MMA)
@@ -44,6 +46,8 @@ def load_weights(
     k = k + w.lane * BLOCK_K
     if FORMAT == "mxfp4":
         values = mxfp4.load_weights(w, k, K, BLOCK_K, EVEN_K)
+    elif FORMAT == "mxfp4_bf16":
+        values = mx_bf16.load_fp4(w, k, K, BLOCK_K, EVEN_K)
     else:
         values = load_tile(w.rows, w.live, k, K, BLOCK_K, EVEN_K, w.skip)
     if FORMAT == "fp8_row":
@@ -69,5 +73,8 @@ def accumulate(
         return fp8_row.dot(a[0], w[0], acc, SCALED_MMA)
     elif FORMAT == "fp8_block":
         return fp8_block.accumulate(acc, a, w, SCALED_MMA, WEIGHTS_FIRST)
+    elif FORMAT == "mxfp8_bf16" or FORMAT == "mxfp4_bf16":
+        tl.static_assert(WEIGHTS_FIRST)
+        return mx_bf16.accumulate(acc, a[0], w)
     else:
         return mxfp8.accumulate(acc, a, w, SCALED_MMA, WEIGHTS_FIRST)

@@ -37,8 +37,26 @@ def as_float(scale: tl.tensor) -> tl.tensor:
 
 
 @triton.jit
+def bytes_of(words: tl.tensor) -> tl.tensor:
+    """[N, K] to [N, 4 K]. It only renames each word's bytes, so Triton can keep them in place."""
+    even = tl.join(words.to(tl.uint8), (words >> 16).to(tl.uint8))
+    odd = tl.join((words >> 8).to(tl.uint8), (words >> 24).to(tl.uint8))
+    return tl.reshape(tl.join(even, odd), (words.shape[0], words.shape[1] * 4))
+
+
+@triton.jit
 def load_scale(pointers: tl.tensor, mask: tl.tensor) -> tl.tensor:
     return as_float(tl.load(pointers, mask=mask, other=0))
+
+
+@triton.jit
+def scales_of(scales: tl.tensor, row: tl.tensor, K: tl.constexpr, GROUP: tl.constexpr) -> tl.tensor:
+    """Each row's first, where they lie row by row. Bytes are read as words if they fill them."""
+    GROUPS: tl.constexpr = 1 if GROUP is None else (K + GROUP - 1) // GROUP
+    if scales.dtype.element_ty == tl.uint8 and GROUPS % 4 == 0:
+        return scales.to(tl.pointer_type(tl.int32)) + row * (GROUPS // 4)
+    else:
+        return scales + row * GROUPS
 
 
 @triton.jit
@@ -57,7 +75,7 @@ def load_run(
     first = (k // COLUMNS_EACH + tl.zeros(rows.shape, tl.int32))[:, None]
     index = first + tl.arange(0, BLOCK_K // COLUMNS_EACH)[None, :]
     if not EVEN_K:
-        mask &= index < K // COLUMNS_EACH
+        mask &= index < (K + COLUMNS_EACH - 1) // COLUMNS_EACH
     return tl.load(rows[:, None] + (index * stride + skip), mask=mask, other=0.0)
 
 
@@ -76,7 +94,7 @@ def load_tile(
 
 
 @triton.jit
-def _load_block_scale(
+def load_block_scale(
     scales: tl.tensor, stride: tl.tensor, group: tl.tensor, mask: tl.tensor
 ) -> tl.tensor:
     """Words hold the UE8M0 scales of four groups each."""
@@ -90,8 +108,8 @@ def _load_block_scale(
 @triton.jit
 def load_weight_scales(w: Operand, group: tl.tensor, inside: tl.tensor) -> tl.tensor:
     if w.odd_scales is None:
-        return _load_block_scale(w.scales, w.scale_stride, group, w.live & inside)
+        return load_block_scale(w.scales, w.scale_stride, group, w.live & inside)
     else:
-        even = _load_block_scale(w.scales, w.scale_stride, group, inside)
-        odd = _load_block_scale(w.odd_scales, w.scale_stride, group, inside)
+        even = load_block_scale(w.scales, w.scale_stride, group, inside)
+        odd = load_block_scale(w.odd_scales, w.scale_stride, group, inside)
         return tl.where(tl.arange(0, w.live.shape[0]) % 2 == 0, even, odd)

@@ -12,7 +12,7 @@ operand in the same order.
 import triton
 import triton.language as tl
 
-from sm12x_plugin.kernels.loads import Operand, load_run
+from sm12x_plugin.kernels.loads import Operand, bytes_of, load_run
 
 WIDENED_TOO_SMALL_BY = tl.constexpr(64.0)
 
@@ -33,12 +33,7 @@ def _widen(words: tl.tensor) -> tl.tensor:
     MAGNITUDES: tl.constexpr = 0x1C1C1C1C
     low = ((words << 2) & MAGNITUDES) | ((words << 4) & SIGNS)
     high = ((words >> 2) & MAGNITUDES) | (words & SIGNS)
-    wide = evens_first(tl.interleave(low, high), 8)
-    # This only renames each word's four bytes, and compiles to nothing.
-    even = tl.join(wide.to(tl.uint8), (wide >> 16).to(tl.uint8))
-    odd = tl.join((wide >> 8).to(tl.uint8), (wide >> 24).to(tl.uint8))
-    values = tl.reshape(tl.join(even, odd), (words.shape[0], words.shape[1] * 8))
-    return values.to(tl.float8e4nv, bitcast=True)
+    return bytes_of(evens_first(tl.interleave(low, high), 8)).to(tl.float8e4nv, bitcast=True)
 
 
 @triton.jit

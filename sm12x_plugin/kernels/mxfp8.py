@@ -2,7 +2,7 @@
 
 The block-scaled MMA applies such scales itself. The plain one must keep each group's sum apart
 until it is scaled, so every activation row becomes one row a group, zero outside that group.
-That spends MMA columns, which a batch of few rows has to spare.
+That spends MMA columns, which a batch of few rows has to spare. More go by `mx_bf16`.
 """
 
 import triton
@@ -25,12 +25,16 @@ def load_scales(
     stride: tl.tensor = 1,
 ) -> tl.tensor:
     """A byte a group. Rows may hold them four to a word: Triton pipelines no narrower load."""
-    if rows.dtype.element_ty == tl.uint8:
-        return load_run(rows, live[:, None], k, K, BLOCK_K, EVEN_K, GROUP, stride)
-    else:
-        words = load_run(rows, live[:, None], k, K, BLOCK_K, EVEN_K, 4 * GROUP, stride)
-        scales = words[:, :, None] >> (8 * tl.arange(0, 4))[None, None, :]
-        return tl.reshape(scales.to(tl.uint8), (rows.shape[0], BLOCK_K // GROUP))
+    EACH: tl.constexpr = GROUP if rows.dtype.element_ty == tl.uint8 else 4 * GROUP
+    return load_run(rows, live[:, None], k, K, BLOCK_K, EVEN_K, EACH, stride)
+
+
+@triton.jit
+def _by_group(scales: tl.tensor) -> tl.tensor:
+    if scales.dtype != tl.uint8:
+        shifted = scales[:, :, None] >> (8 * tl.arange(0, 4))[None, None, :]
+        scales = tl.reshape(shifted.to(tl.uint8), (scales.shape[0], 4 * scales.shape[1]))
+    return scales
 
 
 @triton.jit
@@ -48,7 +52,6 @@ def load_activations(
     EVEN_K: tl.constexpr,
     SCALED_MMA: tl.constexpr,
 ) -> tuple[tl.tensor, tl.tensor]:
-    """Their scales lie in aligned rows."""
     GROUPS: tl.constexpr = BLOCK_K // GROUP
     if SCALED_MMA:
         values = load_tile(a.rows, a.live, k, K, BLOCK_K, EVEN_K)
@@ -58,8 +61,7 @@ def load_activations(
         mask = _repeat(a.live, GROUPS)[:, None] & inside
         first = _repeat(k, GROUPS) if len(k.shape) == 1 else k
         values = load_run(_repeat(a.rows, GROUPS), mask, first, K, BLOCK_K, EVEN_K, 1)
-    scales = a.scales.to(tl.pointer_type(tl.int32)) if K // GROUP % 4 == 0 else a.scales
-    return values, load_scales(scales, a.live, k, K, BLOCK_K, EVEN_K)
+    return values, load_scales(a.scales, a.live, k, K, BLOCK_K, EVEN_K, a.scale_stride)
 
 
 @triton.jit
@@ -71,8 +73,8 @@ def accumulate(
     WEIGHTS_FIRST: tl.constexpr,
 ) -> tl.tensor:
     """For the plain MMA, `acc` is [weight rows, activation rows, groups]."""
-    a, a_scales = activations
-    w, w_scales = weights
+    a, a_scales = activations[0], _by_group(activations[1])
+    w, w_scales = weights[0], _by_group(weights[1])
     if not SCALED_MMA:
         tl.static_assert(WEIGHTS_FIRST)
         sums = tl.reshape(tl.dot(w, tl.trans(a)), acc.shape)

@@ -5,6 +5,8 @@ import triton
 import triton.language as tl
 
 from sm12x_plugin.core.formats import WeightFormat
+from sm12x_plugin.kernels.loads import as_float
+from sm12x_plugin.kernels.mx_bf16 import in_fp4_order
 from sm12x_plugin.kernels.mxfp4 import evens_first
 from sm12x_plugin.kernels.pdl import await_previous, release_next
 from sm12x_plugin.runtime import dtypes
@@ -47,7 +49,7 @@ def quantize_kernel(
     MAX_MAXIMA: tl.constexpr,
     SCALES_BY_COLUMN: tl.constexpr,
     UE8M0: tl.constexpr,
-    EVENS_FIRST: tl.constexpr,
+    FORMAT: tl.constexpr,
     KEEP: tl.constexpr,
     PDL: tl.constexpr,
 ) -> None:
@@ -76,8 +78,12 @@ def quantize_kernel(
         quantized = (x * ((254 - scale) << 23).to(tl.float32, bitcast=True)).to(tl.float8e4nv)
     else:
         quantized = _divide(x, scale).to(tl.float8e4nv)
-    if EVENS_FIRST:
+    if values.dtype.element_ty == tl.bfloat16:
+        quantized = (quantized.to(tl.float32) * as_float(scale.to(tl.uint8))).to(tl.bfloat16)
+    if FORMAT == "mxfp4":
         quantized = evens_first(quantized, GROUP)
+    elif FORMAT == "mxfp4_bf16":
+        quantized = in_fp4_order(quantized)
     POLICY: tl.constexpr = "evict_last" if KEEP else ""
     tl.store(values + row * WIDTH + column, quantized, mask=inside, eviction_policy=POLICY)
     position = group[:, None] % GROUPS_PER_ROW * rows + row if SCALES_BY_COLUMN else group[:, None]
@@ -99,6 +105,7 @@ def quantize(
 
     The scale is `static` if given, else comes from the largest of `maxima` if given, else
     from the values that share it. `scales_by_column` stores them as [groups, rows].
+    `values` of bfloat16 get the quantized values times their scales.
     `keep` asks L2 to hold the values while weights stream past, until they are overwritten.
     """
     rows, width = source.shape
@@ -122,7 +129,7 @@ def quantize(
             MAX_MAXIMA=MAX_MAXIMA,
             SCALES_BY_COLUMN=scales_by_column,
             UE8M0=format.activation_scale == "ue8m0",
-            EVENS_FIRST=format.kernel == "mxfp4",
+            FORMAT=format.kernel,
             KEEP=keep,
             num_warps=min(16, max(4, group // 512)),
         ),

@@ -5,7 +5,7 @@ from typing import Any
 
 import torch
 
-from sm12x_plugin.core.formats import FP8_BLOCKS
+from sm12x_plugin.core.formats import DENSE_FORMATS, MXFP8
 from sm12x_plugin.linear.args import LinearArgs, group_stride
 from sm12x_plugin.linear.op import LinearOp, execute, signature
 from sm12x_plugin.linear.plan import schedule
@@ -39,7 +39,8 @@ def fp8_linear(
             e4m3, with `x_scale`.
         weight: [N, K] or [G, N, K], e4m3.
         weight_scale: float32 or UE8M0, one for each block of `weight`.
-        block_shape: The rows and columns that share a weight scale, each 128, 64 or 32.
+        block_shape: The rows and columns that share a weight scale, each 128, 64 or 32. Or
+            (1, 32), for MXFP8: all scales are then UE8M0, and K is a multiple of 32.
         x_scale: float32 or UE8M0, [..., ceil(K / block columns)].
         bias: [N] or [G, N].
         row_scale: One factor for each row of x. It multiplies the rounded result, and the
@@ -50,8 +51,10 @@ def fp8_linear(
     Raises:
         TypeError, ValueError: An argument is not as described; nothing has been written.
     """
-    block = parse_block_shape(block_shape)
-    validate(LinearArgs(x, weight, weight_scale, FP8_BLOCKS[block], x_scale, bias, row_scale), out)
+    block = parse_block_shape(block_shape, [MXFP8.block])
+    validate(
+        LinearArgs(x, weight, weight_scale, DENSE_FORMATS[block], x_scale, bias, row_scale), out
+    )
     arguments = x, weight, weight_scale, list(block), x_scale, bias, row_scale
     if out is None:
         return _linear_op(*arguments)
@@ -69,7 +72,7 @@ def _linear(
     row_scale: torch.Tensor | None,
 ) -> torch.Tensor:
     call = LinearArgs(
-        x, weight, weight_scale, FP8_BLOCKS[block[0], block[1]], x_scale, bias, row_scale
+        x, weight, weight_scale, DENSE_FORMATS[block[0], block[1]], x_scale, bias, row_scale
     )
     return _run(call, call.new_output(call.natural_dtype))
 
@@ -90,7 +93,7 @@ def _linear_out(
     out: torch.Tensor,
 ) -> None:
     call = LinearArgs(
-        x, weight, weight_scale, FP8_BLOCKS[block[0], block[1]], x_scale, bias, row_scale
+        x, weight, weight_scale, DENSE_FORMATS[block[0], block[1]], x_scale, bias, row_scale
     )
     memory = out.untyped_storage().data_ptr()
     inputs = (t.untyped_storage().data_ptr() for t in call if isinstance(t, torch.Tensor))

@@ -6,6 +6,7 @@ import torch
 
 from sm12x_plugin.core.formats import WeightFormat
 from sm12x_plugin.core.layers import LinearSpec
+from sm12x_plugin.runtime.dtypes import UE8M0_DTYPES, holds_words
 
 
 class Batch(NamedTuple):
@@ -19,7 +20,8 @@ class Batch(NamedTuple):
 class LinearArgs(NamedTuple):
     x: torch.Tensor  # [T, G, K]
     weight: torch.Tensor  # [G, N, K]
-    weight_scale: torch.Tensor  # [G, N / block rows, K / block columns]
+    # [G, N / block rows, K / block columns]. An engine's may be packed, and then swizzled too.
+    weight_scale: torch.Tensor
     format: WeightFormat
     x_scale: torch.Tensor | None = None  # [T, G, K / block columns]
     bias: torch.Tensor | None = None  # [G, N]
@@ -30,6 +32,10 @@ class LinearArgs(NamedTuple):
         groups, n, k = self.weight.shape
         return LinearSpec(n, k, self.format, groups)
 
+    @property
+    def is_swizzled(self) -> bool:
+        return self.weight_scale.dim() > self.weight.dim()
+
     def as_grouped(self) -> "LinearArgs":
         """From the public call's shapes. Copies only a tensor that the kernels cannot stride."""
         weight, weight_scale = self.weight, self.weight_scale
@@ -38,12 +44,17 @@ class LinearArgs(NamedTuple):
         groups, n, k = weight.shape
         x = self.x.reshape(-1, groups, k)
         x_scale, bias, row_scale = self.x_scale, self.bias, self.row_scale
+        if x_scale is not None:
+            x_scale = x_scale.reshape(len(x), groups, x_scale.shape[-1])
+            is_mx_bytes = self.format.microscaled and x_scale.dtype in UE8M0_DTYPES
+            if is_mx_bytes and k % 128 == 0 and not holds_words(x_scale):
+                x_scale = x_scale.clone(memory_format=torch.contiguous_format)
         return LinearArgs(
             x if x.stride(2) == 1 else x.contiguous(),
             weight,
             weight_scale,
             self.format,
-            None if x_scale is None else x_scale.reshape(len(x), groups, x_scale.shape[-1]),
+            x_scale,
             None if bias is None else bias.reshape(groups, n).contiguous(),
             None if row_scale is None else row_scale.reshape(len(x), groups).contiguous(),
         )

@@ -62,10 +62,12 @@ def linear_kernel(
     K: tl.constexpr,
     GROUPS: tl.constexpr,
     SCALE_ROWS: tl.constexpr,
+    SWIZZLED: tl.constexpr,
     FORMAT: tl.constexpr,
     GROUP: tl.constexpr,
     BLOCK_M: tl.constexpr,
     BLOCK_N: tl.constexpr,
+    BLOCK_K: tl.constexpr,
     UNROLL: tl.constexpr,
     SPAN: tl.constexpr,
     LANES: tl.constexpr,
@@ -101,7 +103,10 @@ def linear_kernel(
     if LANES > 1:
         a_lane, w_lane = a_index % LANES, w_index % LANES
     w_scales += group * w_scale_stride_g
-    if SCALE_ROWS % BLOCK_N == 0 and LANES == 1:
+    if SWIZZLED:
+        scales = w_scales + row // 128 * w_scale_stride_n + row % 32 * 4 + row // 32 % 4
+        odd_scales = None
+    elif SCALE_ROWS % BLOCK_N == 0 and LANES == 1:
         scales = w_scales + first_row // SCALE_ROWS * w_scale_stride_n
         odd_scales = scales
     else:
@@ -115,7 +120,7 @@ def linear_kernel(
     total = tile_product(
         Operand(a_rows, token < tokens, a_scales, a_scale_stride_k, lane=a_lane),
         Operand(w_rows, inside, scales, w_scale_stride_k, odd_scales, w_lane),
-        K, FORMAT, GROUP, GROUP, UNROLL, STAGES, SCALED_MMA, WEIGHTS_FIRST,
+        K, FORMAT, GROUP, BLOCK_K, UNROLL, STAGES, SCALED_MMA, WEIGHTS_FIRST,
         LANES, part * SPAN, SPAN,
     )  # fmt: skip
     if LANES > 1:

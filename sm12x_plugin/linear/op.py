@@ -34,7 +34,8 @@ def signature(call: LinearArgs, dtype: torch.dtype) -> Hashable:
     x, weight, scale, format, *optional = call
     return (
         (weight.dtype, weight.shape, weight.stride(), scale.dtype, scale.shape, scale.stride()),
-        (x.dtype, x.device, x.shape[-1], x.data_ptr() % 16, weight.data_ptr() % 16, format, dtype),
+        (x.dtype, x.device, x.shape[-1], format, dtype),
+        (x.data_ptr() % 16, weight.data_ptr() % 16, scale.data_ptr() % 4),
         *[stride % 16 == 0 for stride in x.stride()],
         *[t if t is None else t.dtype for t in optional],
     )

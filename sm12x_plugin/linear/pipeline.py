@@ -7,9 +7,9 @@ import torch
 from sm12x_plugin.kernels.quantize import quantize
 from sm12x_plugin.linear import kernels
 from sm12x_plugin.linear.args import LinearArgs, group_stride
-from sm12x_plugin.linear.plan import Plan
+from sm12x_plugin.linear.plan import Plan, product_columns
 from sm12x_plugin.runtime.device import Device
-from sm12x_plugin.runtime.dtypes import FP8, as_kernel_argument
+from sm12x_plugin.runtime.dtypes import FP8, STORAGE, as_kernel_argument, as_words
 from sm12x_plugin.runtime.launch import Launch, ceil_div, chain
 
 _SUM_BLOCK = 256
@@ -30,13 +30,17 @@ def scratch_for(call: LinearArgs, out: torch.Tensor, plan: Plan) -> Scratch:
     partials = x.new_empty((parts, *out.shape), dtype=torch.float32) if parts > 1 else None
     if call.x_scale is not None:
         return Scratch(None, None, None, partials)
-    # By column, so that a tile's scales for one step lie side by side.
-    size, strides = (
-        (tokens, groups, ceil_div(k, call.format.group or k)),
-        (groups, 1, tokens * groups),
+    format = plan.multiplies(call.format)
+    size, dtype = (
+        (tokens, groups, ceil_div(k, call.spec.block[1])),
+        STORAGE[format.activation_scale],
     )
-    scales = x.new_empty_strided(size, strides, dtype=torch.float32)
-    return Scratch(x.flatten(0, 1), x.new_empty(x.shape, dtype=FP8), scales, partials)
+    if format.microscaled:
+        scales = x.new_empty(size, dtype=dtype)
+    else:  # By column, so that a tile's scales for one step lie side by side.
+        scales = x.new_empty_strided(size, (groups, 1, tokens * groups), dtype=dtype)
+    values = x.new_empty(x.shape, dtype=torch.bfloat16 if format.is_in_bf16 else FP8)
+    return Scratch(x.flatten(0, 1), values, scales, partials)
 
 
 def launches(
@@ -45,10 +49,14 @@ def launches(
     """`out` is [T, G, N]."""
     x, x_scale, steps = call.x, call.x_scale, []
     spec, scratch = call.spec, scratch or scratch_for(call, out, plan)
-    tokens, (n, k, format, groups), block = len(x), spec, spec.block
+    tokens, (n, k, _, groups), format = len(x), spec, plan.multiplies(spec.format)
     if x_scale is None:
         x, x_scale = scratch.values, scratch.scales
-        steps.append(quantize(scratch.rows, x, x_scale, format, scales_by_column=True))
+        steps.append(
+            quantize(scratch.rows, x, x_scale, format, scales_by_column=not format.microscaled)
+        )
+    for_kernel = as_words if format.microscaled else as_kernel_argument
+    x_scale, w_scale = for_kernel(x_scale), for_kernel(call.weight_scale)
 
     span = plan.span(k)
     parts = ceil_div(k, span)
@@ -68,30 +76,32 @@ def launches(
         a=x,
         a_stride_t=x.stride(0),
         a_stride_g=group_stride(x),
-        a_scales=as_kernel_argument(x_scale),
+        a_scales=x_scale,
         a_scale_stride_t=x_scale.stride(0),
         a_scale_stride_g=x_scale.stride(1),
         a_scale_stride_k=x_scale.stride(2),
         w=call.weight,
         w_stride_g=call.weight.stride(0) if groups > 1 else 0,
-        w_scales=as_kernel_argument(call.weight_scale),
-        w_scale_stride_g=call.weight_scale.stride(0),
-        w_scale_stride_n=call.weight_scale.stride(1),
-        w_scale_stride_k=call.weight_scale.stride(2),
+        w_scales=w_scale,
+        w_scale_stride_g=w_scale.stride(0),
+        w_scale_stride_n=w_scale.stride(1),
+        w_scale_stride_k=w_scale.stride(-1),
         W_STRIDE_N=call.weight.stride(1),
         K=k,
-        SCALE_ROWS=block[0],
+        SCALE_ROWS=spec.block[0],
+        SWIZZLED=call.is_swizzled,
         FORMAT=format.kernel,
-        GROUP=block[1],
+        GROUP=spec.block[1],
         BLOCK_M=plan.m,
         BLOCK_N=plan.n,
-        UNROLL=plan.k // block[1],
+        BLOCK_K=product_columns(spec),
+        UNROLL=plan.k // product_columns(spec),
         SPAN=span,
         LANES=plan.lanes,
         BAND=plan.band,
         STAGES=plan.stages,
         SCALED_MMA=plan.block_scaled_mma,
-        WEIGHTS_FIRST=plan.m < 64,
+        WEIGHTS_FIRST=plan.m < 64 or format.is_in_bf16,
         num_warps=plan.warps,
         num_stages=plan.stages,
         maxnreg=plan.registers,

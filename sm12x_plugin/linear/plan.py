@@ -9,6 +9,7 @@ import functools
 from collections.abc import Iterator
 from typing import NamedTuple
 
+from sm12x_plugin.core.formats import WeightFormat
 from sm12x_plugin.core.layers import MAX_LINEAR_ROWS, LinearSpec
 from sm12x_plugin.runtime.device import Device, allows
 from sm12x_plugin.runtime.launch import ceil_div, next_power_of_2
@@ -46,13 +47,16 @@ class Plan(NamedTuple):
     def fallback(self) -> "Plan":
         return self._replace(block_scaled_mma=False)
 
+    def multiplies(self, format: WeightFormat) -> WeightFormat:
+        return format.in_bf16 if format.microscaled and not self.block_scaled_mma else format
+
     def is_sound(self, spec: LinearSpec, device: Device, most_tokens: int) -> bool:
         return (
             allows(device, self.block_scaled_mma, self.registers)
             and self.lanes in powers_of_2(1, 32)
             and self.m in powers_of_2(8 // self.lanes, 256 // self.lanes)
             and self.n in powers_of_2(16 // self.lanes, 256 // self.lanes)
-            and self.k in powers_of_2(spec.block[1], 512)
+            and self.k in powers_of_2(product_columns(spec), 512)
             and self.warps in powers_of_2(2, 16)
             and self.stages in range(2, 9)
             and self.parts in range(1, 2 * _MOST_PARTS + 1)
@@ -62,7 +66,13 @@ class Plan(NamedTuple):
 
     def stage_bytes(self, spec: LinearSpec) -> int:
         has_pipeline = self.span(spec.k) > self.k * self.lanes
-        return has_pipeline * (self.stages - 1) * self.k * self.lanes * (self.m + self.n)
+        column = self.m * (2 if self.multiplies(spec.format).is_in_bf16 else 1) + self.n
+        return has_pipeline * (self.stages - 1) * self.k * self.lanes * column
+
+
+def product_columns(spec: LinearSpec) -> int:
+    """Those of one scale, or of a word of MX scales."""
+    return spec.block[1] * (4 if spec.format.microscaled else 1)
 
 
 @functools.cache
@@ -104,6 +114,8 @@ def _single_token(spec: LinearSpec, device: Device) -> Plan:
     lanes = min(16, _most_lanes(spec))
     while lanes > 4 and _strips(spec, 64 // lanes) > 6 * device.sm_count:
         lanes //= 2
+    if _is_in_bf16(spec, device):
+        lanes = max(1, lanes // 2)
     return Plan(max(1, 8 // lanes), 64 // lanes, 128, 4, 3, lanes)
 
 
@@ -113,6 +125,8 @@ def _narrow(spec: LinearSpec, tokens: int, device: Device) -> Plan:
         plan = Plan(min(16, 32 // lanes), 64 // lanes, 128, 4, 5, lanes)
         if _programs(plan, spec, tokens) <= 2 * device.sm_count:
             break
+    if _is_in_bf16(spec, device) and lanes < 4:
+        plan = plan._replace(stages=3)
     return _in_parts(plan, spec, tokens, device)
 
 
@@ -120,7 +134,7 @@ def _alone_on_an_sm(spec: LinearSpec, tokens: int, device: Device) -> Plan:
     plan = Plan(64, 64, 256, 4, 4) if _has_room(spec) else _square(spec)
     plan = _in_parts(plan, spec, tokens, device)
     if 2 * _programs(plan, spec, tokens) <= device.sm_count:
-        return plan._replace(n=32, stages=5)
+        return plan._replace(n=32, stages=4 if spec.format.microscaled else 5)
     return plan
 
 
@@ -132,11 +146,13 @@ def _in_parts(plan: Plan, spec: LinearSpec, tokens: int, device: Device) -> Plan
 
 
 def _square(spec: LinearSpec) -> Plan:
-    return Plan(64, 64, 128, _warps(spec), 5)
+    return Plan(64, 64, 128, _warps(spec), 4 if spec.format.microscaled else 5)
 
 
 def _wide(spec: LinearSpec) -> Plan:
     """The register limits fit three programs, or two, on an SM that has the shared memory."""
+    if spec.format.microscaled:
+        return Plan(128, 128, 128, 8, 3, band=8)
     if not _has_room(spec):
         return Plan(64, 64, 128, _warps(spec), 3, band=16)
     if 0 < spec.n % 128 <= 64:
@@ -147,6 +163,11 @@ def _wide(spec: LinearSpec) -> Plan:
 def _has_room(spec: LinearSpec) -> bool:
     """Finer scales and narrower loads take the registers that a larger tile would need."""
     return spec.block == (128, 128) and spec.k % 16 == 0
+
+
+def _is_in_bf16(spec: LinearSpec, device: Device) -> bool:
+    """Each lane's activations then take twice the shared memory."""
+    return spec.format.microscaled and not device.block_scaled_mma
 
 
 def _most_lanes(spec: LinearSpec) -> int:

@@ -1,6 +1,7 @@
 """The checks on a linear call's arguments. They trace, with symbolic batch sizes."""
 
 import math
+from typing import Any
 
 import torch
 
@@ -14,14 +15,14 @@ from sm12x_plugin.runtime.arguments import (
     expect_tensor,
     expect_within,
 )
-from sm12x_plugin.runtime.dtypes import FP8, PACKED_UE8M0, SCALE_DTYPES
+from sm12x_plugin.runtime.dtypes import FP8, PACKED_UE8M0, SWIZZLED_ROWS, scale_dtypes
 from sm12x_plugin.runtime.launch import ceil_div
 
 _FLOAT_DTYPES = (torch.float32, *ACTIVATION_DTYPES)
 
 
 def validate(call: LinearArgs, out: torch.Tensor | None, may_be_packed: bool = False) -> None:
-    """`call` has the public call's shapes. Only an engine's weight scales may be packed."""
+    """`call` has the public call's shapes. Only an engine's scales may be packed."""
     x, weight, weight_scale, format, x_scale, bias, row_scale = call
     expect_tensor("x", x, (*ACTIVATION_DTYPES, FP8))
     expect("weight", weight, (FP8,), x.device, ("N", "K"), ("G", "N", "K"))
@@ -33,10 +34,20 @@ def validate(call: LinearArgs, out: torch.Tensor | None, may_be_packed: bool = F
     expect_dense_rows("weight", weight)
     block = format.block or (1, k)
     blocks, note = (ceil_div(n, block[0]), ceil_div(k, block[1])), f" with block_shape={block}"
-    dtypes, size = SCALE_DTYPES, (*groups, *blocks)
-    if may_be_packed and weight_scale.dtype == PACKED_UE8M0:
-        dtypes, size = (PACKED_UE8M0,), (*groups, blocks[0], ceil_div(blocks[1], 4))
-    expect("weight_scale", weight_scale, dtypes, x.device, size, note=note)
+    if format.microscaled and k % block[1]:
+        raise UnsupportedValueError(
+            f"weight has {k} columns; expected a multiple of {block[1]}{note}"
+        )
+
+    def expect_scales(name: str, scale: Any, *rows: int) -> None:
+        dtypes, columns = scale_dtypes(format), blocks[1]
+        if may_be_packed and getattr(scale, "dtype", None) == PACKED_UE8M0:
+            dtypes, columns = (PACKED_UE8M0,), ceil_div(columns, 4)
+        expect(name, scale, dtypes, x.device, (*rows, columns), note=note)
+
+    is_swizzled = may_be_packed and format.microscaled and call.is_swizzled
+    scale_rows = (ceil_div(n, SWIZZLED_ROWS), 4, 32) if is_swizzled else blocks[:1]
+    expect_scales("weight_scale", weight_scale, *groups, *scale_rows)
 
     if x.dim() <= len(groups) or tuple(x.shape[-1 - len(groups) :]) != (*groups, k):
         expected = ", ".join(map(str, ["...", *groups, k]))
@@ -49,7 +60,7 @@ def validate(call: LinearArgs, out: torch.Tensor | None, may_be_packed: bool = F
             f"x has {math.prod(rows)} rows; expected at most {MAX_LINEAR_ROWS}"
         )
     if x.dtype == FP8:
-        expect("x_scale", x_scale, SCALE_DTYPES, x.device, (*rows, blocks[1]), note=note)
+        expect_scales("x_scale", x_scale, *rows)
     elif x_scale is not None:
         raise UnsupportedValueError(
             f"x_scale is given; expected None, as x is {x.dtype} and not yet FP8"

@@ -10,11 +10,11 @@ from sm12x_plugin.kernels.quantize import quantize
 from sm12x_plugin.moe.args import Batch, MoeWeights
 from sm12x_plugin.moe.kernels import decode, prefill, routing
 from sm12x_plugin.moe.plan import Plan
-from sm12x_plugin.moe.scratch import Slab, cut_scratch, scratch_bytes, slabs
+from sm12x_plugin.moe.scratch import Slab, cut_scratch, scratch_bytes, slabs, values_for
 from sm12x_plugin.moe.tiles import Tile
 from sm12x_plugin.runtime.device import Device
-from sm12x_plugin.runtime.dtypes import as_kernel_argument
-from sm12x_plugin.runtime.launch import Launch, ceil_div, chain, holds_words, next_power_of_2
+from sm12x_plugin.runtime.dtypes import as_kernel_argument, as_words
+from sm12x_plugin.runtime.launch import Launch, ceil_div, chain, next_power_of_2
 
 Arguments = dict[str, Any]
 
@@ -51,7 +51,7 @@ class Pipeline:
             self.batch.x,
             scratch.x_values,
             scratch.x_scales,
-            layer.format,
+            plan.multiplies(layer.format, plan.gate_up),
             layer.a1_scale,
             anywhere,
             keep,
@@ -60,7 +60,7 @@ class Pipeline:
             scratch.h,
             scratch.h_values,
             scratch.h_scales,
-            self.spec.down_format,
+            plan.multiplies(self.spec.down_format, plan.down),
             layer.a2_scale,
             self.routing,
         )
@@ -68,7 +68,7 @@ class Pipeline:
             steps = [*x, self._decode_gate_up(plan), *h, self._decode_down(plan)]
         else:
             steps = [*x, self._sort(), self._prefill_gate_up(plan), *h]
-            for slab in slabs(self.spec, self.tokens):
+            for slab in slabs(self.spec, self.tokens, plan.slab_mib):
                 steps += [self._prefill_down(plan, slab), self._combine(slab)]
         return chain(steps, device)
 
@@ -82,6 +82,7 @@ class Pipeline:
         routes: Arguments,
         keep: bool = False,
     ) -> list[Launch]:
+        values = values_for(format, values)
         store = functools.partial(quantize, source, values, scales, format, keep=keep)
         if static is not None or format.activations != "tensor":
             return [store(static=static)]
@@ -146,7 +147,7 @@ class Pipeline:
     def _prefill_gate_up(self, plan: Plan) -> Launch:
         tile = plan.gate_up
         programs = self._most_tiles(tile) * ceil_div(2 * self.spec.inner, tile.n)
-        arguments = dict(self._gate_up(plan), **self._sorted(tile))
+        arguments = dict(self._gate_up(plan), **self._sorted(plan, tile))
         return Launch(prefill.prefill_gate_up_kernel, programs, arguments)
 
     def _prefill_down(self, plan: Plan, slab: Slab) -> Launch:
@@ -154,7 +155,7 @@ class Pipeline:
         strips = ceil_div(min(slab.width, self.spec.hidden - slab.start), tile.n * tile.sweep)
         arguments = dict(
             self._down(plan),
-            **self._sorted(tile),
+            **self._sorted(plan, tile),
             out=self.scratch.route_outputs,
             slab_start=slab.start,
             slab_width=slab.width,
@@ -186,23 +187,22 @@ class Pipeline:
         tiles = busy_experts + (self.routes - busy_experts) // tile.m
         return ceil_div(tiles, tile.band) * tile.band
 
-    def _sorted(self, tile: Tile) -> Arguments:
+    def _sorted(self, plan: Plan, tile: Tile) -> Arguments:
         return dict(
             order=self.scratch.order,
             bounds=self.scratch.bounds,
             num_experts=self.spec.experts,
             BAND=tile.band,
             BLOCK_E=next_power_of_2(self.spec.experts),
-            WEIGHTS_FIRST=tile.weights_first,
+            WEIGHTS_FIRST=tile.weights_first or plan.multiplies(self.spec.format, tile).is_in_bf16,
         )
 
     def _gate_up(self, plan: Plan) -> Arguments:
         name, limit, alpha, beta = self.layer.activation
+        format = plan.multiplies(self.layer.format, plan.gate_up)
         return dict(
-            self._product(
-                self.layer.w13, self.layer.w13_scale, self.layer.format, plan.gate_up, plan
-            ),
-            a=self.scratch.x_values,
+            self._product(self.layer.w13, self.layer.w13_scale, format, plan.gate_up, plan),
+            a=values_for(format, self.scratch.x_values),
             a_scales=self.scratch.x_scales,
             out=self.scratch.h,
             router_weights=self.batch.topk_weights if self.layer.weight_gate_up else None,
@@ -214,11 +214,10 @@ class Pipeline:
         )
 
     def _down(self, plan: Plan) -> Arguments:
+        format = plan.multiplies(self.spec.down_format, plan.down)
         return dict(
-            self._product(
-                self.layer.w2, self.layer.w2_scale, self.spec.down_format, plan.down, plan
-            ),
-            a=self.scratch.h_values,
+            self._product(self.layer.w2, self.layer.w2_scale, format, plan.down, plan),
+            a=values_for(format, self.scratch.h_values),
             a_scales=self.scratch.h_scales,
             router_weights=None if self.layer.weight_gate_up else self.batch.topk_weights,
         )
@@ -233,9 +232,7 @@ class Pipeline:
     ) -> Arguments:
         rows_per_scale = 1 if scale.dim() > 1 else next_power_of_2(max(w.shape[1], tile.n))
         rows_per_scale, group = format.block or (rows_per_scale, None)
-        scale = as_kernel_argument(scale)
-        if format.microscaled and holds_words(scale):
-            scale = scale.view(torch.int32)
+        scale = as_words(scale) if format.microscaled else as_kernel_argument(scale)
         # A stride of zero repeats a tensor's or a channel's scale along the axes that it lacks.
         stride_e, stride_n, stride_k = (*scale.stride(), 0, 0)[:3]
         block_k = min(tile.k, (group or tile.k) * tile.groups)

@@ -3,8 +3,9 @@
 import functools
 from typing import NamedTuple
 
+from sm12x_plugin.core.formats import WeightFormat
 from sm12x_plugin.core.layers import MAX_ROUTES, MoeSpec
-from sm12x_plugin.moe.tiles import Tile, early_tiles, plain_mx_tiles, tile_table
+from sm12x_plugin.moe.tiles import BF16_ROWS, Tile, bf16_tiles, early_tiles, tile_table
 from sm12x_plugin.runtime.device import Device, allows
 from sm12x_plugin.runtime.launch import next_power_of_2
 from sm12x_plugin.runtime.schedules import Schedule, with_tuning
@@ -12,6 +13,7 @@ from sm12x_plugin.runtime.schedules import Schedule, with_tuning
 _MOST_DECODE_SLOTS = 16
 # More keep the memory busy as it is.
 _MOST_EARLY_TOKENS = 2
+_MOST_SLAB_MIB = 112
 
 
 class Plan(NamedTuple):
@@ -20,6 +22,8 @@ class Plan(NamedTuple):
     down: Tile
     block_scaled_mma: bool
     registers: int | None
+    # The routes' outputs are made and summed in slabs of about this size, which can stay in L2.
+    slab_mib: int = 0
 
     def __str__(self) -> str:
         decode = "decode-early" if self.down.early else "decode"
@@ -29,9 +33,14 @@ class Plan(NamedTuple):
     def fallback(self) -> "Plan":
         plan = self._replace(block_scaled_mma=False)
         if self.block_scaled_mma and self.down.groups > 1 and not self.decode:
-            gate_up, down = plain_mx_tiles()
+            gate_up, down = bf16_tiles(max(BF16_ROWS, self.gate_up.m))
             return plan._replace(gate_up=gate_up, down=down)
         return plan
+
+    def multiplies(self, format: WeightFormat, tile: Tile) -> WeightFormat:
+        """The format as one of the plan's two products takes it."""
+        is_wide = not (self.decode or self.block_scaled_mma) and tile.m >= BF16_ROWS
+        return format.in_bf16 if format.microscaled and is_wide else format
 
     def is_sound(self, spec: MoeSpec, device: Device, most_tokens: int) -> bool:
         tiles = self.gate_up, self.down
@@ -39,12 +48,14 @@ class Plan(NamedTuple):
             allows(device, self.block_scaled_mma, self.registers)
             and all(tile.is_sound(spec.format, self.block_scaled_mma) for tile in tiles)
             and (self.gate_up.sweep, self.gate_up.early) == (1, 0)
+            and self.slab_mib in range(_MOST_SLAB_MIB + 1)
         ):
             return False
         if not self.decode:
             return min(tile.n for tile in tiles) >= 16 and not self.down.early
         return (
             next_power_of_2(spec.top_k) <= self.down.m
+            and not self.slab_mib
             and all(tile.weights_first and tile.sweep == tile.band == 1 for tile in tiles)
             # These kernels' offsets into the activations are 32-bit.
             and most_tokens * max(spec.hidden, spec.top_k * spec.inner) < 2**31
@@ -55,7 +66,10 @@ class Plan(NamedTuple):
         return max(
             (tile.stages - 1)
             * tile.k
-            * (tile.m + stacked * tile.n // spec.format.per_byte)
+            * (
+                tile.m * self._activation_bytes(spec, tile)
+                + stacked * tile.n // spec.format.per_byte
+            )
             # A loop of one step has no pipeline.
             * (columns > tile.k * dealt)
             for tile, stacked, dealt, columns in (
@@ -63,6 +77,9 @@ class Plan(NamedTuple):
                 (self.down, slots, 1, spec.inner),
             )
         )
+
+    def _activation_bytes(self, spec: MoeSpec, tile: Tile) -> int:
+        return 2 if self.multiplies(spec.format, tile).is_in_bf16 else 1
 
 
 @functools.cache

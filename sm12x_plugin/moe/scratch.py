@@ -56,10 +56,11 @@ def _outputs_at_once(spec: MoeSpec, routes: int) -> int:
     return min(units * each, max(_MOST_OUTPUTS_AT_ONCE, ceil_div(units, _MOST_SLABS) * each))
 
 
-def slabs(spec: MoeSpec, tokens: int) -> list[Slab]:
-    """As few as `Scratch.route_outputs` allows, which holds one at a time as [routes, width]."""
+def slabs(spec: MoeSpec, tokens: int, mib: int = 0) -> list[Slab]:
+    """As few as `mib` and `Scratch.route_outputs` allow, which holds one as [routes, width]."""
     routes, units = tokens * spec.top_k, ceil_div(spec.hidden, _SLAB_UNIT)
-    count = ceil_div(units, _outputs_at_once(spec, routes) // (routes * _SLAB_UNIT))
+    outputs = min(_outputs_at_once(spec, routes), mib * 2**19 or 2**63)
+    count = ceil_div(units, max(1, outputs // (routes * _SLAB_UNIT)))
     edges = [units * index // count * _SLAB_UNIT for index in range(count + 1)]
     return [Slab(start, end - start) for start, end in itertools.pairwise(edges)]
 
@@ -69,6 +70,7 @@ def _layout(spec: MoeSpec, tokens: int, dtype: torch.dtype) -> list[_Region]:
     """Where each field of Scratch lies."""
     routes = tokens * spec.top_k
     scale_dtype = STORAGE[spec.format.activation_scale]
+    value_dtype = torch.bfloat16 if spec.format.microscaled else FP8
 
     def after(size: tuple[int, ...], dtype: torch.dtype, *earlier: _Region) -> _Region:
         end = max((region.end for region in earlier), default=0)
@@ -77,17 +79,24 @@ def _layout(spec: MoeSpec, tokens: int, dtype: torch.dtype) -> list[_Region]:
     def groups(width: int, format: WeightFormat) -> int:
         return ceil_div(width, format.group or width)
 
-    x_values = after((tokens, spec.hidden), FP8)
+    x_values = after((tokens, spec.hidden), value_dtype)
     x_scales = after((tokens, groups(spec.hidden, spec.format)), scale_dtype, x_values)
     h = after((routes, spec.inner), dtype, x_scales)
     # The three above are dead by the time that the down product is written.
     route_outputs = after((_outputs_at_once(spec, routes),), dtype)
-    h_values = after((routes, spec.inner), FP8, h, route_outputs)
+    h_values = after((routes, spec.inner), value_dtype, h, route_outputs)
     h_scales = after((routes, groups(spec.inner, spec.down_format)), scale_dtype, h_values)
     maxima = after((min(routes, MAX_MAXIMA),), torch.float32, h_scales)
     order = after((routes,), torch.int32, maxima)
     bounds = after((spec.experts + 1,), torch.int32, order)
     return [x_values, x_scales, h, route_outputs, h_values, h_scales, maxima, order, bounds]
+
+
+def values_for(format: WeightFormat, values: torch.Tensor) -> torch.Tensor:
+    """MX activations have room for bfloat16, and take the first half of it as e4m3."""
+    if format.is_in_bf16:
+        return values
+    return values.view(-1).view(FP8)[: values.numel()].view(values.shape)
 
 
 def scratch_bytes(spec: MoeSpec, tokens: int, dtype: torch.dtype) -> int:

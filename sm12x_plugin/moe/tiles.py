@@ -19,6 +19,8 @@ _MOST_EARLY_INNER = 512
 _LONG_INNER = 2048
 # The columns of one MMA, and of one scale that it applies.
 _MX_GROUP = 32
+# From here on, the plain MMA takes MX operands as bfloat16.
+BF16_ROWS = 16
 
 
 class Tile(NamedTuple):
@@ -53,8 +55,7 @@ class Tile(NamedTuple):
         if not mx:
             return self.m >= 8
         # The plain MMA gives each group of a row a column, in its narrow operand.
-        rows_fit = self.m >= 8 if block_scaled_mma else self.m >= 2 and self.weights_first
-        return rows_fit and self.groups * _MX_GROUP <= self.k
+        return self.m >= (8 if block_scaled_mma else 2) and self.groups * _MX_GROUP <= self.k
 
 
 # The most routes an expert that it serves, the gate/up tile and the down tile.
@@ -116,13 +117,18 @@ def _plain_mx_table(spec: MoeSpec, device: Device) -> list[Rung]:
     return [
         (0.25, (Tile(2, 32, 256, 4, 3, groups=4), _mx_decode_down(spec))),
         (4, (gate_up, down)),
-        (math.inf, plain_mx_tiles(sweep)),
+        (12, bf16_tiles(16)),
+        (26, bf16_tiles(32)),
+        (math.inf, bf16_tiles(64, sweep)),
     ]
 
 
-def plain_mx_tiles(sweep: int = 1) -> tuple[Tile, Tile]:
-    """The largest whose sums the registers hold."""
-    return _mx(16, 64, 128, 4), _mx(16, 64, 128, 4, sweep=sweep)
+def bf16_tiles(rows: int, sweep: int = 1) -> tuple[Tile, Tile]:
+    """More than 64 rows gain 5% at most, and do not always fit."""
+    if rows >= 64:
+        return _mx(64, 128, 128, 4), _mx(64, 128, 128, 8, sweep=sweep)
+    down = _mx(rows, 128, 128, 4)
+    return Tile(16, 64, 256, 4, 3, groups=4) if rows == 16 else down, down
 
 
 def _mx_decode_down(spec: MoeSpec) -> Tile:

@@ -29,8 +29,8 @@ from sm12x_plugin.runtime.arguments import (
     expect_within,
     parse_block_shape,
 )
-from sm12x_plugin.runtime.dtypes import PACKED_UE8M0, STORAGE, scale_dtypes
-from sm12x_plugin.runtime.launch import ceil_div, holds_words
+from sm12x_plugin.runtime.dtypes import PACKED_UE8M0, STORAGE, holds_words, scale_dtypes
+from sm12x_plugin.runtime.launch import ceil_div
 
 _INDEX_DTYPES = (torch.int32, torch.int64)
 _MICROSCALED = [format for format in formats.formats_of("moe") if format.microscaled]

@@ -19,6 +19,7 @@ _TORCH_TYPES = {
 }
 _stock_convert = interpreter._convert_float
 _stock_binary_op = interpreter.InterpreterBuilder.binary_op
+_stock_dot = interpreter.InterpreterBuilder.create_dot
 _stock_patch_lang = interpreter._patch_lang
 _stock_patch_lang_tensor = interpreter._patch_lang_tensor
 
@@ -46,10 +47,27 @@ def _fma(_builder: Any, x: Any, y: Any, z: Any) -> Any:
     return interpreter.TensorHandle(exact.astype(z.data.dtype), z.dtype.scalar)
 
 
+def _widened(operand: Any) -> Any:
+    """The interpreter would compute on a bfloat16's bits."""
+    if operand.dtype.scalar != tl.bfloat16:
+        return operand
+    bits = _convert(operand.data, tl.bfloat16, tl.float32, None)
+    return interpreter.TensorHandle(bits.view(np.float32), tl.float32)
+
+
+def _dot(builder: Any, lhs: Any, rhs: Any, *rest: Any) -> Any:
+    return _stock_dot(builder, _widened(lhs), _widened(rhs), *rest)
+
+
 def _binary_op(builder: Any, lhs: Any, rhs: Any, op: Any) -> Any:
     """A comparison keeps its operands' type, and Triton 3.9 then refuses it as a mask."""
-    result = _stock_binary_op(builder, lhs, rhs, op)
-    return interpreter.TensorHandle(result.data, tl.int1) if result.data.dtype == bool else result
+    result = _stock_binary_op(builder, _widened(lhs), _widened(rhs), op)
+    if result.data.dtype == bool:
+        return interpreter.TensorHandle(result.data, tl.int1)
+    if lhs.dtype.scalar == tl.bfloat16:
+        bits = _convert(result.data, tl.float32, tl.bfloat16, None)
+        return interpreter.TensorHandle(bits, tl.bfloat16)
+    return result
 
 
 def _patch_lang_tensor(tensor: Any, scope: Any) -> None:
@@ -69,6 +87,7 @@ def patch_interpreter() -> None:
     interpreter._convert_float = _convert
     interpreter.InterpreterBuilder.create_fma = _fma
     interpreter.InterpreterBuilder.binary_op = _binary_op
+    interpreter.InterpreterBuilder.create_dot = _dot
     interpreter._patch_lang_tensor = _patch_lang_tensor
     interpreter._patch_lang = _patch_lang
     # Outside debug mode, overflow checks are computed for every integer sum and then dropped.

@@ -65,13 +65,6 @@ def alignment(tensor: torch.Tensor) -> tuple[bool, bool]:
     return tensor.data_ptr() % 16 == 0, tensor.stride(0) % 16 == 0
 
 
-def holds_words(tensor: torch.Tensor) -> bool:
-    """Whether a tensor of bytes can be read four at a time."""
-    *outer, last = tensor.stride()
-    counts = (*outer, tensor.shape[-1], tensor.storage_offset(), tensor.data_ptr())
-    return last == 1 and not any(count % 4 for count in counts)
-
-
 def on_device(device: torch.device) -> contextlib.AbstractContextManager[object]:
     """Triton compiles for, and launches on, the current device rather than the tensors'."""
     is_elsewhere = device.type == "cuda" and device.index != torch.cuda.current_device()

@@ -57,7 +57,7 @@ def test_mx_plans_and_what_stands_in_for_them():
     plans = reachable_plans(V4_FLASH, RTX_PRO_6000)
     assert {str(plan): str(plan.fallback()) for plan in plans} == {
         "decode/scaled-mma": "decode",
-        **{f"prefill-{rows}/scaled-mma": "prefill-16" for rows in (16, 64, 128)},
+        **{f"prefill-{rows}/scaled-mma": f"prefill-{min(rows, 64)}" for rows in (16, 64, 128)},
     }
 
 

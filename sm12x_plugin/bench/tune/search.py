@@ -109,6 +109,8 @@ def _other_values(field: str, value: int) -> tuple[int, ...]:
         return value - 1, value + 1
     if field == "early":
         return tuple(other for other in (0, 2, 4) if other != value)
+    if field == "slab_mib":
+        return tuple(other for other in (16, 32, 64) if other != value)
     if field == "band":
         return (8 if value == 1 else 1,)
     return (value // 2, 2 * value) if field in _DOUBLED else ()

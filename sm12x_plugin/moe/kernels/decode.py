@@ -8,7 +8,7 @@ product. That gives a split along K, or the sum over a token's routes, inside on
 import triton
 import triton.language as tl
 
-from sm12x_plugin.kernels.loads import Operand
+from sm12x_plugin.kernels.loads import Operand, scales_of
 from sm12x_plugin.kernels.matmul import tile_product
 from sm12x_plugin.kernels.pdl import await_previous, release_next
 from sm12x_plugin.moe.kernels.activation import gated_activation
@@ -66,7 +66,6 @@ def decode_gate_up_kernel(
 ) -> None:
     """BLOCK_N / 2 columns of one route's h, with K dealt out over BLOCK_M lanes."""
     WIDTH: tl.constexpr = BLOCK_N // 2
-    GROUPS: tl.constexpr = 1 if GROUP is None else (HIDDEN + GROUP - 1) // GROUP
     # Routes vary fastest, so that two which do share an expert meet in L2.
     routes = tokens * TOP_K
     route = tl.program_id(0) % routes
@@ -87,8 +86,9 @@ def decode_gate_up_kernel(
     scales = w_scales + expert * w_scale_stride_e + row // SCALE_ROWS * W_SCALE_STRIDE_N
     token = route // TOP_K + tl.zeros((BLOCK_M,), tl.int32)
     live = tl.full((BLOCK_M,), True, tl.int1)
+    a_scales = scales_of(a_scales, token, HIDDEN, GROUP)
     product = tile_product(
-        Operand(a + token * HIDDEN, live, a_scales + token * GROUPS, lane=tl.arange(0, BLOCK_M)),
+        Operand(a + token * HIDDEN, live, a_scales, lane=tl.arange(0, BLOCK_M)),
         Operand(w_rows, inside, scales, w_scale_stride_k, lane=lane),
         HIDDEN, FORMAT, GROUP, BLOCK_K, UNROLL, STAGES, SCALED_MMA,
         WEIGHTS_FIRST=True, LANES=BLOCK_M,
@@ -141,7 +141,6 @@ def decode_down_kernel(
     PDL: tl.constexpr,
 ) -> None:
     """BLOCK_N columns of one token's output, summed over its routes (SLOTS <= BLOCK_M)."""
-    GROUPS: tl.constexpr = 1 if GROUP is None else (INNER + GROUP - 1) // GROUP
     token = tl.program_id(0) % tokens
     first = tl.program_id(0) // tokens * BLOCK_N
     stacked = tl.arange(0, SLOTS * BLOCK_N)
@@ -158,8 +157,9 @@ def decode_down_kernel(
     a_row = token * TOP_K + tl.arange(0, BLOCK_M)
     w_rows = w + expert * w_stride_e + row.to(tl.int64) * W_STRIDE_N
     scales = w_scales + expert * w_scale_stride_e + row // SCALE_ROWS * W_SCALE_STRIDE_N
+    a_scales = scales_of(a_scales, a_row, INNER, GROUP)
     product = tile_product(
-        Operand(a + a_row * INNER, tl.arange(0, BLOCK_M) < TOP_K, a_scales + a_row * GROUPS),
+        Operand(a + a_row * INNER, tl.arange(0, BLOCK_M) < TOP_K, a_scales),
         Operand(w_rows, live, scales, w_scale_stride_k),
         INNER, FORMAT, GROUP, BLOCK_K, UNROLL, STAGES, SCALED_MMA,
         WEIGHTS_FIRST=True, PDL_WAIT=PDL, EARLY=EARLY, PREFETCH_SCALES=True,

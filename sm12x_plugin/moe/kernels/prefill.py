@@ -4,7 +4,7 @@ import triton
 import triton.language as tl
 
 from sm12x_plugin.kernels.fp8_block import twin_products
-from sm12x_plugin.kernels.loads import Operand, load_scale
+from sm12x_plugin.kernels.loads import Operand, load_scale, scales_of
 from sm12x_plugin.kernels.matmul import tile_product
 from sm12x_plugin.kernels.pdl import await_previous, release_next
 from sm12x_plugin.moe.kernels.activation import gated_activation
@@ -78,7 +78,6 @@ def prefill_gate_up_kernel(
     """BLOCK_N / 2 columns of h for one tile of routes."""
     WIDTH: tl.constexpr = BLOCK_N // 2
     STRIPS: tl.constexpr = (INNER + WIDTH - 1) // WIDTH
-    GROUPS: tl.constexpr = 1 if GROUP is None else (HIDDEN + GROUP - 1) // GROUP
     release_next(PDL)
     await_previous(PDL)
     tile, strip = _tile_and_strip(STRIPS, BAND)
@@ -90,7 +89,7 @@ def prefill_gate_up_kernel(
     route = tl.load(order + start + tl.arange(0, BLOCK_M), mask=live, other=0)
     token = (route // TOP_K).to(tl.int64)
 
-    x = Operand(a + token * HIDDEN, live, a_scales + token * GROUPS)
+    x = Operand(a + token * HIDDEN, live, scales_of(a_scales, token, HIDDEN, GROUP))
     w += expert * w_stride_e + first.to(tl.int64) * W_STRIDE_N
     w_scales += expert * w_scale_stride_e
     if SCALE_ROWS >= 2 * INNER or (SCALE_ROWS % WIDTH == 0 and INNER % WIDTH == 0):
@@ -172,7 +171,6 @@ def prefill_down_kernel(
     Unless FLATTENED, a strip is one block of BLOCK_N columns. A sharded K is only a few steps
     long, so the loop over blocks is flattened with it, and the pipeline stays full between them.
     """
-    GROUPS: tl.constexpr = 1 if GROUP is None else (INNER + GROUP - 1) // GROUP
     ONE_SCALE: tl.constexpr = SCALE_ROWS % BLOCK_N == 0
     TALL: tl.constexpr = FORMAT == "fp8_block" and BLOCK_M > 64 and GROUP == BLOCK_K
     TWINS: tl.constexpr = TALL and ONE_SCALE and not FLATTENED
@@ -191,8 +189,8 @@ def prefill_down_kernel(
 
     if FORMAT == "fp8_row":
         weight *= load_scale(a_scales + route, live)
-    h_rows = a + route * INNER
-    h = Operand(h_rows, live, None if FORMAT == "fp8_row" else a_scales + route * GROUPS)
+    h_scales = None if FORMAT == "fp8_row" else scales_of(a_scales, route, INNER, GROUP)
+    h = Operand(a + route * INNER, live, h_scales)
     w_rows = w + expert * w_stride_e + tl.arange(0, WIDTH) * W_STRIDE_N
     w_scales += expert * w_scale_stride_e
     out += route[:, None] * slab_width - slab_start

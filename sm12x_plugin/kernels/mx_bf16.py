@@ -1,0 +1,86 @@
+"""MX operands as bfloat16, for a card that has no block-scaled MMA.
+
+An e4m3 or e2m1 value times a power of two is exact in bfloat16, down to 2 ** -133. So the scales go
+into the operands, and one plain MMA sums over the groups. The weights are its left operand, which
+it reads from registers.
+"""
+
+import triton
+import triton.language as tl
+from triton.language.target_info import current_target
+
+from sm12x_plugin.kernels import mxfp8
+from sm12x_plugin.kernels.loads import Operand, as_float, bytes_of, load_run, load_tile
+
+
+@triton.jit
+def _scaled(values: tl.tensor, scales: tl.tensor) -> tl.tensor:
+    if scales.dtype != tl.uint8:
+        scales = bytes_of(scales)
+    if values.dtype != tl.bfloat16:  # The conversion from e4m3 is slow but by way of float32.
+        values = values.to(tl.float32)
+    by_group = tl.reshape(values, (scales.shape[0], scales.shape[1], mxfp8.GROUP))
+    by_group *= as_float(scales).to(values.dtype)[:, :, None]
+    return tl.reshape(by_group, values.shape).to(tl.bfloat16)
+
+
+@triton.constexpr_function
+def _pairs_in_a_run() -> int:
+    """Those that Triton gives a thread side by side. With any other count, they change threads."""
+    return 1 if getattr(current_target(), "arch", None) == 90 else 2
+
+
+@triton.jit
+def in_fp4_order(tile: tl.tensor) -> tl.tensor:
+    """Reorder each 32 columns as `_from_fp4` does: a word's nibbles then stay in one thread."""
+    ROWS: tl.constexpr = tile.shape[0]
+    RUN: tl.constexpr = _pairs_in_a_run()
+    by_word_half_run = tl.reshape(tile, (ROWS, tile.shape[1] // 32, 4, 2, 4 // RUN, RUN))
+    return tl.reshape(tl.permute(by_word_half_run, (0, 1, 4, 2, 5, 3)), tile.shape)
+
+
+@triton.jit
+def _pair(words: tl.tensor, NIBBLE: tl.constexpr) -> tl.tensor:
+    """That nibble of each half, as the bits of a bfloat16 that is 2 ** 126 times too small."""
+    SHIFT: tl.constexpr = NIBBLE % 2 * 4
+    nibbles = (words >> NIBBLE // 2 * 8) & (0x000F000F << SHIFT)
+    # The product holds two copies: one lends its sign, and the other its magnitude.
+    return (nibbles * (0x1040 >> SHIFT)) & 0x81C081C0
+
+
+@triton.jit
+def _from_fp4(words: tl.tensor) -> tl.tensor:
+    """[N, K / 8] uint32 to [N, K]."""
+    ROWS: tl.constexpr = words.shape[0]
+    even, odd = tl.join(_pair(words, 0), _pair(words, 2)), tl.join(_pair(words, 1), _pair(words, 3))
+    RUN: tl.constexpr = _pairs_in_a_run()
+    pairs = tl.reshape(tl.join(even, odd), (ROWS, words.shape[1] // 4, 4, 4 // RUN, RUN))
+    pairs = tl.permute(pairs, (0, 1, 3, 2, 4))
+    halves = tl.join(pairs.to(tl.uint16), (pairs >> 16).to(tl.uint16))
+    values = tl.reshape(halves, (ROWS, words.shape[1] * 8)).to(tl.bfloat16, bitcast=True)
+    return values * tl.full((), 2.0**126, tl.float32).to(tl.bfloat16)
+
+
+@triton.jit
+def load_fp4(
+    w: Operand, k: tl.tensor, K: tl.constexpr, BLOCK_K: tl.constexpr, EVEN_K: tl.constexpr
+) -> tl.tensor:
+    words = w.rows.to(tl.pointer_type(tl.uint32))
+    return _from_fp4(load_run(words, w.live[:, None], k, K, BLOCK_K, EVEN_K, 8, skip=w.skip // 4))
+
+
+@triton.jit
+def load_activations(
+    a: Operand, k: tl.tensor, K: tl.constexpr, BLOCK_K: tl.constexpr, EVEN_K: tl.constexpr
+) -> tl.tensor:
+    """Our own quantization has widened them already, and a caller's has not."""
+    values = load_tile(a.rows, a.live, k, K, BLOCK_K, EVEN_K)
+    if values.dtype != tl.bfloat16:
+        scales = mxfp8.load_scales(a.scales, a.live, k, K, BLOCK_K, EVEN_K, a.scale_stride)
+        values = _scaled(values, scales)
+    return values
+
+
+@triton.jit
+def accumulate(acc: tl.tensor, a: tl.tensor, weights: tl.tuple) -> tl.tensor:
+    return tl.dot(_scaled(weights[0], weights[1]), tl.trans(a), acc)
