@@ -90,11 +90,12 @@ def compare(raced, report):
 
     losses = {}
     for table in report["layers"]:
-        ours, *peers = (kernel for kernel in table["kernels"] if "microseconds" in kernel)
+        ours, *peers = (kernel for kernel in table["kernels"] if not kernel["problem"])
         for index, size in enumerate(report["tokens"]):
             if (cell := (table["shape"], size)) in raced:
                 ratio, timing = raced[cell]
-                rival = next(peer for peer in peers if timing.backend in peer["name"].split())
+                family = timing.baseline.split()[0].lower()
+                rival = next(p for p in peers if family in p["kernel"].lower())
                 times = [kernel["microseconds"][index] for kernel in (ours, rival)]
                 is_ours = we_win(1 / ratio if timing.shared else timing.speedup)
                 losses[cell] = times[not is_ours] / min(times)

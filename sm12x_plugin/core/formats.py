@@ -1,6 +1,7 @@
 """The table of weight formats. Other code reads these fields, and infers none of them."""
 
 import itertools
+import math
 from typing import NamedTuple
 
 Block = tuple[int, int]
@@ -59,7 +60,7 @@ class WeightFormat(NamedTuple):
     @property
     def bytes_per_weight(self) -> float:
         """With the scales, where they count."""
-        return self.bits / 8 + (1 / self.block[1] if self.block and self.microscaled else 0)
+        return self.bits / 8 + (1 / math.prod(self.block) if self.block and self.microscaled else 0)
 
     @property
     def in_bf16(self) -> "WeightFormat":
@@ -88,6 +89,8 @@ FP8_CHANNEL = _BY_ROW._replace(name="channel", title="FP8 per channel", activati
 FP8_TENSOR = _BY_ROW._replace(name="tensor", title="FP8 per tensor, dynamic")
 FP8_STATIC = _BY_ROW._replace(name="static", title="FP8 per tensor, static", static=True)
 MXFP8 = _MX._replace(name="mxfp8", title="MXFP8", kernel="mxfp8", ops=("moe", "linear"))
+# DeepSeek-V4.1's dense layers, where an engine keeps one scale a block.
+MXFP8_BLOCKS = MXFP8._replace(block=(32, 32), has_fallback=True, tag="mx")
 MXFP4 = _MX._replace(
     name="mxfp4", title="MXFP4", element="e2m1", bits=4, kernel="mxfp4", tag="packed"
 )

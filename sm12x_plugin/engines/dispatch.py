@@ -36,12 +36,13 @@ from sm12x_plugin.runtime.schedules import plan_at
 
 
 class CannotRunError(RuntimeError):
-    def __init__(self, why: object) -> None:
+    def __init__(self, why: object, op: str = "moe", level: int = logging.ERROR) -> None:
+        what, other = ("MX experts", "linear") if op == "moe" else ("MXFP8 weights", "moe")
         super().__init__(
-            f"sm12x: cannot run a layer of MX experts: {why}. No kernel of the engine's reads them "
-            f"as the plugin keeps them, so start again with {settings.OPS}=linear."
+            f"sm12x: cannot run a layer of {what}: {why}. No kernel of the engine's reads them "
+            f"as the plugin keeps them, so start again with {settings.OPS}={other}."
         )
-        self.why = str(why)
+        self.why, self.level = str(why), level
 
 
 @dataclass
@@ -50,6 +51,7 @@ class CheckedPlans:
 
     chooser: Chooser
     names: Names
+    op: str = "moe"
     # A model's like layers share an entry.
     tables: dict[Hashable, Table] = field(default_factory=dict)
 
@@ -80,8 +82,9 @@ class CheckedPlans:
         dtype: torch.dtype,
         baseline: Baseline | None,
         rival: Rival | None = None,
+        out: torch.Tensor | None = None,
     ) -> torch.Tensor | None:
-        """The layer's output, or None if the engine's kernel is to compute it."""
+        """The layer's output, or None if the engine's kernel is to compute it. `out` is dense."""
 
         def describe() -> Op:
             validate_linear(call, None, may_be_packed=True)
@@ -89,15 +92,29 @@ class CheckedPlans:
 
         x, weight = call.x, call.weight
         if not x.numel():
-            return call.new_output(dtype)
+            return call.new_output(dtype) if out is None else out
         tokens = x.numel() // (weight.shape[-1] * (weight.shape[0] if weight.dim() > 2 else 1))
         key = linear.signature(call, dtype)
         plan = self._plan(key, describe, call.format, x, tokens, baseline, rival)
         if plan is None:
             return None
-        out, grouped = call.new_output(dtype), call.as_grouped()
+        out, grouped = call.new_output(dtype) if out is None else out, call.as_grouped()
         linear.execute(grouped, out.view(tokens, grouped.x.shape[1], -1), plan)
         return out
+
+    def takes_whole(
+        self,
+        call: LinearArgs,
+        dtype: torch.dtype,
+        baseline: Baseline | None = None,
+        rival: Rival | None = None,
+    ) -> bool:
+        """For a dense layer that could not fall back once it has loaded, before it is claimed."""
+        try:
+            return self.try_linear(call, dtype, baseline, rival) is not None
+        except CannotRunError as error:
+            self.chooser.log(error.level, f"{self.names.theirs} runs this layer: {error.why}")
+            return False
 
     def why_check_fails(self, spec: MoeSpec, dtype: torch.dtype, index: int | None) -> str | None:
         """For a layer that could not fall back once it has loaded, before it is claimed."""
@@ -117,7 +134,7 @@ class CheckedPlans:
         baseline: Baseline | None = None,
     ) -> None:
         if not has_fallback(format, baseline):
-            raise CannotRunError(why)
+            raise CannotRunError(why, self.op, level)
         self.chooser.log(level, f"{self.names.theirs} runs this layer: {why}")
 
     def _plan(
@@ -145,5 +162,5 @@ class CheckedPlans:
         if use is Use.IN_GRAPHS and x.is_cuda and not torch.cuda.is_current_stream_capturing():
             return None
         if plan is None and not has_fallback(format, baseline):
-            raise CannotRunError(f"a batch of {tokens} tokens is over the kernels' limit")
+            raise CannotRunError(f"a batch of {tokens} tokens is over the kernels' limit", self.op)
         return plan

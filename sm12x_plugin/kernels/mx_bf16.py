@@ -27,7 +27,7 @@ def _scaled(values: tl.tensor, scales: tl.tensor) -> tl.tensor:
 @triton.constexpr_function
 def _pairs_in_a_run() -> int:
     """Those that Triton gives a thread side by side. With any other count, they change threads."""
-    return 1 if getattr(current_target(), "arch", None) == 90 else 2
+    return 1 if not triton.knobs.runtime.interpret and current_target().arch == 90 else 2
 
 
 @triton.jit

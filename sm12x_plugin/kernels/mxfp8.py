@@ -25,8 +25,11 @@ def load_scales(
     stride: tl.tensor = 1,
 ) -> tl.tensor:
     """A byte a group. Rows may hold them four to a word: Triton pipelines no narrower load."""
-    EACH: tl.constexpr = GROUP if rows.dtype.element_ty == tl.uint8 else 4 * GROUP
-    return load_run(rows, live[:, None], k, K, BLOCK_K, EVEN_K, EACH, stride)
+    EACH: tl.constexpr = 4 * GROUP if rows.dtype.element_ty == tl.int32 else GROUP
+    scales = load_run(rows, live[:, None], k, K, BLOCK_K, EVEN_K, EACH, stride)
+    if scales.dtype == tl.float32:  # A power of two, whose exponent is the byte.
+        scales = (scales.to(tl.int32, bitcast=True) >> 23).to(tl.uint8)
+    return scales
 
 
 @triton.jit

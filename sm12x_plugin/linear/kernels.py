@@ -106,7 +106,7 @@ def linear_kernel(
     if SWIZZLED:
         scales = w_scales + row // 128 * w_scale_stride_n + row % 32 * 4 + row // 32 % 4
         odd_scales = None
-    elif SCALE_ROWS % BLOCK_N == 0 and LANES == 1:
+    elif FORMAT == "fp8_block" and SCALE_ROWS % BLOCK_N == 0 and LANES == 1:
         scales = w_scales + first_row // SCALE_ROWS * w_scale_stride_n
         odd_scales = scales
     else:

@@ -102,7 +102,7 @@ def _steps(spec: LinearSpec, device: Device) -> Iterator[tuple[int, Plan]]:
         if 0 < most <= tokens_at(1):
             yield most, _alone_on_an_sm(spec, most, device)
     yield max(64, tokens_at(2)), _square(spec)
-    wide = _wide(spec)
+    wide = _wide(spec, device)
     deep = wide._replace(stages=4, band=1)
     if _has_room(spec) and 2 * deep.stage_bytes(spec) <= device.shared_bytes:
         yield tokens_at(4), deep
@@ -149,8 +149,10 @@ def _square(spec: LinearSpec) -> Plan:
     return Plan(64, 64, 128, _warps(spec), 4 if spec.format.microscaled else 5)
 
 
-def _wide(spec: LinearSpec) -> Plan:
+def _wide(spec: LinearSpec, device: Device) -> Plan:
     """The register limits fit three programs, or two, on an SM that has the shared memory."""
+    if _is_in_bf16(spec, device):
+        return Plan(64, 128, 128, 8, 3, band=16)
     if spec.format.microscaled:
         return Plan(128, 128, 128, 8, 3, band=8)
     if not _has_room(spec):

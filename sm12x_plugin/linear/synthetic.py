@@ -5,7 +5,7 @@ import torch
 from sm12x_plugin.core.formats import FP8_BLOCK
 from sm12x_plugin.core.layers import LinearSpec
 from sm12x_plugin.linear.args import Batch, LinearArgs
-from sm12x_plugin.runtime.dtypes import FP8, FP8_MAX, PACKED_UE8M0
+from sm12x_plugin.runtime.dtypes import FP8, FP8_MAX, PACKED_UE8M0, scale_dtypes
 from sm12x_plugin.runtime.launch import ceil_div
 from sm12x_plugin.verify.exact import exact_activations, fill_matrix, poisoned_like, scales_as
 from sm12x_plugin.verify.reference import to_fp8
@@ -17,7 +17,7 @@ def meta_layer(
     """A call whose tensors have only shapes and dtypes. `dtype` is x's, and may be e4m3."""
     (n, k, format, groups), block = spec, spec.block
     blocks = ceil_div(n, block[0]), ceil_div(k, block[1])
-    usual = torch.uint8 if format.microscaled else torch.float32
+    usual = torch.float32 if torch.float32 in scale_dtypes(format) else torch.uint8
     with torch.device("meta"):
         return LinearArgs(
             torch.empty(2, groups, k, dtype=dtype),

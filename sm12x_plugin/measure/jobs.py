@@ -22,7 +22,8 @@ from sm12x_plugin.verify.selfcheck import self_check
 # The engines' own kernels, behind the plugin's gates.
 ENVIRONMENT = {settings.PLUGIN: "1", settings.OPS: "none"}
 
-_REST = 0.2
+# Seconds after a batch size, for each microsecond that its call took, and at most.
+_REST_EACH, _MOST_REST = 0.001, 0.2
 
 # A batch size and a routing.
 Point = tuple[int, str]
@@ -123,7 +124,11 @@ def _time(
         if error > ERROR_LIMIT:
             where = f"at {size} tokens, a row"
             return Failure(f"{name} gives wrong numbers: {where} is {error:.0%} off")
-        return Timed(name, error, [bench.microseconds(kernel_for(p[0]), *p, _REST) for p in points])
+        times: list[float] = []
+        for point in points:
+            rest = min(_MOST_REST, _REST_EACH * times[-1]) if times else _MOST_REST
+            times.append(bench.microseconds(kernel_for(point[0]), *point, rest))
+        return Timed(name, error, times)
 
 
 def _raise_if_context_is_spoiled(bench: LayerBench) -> None:

@@ -124,11 +124,10 @@ def _plain_mx_table(spec: MoeSpec, device: Device) -> list[Rung]:
 
 
 def bf16_tiles(rows: int, sweep: int = 1) -> tuple[Tile, Tile]:
-    """More than 64 rows gain 5% at most, and do not always fit."""
-    if rows >= 64:
-        return _mx(64, 128, 128, 4), _mx(64, 128, 128, 8, sweep=sweep)
-    down = _mx(rows, 128, 128, 4)
-    return Tile(16, 64, 256, 4, 3, groups=4) if rows == 16 else down, down
+    """More than 64 rows gain under a tenth, and do not always fit."""
+    tile = _mx(min(rows, 64), 128, 128, 8 if rows >= 64 else 4)
+    gate_up = tile._replace(n=64, k=256) if rows == BF16_ROWS else tile
+    return gate_up, tile._replace(sweep=sweep)
 
 
 def _mx_decode_down(spec: MoeSpec) -> Tile:

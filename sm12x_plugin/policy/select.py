@@ -9,7 +9,7 @@ from typing import NamedTuple
 
 from sm12x_plugin.core import settings
 from sm12x_plugin.core.capability import Capability, Card, dotted, emulates_fp8, has_fp8, is_sm12x
-from sm12x_plugin.core.layers import LayerSpec, LinearSpec
+from sm12x_plugin.core.layers import LayerSpec, LinearSpec, MoeSpec
 from sm12x_plugin.core.settings import Options
 from sm12x_plugin.core.tuning import LEAST_GAIN, Timing, plugin_build
 from sm12x_plugin.policy.findings import mean_speedup, we_win
@@ -19,6 +19,8 @@ ANY_SIZE = sys.maxsize
 HANDOVER = 128
 # Outside a CUDA graph, a call from Python can take this long, however short its kernels are.
 _LAUNCH_MICROSECONDS = 100
+# Speed is not worth more memory than this, which the KV cache would lose.
+_MOST_PADDING = 1.05
 # The formats in which our kernels have beaten native ones. The others have to be measured first.
 _AHEAD_OF_NATIVE = ("block", "channel", "tensor", "static")
 
@@ -40,6 +42,12 @@ class Baseline(NamedTuple):
     engine: str = ""
     backend: str = ""
     release: str = ""
+    # The size of the weights once it has padded them, over their own.
+    padding: float = 1
+
+    @property
+    def wastes_memory(self) -> bool:
+        return self.padding > _MOST_PADDING
 
 
 class Use(enum.IntEnum):
@@ -97,7 +105,7 @@ def goes_by_speed(layer: LayerSpec, card: Card, options: Options, baseline: Base
     # No speed is worth requantizing.
     is_lossy = baseline.requantizes and layer.format.has_float_blocks
     is_off = why_off(layer.op, card.capability, options) or layer.why_unsupported()
-    return not (is_off or is_lossy or options.named)
+    return not (is_off or is_lossy or baseline.wastes_memory or options.named)
 
 
 def finding(layer: LayerSpec, baseline: Baseline, timings: Sequence[Timing]) -> Timing | None:
@@ -123,8 +131,10 @@ def is_due(
     return timing is None or (timing.release, timing.plugin) != (baseline.release, plugin_build())
 
 
-def outruns(own: Timing | None, other: Timing | None) -> bool:
+def outruns(baseline: Baseline, own: Timing | None, other: Timing | None) -> bool:
     """Whether another backend beats the best of the engine's own choice and our kernels."""
+    if other and baseline.wastes_memory:
+        return other.speedup > LEAST_GAIN
     if own is None or other is None:
         return False
     best = max(1, own.speedup)
@@ -154,6 +164,11 @@ def _unmeasured(
     taken = Choice.of(Use.ALWAYS, f"the plugin takes {format.title} on this card")
     if baseline is None or layer.op in options.prefer:
         return taken
+    if baseline.wastes_memory and isinstance(layer, MoeSpec):
+        weights = 3 * layer.experts * layer.hidden * layer.inner
+        saved = weights * format.bytes_per_weight * (baseline.padding - 1) / 2**20
+        padded = f"{baseline.name} would pad the weights by {baseline.padding - 1:.0%}"
+        return Choice.of(Use.ALWAYS, f"{padded}, so the plugin saves {saved:.0f} MiB a layer")
     if baseline.native and baseline.same_weights:
         use = Use.IN_GRAPHS if _is_slow_to_launch(layer, baseline) else Use.ALWAYS
         which = "eager batches and those" if use is Use.IN_GRAPHS else "batches"

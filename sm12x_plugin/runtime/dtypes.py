@@ -2,7 +2,7 @@
 
 import torch
 
-from sm12x_plugin.core.formats import WeightFormat
+from sm12x_plugin.core.formats import MXFP8_BLOCKS, WeightFormat
 
 FP8 = torch.float8_e4m3fn
 FP8_MAX = 448.0
@@ -25,7 +25,7 @@ STORAGE = {"e4m3": FP8, "e2m1": torch.uint8, "float32": torch.float32, "ue8m0": 
 
 def scale_dtypes(format: WeightFormat) -> tuple[torch.dtype, ...]:
     """Those in which the kernels read a format's weight scales."""
-    return UE8M0_DTYPES if format.microscaled else SCALE_DTYPES
+    return UE8M0_DTYPES if format.microscaled and format != MXFP8_BLOCKS else SCALE_DTYPES
 
 
 def scale_values(scale: torch.Tensor) -> torch.Tensor:

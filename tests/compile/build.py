@@ -1,5 +1,6 @@
 """Compile a layer's launches for a card that is not here. Runs outside the interpreter."""
 
+import dataclasses
 import re
 import subprocess
 import tempfile
@@ -17,6 +18,7 @@ from sm12x_plugin.moe.args import Batch
 from sm12x_plugin.moe.pipeline import Pipeline
 from sm12x_plugin.moe.synthetic import meta_layer
 from sm12x_plugin.runtime.device import describe
+from sm12x_plugin.runtime.dtypes import from_swizzled
 from tests.support import sm120_on_hopper
 from tests.support.models import with_packed_scales
 from tests.support.plans import reachable_plans
@@ -43,9 +45,9 @@ def build(model, capability, plain_mma=False):
     return [_inspect(launch, plan) for plan in plans for launch in pipeline.launches(plan, device)]
 
 
-def build_linear(shape, capability, fused_epilogue=False, packed=False):
+def build_linear(shape, capability, fused_epilogue=False, packed=False, plain_mma=False):
     """Every kernel of every reachable plan."""
-    device = _card(capability)
+    device = _card(capability, plain_mma)
     return [
         _inspect(launch, plan)
         for plan in linear_plans(shape, device)
@@ -68,7 +70,11 @@ def linear_builds_by_batch_size(shape, capability, sizes):
 def _linear_call(shape, tokens, fused_epilogue, packed=False):
     call = linear_meta_layer(shape)
     call = call._replace(x=call.x.new_empty(tokens, shape.groups, shape.k))
-    if packed:
+    if packed and shape.format.microscaled:
+        swizzled = call.weight_scale.new_empty(-(-shape.n // 128) * -(-shape.k // 128) * 512)
+        scale = from_swizzled(swizzled, shape.n)
+        call = call._replace(weight_scale=scale.expand(shape.groups, *scale.shape))
+    elif packed:
         words = call.x.new_empty(-(-shape.k // 512), shape.n, dtype=torch.int32)
         call = call._replace(weight_scale=words.T[None, ::128])
     if fused_epilogue:
@@ -97,9 +103,10 @@ def builds_by_batch_size(model, capability, sizes):
     return hashes
 
 
-def _card(capability):
+def _card(capability, plain_mma=False):
     triton.runtime.driver.set_active(AbsentCard(capability))
-    return describe(capability, SM_COUNTS[capability], triton.__version__)
+    device = describe(capability, SM_COUNTS[capability], triton.__version__)
+    return dataclasses.replace(device, block_scaled_mma=False) if plain_mma else device
 
 
 def _pipeline(model, tokens):

@@ -17,7 +17,7 @@ from tests.compile.build import (
     builds_by_batch_size,
     linear_builds_by_batch_size,
 )
-from tests.support.models import LINEARS, MODELS
+from tests.support.models import LINEARS, MODELS, MX_LINEARS
 from tests.support.tiers import tiered
 
 SHARED_MEMORY = 101_376
@@ -133,9 +133,13 @@ def test_sm120s_code_can_be_assembled_for_hopper(compiler):
 
 
 @pytest.mark.exhaustive
-def test_the_plain_stand_ins_for_mxfp4_fit_too(compiler):
-    kernels = compiler(build, MODELS["deepseek-v4.1-flash-tp8-mxfp4"], (12, 0), True)
-    assert_fit_and_use(kernels, PLAIN_MMA, fewest_gemms=4)
+@pytest.mark.parametrize("capability", [(12, 0), (8, 9)], ids=["sm_120", "sm_89"])
+@pytest.mark.parametrize("model", [name for name in MODELS if "mxfp" in name])
+def test_mx_experts_fit_on_the_plain_mma_too(compiler, model, capability):
+    kernels = compiler(build, MODELS[model], capability, True)
+    assert_fit_and_use(kernels, [], fewest_gemms=4)
+    widest = next(k for k in reversed(kernels) if k.is_gemm)
+    assert all("bf16.bf16" in mma for mma in widest.mma_instructions)
 
 
 @pytest.mark.parametrize(
@@ -163,6 +167,22 @@ def test_linear_kernels_fit_and_use_the_fp8_mma(compiler, layer, capability):
 def test_so_do_those_that_read_deep_gemms_packed_scales(compiler, layer):
     kernels = compiler(build_linear, LINEARS[layer], (12, 0), False, True)
     assert_fit_and_use(kernels, mma_of((12, 0)), fewest_gemms=4)
+
+
+@pytest.mark.parametrize("layer", tiered(MX_LINEARS, always=["shared-down-1x32"]))
+def test_mxfp8_linear_kernels_fit_and_use_the_block_scaled_mma(compiler, layer):
+    shape = MX_LINEARS[layer]
+    is_swizzled = shape.format.block[0] == shape.groups == 1
+    kernels = compiler(build_linear, shape, (12, 0), False, is_swizzled)
+    assert_fit_and_use(kernels, mma_of((12, 0)), fewest_gemms=4)
+
+
+@pytest.mark.exhaustive
+@pytest.mark.parametrize("capability", [(12, 0), (8, 9)], ids=["sm_120", "sm_89"])
+@pytest.mark.parametrize("layer", MX_LINEARS)
+def test_mxfp8_linear_kernels_fit_in_bfloat16_too(compiler, layer, capability):
+    kernels = compiler(build_linear, MX_LINEARS[layer], capability, False, False, True)
+    assert_fit_and_use(kernels, ["bf16.bf16"], fewest_gemms=4)
 
 
 def test_no_batch_size_needs_a_new_linear_build(compiler):

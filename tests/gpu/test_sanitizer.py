@@ -10,7 +10,7 @@ from pathlib import Path
 import pytest
 import torch
 
-from sm12x_plugin.core.formats import FP8_BLOCKS, MXFP4, formats_of
+from sm12x_plugin.core.formats import FP8_BLOCKS, MXFP4, MXFP8, formats_of
 from sm12x_plugin.core.layers import LinearSpec, MoeSpec
 from sm12x_plugin.measure.layer_bench import op_for
 from sm12x_plugin.moe.op import MoeOp
@@ -29,6 +29,7 @@ LAYERS = {
     "wide-mxfp4": EXPERTS._replace(hidden=256, inner=2304, format=MXFP4),
     "linear": LinearSpec(2112, 1024),
     "linear-narrow": LinearSpec(128, 7168, groups=2),
+    "linear-mxfp8": LinearSpec(2080, 576, MXFP8),
 }
 OURS = "quantize_ live_maxima sort_kernel decode_ prefill_ combine_ linear_kernel sum_parts"
 

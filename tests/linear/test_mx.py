@@ -4,7 +4,7 @@ import pytest
 import torch
 import torch.nn.functional as F
 
-from sm12x_plugin.core.formats import MXFP8
+from sm12x_plugin.core.formats import MXFP8, MXFP8_BLOCKS
 from sm12x_plugin.core.layers import LinearSpec
 from sm12x_plugin.linear.args import LinearArgs
 from sm12x_plugin.linear.op import LinearOp
@@ -13,7 +13,14 @@ from sm12x_plugin.linear.reference import reference_linear
 from sm12x_plugin.runtime.dtypes import FP8, from_swizzled
 from sm12x_plugin.verify.selfcheck import self_check
 from tests.layers import DEVICE, HAS_DOT_SCALED, assert_rows_match, mean_relative_error
-from tests.support.linears import every_plan, exact_call, linear, normal_call, run_poisoned
+from tests.support.linears import (
+    every_plan,
+    exact_call,
+    linear,
+    normal_call,
+    run_poisoned,
+    swizzled,
+)
 
 BF16 = torch.bfloat16
 SPLITS = [
@@ -26,16 +33,6 @@ SPLITS = [
 def on_each_mma(plans):
     choices = {False, HAS_DOT_SCALED}
     return [plan._replace(block_scaled_mma=choice) for plan in plans for choice in choices]
-
-
-def swizzled(scale):
-    """As NVIDIA's cuBLAS manual lays out block scales. Rows past the last are NaN."""
-    n, columns = scale.shape
-    padded = F.pad(F.pad(scale, (0, -columns % 4)), (0, 0, 0, -n % 128), value=255)
-    row, column = torch.meshgrid(*(torch.arange(size) for size in padded.shape), indexing="ij")
-    tile = row // 128 * padded.shape[1] // 4 + column // 4
-    places = 512 * tile + row % 32 * 16 + row % 128 // 32 * 4 + column % 4
-    return from_swizzled(padded.flatten()[places.flatten().argsort()], n)
 
 
 def test_the_reference_is_the_plain_product():
@@ -66,12 +63,21 @@ def test_the_public_call(k, dtype):
 @pytest.mark.parametrize("k", [512, 576])
 def test_flashinfers_swizzled_scales_are_read_in_place(k):
     call = exact_call(LinearSpec(168, k, MXFP8), 3)
-    theirs = call._replace(weight_scale=swizzled(call.weight_scale[0])[None])
+    theirs = call._replace(weight_scale=from_swizzled(swizzled(call.weight_scale[0]), 168)[None])
     expected = reference_linear(call, BF16)
     assert torch.equal(reference_linear(theirs, BF16), expected)
     for plan in on_each_mma(SPLITS):
         assert_rows_match(run_poisoned(theirs, plan), expected, plan)
     assert self_check(LinearOp(theirs, BF16), DEVICE, SPLITS[:1]).passed
+
+
+def test_blocks_of_32_rows_may_keep_their_scales_in_float32():
+    call = exact_call(LinearSpec(96, 288, MXFP8_BLOCKS), 3)
+    assert call.weight_scale.dtype == torch.float32
+    as_bytes = call.weight_scale.to(torch.float8_e8m0fnu).view(torch.uint8)
+    by_row = call._replace(weight_scale=as_bytes.repeat_interleave(32, 1), format=MXFP8)
+    for plan in on_each_mma([*SPLITS, Plan(16, 32, 128, 4, 3)]):
+        assert_rows_match(run_poisoned(call, plan), reference_linear(by_row, BF16), plan)
 
 
 def test_quantized_inputs_with_scales_in_any_layout_give_equal_output():

@@ -1,5 +1,7 @@
 """Who runs a layer, from the baseline's properties and from measurements."""
 
+import functools
+
 import pytest
 
 from sm12x_plugin.core.capability import Card
@@ -40,6 +42,15 @@ def sizes(layer, baseline, *timings, card=SM120, **options):
 def test_without_a_measurement(layer, baseline, card, expected):
     assert sizes(layer, baseline, card=card) == expected
     assert sizes(layer, baseline, card=card, prefer=(layer.op,)) == ALL
+
+
+def test_padding_of_over_a_twentieth_loses_the_layer_whatever_the_times():
+    layer, padding = MoeSpec(384, 6, 5120, 288, MXFP4), SHARING._replace(padding=384 / 288)
+    faster = timing_of(layer, padding, (2, 2))
+    choice = select(layer, SM120, Options(False), padding, [faster])
+    assert list(choice.sizes) == ALL and "by 33%, so the plugin saves 287 MiB a layer" in choice.why
+    assert not is_due(layer, SM120, Options(False), padding, [])
+    assert sizes(layer, padding._replace(padding=1.04), faster) == NONE
 
 
 def test_nothing_wins_a_layer_that_the_kernels_cannot_run():
@@ -132,5 +143,7 @@ def test_a_default_that_turns_out_to_read_our_weights_gets_batches_and_not_the_l
 def test_a_third_backend_has_to_beat_the_better_of_the_two_at_each_size():
     shared, whole = (timing_of(MX, baseline, (0.5, 2)) for baseline in (SHARING, NATIVE))
     good, best = (timing_of(MX, NATIVE, (ratio, ratio)) for ratio in (1.2, 1.5))
-    assert outruns(whole, good) and not outruns(shared, good) and outruns(shared, best)
-    assert not outruns(None, best) and not outruns(shared, None)
+    beats = functools.partial(outruns, Baseline("DeepGEMM"))
+    assert beats(whole, good) and not beats(shared, good) and beats(shared, best)
+    assert not beats(None, best) and not beats(shared, None)
+    assert outruns(Baseline("DeepGEMM", padding=1.33), None, best)

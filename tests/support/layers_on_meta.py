@@ -2,7 +2,7 @@
 
 import torch
 
-from sm12x_plugin.core.formats import BLOCK_SIZES, FP8_BLOCKS, MXFP8
+from sm12x_plugin.core.formats import BLOCK_SIZES, DENSE_FORMATS, MXFP8
 from sm12x_plugin.linear import validate as linear
 from sm12x_plugin.linear.args import LinearArgs
 from sm12x_plugin.moe import validate as moe
@@ -26,7 +26,7 @@ def _rejection(validate, *args):
 def dense_rejection(module, block):
     weight, scale = module.weight.data, _parameter(module, "weight_scale_inv", "weight_scale")
     x = weight.new_empty(1, weight.shape[1], dtype=torch.bfloat16)
-    return _rejection(linear.validate, LinearArgs(x, weight, scale, FP8_BLOCKS[block]))
+    return _rejection(linear.validate, LinearArgs(x, weight, scale, DENSE_FORMATS[block]))
 
 
 def experts_rejection(module):

@@ -3,9 +3,11 @@
 import torch
 
 import sm12x_plugin
+from sm12x_plugin.core.formats import MXFP8
 from sm12x_plugin.linear import synthetic
 from sm12x_plugin.linear.op import execute
 from sm12x_plugin.runtime.device import describe, device_of
+from sm12x_plugin.verify.reference import dequantize, to_fp8
 from tests.layers import DEVICE, seeded
 from tests.support.plans import reachable_plans
 
@@ -54,3 +56,27 @@ def as_deep_gemm_packs(scale):
     """UE8M0 scales of 128 x 128 blocks as a word for each row and four blocks, rows first."""
     padded = torch.nn.functional.pad(scale.view(torch.uint8), (0, -scale.shape[1] % 4))
     return padded.view(torch.int32).repeat_interleave(128, dim=0).T.contiguous().T
+
+
+def swizzled(scale):
+    """MX scales as NVIDIA's cuBLAS manual lays them out. Rows past the last are NaN."""
+    pad, (n, columns) = torch.nn.functional.pad, scale.shape
+    padded = pad(pad(scale, (0, -columns % 4)), (0, 0, 0, -n % 128), value=255)
+    row, column = torch.meshgrid(*(torch.arange(size) for size in padded.shape), indexing="ij")
+    tile = row // 128 * padded.shape[1] // 4 + column // 4
+    places = 512 * tile + row % 32 * 16 + row % 128 // 32 * 4 + column % 4
+    return padded.flatten()[places.flatten().argsort()]
+
+
+def quantize_as_flashinfer(x, *_, **__):
+    """In place of its kernel, as is `multiply_as_flashinfer`."""
+    values, scale = to_fp8(x, MXFP8)
+    return values, swizzled(scale.to(torch.float8_e8m0fnu).view(torch.uint8))
+
+
+def multiply_as_flashinfer(a, b, a_scale, b_scale, out_dtype, **_):
+    def widened(values, scale):
+        rows = scale.view(-1, -(-values.shape[1] // 128), 32, 4, 4).transpose(1, 3).flatten(0, 2)
+        return dequantize(values, rows.flatten(1), MXFP8.block)
+
+    return (widened(a, a_scale) @ widened(b.T, b_scale).T).to(out_dtype)

@@ -5,7 +5,7 @@ from typing import NamedTuple
 
 import torch
 
-from sm12x_plugin.core.formats import FORMATS, FP8_BLOCKS
+from sm12x_plugin.core.formats import FORMATS, FP8_BLOCKS, MXFP8, MXFP8_BLOCKS
 from sm12x_plugin.core.layers import Activation, LinearSpec, MoeSpec
 
 
@@ -75,6 +75,17 @@ LINEARS = {
     "blocks-of-64": LinearSpec(2048, 4096, FP8_BLOCKS[64, 64]),
     "blocks-of-32": LinearSpec(1280, 5120, FP8_BLOCKS[32, 32]),
     "ragged": LinearSpec(1000, 3884),
+}
+# DeepSeek-V4.1's at TP 4, as vLLM and as SGLang keep them.
+MX_LINEARS = {
+    f"{name}-{format.block[0]}x32": LinearSpec(n, k, format, groups)
+    for format in (MXFP8, MXFP8_BLOCKS)
+    for name, n, k, groups in (
+        ("wq-a", 1792, 5120, 1),
+        ("wq-b", 8192, 1280, 1),
+        ("wo-a", 1024, 4096, 2),
+        ("shared-down", 5120, 576, 1),
+    )
 }
 
 

@@ -108,3 +108,10 @@ def load(whole, name, top_k=2, rank=0, ranks=1, expert_parallel=False, backend="
     config.kernel_config.moe_backend = backend
     with baselines.as_worker(config, rank, ranks):
         return baselines.load_experts(config, whole, top_k)
+
+
+def config_of_at_most(tokens):
+    config = VllmConfig()
+    config.scheduler_config.max_num_batched_tokens = tokens
+    config.compilation_config.cudagraph_capture_sizes = [1, 3]
+    return config

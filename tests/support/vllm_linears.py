@@ -22,7 +22,10 @@ def load(call, checkpoint="block", backend="auto", before_processing=lambda laye
     )
     hf_config = DeepseekV3Config(quantization_config=options)
     config.model_config = SimpleNamespace(
-        dtype=torch.bfloat16, hf_config=hf_config, hf_text_config=hf_config
+        dtype=torch.bfloat16,
+        hf_config=hf_config,
+        hf_text_config=hf_config,
+        quantization_config=None,
     )
     quantization = get_quantization_config(options["quant_method"]).from_config(dict(options))
     with baselines.as_worker(config), DEVICE:
@@ -30,3 +33,18 @@ def load(call, checkpoint="block", backend="auto", before_processing=lambda laye
         before_processing(layer)
         layer.quant_method.process_weights_after_loading(layer)
     return layer
+
+
+def project(layer, x):
+    """Through vLLM's own output projection, with its rotation at position 0, where it is none."""
+    from vllm.models.deepseek_v4.nvidia.ops import o_proj
+
+    tokens, groups, k = x.shape
+    recipe, is_packed = o_proj.compute_fp8_einsum_recipe(layer.group)
+    return o_proj.deep_gemm_fp8_o_proj(
+        x.view(tokens, -1, 512), torch.zeros(tokens, dtype=torch.int64, device=DEVICE),
+        (torch.arange(64, device=DEVICE) < 32).float()[None], layer, lambda z: z,
+        n_groups=groups, heads_per_group=k // 512, nope_dim=448, rope_dim=64,
+        o_lora_rank=layer.weight.numel() // (groups * k), einsum_recipe=recipe,
+        tma_aligned_scales=is_packed,
+    )  # fmt: skip

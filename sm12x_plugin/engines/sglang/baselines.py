@@ -34,6 +34,8 @@ def backends(layer: LayerSpec) -> tuple[str, ...]:
 
 def displaced(layer: LayerSpec) -> tuple[str, ...]:
     """The first of these that runs would get the layer if the plugin left it."""
+    if layer.op == "linear" and not layer.format.has_fallback:
+        return ("flashinfer_cutlass",)
     if not layer.format.has_fallback:
         return ("flashinfer_mxfp4",) if layer.format.name == "mxfp4" else ()
     has_cutlass = isinstance(layer, LinearSpec) and cutlass_takes(layer)
@@ -41,7 +43,8 @@ def displaced(layer: LayerSpec) -> tuple[str, ...]:
 
 
 def describe(layer: LayerSpec, backend: str, kernel: str) -> Baseline:
-    return compat.ENGINE.baseline(backend, backend, same_weights=layer.format.has_fallback)
+    same_weights = layer.format.has_fallback or layer.op == "linear"
+    return compat.ENGINE.baseline(backend, backend, same_weights=same_weights)
 
 
 def load(layer: LayerSpec, copies: Sequence[Any], backend: str) -> list[Loaded]:
@@ -64,7 +67,7 @@ def _experts(quantization: Any, layer: MoeSpec, weights: MoeWeights) -> Loaded:
 
 def _linear(quantization: Any, layer: LinearSpec, weights: LinearArgs) -> Loaded:
     module = load_linear(quantization, weights)
-    function = module.quant_method.w8a8_block_fp8_linear
+    function = module.quant_method.w8a8_block_fp8_linear or module.quant_method.w8a8_mxfp8_linear
     return getattr(function, "func", function).__name__, lambda batch: module(batch.x[:, 0])[0]
 
 

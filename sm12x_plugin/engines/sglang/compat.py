@@ -68,6 +68,10 @@ LINEAR = {
         "triton_w8a8_block_fp8_linear",
     ),
 }
+MXFP8_LINEAR = {
+    **LINEAR,
+    **names_in(f"{LAYERS}.quantization.fp8_utils", "flashinfer_mxfp8_blockscaled_linear"),
+}
 # The launcher's arguments are the fields of these classes.
 LAUNCHER = {
     **_WORKER,
@@ -117,10 +121,11 @@ _STANDALONE = {
     **names_in(f"{LAYERS}.quantization.fp8_utils", "initialize_fp8_gemm_config"),
 }
 
-_IN_WORKERS = EXPERTS | MX_EXPERTS | LINEAR | _STANDALONE
+_IN_WORKERS = EXPERTS | MX_EXPERTS | MXFP8_LINEAR | _STANDALONE
 _IN_LAUNCHER = LAUNCHER | SWITCHES | MEMORY | ATTENTION
 _KERNELS = {
     "flashinfermxfp4": Baseline("flashinfer_mxfp4", requantizes=False),
+    "flashinfercutlass": Baseline("flashinfer_cutlass", requantizes=False),
     "marlin": Baseline("marlin", native=False, weight_only=True, requantizes=False),
     "cutlass": Baseline("cutlass", requantizes=False),
     "triton": Baseline("triton", native=False, requantizes=False),

@@ -11,6 +11,7 @@ ALL = (
     enable.RESULTS,
     selection.EXPERTS,
     selection.LINEAR,
+    selection.MXFP8_LINEAR,
     selection.WO_A,
     selection.MX_EXPERTS,
     gates.FEATURE,

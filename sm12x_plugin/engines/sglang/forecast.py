@@ -8,7 +8,8 @@ from sm12x_plugin.checkpoint import files
 from sm12x_plugin.checkpoint.layers import with_shared_expert
 from sm12x_plugin.checkpoint.model import Experts, Model
 from sm12x_plugin.core.capability import is_sm12x
-from sm12x_plugin.core.formats import BLOCK_SIZES
+from sm12x_plugin.core.formats import BLOCK_SIZES, MXFP8_BLOCKS
+from sm12x_plugin.core.layers import LinearSpec
 from sm12x_plugin.engines import source
 from sm12x_plugin.engines.choices import recorded
 from sm12x_plugin.engines.sglang import attention, command, compat, features, gates, selection
@@ -24,6 +25,7 @@ from sm12x_plugin.policy.deployment import (
     Severity,
     Trap,
 )
+from sm12x_plugin.policy.select import Baseline
 
 ENGINE, FEATURES = compat.ENGINE, features.ALL
 NAME, PACKAGE = ENGINE.title, ENGINE.package
@@ -188,19 +190,22 @@ def _mx_experts(deployment: Deployment, experts: Experts, theirs: str) -> Pick:
 def _dense(deployment: Deployment) -> Pick:
     format = deployment.model.dense
     theirs = recorded(ENGINE, deployment, "dense", format)
-    choice = deployment.select(
-        (
-            spec,
-            ENGINE.sharing(
-                "cutlass" if theirs == "cutlass" and table.cutlass_takes(spec) else "triton"
-            ),
-        )
-        for spec in deployment.dense_specs()
-    )
-    reason = selection.LINEAR.why_off(deployment.software.rereads) if choice.takes else choice.why
+    is_mx_blocks = (format.block, format.scale, theirs) == (MXFP8_BLOCKS.block, "ue8m0", "triton")
+    feature = selection.MXFP8_LINEAR if is_mx_blocks or format.microscaled else selection.LINEAR
+
+    def beside_theirs(spec: LinearSpec) -> tuple[LinearSpec, Baseline]:
+        backend = "cutlass" if theirs == "cutlass" and table.cutlass_takes(spec) else "triton"
+        backend = "flashinfer_cutlass" if format.microscaled else backend
+        return spec._replace(format=MXFP8_BLOCKS) if is_mx_blocks else spec, ENGINE.sharing(backend)
+
+    choice = deployment.select(map(beside_theirs, deployment.dense_specs()))
+    reason = feature.why_off(deployment.software.rereads) if choice.takes else choice.why
     if not reason and theirs == NONE:
         reason = f"SGLang refuses these checkpoints in {format}"
-    if not reason and format.scale == "ue8m0" and format.group != 128:
+    if not reason and format.microscaled and not is_sm12x(deployment.capability):
+        reason = "the plugin does not read the scales of this card's kernel"
+    rounds = format.scale == "ue8m0" and format.group != 128
+    if not reason and rounds and feature is selection.LINEAR:
         reason = "the plugin's kernel does not round activation scales to powers of two"
     if not reason and _explicit("SGLANG_OPT_MOE_QUANT_ONCE"):
         reason = "SGLANG_OPT_MOE_QUANT_ONCE works only with SGLang's own"

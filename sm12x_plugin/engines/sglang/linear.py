@@ -6,7 +6,7 @@ from typing import Any
 
 import torch
 
-from sm12x_plugin.core.formats import FP8_BLOCK, FP8_BLOCKS, fp8_blocks
+from sm12x_plugin.core.formats import FP8_BLOCK, FP8_BLOCKS, MXFP8_BLOCKS, fp8_blocks
 from sm12x_plugin.core.layers import LinearSpec
 from sm12x_plugin.engines.dispatch import CheckedPlans
 from sm12x_plugin.engines.proof import Names
@@ -20,14 +20,19 @@ from sm12x_plugin.runtime.op import traced_only
 
 Linear = Callable[..., torch.Tensor]
 
-plans = CheckedPlans(card.chooser, Names("the plugin's kernels", "SGLang's own kernel"))
-wo_a_plans = CheckedPlans(card.chooser, Names("the plugin's kernels", "plain torch"))
+plans = CheckedPlans(card.chooser, Names("the plugin's kernels", "SGLang's own kernel"), "linear")
+wo_a_plans = CheckedPlans(card.chooser, Names("the plugin's kernels", "plain torch"), "linear")
 _CUTLASS, _TRITON = map(compat.ENGINE.sharing, ("cutlass", "triton"))
 
 
 def in_place_of(stock: Linear, block: Sequence[int] | None) -> Linear:
     """What the dispatch returns: ours, or else `stock` itself, which callers know by identity."""
-    if reason := _why_unsupported(stock, block):
+    if rounds_activation_scales(stock) and tuple(block or ()) == MXFP8_BLOCKS.block:
+        return stock  # Until its scales have loaded: see `mxfp8_linear`.
+    reason = why_unsupported(block)
+    if not reason and rounds_activation_scales(stock):
+        reason = "kernel does not round activation scales to powers of two"
+    if reason:
         log_once(logging.INFO, f"SGLang's own kernel runs block-FP8 linear layers: {reason}")
         return stock
     displaces_cutlass = stock is compat.cutlass_w8a8_block_fp8_linear_with_fallback
@@ -54,7 +59,7 @@ def in_place_of(stock: Linear, block: Sequence[int] | None) -> Linear:
     return sm12x_block_fp8_linear
 
 
-def _why_unsupported(stock: Linear, block: Sequence[int] | None) -> str | None:
+def why_unsupported(block: Sequence[int] | None = None) -> str | None:
     # Each layer's sizes come with its calls, and the op then chooses between the two kernels.
     format = fp8_blocks((block[0], block[1])) if block else FP8_BLOCK
     if not (choice := card.choose(LinearSpec(1, 1, format), None)).takes:
@@ -63,9 +68,11 @@ def _why_unsupported(stock: Linear, block: Sequence[int] | None) -> str | None:
         return f"--fp8-gemm-backend {backend} was asked for"
     if compat.envs.SGLANG_OPT_MOE_QUANT_ONCE.get():
         return "SGLANG_OPT_MOE_QUANT_ONCE works only with SGLang's own"
-    if getattr(stock, "keywords", {}).get("act_scale_ue8m0"):
-        return "kernel does not round activation scales to powers of two"
     return card.why_unsupported()
+
+
+def rounds_activation_scales(stock: Linear) -> bool:
+    return getattr(stock, "keywords", {}).get("act_scale_ue8m0", False)
 
 
 def _block_linear(

@@ -28,6 +28,22 @@ def _dispatch_linear(
     return linear.in_place_of(stock, weight_block_size)
 
 
+def _dispatch_mxfp8_linear(original: Callable[..., Any]) -> Any:
+    from sm12x_plugin.engines.sglang import mxfp8_linear
+
+    return mxfp8_linear.beside_flashinfer(original())
+
+
+def _process_linear(original: Callable[..., Any], self: Any, layer: Any) -> None:
+    from sm12x_plugin.engines.sglang import mxfp8_linear
+
+    original(self, layer)
+    scale = getattr(layer, "weight_scale_inv", None)
+    self.w8a8_block_fp8_linear = mxfp8_linear.in_place_of_triton(
+        self.w8a8_block_fp8_linear, self.quant_config.weight_block_size, scale
+    )
+
+
 def _wo_a_einsum(
     original: Callable[..., Any],
     o_fp8: Any,
@@ -85,6 +101,25 @@ _WO_A = Hook(
 )
 EXPERTS = Feature(compat.ENGINE, "FP8 experts", (_EXPERTS,), tuple(compat.EXPERTS))
 LINEAR = Feature(compat.ENGINE, "block-FP8 linear layers", (_LINEAR,), tuple(compat.LINEAR))
+MXFP8_LINEAR = Feature(
+    compat.ENGINE,
+    "MXFP8 linear layers",
+    (
+        Hook(
+            f"{compat.LAYERS}.quantization.fp8_utils:dispatch_w8a8_mxfp8_linear",
+            (),
+            _dispatch_mxfp8_linear,
+            "MXFP8 linear layers in FlashInfer's layout go to the faster kernel at each batch size",
+        ),
+        Hook(
+            f"{compat.LAYERS}.quantization.fp8:Fp8LinearMethod.process_weights_after_loading",
+            ("self", "layer"),
+            _process_linear,
+            "linear layers in UE8M0 blocks of 32 x 32 go to the plugin's MXFP8 kernels",
+        ),
+    ),
+    tuple(compat.MXFP8_LINEAR),
+)
 WO_A = Feature(compat.ENGINE, "DeepSeek-V4's wo_a", (_WO_A,))
 # Of a call's arguments, those that our kernels honour. Only newer releases have the last two.
 _HONOURED = frozenset(

@@ -28,19 +28,25 @@ def backends(layer: LayerSpec) -> tuple[str, ...]:
     """Values of --moe-backend, or of --linear-backend."""
     if layer.format.name == "mxfp4":
         return "auto", "triton_unfused", "deep_gemm", "flashinfer_cutlass", "b12x", "marlin"
+    if layer.op == "linear" and layer.format.microscaled:
+        return "auto", "flashinfer_cutlass", "b12x", "marlin", "humming", "emulation"
     return {"moe": _BOTH, "linear": (*_BOTH, "b12x")}[layer.op]
 
 
 def displaced(layer: LayerSpec) -> tuple[str, ...]:
     """The first of these that runs would get the layer if the plugin left it."""
+    if layer.op == "linear" and layer.format.microscaled:
+        return "flashinfer_cutlass", "marlin"
     deep_gemm = ("deep_gemm",) if layer.format.scale == "ue8m0" else ()
     return {"moe": ("auto",), "linear": (*deep_gemm, "cutlass", "triton")}[layer.op]
 
 
 def describe(layer: LayerSpec, backend: str, kernel: str) -> Baseline:
     baseline = compat.ENGINE.baseline(kernel, backend)
-    reads_ours = {"mxfp4": "DeepGEMM", "mxfp8": ""}.get(layer.format.name, "Triton")
-    return baseline._replace(same_weights=layer.op == "linear" or baseline.name == reads_ours)
+    reads_ours: str | None = {"mxfp4": "DeepGEMM", "mxfp8": ""}.get(layer.format.name, "Triton")
+    if layer.op == "linear":
+        reads_ours = "FlashInfer" if layer.format.microscaled else baseline.name
+    return baseline._replace(same_weights=baseline.name == reads_ours)
 
 
 def load(layer: LayerSpec, copies: Sequence[Any], backend: str) -> list[Loaded]:
@@ -142,4 +148,5 @@ def fill_linear(quant_config: Any, call: LinearArgs) -> Any:
 
 
 def linear_kernel_of(module: Any) -> Any:
-    return getattr(module, "scheme", module.quant_method).fp8_linear
+    method = getattr(module, "scheme", module.quant_method)
+    return getattr(method, "fp8_linear", None) or method.kernel

@@ -74,6 +74,7 @@ MXFP4 = {
         "backend_to_kernel_cls",
         Mxfp4MoeBackend="B12X_MXFP4_MXFP8 DEEPGEMM_MXFP4 NONE",
     ),
+    **names_in(f"{LAYERS}.quantization.mxfp4", Mxfp4MoEMethod="maybe_roundup_sizes"),
     **names_in("vllm.v1.worker.workspace", "current_workspace_manager"),
 }
 MXFP8 = names_in(f"{_MOE}.oracle.fp8", Fp8MoeBackend="TRITON_MXFP8")
@@ -98,6 +99,15 @@ LINEAR = {
     **names_in("vllm.model_executor.utils", "replace_parameter"),
     **names_in(f"{LAYERS}.quantization.input_quant_fp8", QuantFP8="forward_cuda"),
     **names_in(f"{LAYERS}.quantization.utils.fp8_utils", "w8a8_triton_block_scaled_mm"),
+}
+MXFP8_LINEAR = {
+    **_SHARED,
+    **names_in("vllm.config", KernelConfig="linear_backend"),
+    **names_in(
+        f"{LAYERS}.fusion.quant_activation",
+        "as_quantized_activation",
+        QuantizedActivation="data orig_shape scale",
+    ),
 }
 COMPILER = {
     "flashinfer_utils": Name("vllm.utils.flashinfer:", "has_flashinfer"),
@@ -124,7 +134,7 @@ _STANDALONE = {
     **names_in(f"{LAYERS}.linear", "ReplicatedLinear"),
 }
 
-_FOR_LAYERS = EXPERTS | MXFP4 | MXFP8 | LINEAR | _WEIGHT_CACHE | _STANDALONE
+_FOR_LAYERS = EXPERTS | MXFP4 | MXFP8 | LINEAR | MXFP8_LINEAR | _WEIGHT_CACHE | _STANDALONE
 _KERNELS = {
     **{
         name.lower(): Baseline(f"{name} (weight-only)", False, True, requantizes=False)

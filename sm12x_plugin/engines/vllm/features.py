@@ -4,12 +4,22 @@ import logging
 
 from sm12x_plugin.core import settings
 from sm12x_plugin.engines import toolkit
-from sm12x_plugin.engines.vllm import compat, config_rules, enable, gates, mx_selection, selection
+from sm12x_plugin.engines.vllm import (
+    compat,
+    config_rules,
+    dense_selection,
+    enable,
+    gates,
+    mx_selection,
+    selection,
+)
 from sm12x_plugin.engines.vllm.compat import log_once
 
 _ON_CUDA = (
     selection.EXPERTS,
     selection.LINEAR,
+    dense_selection.MXFP8_LINEAR,
+    dense_selection.WO_A,
     mx_selection.MXFP4,
     mx_selection.MXFP8,
     enable.RESULTS,

@@ -11,10 +11,18 @@ from sm12x_plugin.checkpoint.quantization import targets_layer
 from sm12x_plugin.core import formats
 from sm12x_plugin.core.capability import is_sm12x
 from sm12x_plugin.core.formats import MXFP8, WeightFormat
-from sm12x_plugin.core.layers import LinearSpec
+from sm12x_plugin.core.layers import LinearSpec, MoeSpec
 from sm12x_plugin.engines import source, toolkit
 from sm12x_plugin.engines.choices import recorded
-from sm12x_plugin.engines.vllm import command, compat, features, gates, mx_selection, selection
+from sm12x_plugin.engines.vllm import (
+    command,
+    compat,
+    dense_selection,
+    features,
+    gates,
+    mx_selection,
+    selection,
+)
 from sm12x_plugin.policy.deployment import (
     NONE,
     OURS,
@@ -146,7 +154,9 @@ def _experts(deployment: Deployment, experts: Experts) -> Pick:
         for each in (deployment, deployment.with_plugin())
     )
     baseline = ENGINE.baseline(None if theirs == UNKNOWN else theirs, "auto")
-    baseline = baseline._replace(requantizes=baseline.requantizes and _is_on(_E8M0))
+    baseline = baseline._replace(
+        requantizes=baseline.requantizes and _is_on(_E8M0), padding=_padding(spec, theirs)
+    )
     if _shares_with_deep_gemm(deployment):
         baseline = ENGINE.sharing("deep_gemm")
     choice = deployment.select([(spec, baseline)])
@@ -154,7 +164,7 @@ def _experts(deployment: Deployment, experts: Experts) -> Pick:
         shared = deployment.select([(spec, ENGINE.sharing("triton"))])
         choice, theirs = shared, theirs if shared.takes or theirs == NONE else "Triton"
     both = (finding(spec, each, deployment.tuning.timings) for each in (baseline, _B12X))
-    if not deployment.options.named and outruns(*both):
+    if not deployment.options.named and outruns(baseline, *both):
         return Pick("moe", without, "b12x", "it was the fastest on this card")
     reason = None if choice.takes else choice.why
     if theirs == UNQUANTIZED != experts.format.name:
@@ -171,7 +181,14 @@ def _shares_with_deep_gemm(deployment: Deployment) -> bool:
     if (experts := deployment.model.experts) is None or experts.format.name != "mxfp4":
         return False
     theirs = _stock_experts(deployment.with_plugin(), experts, experts.format)
-    return theirs == _DEEP_GEMM and not deployment.options.named
+    baseline = Baseline(theirs, padding=_padding(deployment.experts_spec(experts), theirs))
+    return theirs == _DEEP_GEMM and not (deployment.options.named or baseline.wastes_memory)
+
+
+def _padding(spec: MoeSpec, kernel: str) -> float:
+    if spec.format.name != "mxfp4" or kernel not in (_DEEP_GEMM, _MARLIN, _FLASHINFER):
+        return 1
+    return -(-spec.inner // _MXFP4_PADDING) * _MXFP4_PADDING / spec.inner
 
 
 def _stock_experts(deployment: Deployment, experts: Experts, format: WeightFormat) -> str:
@@ -202,8 +219,8 @@ def _dense(deployment: Deployment) -> Pick:
     without, theirs = (
         _stock(each, "dense", format) for each in (deployment, deployment.with_plugin())
     )
-    if format != deployment.model.dense:
-        return Pick("dense", without, theirs, f"vLLM loads these layers as {format}")
+    if format.name == "mxfp8":
+        return _mxfp8_dense(deployment, format, without, theirs)
     if theirs == _FLASHINFER and format.name == "mxfp4":
         refusal = gates.KERNELS[name].refusal(name, deployment.capability, ask_flashinfer=False)
         if refusal:
@@ -221,6 +238,20 @@ def _dense(deployment: Deployment) -> Pick:
     reason = selection.LINEAR.why_off(deployment.software.rereads) if choice.takes else choice.why
     if not reason and format.block and format.block[0] != format.block[1]:
         reason = "vLLM groups the input by a block's rows, not its columns"
+    return Pick("dense", without, theirs if reason else OURS, reason or choice.why)
+
+
+def _mxfp8_dense(deployment: Deployment, format: WeightFormat, without: str, theirs: str) -> Pick:
+    baseline = ENGINE.baseline("marlin", "marlin")
+    if theirs == _FLASHINFER and is_sm12x(deployment.capability):
+        baseline = ENGINE.sharing("flashinfer_cutlass")
+    specs = (spec._replace(format=format) for spec in deployment.dense_specs())
+    choice, feature = deployment.select((s, baseline) for s in specs), dense_selection.MXFP8_LINEAR
+    reason = feature.why_off(deployment.software.rereads) if choice.takes else choice.why
+    if not reason and format.weight_only:
+        reason = "the checkpoint asks for 16-bit activations"
+    if not reason and theirs != baseline.name:
+        reason = f"the plugin does not take MXFP8 layers from {theirs}"
     return Pick("dense", without, theirs if reason else OURS, reason or choice.why)
 
 

@@ -82,6 +82,17 @@ def why_unsupported(moe_config: Any) -> str | None:
     return None
 
 
+def why_not_linear(scheme: str, dtype: torch.dtype) -> str | None:
+    """`scheme` is vLLM's name for the layer's format."""
+    if (config := last_config()) is not None:
+        by_scheme = getattr(config.kernel_config, "linear_backend_per_quant", None) or {}
+        if (backend := by_scheme.get(scheme) or config.kernel_config.linear_backend) != "auto":
+            return f"the linear backend {backend} was asked for"
+    if compat.envs.VLLM_BATCH_INVARIANT:
+        return "kernel does not support batch invariance"
+    return None if dtype in ACTIVATION_DTYPES else f"kernel does not support {dtype} outputs"
+
+
 def spec_of(moe_config: Any, format: WeightFormat) -> MoeSpec:
     options = compat.ApplyMoEActivationConfig.from_configs(
         moe_config, compat.FUSED_MOE_UNQUANTIZED_CONFIG

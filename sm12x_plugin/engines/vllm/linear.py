@@ -14,11 +14,10 @@ from sm12x_plugin.engines.vllm.card import own_capability
 from sm12x_plugin.engines.vllm.compat import log_once
 from sm12x_plugin.linear.args import Batch, LinearArgs
 from sm12x_plugin.policy import gates
-from sm12x_plugin.runtime.arguments import ACTIVATION_DTYPES
 from sm12x_plugin.runtime.dtypes import PACKED_UE8M0, UE8M0_DTYPES, scale_values
 from sm12x_plugin.runtime.op import traced_only
 
-plans = CheckedPlans(layers.chooser, Names("Sm12xLinearKernel", "vLLM's own kernel"))
+plans = CheckedPlans(layers.chooser, Names("Sm12xLinearKernel", "vLLM's own kernel"), "linear")
 _CUTLASS, _TRITON, _DEEP_GEMM = map(compat.ENGINE.sharing, ("cutlass", "triton", "deep_gemm"))
 _BLOCK = (128, 128)
 _FORMAT = fp8_blocks(_BLOCK, ue8m0=True)
@@ -77,28 +76,17 @@ class Sm12xLinearKernel(compat.Fp8BlockLinearKernel):
 
 
 def why_unsupported(config: Any) -> str | None:
-    if (backend := _backend_asked_for()) != "auto":
-        return f"the linear backend {backend} was asked for"
-    if compat.envs.VLLM_BATCH_INVARIANT:
-        return "kernel does not support batch invariance"
+    if reason := layers.why_not_linear("fp8_block_w8a8", config.out_dtype):
+        return reason
     weights, inputs = config.weight_quant_key, config.activation_quant_key
     if not (layers.is_plain_fp8(weights) and layers.is_plain_fp8(inputs)) or inputs.scale.static:
         return f"kernel does not support the quantization scheme {weights} x {inputs}"
     if inputs.scale.group_shape != (1, weights.scale.group_shape.col):
         return "the input's groups are not as wide as the weight's blocks"
-    if config.out_dtype not in ACTIVATION_DTYPES:
-        return f"kernel does not support {config.out_dtype} outputs"
     (n, k), (rows, columns) = config.weight_shape, weights.scale.group_shape
     # The op chooses between the two kernels, by batch size.
     choice = layers.choose(LinearSpec(n, k, fp8_blocks((rows, columns))), None)
     return None if choice.takes else choice.why
-
-
-def _backend_asked_for() -> str:
-    if (config := compat.get_current_vllm_config_or_none()) is None:
-        return "auto"
-    by_scheme = getattr(config.kernel_config, "linear_backend_per_quant", None) or {}
-    return by_scheme.get("fp8_block_w8a8") or config.kernel_config.linear_backend
 
 
 def scale_name(layer: Any) -> str:

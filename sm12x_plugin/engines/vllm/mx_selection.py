@@ -2,6 +2,7 @@
 
 import functools
 import logging
+import math
 from collections.abc import Callable
 from typing import Any
 
@@ -47,6 +48,8 @@ def _takes_whole(config: Any, format: WeightFormat, theirs: Baseline) -> bool:
         if config.dp_size > 1:  # The other ranks may have passed, and would not follow.
             moe.plans.decline(format, failure)
         _leave(format, failure, logging.ERROR)
+    elif theirs.wastes_memory:
+        log_once(logging.INFO, f"{spec} stays unpadded: {choice.why}")
     return failure is None
 
 
@@ -64,8 +67,11 @@ def _offer_mxfp4(
         _leave(format, reason)
         return
     name = "CUTLASS" if getattr(self, "use_cutlass_mxfp4", False) else backend.name
-    shares = owner == _SHARING and _shares_with_deep_gemm(moe, name)
-    theirs = compat.ENGINE.sharing("deep_gemm") if shares else compat.ENGINE.baseline(name, "auto")
+    sizes = moe.hidden_dim, moe.intermediate_size_per_partition
+    padded = self.maybe_roundup_sizes(*sizes, moe.in_dtype, moe.moe_parallel_config)
+    theirs = compat.ENGINE.baseline(name, "auto", padding=math.prod(padded) / math.prod(sizes))
+    shares = owner == _SHARING and _shares_with_deep_gemm(moe, name) and not theirs.wastes_memory
+    theirs = compat.ENGINE.sharing("deep_gemm") if shares else theirs
     if experts := _faster_b12x(moe, theirs):
         _leave(format, "its b12x kernel was the fastest on this card", logging.INFO)
     elif shares:
@@ -101,7 +107,7 @@ def _faster_b12x(config: Any, theirs: Baseline) -> Any:
         return None
     layers.race_before_loading(config, spec, theirs, b12x)
     own, other = (chooser.finding(spec, each, index) for each in (theirs, b12x))
-    return experts if outruns(own, other) else None
+    return experts if outruns(theirs, own, other) else None
 
 
 def _apply_mxfp4(

@@ -6,6 +6,7 @@ import inspect
 
 import torch
 
+from sm12x_plugin.core import settings
 from tests.engines.meta_device import rank_0_on_meta
 from tests.engines.whole_model import Built, Kernel, in_a_fork, weight_bytes
 from tests.support.layers_on_meta import dense_rejection, experts_rejection
@@ -67,8 +68,8 @@ def _build(command):
             if draft:
                 with _as_the_draft():
                     drafts = _all_kernels(_initialize(draft, LoadConfig()))
-    settings = {name: resolved[name] for name in _SETTINGS}
-    return Built(kernels, weight_bytes(model), settings, draft_kernels=drafts)
+    wanted = {name: resolved[name] for name in _SETTINGS}
+    return Built(kernels, weight_bytes(model), wanted, draft_kernels=drafts)
 
 
 @contextlib.contextmanager
@@ -143,15 +144,22 @@ def kernel_name(module):
     """In doctor's words."""
     from sglang.srt.layers.quantization.fp4_utils import get_fp4_gemm_runner_backend
 
+    from sm12x_plugin.engines.sglang.mxfp8_linear import in_place_of_triton
+
     method = _method(module)
     kind = type(method).__name__
     if hasattr(module, "moe_runner_config"):
         runner = getattr(method, "runner", None)
         return runner.runner_backend.value if runner else _METHODS.get(kind, kind)
     if getattr(method, "use_mxfp8", False):
-        return "its MXFP8 GEMM"
+        is_ours = getattr(method.w8a8_mxfp8_linear, "__name__", "").startswith("sm12x")
+        return "sm12x" if is_ours else "its MXFP8 GEMM"
     if getattr(method, "weight_block_size", None):
         function = method.w8a8_block_fp8_linear
+        if settings.is_on(settings.PLUGIN):  # As once scales of one have loaded.
+            function = in_place_of_triton(
+                function, method.weight_block_size, torch.ones(1, device="cpu")
+            )
         return getattr(function, "func", function).__name__.partition("_")[0]
     if kind in ("ModelOptFp4LinearMethod", "CompressedTensorsW4A4Fp4"):
         return get_fp4_gemm_runner_backend().value

@@ -142,7 +142,7 @@ def test_an_explicit_backend_wins(enabled, fp8_utils):
 
 
 def test_power_of_two_activation_scales_are_declined(enabled, fp8_utils, log):
-    assert dispatched(fp8_utils, (32, 32), act_scale_ue8m0=True) == "triton_w8a8_block_fp8_linear"
+    assert dispatched(fp8_utils, (64, 64), act_scale_ue8m0=True) == "triton_w8a8_block_fp8_linear"
     assert "powers of two" in log()[0]
 
 

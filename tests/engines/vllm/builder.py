@@ -8,7 +8,7 @@ import torch
 
 from tests.engines.meta_device import rank_0_on_meta
 from tests.engines.vllm.gate_probe import fake_torch_card, without_humming_setup
-from tests.engines.vllm.survey import experts_name
+from tests.engines.vllm.survey import dense_name, experts_name
 from tests.engines.whole_model import Built, Kernel, in_a_fork, weight_bytes
 from tests.support.layers_on_meta import dense_rejection, experts_rejection
 from tests.support.self_check import skipping_the_self_check
@@ -122,8 +122,9 @@ def _kernels(module):
         columns = getattr(module, "input_size_per_partition", module.input_size)
         sizes = sum(module.output_partition_sizes), columns
         for kernel in vars(getattr(module, "scheme", None) or method).values():
-            if (name := type(kernel).__name__).endswith("Kernel"):
-                yield Kernel("dense", name, sizes, _dense_rejection(module, kernel, sizes))
+            if type(kernel).__name__.endswith("Kernel"):
+                rejection = _dense_rejection(module, kernel, sizes)
+                yield Kernel("dense", dense_name(module, kernel), sizes, rejection)
 
 
 def _dense_rejection(module, kernel, sizes):

@@ -13,7 +13,7 @@ from sm12x_plugin.checkpoint import files
 from tests.engines.contracts import files_parsed
 from tests.engines.processes import or_error, plugin
 from tests.engines.vllm.gate_probe import fake_torch_card, without_humming_setup
-from tests.support.self_check import skipping_the_self_check
+from tests.support.self_check import running_no_dense_kernel, skipping_the_self_check
 
 _NO_DEEP_GEMM = {"VLLM_USE_DEEP_GEMM": "0"}
 # By what each lacks: its nvcc's release, and its variables.
@@ -135,7 +135,20 @@ def _dense(config):
             disable_tp=True,
         )
     method = getattr(layer, "scheme", layer.quant_method)
-    kernels = (type(value).__name__ for value in vars(method).values())
     if "Unquantized" in type(method).__name__:
         return "torch"
-    return next(name for name in kernels if name.endswith("Kernel"))
+    kernels = (value for value in vars(method).values() if type(value).__name__.endswith("Kernel"))
+    return dense_name(layer, next(kernels))
+
+
+def dense_name(layer, kernel):
+    """The plugin takes an MXFP8 layer only as its weights are processed."""
+    name = type(kernel).__name__
+    if name.startswith(("FlashInferCutlassMxfp8", "MarlinMxfp8")):
+        utils = "vllm.model_executor.layers.quantization.utils"
+        with (
+            mock.patch(f"{utils}.marlin_utils_fp8.prepare_mxfp8_layer_for_marlin"),
+            running_no_dense_kernel(),
+        ):
+            kernel.process_weights_after_loading(layer)
+    return "Sm12x and " * ("apply_weights" in vars(kernel)) + name

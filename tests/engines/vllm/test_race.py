@@ -20,18 +20,11 @@ from tests.layers import assert_rows_match, exact_case
 from tests.measuring import fake_race
 from tests.support.self_check import skipping_the_self_check
 from tests.support.tunings import path_here, record
-from tests.support.vllm_layers import load, moe_config
+from tests.support.vllm_layers import config_of_at_most, load, moe_config
 
 pytestmark = pytest.mark.usefixtures("worker", "cache")
 
 SHAPE = MoeSpec(2, 2, 128, 128, MXFP4, activation=Activation(limit=10.0))
-
-
-def config_of_at_most(tokens):
-    config = VllmConfig()
-    config.scheduler_config.max_num_batched_tokens = tokens
-    config.compilation_config.cudagraph_capture_sizes = [1, 3]
-    return config
 
 
 @pytest.fixture
@@ -117,11 +110,22 @@ def test_a_made_up_layer_decides_against_another_layout(monkeypatch, theirs, exp
     clock.theirs, unraced = lambda _: theirs, tuning.fingerprint()
     with set_current_vllm_config(config), skipping_the_self_check():
         for _ in ("the first layer", "the next"):
-            assert Mxfp4MoEMethod(moe_config(2, 2, 128, 128)).experts_cls.__name__ == expected
+            assert Mxfp4MoEMethod(moe_config(2, 2, 256, 128)).experts_cls.__name__ == expected
     (timing,) = tuning.read(path_here()).timings
     assert clock.sizes == [4, 2, 1] and (timing.kernel, timing.shared) == ("MarlinExperts", False)
     # So the next start finds what this one compiles.
     assert unraced != tuning.fingerprint() in config.additional_config["sm12x"]["machine"]
+
+
+@pytest.mark.parametrize(("inner", "shares"), [(288, False), (576, False), (1152, True)])
+def test_experts_that_deep_gemm_would_pad_are_ours_alone(inner, shares, monkeypatch, log):
+    monkeypatch.setattr(deep_gemm_moe.DeepGemmFP4Experts, "_supports_current_device", lambda: True)
+    with set_current_vllm_config(VllmConfig()), skipping_the_self_check():
+        method = Mxfp4MoEMethod(moe := moe_config(384, 6, 5120, inner))
+    assert getattr(method, "shares_with_sm12x", False) is shares
+    sizes = method.maybe_roundup_sizes(5120, inner, moe.in_dtype, moe.moe_parallel_config)
+    assert sizes == (5120, inner)
+    assert ["MiB a layer" in line for line in log()] == [True] * (not shares)
 
 
 def test_switches_reach_a_worker_that_lacks_the_variables(monkeypatch):

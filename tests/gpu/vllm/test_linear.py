@@ -8,8 +8,10 @@ from concurrent.futures import ProcessPoolExecutor
 import pytest
 import torch
 
+from sm12x_plugin.core import tuning
+from sm12x_plugin.core.formats import MXFP8, fp8_blocks
 from sm12x_plugin.core.layers import LinearSpec
-from sm12x_plugin.engines.vllm import compat, register
+from sm12x_plugin.engines.vllm import compat, layers, register
 from sm12x_plugin.engines.vllm import linear as adapter
 from sm12x_plugin.engines.vllm.baselines import linear_kernel_of
 from sm12x_plugin.linear import op as linear_op
@@ -17,7 +19,9 @@ from sm12x_plugin.linear.reference import reference_linear
 from sm12x_plugin.runtime.dtypes import scale_values
 from tests.layers import mean_relative_error
 from tests.support.linears import as_deep_gemm_packs, normal_call
-from tests.support.vllm_linears import load
+from tests.support.tunings import path_here
+from tests.support.vllm_layers import config_of_at_most
+from tests.support.vllm_linears import load, project
 
 SHAPE = LinearSpec(2112, 7168)
 
@@ -102,3 +106,39 @@ def test_deep_gemm_packs_scales_as_the_other_tests_do(blocks):
     scale = torch.randint(100, 140, (3, blocks), dtype=torch.uint8, device="cuda")
     real, ours = pack(scale_values(scale).repeat_interleave(128, dim=0)), as_deep_gemm_packs(scale)
     assert torch.equal(real, ours) and (blocks <= 4 or real.stride() == ours.stride())
+
+
+@pytest.fixture
+def raced(cache, monkeypatch):
+    """Gives the one timing that a start has stored. The card has to be idle."""
+    monkeypatch.setenv("SM12X_DISABLE", "")
+
+    def timing():
+        (found,) = tuning.read(path_here()).timings
+        print(found)
+        return found
+
+    return timing
+
+
+def test_an_mxfp8_layer_races_vllms_kernel(raced, monkeypatch):
+    limits = config_of_at_most(8192)
+    monkeypatch.setattr(layers, "last_config", lambda: limits)
+    call = normal_call(LinearSpec(5120, 2048, MXFP8), 300)
+    layer, expected = load(call, "mxfp8"), reference_linear(call, torch.bfloat16)[:, 0]
+    assert {1, 8192} < set(raced().tokens)
+    for tokens in (1, 16, 300):
+        # Marlin keeps 16-bit activations, which the reference rounds.
+        assert mean_relative_error(in_a_graph(layer, call.x[:tokens, 0]), expected[:tokens]) < 0.04
+
+
+def test_v4s_wo_a_races_deep_gemm(raced):
+    call = normal_call(LinearSpec(1024, 4096, fp8_blocks((128, 128), True), groups=4), 16)
+    layer = torch.nn.Module()
+    layer.weight, layer.weight_scale, layer.group = call.weight, call.weight_scale, 128
+    if torch.cuda.get_device_capability() > (9, 0):
+        scales = call.weight_scale.to(torch.float8_e8m0fnu)
+        layer.weight_scale = torch.stack([as_deep_gemm_packs(scale).T for scale in scales]).mT
+    theirs = project(layer, call.x)  # An eager call stays on DeepGEMM.
+    assert raced().layer.endswith("groups=4")
+    assert mean_relative_error(in_a_graph(lambda x: project(layer, x), call.x), theirs) < 0.002

@@ -1,0 +1,90 @@
+"""A few layers of one rank of a DeepSeek, as a model of its own, with random weights in vLLM."""
+
+import json
+import zlib
+
+import torch
+from vllm.model_executor.model_loader import register_model_loader
+from vllm.model_executor.model_loader.dummy_loader import DummyModelLoader
+
+from tests.support.real_sizes import CONFIGS
+
+LOAD_FORMAT = "random"
+VOCABULARY = 1024
+_SHARDED = "num_attention_heads", "o_groups", "moe_intermediate_size"
+_V4_FLAGS = "--kv-cache-dtype", "fp8", "--kernel-config.enable_jit_warmup=false"
+# Each model's ranks, and the flags that it needs.
+RANKS = {
+    "v4-flash": (2, _V4_FLAGS),
+    "v4.1-flash": (4, (*_V4_FLAGS, "--language-model-only")),
+    "v3": (8, ()),
+}
+# The spread of a weight before its scale, by its type.
+_SPREADS = {torch.float8_e4m3fn: 64, torch.uint8: 2.9}
+
+
+def write_rank(folder, name, layers):
+    config = json.loads(json.dumps(CONFIGS[name]))
+    text = config.get("text_config", config)
+    text |= {key: text[key] // RANKS[name][0] for key in _SHARDED if key in text}
+    text |= dict(num_hidden_layers=layers, vocab_size=VOCABULARY, num_nextn_predict_layers=0)
+    if name == "v3":
+        text |= dict(first_k_dense_replace=0, num_key_value_heads=text["num_attention_heads"])
+    elif name == "v4-flash":
+        text |= dict(compress_ratios=([4, 128] * layers)[:layers], num_hash_layers=0)
+    else:
+        text["compress_ratios"] = [0, 2, *[1] * (layers - 2)]
+    (folder / "config.json").write_text(json.dumps(config))
+
+
+@register_model_loader(LOAD_FORMAT)
+class RandomLoader(DummyModelLoader):
+    """vLLM's dummy weights are so small that every token would go to the same experts.
+
+    These keep unit variance, and are the same whichever kernel gets them, padded or not.
+    """
+
+    def load_weights(self, model, model_config):
+        super().load_weights(model, model_config)
+        inner = model_config.hf_text_config.moe_intermediate_size
+        parameters = dict(model.named_parameters())
+        for name, parameter in parameters.items():
+            generator = torch.Generator(parameter.device).manual_seed(zlib.crc32(name.encode()))
+            weight = parameters.get(name.removesuffix("_inv").removesuffix("_scale"), parameter)
+            if weight is parameter:
+                _fill(name, _unpadded(name, parameter.data.zero_(), inner), generator)
+            else:
+                _fill_scale(parameter.data, _unpadded(name, weight.data, inner))
+
+
+def _unpadded(name, weight, inner):
+    if ".w13_weight" in name:
+        return weight.unflatten(1, (2, -1))[:, :, :inner]
+    if ".w2_weight" in name:
+        return weight[..., : inner // _per_byte(weight)]
+    return weight
+
+
+def _per_byte(weight):
+    return 2 if weight.dtype == torch.uint8 else 1
+
+
+def _fill(name, weight, generator):
+    if weight.dtype == torch.uint8:
+        weight.copy_(weight.new_empty(weight.shape).random_(generator=generator))
+    elif "norm" in name or name.endswith("_scale"):
+        weight.fill_(1 if "norm" in name else 0.1)
+    elif weight.dim() > 1 and weight.is_floating_point():
+        spread = 1 if "embed" in name else _SPREADS.get(weight.dtype, weight.shape[-1] ** -0.5)
+        for part in weight.split(16 if weight.dim() > 2 else len(weight)):
+            normal = torch.empty_like(part, dtype=torch.bfloat16).normal_(generator=generator)
+            part.copy_(normal.mul_(spread).clamp_(-448, 448))
+
+
+def _fill_scale(scale, weight):
+    columns = torch.tensor(weight.shape[-1] * _per_byte(weight))
+    exponent = -(_SPREADS[weight.dtype] * columns.sqrt()).log2().round().item()
+    if scale.itemsize == 1:
+        scale.view(torch.uint8).fill_(127 + int(exponent))
+    else:
+        scale.fill_(2.0**exponent)

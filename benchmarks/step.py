@@ -1,0 +1,172 @@
+"""A whole step of vLLM, with the plugin and without: the GPU's time, the clock's, and the profile.
+
+    python -m benchmarks.step {v4-flash,v4.1-flash,v3} [--layers 4] [vLLM's engine flags]
+
+The model is one rank's share of some layers, with random weights and no communication. The two
+engines load side by side, about 1.7 GB a layer each, and then take turns. Overlapping kernels are
+charged for what they add. With few layers, the clock waits for the host's CPU.
+"""
+
+import argparse
+import collections
+import multiprocessing.connection
+import os
+import statistics
+import tempfile
+import time
+from pathlib import Path
+
+SIDES = {"stock": "0", "plugin": "1"}
+# Requests, and the tokens in each one's prompt.
+DECODES = {"1 request": (1, 4096), "4 requests": (4, 2048), "16 requests": (16, 512)}
+PREFILL, PROMPT = "prefill", 8192
+STEPS, ROUNDS, KERNELS_SHOWN = 32, 3, 14
+FLAGS = (
+    f"--skip-tokenizer-init --max-model-len {PROMPT + 256} --max-num-seqs 16 --disable-log-stats "
+    f"--max-num-batched-tokens {PROMPT} --no-enable-prefix-caching --gpu-memory-utilization 0.05 "
+    "--kv-cache-memory-bytes 1G"
+)
+
+
+class Engine:
+    def __init__(self, folder, flags):
+        from vllm import LLM, EngineArgs
+        from vllm.utils.argparse_utils import FlexibleArgumentParser
+
+        from benchmarks.ranks import LOAD_FORMAT
+
+        words = ["--model", folder, "--load-format", LOAD_FORMAT, *FLAGS.split(), *flags]
+        arguments = EngineArgs.add_cli_args(FlexibleArgumentParser()).parse_args(words)
+        self.llm = LLM.from_engine_args(EngineArgs.from_cli_args(arguments))
+
+    def request(self, requests, length, tokens, **options):
+        import torch
+        from vllm import SamplingParams
+
+        from benchmarks.ranks import VOCABULARY
+
+        seeded = torch.Generator().manual_seed(length)
+        rows = torch.randint(2, VOCABULARY, (requests, length), generator=seeded).tolist()
+        sampling = SamplingParams(max_tokens=tokens, ignore_eos=True, detokenize=False, **options)
+        return [{"prompt_token_ids": row} for row in rows], sampling
+
+    def decode(self, requests, length):
+        core = self.llm.llm_engine
+        prompts, sampling = self.request(requests, length, 4 * STEPS)
+        for index, prompt in enumerate(prompts):
+            core.add_request(f"{index}", prompt, sampling)
+
+        def steps():
+            for _ in range(STEPS):
+                core.step()
+
+        steps()  # Past the prompts.
+        measured = measure(steps, STEPS)
+        while core.has_unfinished_requests():
+            core.step()
+        return measured
+
+    def prefill(self):
+        request = self.request(1, PROMPT, 1)
+        return measure(lambda: self.llm.generate(*request, use_tqdm=False), 1)
+
+    def round(self):
+        return {name: self.decode(*load) for name, load in DECODES.items()} | {
+            PREFILL: self.prefill()
+        }
+
+    def scores(self):
+        """Of made-up prompts, short enough for the kernels that decode, and longer."""
+        found = []
+        for length in (4, 8, 16, 64, 600):
+            request = self.request(1, length, 1, prompt_logprobs=0)
+            (output,) = self.llm.generate(*request, use_tqdm=False)
+            pairs = zip(output.prompt_token_ids[1:], output.prompt_logprobs[1:], strict=True)
+            found += [entry[token].logprob for token, entry in pairs]
+        return found
+
+
+def measure(work, steps):
+    """Microseconds a step: by the clock, and then on the GPU by kernel, with its launches."""
+    import torch
+
+    torch.cuda.synchronize()
+    start = time.perf_counter()
+    work()
+    torch.cuda.synchronize()
+    clock = (time.perf_counter() - start) * 1e6 / steps
+    with torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CUDA]) as profile:
+        work()
+        torch.cuda.synchronize()
+    kernels = (event for event in profile.events() if event.device_type.name == "CUDA")
+    times, launches, end = collections.Counter(), collections.Counter(), 0
+    for kernel in sorted(kernels, key=lambda event: event.time_range.start):
+        name, span = kernel.name.removeprefix("void ").partition("<")[0][-48:], kernel.time_range
+        times[name] += max(0, span.end - max(end, span.start)) / steps
+        launches[name] += 1 / steps
+        end = max(end, span.end)
+    return clock, times, launches
+
+
+def serve(side, folder, flags, all_idle, turn, results):
+    os.environ.update(SM12X_PLUGIN=SIDES[side], SM12X_FORCE="1", VLLM_ENABLE_V1_MULTIPROCESSING="0")
+    engine = Engine(folder, flags)
+    engine.round()
+    scores, rounds = engine.scores(), []
+    for _ in range(ROUNDS):
+        all_idle.wait()
+        with turn:
+            rounds.append(engine.round())
+    results[side] = scores, rounds
+    all_idle.wait()  # An engine that shuts down would disturb the one being timed.
+
+
+def report(results):
+    loads = [*DECODES, PREFILL]
+    print(f"| µs a step: median (range) | {' | '.join(loads)} |")
+    for title, read in (("GPU", lambda m: m[1].total()), ("Clock", lambda m: m[0])):
+        medians = []
+        for side in SIDES:
+            cells = [[read(each[load]) for each in results[side][1]] for load in loads]
+            medians.append([*map(statistics.median, cells)])
+            texts = (f"{statistics.median(c):.0f} ({min(c):.0f} to {max(c):.0f})" for c in cells)
+            print(f"| {title}, {side} | {' | '.join(texts)} |")
+        ratios = (f"{stock / ours:.2f}x" for stock, ours in zip(*medians, strict=True))
+        print(f"| {title}, speed-up | {' | '.join(ratios)} |")
+    stock, ours = (results[side][0] for side in SIDES)
+    distance = statistics.fmean(abs(a - b) for a, b in zip(stock, ours, strict=True))
+    spread = statistics.stdev(stock)
+    print(f"\nLog-probabilities differ by {distance:.3f} on average, and spread by {spread:.3f}.")
+    for load in loads:
+        for side in SIDES:
+            _, times, launches = results[side][1][-1][load]
+            print(f"\n{load}, {side}: {launches.total():.0f} launches")
+            for name, microseconds in times.most_common(KERNELS_SHOWN):
+                print(f"{microseconds:9.1f} µs {launches[name]:5.1f} x  {name}")
+
+
+def main():
+    from benchmarks.ranks import RANKS, write_rank
+
+    parser = argparse.ArgumentParser(description=__doc__.partition("\n")[0])
+    parser.add_argument("model", choices=RANKS)
+    parser.add_argument("--layers", type=int, default=4)
+    options, flags = parser.parse_known_args()
+    context, flags = multiprocessing.get_context("spawn"), [*RANKS[options.model][1], *flags]
+    with tempfile.TemporaryDirectory() as folder, context.Manager() as manager:
+        write_rank(Path(folder), options.model, options.layers)
+        shared = context.Barrier(len(SIDES)), context.Lock(), (results := manager.dict())
+        processes = [context.Process(target=serve, args=(s, folder, flags, *shared)) for s in SIDES]
+        for process in processes:
+            process.start()
+        multiprocessing.connection.wait([process.sentinel for process in processes])
+        shared[0].abort()  # If one ended early, the other must not wait for it.
+        for process in processes:
+            process.join()
+        if len(results) < len(SIDES):
+            raise SystemExit("An engine failed; its error is above.")
+        report(dict(results))
+
+
+if __name__ == "__main__":
+    main()
