@@ -24,7 +24,7 @@ STEPS, ROUNDS, KERNELS_SHOWN = 32, 3, 14
 FLAGS = (
     f"--skip-tokenizer-init --max-model-len {PROMPT + 256} --max-num-seqs 16 --disable-log-stats "
     f"--max-num-batched-tokens {PROMPT} --no-enable-prefix-caching --gpu-memory-utilization 0.05 "
-    "--kv-cache-memory-bytes 1G"
+    "--kv-cache-memory-bytes 2G"
 )
 
 

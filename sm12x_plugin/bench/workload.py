@@ -46,7 +46,7 @@ def find(source: str, ranks: int | None) -> Workload:
     checkpoint, preset = files.find(source), files.preset_of(source)
     name, ranks = (source, ranks or preset.usual_ranks) if preset else (checkpoint.name, ranks or 1)
     try:
-        layers, left_out = _layers_of(checkpoint.model, ranks, sglang in engines)
+        layers, left_out = _layers_of(checkpoint.model, ranks, engines)
         if not layers:
             raise CheckpointError("; ".join(left_out) or "it has no layers of a known shape")
     except CheckpointError as error:
@@ -55,7 +55,7 @@ def find(source: str, ranks: int | None) -> Workload:
 
 
 def _layers_of(
-    model: Model, ranks: int, fuses_shared: bool
+    model: Model, ranks: int, engines: list[ModuleType]
 ) -> tuple[dict[LayerSpec, str], list[str]]:
     """Those that the plugin's kernels take, and why the others are left out."""
     layers: dict[LayerSpec, str] = {}
@@ -72,8 +72,10 @@ def _layers_of(
                     activation=Activation(limit=model.config.number("swiglu_limit"))
                 )
             layers[spec] = "experts"
-            if fuses_shared and (fused := model_layers.with_shared_expert(model, spec)):
+            if sglang in engines and (fused := model_layers.with_shared_expert(model, spec)):
                 layers[fused] = "experts with the shared one"
     if not reasons[-1]:
-        layers.update(model_layers.dense_specs(model, ranks).items())
+        for engine in engines or ENGINES:
+            as_loaded = model._replace(dense=engine.dense_as_loaded(model))
+            layers.update(model_layers.dense_specs(as_loaded, ranks).items())
     return layers, list(filter(None, reasons))

@@ -7,7 +7,7 @@ from typing import Any
 
 import torch
 
-from sm12x_plugin.core.formats import WeightFormat, fp8_blocks
+from sm12x_plugin.core.formats import MXFP8_BLOCKS, WeightFormat, fp8_blocks
 from sm12x_plugin.moe.args import MoeWeights
 
 EXPERTS_PREFIX = "model.layers.1.mlp.experts"
@@ -45,6 +45,8 @@ def quantization_config(format: WeightFormat) -> dict[str, Any]:
         return compressed_tensors("channel", "token")
     if format.name == "mxfp4":  # DeepSeek-V4 states the format of its dense layers here.
         return quantization_config(fp8_blocks((128, 128), ue8m0=True))
+    if format == MXFP8_BLOCKS:
+        return quantization_config(fp8_blocks((32, 32), ue8m0=True))
     config: dict[str, Any] = {
         "quant_method": "mxfp8" if format.name == "mxfp8" else "fp8",
         "activation_scheme": "static" if format.static else "dynamic",

@@ -4,9 +4,10 @@ import pytest
 
 from sm12x_plugin.bench import workload
 from sm12x_plugin.checkpoint.fields import CheckpointError
-from sm12x_plugin.core.formats import FP8_CHANNEL, MXFP4
+from sm12x_plugin.core.formats import FP8_CHANNEL, MXFP4, MXFP8, MXFP8_BLOCKS
 from sm12x_plugin.core.layers import MoeSpec
 from tests.formats import write_format
+from tests.support import real_sizes
 from tests.support.checkpoints import write_config
 from tests.support.models import LINEARS, MODELS
 
@@ -81,3 +82,9 @@ def test_a_folder_comes_before_a_preset(tmp_path, monkeypatch):
 def test_a_model_that_cannot_be_measured_is_refused(tmp_path, name, changes, ranks, words):
     with pytest.raises(CheckpointError, match=words):
         shapes(write_format(tmp_path, name, **changes), ranks)
+
+
+def test_v41s_dense_layers_are_measured_as_each_engine_loads_them(tmp_path, monkeypatch):
+    monkeypatch.setattr(workload, "installed_engines", lambda: list(workload.ENGINES))
+    layers = workload.find(str(real_sizes.write_model(tmp_path, "v4.1-flash")), 4).layers
+    assert {layer.format for layer in layers if layer.op == "linear"} == {MXFP8, MXFP8_BLOCKS}

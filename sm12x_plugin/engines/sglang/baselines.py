@@ -10,7 +10,7 @@ from typing import Any
 import torch
 
 from sm12x_plugin.core.layers import LayerSpec, LinearSpec, MoeSpec
-from sm12x_plugin.engines.sglang import compat
+from sm12x_plugin.engines.sglang import compat, forecast
 from sm12x_plugin.engines.synthetic_checkpoint import EXPERTS_PREFIX, expert_tensors, write_config
 from sm12x_plugin.linear.args import LinearArgs
 from sm12x_plugin.moe.args import Batch, MoeWeights
@@ -18,6 +18,7 @@ from sm12x_plugin.policy.gates import cutlass_takes
 from sm12x_plugin.policy.select import Baseline
 
 NAME, PACKAGE = compat.ENGINE.title, compat.ENGINE.package
+dense_as_loaded = forecast.dense_as_loaded
 _FLAGS = {"moe": "--moe-runner-backend", "linear": "--fp8-gemm-backend"}
 _until_exit = contextlib.ExitStack()
 

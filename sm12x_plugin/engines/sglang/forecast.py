@@ -8,7 +8,7 @@ from sm12x_plugin.checkpoint import files
 from sm12x_plugin.checkpoint.layers import with_shared_expert
 from sm12x_plugin.checkpoint.model import Experts, Model
 from sm12x_plugin.core.capability import is_sm12x
-from sm12x_plugin.core.formats import BLOCK_SIZES, MXFP8_BLOCKS
+from sm12x_plugin.core.formats import BLOCK_SIZES, MXFP8_BLOCKS, WeightFormat
 from sm12x_plugin.core.layers import LinearSpec
 from sm12x_plugin.engines import source
 from sm12x_plugin.engines.choices import recorded
@@ -190,7 +190,7 @@ def _mx_experts(deployment: Deployment, experts: Experts, theirs: str) -> Pick:
 def _dense(deployment: Deployment) -> Pick:
     format = deployment.model.dense
     theirs = recorded(ENGINE, deployment, "dense", format)
-    is_mx_blocks = (format.block, format.scale, theirs) == (MXFP8_BLOCKS.block, "ue8m0", "triton")
+    is_mx_blocks = dense_as_loaded(deployment.model) == MXFP8_BLOCKS and theirs == "triton"
     feature = selection.MXFP8_LINEAR if is_mx_blocks or format.microscaled else selection.LINEAR
 
     def beside_theirs(spec: LinearSpec) -> tuple[LinearSpec, Baseline]:
@@ -210,6 +210,12 @@ def _dense(deployment: Deployment) -> Pick:
     if not reason and _explicit("SGLANG_OPT_MOE_QUANT_ONCE"):
         reason = "SGLANG_OPT_MOE_QUANT_ONCE works only with SGLang's own"
     return Pick("dense", theirs, theirs if reason else OURS, reason or choice.why)
+
+
+def dense_as_loaded(model: Model) -> WeightFormat:
+    """With UE8M0 scales, SGLang rounds the activations' too, which makes MXFP8 of blocks of 32."""
+    is_mx = (model.dense.block, model.dense.scale) == (MXFP8_BLOCKS.block, "ue8m0")
+    return MXFP8_BLOCKS if is_mx else model.dense
 
 
 def _explicit(variable: str) -> bool | None:

@@ -10,14 +10,16 @@ from typing import Any
 
 import torch
 
+from sm12x_plugin.core.formats import MXFP8_BLOCKS
 from sm12x_plugin.core.layers import LayerSpec, MoeSpec
 from sm12x_plugin.engines.synthetic_checkpoint import EXPERTS_PREFIX, expert_tensors, write_config
-from sm12x_plugin.engines.vllm import compat
+from sm12x_plugin.engines.vllm import compat, forecast
 from sm12x_plugin.linear.args import LinearArgs
 from sm12x_plugin.moe.args import Batch, MoeWeights
 from sm12x_plugin.policy.select import Baseline
 
 NAME, PACKAGE = compat.ENGINE.title, compat.ENGINE.package
+dense_as_loaded = forecast.dense_as_loaded
 _BOTH = "auto", "triton", "deep_gemm", "cutlass", "flashinfer_cutlass", "marlin"
 
 # A kernel's name, and a function of a batch.
@@ -28,6 +30,8 @@ def backends(layer: LayerSpec) -> tuple[str, ...]:
     """Values of --moe-backend, or of --linear-backend."""
     if layer.format.name == "mxfp4":
         return "auto", "triton_unfused", "deep_gemm", "flashinfer_cutlass", "b12x", "marlin"
+    if layer.format == MXFP8_BLOCKS:  # Only SGLang keeps them so.
+        return ()
     if layer.op == "linear" and layer.format.microscaled:
         return "auto", "flashinfer_cutlass", "b12x", "marlin", "humming", "emulation"
     return {"moe": _BOTH, "linear": (*_BOTH, "b12x")}[layer.op]
@@ -36,7 +40,7 @@ def backends(layer: LayerSpec) -> tuple[str, ...]:
 def displaced(layer: LayerSpec) -> tuple[str, ...]:
     """The first of these that runs would get the layer if the plugin left it."""
     if layer.op == "linear" and layer.format.microscaled:
-        return "flashinfer_cutlass", "marlin"
+        return () if layer.format == MXFP8_BLOCKS else ("flashinfer_cutlass", "marlin")
     deep_gemm = ("deep_gemm",) if layer.format.scale == "ue8m0" else ()
     return {"moe": ("auto",), "linear": (*deep_gemm, "cutlass", "triton")}[layer.op]
 

@@ -75,7 +75,7 @@ def has_config_class(model_type: str) -> bool:
 
 def as_loaded(deployment: Deployment) -> Model:
     """The model in the formats and widths that its parameters will have."""
-    model = deployment.model._replace(dense=_dense_as_loaded(deployment.model))
+    model = deployment.model._replace(dense=dense_as_loaded(deployment.model))
     if (experts := model.experts) is None:
         return model
     if _misses_experts(deployment):
@@ -215,7 +215,7 @@ def _misses_experts(deployment: Deployment) -> bool:
 
 
 def _dense(deployment: Deployment) -> Pick:
-    format, name = _dense_as_loaded(deployment.model), "FlashInferMxFp4LinearKernel"
+    format, name = dense_as_loaded(deployment.model), "FlashInferMxFp4LinearKernel"
     without, theirs = (
         _stock(each, "dense", format) for each in (deployment, deployment.with_plugin())
     )
@@ -255,7 +255,7 @@ def _mxfp8_dense(deployment: Deployment, format: WeightFormat, without: str, the
     return Pick("dense", without, theirs if reason else OURS, reason or choice.why)
 
 
-def _dense_as_loaded(model: Model) -> WeightFormat:
+def dense_as_loaded(model: Model) -> WeightFormat:
     """vLLM spreads the scales of DeepSeek-V4.1's blocks over their rows, which makes MXFP8."""
     is_v41 = model.model_type.startswith("deepseek_v41") and model.producer == "native"
     is_mx = (model.dense.block, model.dense.scale) == ((32, 32), "ue8m0")
