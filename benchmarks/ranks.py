@@ -47,7 +47,7 @@ class RandomLoader(DummyModelLoader):
     def load_weights(self, model, model_config):
         super().load_weights(model, model_config)
         inner = model_config.hf_text_config.moe_intermediate_size
-        parameters = dict(model.named_parameters())
+        parameters = {name: p for name, p in model.named_parameters() if not p.is_meta}
         for name, parameter in parameters.items():
             generator = torch.Generator(parameter.device).manual_seed(zlib.crc32(name.encode()))
             weight = parameters.get(name.removesuffix("_inv").removesuffix("_scale"), parameter)

@@ -26,7 +26,7 @@ class NoVerdictError(Exception):
 def race(
     bench: LayerBench, plan_for: Callable[[int], Any], theirs: Kernel, sizes: Sequence[int]
 ) -> tuple[list[int], list[float], list[float]]:
-    """The sizes, and our microseconds and theirs. A few that are too close to call are left out."""
+    """The sizes, and our microseconds and theirs. A few whose times vary too much are left out."""
     clock, times = card.Clock(bench.device), {}
     try:
         _expect_idle(clock)
@@ -36,7 +36,7 @@ def race(
             if difference := why_differ(bench, ours, theirs, tokens):
                 raise NoVerdictError(difference)
             turns = [bench.calls(kernel, tokens, "uniform") for kernel in (ours, theirs)]
-            times[tokens] = _medians(clock, turns, tokens)
+            times[tokens] = _medians(clock, turns)
             bench.forget_batches()
         _expect_idle(clock)
     except torch.OutOfMemoryError as error:
@@ -64,9 +64,7 @@ def why_differ(bench: LayerBench, ours: Kernel, theirs: Kernel, tokens: int) -> 
     return f"the two kernels' results differ by over {ERROR_LIMIT:.0%} at {tokens} tokens"
 
 
-def _medians(
-    clock: card.Clock, turns: list[list[card.Call]], tokens: int
-) -> tuple[float, float] | None:
+def _medians(clock: card.Clock, turns: list[list[card.Call]]) -> tuple[float, float] | None:
     for _ in range(_TRIES):
         ours, theirs = clock.in_turns(turns)
         low, middle, high = statistics.quantiles(b / a for a, b in zip(ours, theirs, strict=True))
@@ -78,9 +76,7 @@ def _medians(
         limit = _MOST_SPREAD if low < LEAST_GAIN < high else _MOST_CLEAR_SPREAD
         if spread <= limit and delay <= _MOST_DELAY:
             return round(medians[0], 2), round(medians[1], 2)
-    if spread <= _MOST_CLEAR_SPREAD and delay <= _MOST_DELAY:
-        return None
-    raise NoVerdictError(f"the times at {tokens} tokens vary by {max(spread, delay - 1):.0%}")
+    return None
 
 
 def _expect_idle(clock: card.Clock) -> None:

@@ -34,6 +34,8 @@ class Kernel(NamedTuple):
     stack_bytes: int
     mma_instructions: set
     asks_for_fma: bool
+    # In its longest loop of MMAs, for each of them.
+    other_instructions: float
 
 
 def build(model, capability, plain_mma=False):
@@ -129,6 +131,8 @@ def _inspect(launch, plan):
         cubin.flush()
         command = [triton.knobs.nvidia.cuobjdump.path, "--dump-resource-usage", cubin.name]
         usage = subprocess.run(command, capture_output=True, text=True, check=True).stdout
+        is_prefill = launch.arguments.get("BLOCK_M", 0) >= 64
+        others = _other_instructions(cubin.name) if is_prefill else 0
     return Kernel(
         f"{plan} {compiled.name}",
         "w" in launch.arguments,
@@ -136,4 +140,16 @@ def _inspect(launch, plan):
         int(re.search(r"STACK:(\d+)", usage)[1]),
         set(re.findall(r"mma\.sync\S+", compiled.asm["ptx"])),
         launch.arguments.get("enable_fp_fusion"),
+        others,
     )
+
+
+def _other_instructions(cubin):
+    command = [triton.knobs.nvidia.nvdisasm.path, "--print-code", cubin]
+    code = subprocess.run(command, capture_output=True, text=True, check=True).stdout
+    loops = []
+    for branch in re.finditer(r"BRA\S* .*`\((\S+)\)", code):
+        body = code[code.index(f"{branch[1]}:") : branch.end()]
+        if mmas := len(re.findall(r"\b[HQ]MMA", body)):
+            loops.append((mmas, body.count(" ;") / mmas - 1))
+    return max(loops, default=(0, 0))[1]

@@ -117,6 +117,14 @@ def test_the_plain_mma_variants_fit_too(compiler, model, capability):
     assert_fit_and_use(kernels, PLAIN_MMA)
 
 
+@pytest.mark.newest
+@pytest.mark.parametrize("model", ["deepseek-v3-tp8", "deepseek-v4-flash-tp2-mxfp4-packed"])
+def test_a_prefill_loop_has_at_most_ten_other_instructions_for_each_mma(compiler, model):
+    """An sm_120 SM issues 15 while it runs one."""
+    counts = [kernel.other_instructions for kernel in compiler(build, LAYERS[model], (12, 0))]
+    assert 0 < max(counts) <= 10
+
+
 @pytest.mark.oldest_triton
 @pytest.mark.parametrize("model", ["deepseek-v3-tp8", "deepseek-v3-tp8-channel"])
 def test_a_sweep_keeps_its_weights_in_the_pipeline(compiler, model):

@@ -99,7 +99,7 @@ def fails(*_):
     [
         ("busy", "another process is busy"),
         ("noisy", "the times vary too much at 7 batch sizes"),
-        ("interrupted", "the times at 12 tokens vary by 300%"),
+        ("interrupted", "the times vary too much at 7 batch sizes"),
         ("no graph", "RuntimeError: no kernel image"),
         ("read-only", "its result could not be kept"),
         ("pooled", "a pool of its own"),
@@ -128,6 +128,14 @@ def test_without_a_verdict_the_default_holds_and_nothing_is_stored(
     assert not tuning.read(path_here()).timings
     server.theirs, server.is_busy = lambda _: 5.0, False
     assert server.start() == []
+
+
+def test_one_disturbed_size_goes_by_its_neighbours(server):
+    disturbed = itertools.cycle([5.0, *[20.0] * 8])
+    server.theirs = lambda tokens: next(disturbed) if tokens == 4 else 5.0
+    assert server.start() == [] and not server.warnings()
+    (timing,) = tuning.read(path_here()).timings
+    assert len(timing.tokens) == 6 and 4 not in timing.tokens
 
 
 @pytest.mark.parametrize("setting", [("SM12X_DISABLE", "race"), ("SM12X_OPS", "moe")])

@@ -26,7 +26,7 @@ BF16 = torch.bfloat16
 SPLITS = [
     Plan(16, 64, 128, 4, 3, parts=3),
     Plan(4, 16, 128, 4, 3, lanes=4),
-    Plan(64, 64, 256, 4, 3, band=2),
+    Plan(64, 64, 256, 4, 2, band=2),
 ]
 
 

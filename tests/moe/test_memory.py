@@ -111,6 +111,15 @@ def test_a_large_batch_is_summed_in_slabs_of_columns(monkeypatch, format):
     assert torch.equal(call(layer, batch, out=batch.x), whole)
 
 
+def test_a_tuned_plan_sums_in_slabs_that_fit_l2():
+    assert {width for _, width in scratch.slabs(MoeSpec(256, 8, 7168, 256), 8192, 64)} == {512}
+    layer, batch = exact_case(MoeSpec(2, 2, 768, 32), "channel", 520)
+    plan = plans_of(layer, batch)[-1]
+    assert len(scratch.slabs(layer.spec(2), 520, mib=1)) == 3
+    in_slabs = execute(layer, batch, torch.empty_like(batch.x), plan._replace(slab_mib=1))
+    assert torch.equal(in_slabs, execute(layer, batch, torch.empty_like(batch.x), plan))
+
+
 def test_scratch_grows_no_faster_than_the_batch():
     shape = MoeSpec(256, 8, 7168, 256, FP8_BLOCKS[128, 128])
     small, large = (scratch_bytes(shape, tokens, torch.bfloat16) for tokens in (8000, 80_000))

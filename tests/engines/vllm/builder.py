@@ -121,7 +121,7 @@ def _kernels(module):
     elif hasattr(module, "input_size"):
         columns = getattr(module, "input_size_per_partition", module.input_size)
         sizes = sum(module.output_partition_sizes), columns
-        for kernel in vars(getattr(module, "scheme", None) or method).values():
+        for kernel in list(vars(getattr(module, "scheme", None) or method).values()):
             if type(kernel).__name__.endswith("Kernel"):
                 rejection = _dense_rejection(module, kernel, sizes)
                 yield Kernel("dense", dense_name(module, kernel), sizes, rejection)

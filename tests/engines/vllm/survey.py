@@ -143,12 +143,14 @@ def _dense(config):
 
 def dense_name(layer, kernel):
     """The plugin takes an MXFP8 layer only as its weights are processed."""
-    name = type(kernel).__name__
+    name, is_ours = type(kernel).__name__, False
     if name.startswith(("FlashInferCutlassMxfp8", "MarlinMxfp8")):
         utils = "vllm.model_executor.layers.quantization.utils"
         with (
             mock.patch(f"{utils}.marlin_utils_fp8.prepare_mxfp8_layer_for_marlin"),
             running_no_dense_kernel(),
         ):
-            kernel.process_weights_after_loading(layer)
-    return "Sm12x and " * ("apply_weights" in vars(kernel)) + name
+            layer.quant_method.process_weights_after_loading(layer)
+        is_wo_a_in_fp8 = getattr(layer, "is_bmm", False) and layer.weight.itemsize == 1
+        is_ours = is_wo_a_in_fp8 or "apply_weights" in vars(kernel)
+    return "Sm12x and " * is_ours + name
