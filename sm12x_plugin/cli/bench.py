@@ -11,7 +11,7 @@ from importlib import util
 from pathlib import Path
 from typing import Any
 
-from sm12x_plugin.bench import presets
+from sm12x_plugin.bench import links, presets
 from sm12x_plugin.checkpoint.fields import CheckpointError
 from sm12x_plugin.checkpoint.presets import PRESETS
 from sm12x_plugin.cli import options
@@ -35,7 +35,24 @@ def configure_bench(parser: argparse.ArgumentParser) -> None:
     add("--peers", nargs="+", metavar="BACKEND", help="time only these of the engines' backends")
     add("--json", action="store_true", help="print the report as JSON")
     add("--plot", type=_chart, metavar="FILE", help="draw it too, as .png, .svg or .pdf")
-    parser.set_defaults(run=functools.partial(_run, "bench", _bench))
+    add("--all-reduce", action="store_true", help="time NCCL's and the INT8 one, not the layers")
+    parser.set_defaults(run=functools.partial(_either_bench, parser))
+
+
+def _either_bench(parser: argparse.ArgumentParser, arguments: argparse.Namespace) -> int:
+    if not arguments.all_reduce:
+        return _run("bench", _bench, arguments)
+    for name in ("model", "tp", "routing", "peers", "plot"):
+        if getattr(arguments, name) != parser.get_default(name):
+            parser.error("--all-reduce takes only --tokens and --json")
+    try:
+        links.run_bench(sorted(set(arguments.tokens)), arguments.json)
+    except OSError as error:
+        print(f"sm12x bench: {error}", file=sys.stderr)
+        return 1
+    except KeyboardInterrupt:
+        return 130
+    return 0
 
 
 def configure_tune(parser: argparse.ArgumentParser) -> None:

@@ -10,10 +10,13 @@ OPS = "SM12X_OPS"
 PREFER = "SM12X_PREFER"
 CACHE_DIR = "SM12X_CACHE_DIR"
 DISABLE = "SM12X_DISABLE"
-VARIABLES = (PLUGIN, FORCE, OPS, PREFER, CACHE_DIR, DISABLE)
+ALL_REDUCE = "SM12X_ALL_REDUCE"
+VARIABLES = (PLUGIN, FORCE, OPS, PREFER, CACHE_DIR, DISABLE, ALL_REDUCE)
 
 ALL_OPS = ("moe", "linear")
-SWITCHES = SCALED_MMA, PDL, RACE = "block-scaled-mma", "dependent-launch", "race"
+KERNEL_SWITCHES = SCALED_MMA, PDL = "block-scaled-mma", "dependent-launch"
+RACE, LINK_CHECK = "race", "link-check"
+SWITCHES = (*KERNEL_SWITCHES, RACE, LINK_CHECK)
 
 _ON = ("1", "true", "yes", "on")
 _OFF = ("", "0", "false", "no", "off")
@@ -46,13 +49,14 @@ class Options(NamedTuple):
     # The ops that take every layer and batch size that has not been measured.
     prefer: tuple[str, ...] = ()
     disabled: tuple[str, ...] = ()
+    # The lossy format that large all-reduces send, if any.
+    all_reduce: tuple[str, ...] = ()
 
     @classmethod
     def from_environment(cls) -> "Options":
         ops, prefer = _names_in(OPS, ALL_OPS), _names_in(PREFER, ALL_OPS) or ()
-        return cls(
-            is_on(FORCE), ALL_OPS if ops is None else ops, ops is not None, prefer, disabled()
-        )
+        lists = prefer, disabled(), _names_in(ALL_REDUCE, ("int8",)) or ()
+        return cls(is_on(FORCE), ALL_OPS if ops is None else ops, ops is not None, *lists)
 
     @classmethod
     def if_enabled(cls) -> "Options | None":

@@ -105,7 +105,8 @@ def path_for(capability: Capability, sm_count: int, triton_version: str) -> Path
 
 def plugin_build() -> str:
     """What our kernels' times depend on, beside the card and Triton."""
-    return " without ".join([__version__, *(n for n in settings.disabled() if n != settings.RACE)])
+    switches = (name for name in settings.disabled() if name in settings.KERNEL_SWITCHES)
+    return " without ".join([__version__, *switches])
 
 
 @functools.cache

@@ -63,7 +63,7 @@ class Plan:
         if all(trap.name != "uneven-heads" for trap in self.traps):
             self.traps += self._fit()
         if all(trap.severity != Severity.FATAL for trap in self.traps):
-            self.traps += [*self._add_extras(), *traps.of_links(self._smallest)]
+            self.traps += [*self._add_extras(), *traps.of_links(self._smallest, cards)]
         self.budget = budget_of(engine, self._smallest)
         if self.budget:
             self._change(fraction=self.budget.fraction)

@@ -1,5 +1,6 @@
 """Traps in the machine, the installation and the checkpoint's files."""
 
+import contextlib
 import difflib
 import os
 import re
@@ -11,6 +12,7 @@ from sm12x_plugin.core import settings, tuning
 from sm12x_plugin.core.capability import dotted, emulates_fp8, is_sm12x
 from sm12x_plugin.doctor.machine import Cards
 from sm12x_plugin.engines import source, toolkit
+from sm12x_plugin.links import result
 from sm12x_plugin.policy.deployment import NONE, Deployment, Severity, Software, Trap
 
 REMOTE_CODE = "needs-remote-code"
@@ -137,14 +139,33 @@ def _in_transformers(name: str, files: str = "*auto*.py") -> bool:
     return source.has_text("transformers", f'"{re.escape(name)}"', f"models/auto/{files}")
 
 
-def of_links(deployment: Deployment) -> Iterator[Trap]:
-    if deployment.capability == (12, 0) and deployment.launch.cards > deployment.launch.nodes:
+def of_links(deployment: Deployment, cards: Cards) -> Iterator[Trap]:
+    launch, links = deployment.launch, None
+    if deployment.capability != (12, 0) or launch.cards <= launch.nodes:
+        return
+    with contextlib.suppress(OSError):
+        if cards.are_here and launch.nodes == 1:
+            links = result.find(range(launch.cards), result.folder())
+    is_checked = launch.has_plugin and settings.LINK_CHECK not in deployment.options.disabled
+    if links is None:
+        by_hand = "If the start hangs, set NCCL_P2P_DISABLE=1 and pass --disable-custom-all-reduce."
+        at_start = "The plugin does that at its first start."
         yield Trap(
             "unchecked-pcie",
-            "The cards talk over PCIe. Doctor has not tried the links, and peer-to-peer copies "
-            "hang behind some IOMMU and ACS settings.",
-            "If the start hangs, set NCCL_P2P_DISABLE=1 and pass --disable-custom-all-reduce.",
+            "The cards talk over PCIe. The links are unchecked, and peer-to-peer copies hang "
+            "behind some IOMMU and ACS settings.",
+            f"Run sm12x check --links. {at_start if is_checked and launch.nodes == 1 else by_hand}",
         )
+    elif links.verdict != result.BROKEN:
+        speed = f"an all-reduce sums {links.large_gigabytes_per_second} GB/s"
+        again = "Run sm12x check --links again after a change in the BIOS."
+        yield Trap("checked-pcie", f"{links.summary}, and {speed}.", again)
+    elif is_checked:
+        remedy = "--plugin sm12x starts without them."
+        yield Trap("broken-peer-to-peer", f"{links.summary}.", remedy, Severity.REMOVED)
+    else:
+        remedy = f"The start may hang, unless you {links.remedy}."
+        yield Trap("broken-peer-to-peer", f"{links.summary}.", remedy)
 
 
 def of_deployment(engine: ModuleType, deployment: Deployment) -> Iterator[Trap]:

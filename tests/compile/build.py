@@ -11,6 +11,7 @@ import torch
 import triton
 from triton.backends.nvidia.compiler import CUDABackend
 
+from sm12x_plugin.all_reduce import int8
 from sm12x_plugin.bench.tune.compiler import AbsentCard
 from sm12x_plugin.linear.pipeline import launches as linear_launches
 from sm12x_plugin.linear.synthetic import meta_layer as linear_meta_layer
@@ -19,6 +20,7 @@ from sm12x_plugin.moe.pipeline import Pipeline
 from sm12x_plugin.moe.synthetic import meta_layer
 from sm12x_plugin.runtime.device import describe
 from sm12x_plugin.runtime.dtypes import from_swizzled
+from sm12x_plugin.runtime.launch import Launch
 from tests.support import sm120_on_hopper
 from tests.support.models import with_packed_scales
 from tests.support.plans import reachable_plans
@@ -83,6 +85,14 @@ def _linear_call(shape, tokens, fused_epilogue, packed=False):
         empty = call.x.new_empty
         call = call._replace(bias=empty(shape.groups, shape.n), row_scale=empty(call.x.shape[:2]))
     return call, call.new_output(call.x.dtype)
+
+
+def build_all_reduce(ranks):
+    _card((12, 0))
+    launches, x = [], torch.empty(8192, 7168, dtype=torch.bfloat16, device="meta")
+    with mock.patch.object(Launch, "run", lambda launch: launches.append(launch)):
+        int8.all_reduce(x, int8.Wires(ranks, mock.Mock(), mock.Mock()), x)
+    return [(_inspect(launch, "int8"), launch.compile().asm["ptx"]) for launch in launches]
 
 
 def build_for_hopper(model, shape):

@@ -2,6 +2,7 @@
 
 import itertools
 import multiprocessing
+import re
 from concurrent.futures import ProcessPoolExecutor
 
 import pytest
@@ -12,6 +13,7 @@ from sm12x_plugin.core.capability import emulates_fp8
 from sm12x_plugin.core.formats import BLOCK_SIZES, FP8_BLOCKS
 from tests.compile.build import (
     build,
+    build_all_reduce,
     build_for_hopper,
     build_linear,
     builds_by_batch_size,
@@ -191,6 +193,12 @@ def test_mxfp8_linear_kernels_fit_and_use_the_block_scaled_mma(compiler, layer):
 def test_mxfp8_linear_kernels_fit_in_bfloat16_too(compiler, layer, capability):
     kernels = compiler(build_linear, MX_LINEARS[layer], capability, False, False, True)
     assert_fit_and_use(kernels, ["bf16.bf16"], fewest_gemms=4)
+
+
+def test_the_all_reduces_kernels_move_whole_vectors_and_do_not_spill(compiler):
+    built = compiler(build_all_reduce, 8)
+    assert len(built) == 3 and not any(kernel.stack_bytes for kernel, _ in built)
+    assert all(".global.v" in ptx and not re.search(r"\.global\.[bus]8", ptx) for _, ptx in built)
 
 
 def test_no_batch_size_needs_a_new_linear_build(compiler):

@@ -1,13 +1,11 @@
 """Starts each server in turn, and has the engine's own benchmark client drive it."""
 
 import contextlib
-import csv
 import json
 import math
 import os
 import re
 import statistics
-import subprocess
 import sys
 from collections.abc import Sequence
 from pathlib import Path
@@ -19,7 +17,7 @@ from tqdm import tqdm
 from sm12x_plugin import __version__
 from sm12x_plugin.bench.compare.server import Server, ServerError
 from sm12x_plugin.core import settings
-from sm12x_plugin.core.process import ProcessGroup
+from sm12x_plugin.core.process import ProcessGroup, ask_nvidia_smi
 from sm12x_plugin.engines.command import Load
 from sm12x_plugin.engines.contract import installed_versions
 
@@ -54,16 +52,10 @@ _TEXTS = (
 
 
 def cards() -> list[dict[str, str]]:
-    """Raises OSError. CUDA would keep memory that the servers count on."""
-    query = ["nvidia-smi", "--query-gpu=name,driver_version", "--format=csv,noheader"]
-    try:
-        lines = subprocess.run(
-            query, capture_output=True, text=True, check=True
-        ).stdout.splitlines()
-    except (OSError, subprocess.CalledProcessError) as error:
-        raise OSError(f"it needs an NVIDIA GPU, and nvidia-smi failed: {error}") from error
-    rows = csv.reader(lines, skipinitialspace=True)
-    return [{"name": name, "driver": driver} for name, driver in rows]
+    """Raises OSError."""
+    return [
+        {"name": name, "driver": driver} for name, driver in ask_nvidia_smi("name,driver_version")
+    ]
 
 
 def compare(engine: ModuleType, model: str, flags: Sequence[str], logs: Path) -> Report:

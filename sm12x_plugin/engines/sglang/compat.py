@@ -72,6 +72,13 @@ MXFP8_LINEAR = {
     **LINEAR,
     **names_in(f"{LAYERS}.quantization.fp8_utils", "flashinfer_mxfp8_blockscaled_linear"),
 }
+ALL_REDUCE = {
+    **_WORKER,
+    **names_in(
+        "sglang.srt.distributed.parallel_state",
+        GroupCoordinator="_all_gather_into_tensor _all_to_all_single",
+    ),
+}
 # The launcher's arguments are the fields of these classes.
 LAUNCHER = {
     **_WORKER,
@@ -83,7 +90,7 @@ LAUNCHER = {
     **names_in(f"{_FIELDS}.device", Device="base_gpu_id device gpu_id_step"),
     **names_in(
         f"{_FIELDS}.exec_",
-        ExecComm="enable_symm_mem",
+        ExecComm="disable_custom_all_reduce enable_symm_mem",
         ExecDeterministic="enable_deterministic_inference",
         ExecMoe="moe_a2a_backend moe_runner_backend",
     ),
@@ -121,7 +128,7 @@ _STANDALONE = {
     **names_in(f"{LAYERS}.quantization.fp8_utils", "initialize_fp8_gemm_config"),
 }
 
-_IN_WORKERS = EXPERTS | MX_EXPERTS | MXFP8_LINEAR | _STANDALONE
+_IN_WORKERS = EXPERTS | MX_EXPERTS | MXFP8_LINEAR | ALL_REDUCE | _STANDALONE
 _IN_LAUNCHER = LAUNCHER | SWITCHES | MEMORY | ATTENTION
 _KERNELS = {
     "flashinfermxfp4": Baseline("flashinfer_mxfp4", requantizes=False),

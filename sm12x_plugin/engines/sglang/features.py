@@ -2,7 +2,15 @@
 
 from sm12x_plugin.core import settings
 from sm12x_plugin.engines import toolkit
-from sm12x_plugin.engines.sglang import attention, config_rules, enable, gates, memory, selection
+from sm12x_plugin.engines.sglang import (
+    attention,
+    config_rules,
+    enable,
+    gates,
+    links,
+    memory,
+    selection,
+)
 from sm12x_plugin.engines.sglang.enable import installer
 
 ALL = (
@@ -18,6 +26,8 @@ ALL = (
     config_rules.FEATURE,
     attention.FEATURE,
     memory.FEATURE,
+    links.CHECK,
+    links.INT8,
 )
 
 

@@ -32,18 +32,24 @@ class ServerArgsView:
         self.resolved = compat.resolving_view(server_args)
 
     @functools.cached_property
-    def cards(self) -> dict[Capability, str]:
-        """A name for each kind among the GPUs that this server will use on this node."""
+    def indices(self) -> range:
+        """Of the GPUs that this server will use on this node."""
         import torch
 
         flags = self.resolved
         if flags.device != "cuda" or torch.version.hip:
-            return {}
+            return range(0)
         # Before 1.0, this flag turned dp_size into a split of the same GPUs.
         replicas = 1 if getattr(flags, "enable_dp_attention", False) else flags.dp_size
         count = max(1, flags.tp_size * flags.pp_size * replicas // flags.nnodes)
-        used = range(flags.base_gpu_id, torch.cuda.device_count(), flags.gpu_id_step)[:count]
-        return {torch.cuda.get_device_capability(i): torch.cuda.get_device_name(i) for i in used}
+        return range(flags.base_gpu_id, torch.cuda.device_count(), flags.gpu_id_step)[:count]
+
+    @functools.cached_property
+    def cards(self) -> dict[Capability, str]:
+        """A name for each kind among them."""
+        from torch import cuda
+
+        return {cuda.get_device_capability(i): cuda.get_device_name(i) for i in self.indices}
 
     @property
     def capability(self) -> Capability:

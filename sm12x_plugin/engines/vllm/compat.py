@@ -113,6 +113,21 @@ COMPILER = {
     "flashinfer_utils": Name("vllm.utils.flashinfer:", "has_flashinfer"),
     "envs": _SHARED["envs"],
 }
+LINKS = {
+    **COMPILER,
+    "ParallelSizes": Name(
+        "vllm.config:ParallelConfig",
+        "data_parallel_size disable_custom_all_reduce distributed_executor_backend nnodes "
+        "tensor_parallel_size world_size",
+    ),
+}
+ALL_REDUCE = {
+    "envs": _SHARED["envs"],
+    **names_in(
+        "vllm.distributed.device_communicators.pynccl",
+        PyNcclCommunicator="all_gather group_end group_start recv send",
+    ),
+}
 MEMORY = {
     **names_in("vllm.config", ModelConfig="original_max_model_len"),
     **names_in("vllm.platforms.interface", Platform="is_device_capability_family"),
@@ -146,7 +161,7 @@ _KERNELS = {
     "cutlass": Baseline("CUTLASS", requantizes=False),
     "triton": Baseline("Triton", native=False, requantizes=False),
 }
-_NAMES = BASICS | _ARGUMENTS | COMPILER | MEMORY | _FOR_LAYERS
+_NAMES = BASICS | _ARGUMENTS | COMPILER | LINKS | ALL_REDUCE | MEMORY | _FOR_LAYERS
 ENGINE = Engine("vLLM", "vllm", TESTED, _NAMES, _KERNELS)
 
 

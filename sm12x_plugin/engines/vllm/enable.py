@@ -29,7 +29,7 @@ def current_options() -> Options | None:
     if not (isinstance(extra, dict) and isinstance(carried := extra.get(NAME), dict)):
         return Options.if_enabled()
     is_first, ops = _carried is None, tuple(carried.get("ops", settings.ALL_OPS))
-    lists = (tuple(carried.get(name, ())) for name in ("prefer", "disabled"))
+    lists = (tuple(carried.get(name, ())) for name in ("prefer", "disabled", "all_reduce"))
     _carried = Options(bool(carried.get("force")), ops, bool(carried.get("named")), *lists)
     if is_first:
         if _carried.disabled:  # The planners read it there.
@@ -63,9 +63,10 @@ installer = Installer(log_once, lambda: current_options() is not None)
 def _carry_to_workers(original: Callable[..., Any], self: Any, *args: Any, **kwargs: Any) -> Any:
     """Ray may drop our variables, but every worker gets the config. It keys compile caches too."""
     if settings.is_on(settings.PLUGIN) and not installer.why_off(SETTINGS):
-        force, ops, named, prefer, disabled = Options.from_environment()
+        force, ops, named, prefer, disabled, all_reduce = Options.from_environment()
         carried = {"version": __version__, "force": force, "ops": list(ops), "named": named}
         carried |= {"prefer": list(prefer), "disabled": list(disabled), "machine": machine()}
+        carried |= {"all_reduce": list(all_reduce)} if all_reduce else {}
         if isinstance(self.additional_config, dict):
             self.additional_config = {**self.additional_config, NAME: carried}
         else:

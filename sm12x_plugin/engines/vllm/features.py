@@ -10,6 +10,7 @@ from sm12x_plugin.engines.vllm import (
     dense_selection,
     enable,
     gates,
+    links,
     mx_selection,
     selection,
 )
@@ -27,6 +28,8 @@ _ON_CUDA = (
     config_rules.TOOLKIT,
     config_rules.CONTEXT,
     config_rules.WEIGHT_CACHE,
+    links.CHECK,
+    links.INT8,
 )
 ALL = (enable.FLAG, enable.SETTINGS, *_ON_CUDA)
 

@@ -1,0 +1,1 @@
+"""A lossy all-reduce that sends INT8, around an engine's own collectives."""

@@ -1,0 +1,1 @@
+"""Whether the cards of one host can reach each other, and how fast."""

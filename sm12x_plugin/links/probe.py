@@ -1,0 +1,85 @@
+"""What a process is asked to do on the links. Any of it may hang, or return wrong data."""
+
+import time
+from collections.abc import Callable
+
+import torch
+import torch.distributed as dist
+
+# A token's activations, and those of a prefill.
+_SMALL_BYTES, _LARGE_BYTES = 2**14, 2**26
+_REPEATS = 5
+
+
+class CorruptionError(Exception):
+    pass
+
+
+def count() -> int:
+    return torch.cuda.device_count()
+
+
+def device(index: int) -> str:
+    return f"cuda:{index}"
+
+
+def start(device: str) -> str:
+    """The card's UUID. No link is used yet."""
+    torch.ones(1, device=device).item()
+    if device == "cpu":
+        return device
+    torch.cuda.set_device(device)
+    return f"GPU-{torch.cuda.get_device_properties(device).uuid}"
+
+
+def copy(source: str, target: str) -> float | None:
+    """GB/s, or None if the driver offers no direct way."""
+    if source != "cpu" and not torch.cuda.can_device_access_peer(source, target):
+        return None
+    sent, expected = (_pattern(_LARGE_BYTES, device) for device in (source, target))
+    received = torch.zeros_like(expected)
+    each = seconds(lambda: received.copy_(sent), source, target)
+    _expect(received, expected)
+    return round(_LARGE_BYTES / each / 1e9, 1)
+
+
+def join(device: str, rank: int, ranks: int, meeting: str) -> None:
+    """`meeting` is a file that is not there yet."""
+    backend = "gloo" if device == "cpu" else "nccl"
+    dist.init_process_group(backend, f"file://{meeting}", rank=rank, world_size=ranks)
+
+
+def all_reduce(device: str, rank: int, ranks: int, meeting: str) -> tuple[float, float]:
+    """Microseconds for the small buffer, and GB/s for the large one."""
+    join(device, rank, ranks, meeting)
+    small, large = (_summed(size, device, rank, ranks) for size in (_SMALL_BYTES, _LARGE_BYTES))
+    return round(small * 1e6, 1), round(_LARGE_BYTES / large / 1e9, 1)
+
+
+def _summed(size: int, device: str, rank: int, ranks: int) -> float:
+    buffer = _pattern(size, device) + rank
+    dist.all_reduce(buffer)
+    _expect(buffer, _pattern(size, device) * ranks + sum(range(ranks)))
+    return seconds(lambda: dist.all_reduce(buffer), device)
+
+
+def _pattern(size: int, device: str) -> torch.Tensor:
+    """Words that all differ, and use every bit. Their sums wrap, so they are exact."""
+    return torch.arange(1, size // 4 + 1, dtype=torch.int32, device=device) * 0x61C88647
+
+
+def _expect(actual: torch.Tensor, expected: torch.Tensor) -> None:
+    if wrong := int((actual != expected).sum()):
+        raise CorruptionError(f"{wrong} of {len(expected)} words arrived wrong")
+
+
+def seconds(work: Callable[[], object], *devices: str) -> float:
+    """For each call but the first."""
+    moments = []
+    for calls in (1, _REPEATS):
+        for _ in range(calls):
+            work()
+        for device in set(devices) - {"cpu"}:
+            torch.cuda.synchronize(device)
+        moments.append(time.perf_counter())
+    return (moments[1] - moments[0]) / _REPEATS
