@@ -82,6 +82,10 @@ class TorchEngine:
         self.backends = self.displaced = lambda layer: backends
 
     @staticmethod
+    def dense_as_loaded(model):
+        return model.dense
+
+    @staticmethod
     def describe(layer, backend, kernel):
         lossy, shared = backend == "lossy", layer.op == "linear"
         return Baseline(kernel, True, False, lossy, shared, "torch", backend, "1.0")

@@ -59,7 +59,7 @@ def _layers_of(
 ) -> tuple[dict[LayerSpec, str], list[str]]:
     """Those that the plugin's kernels take, and why the others are left out."""
     layers: dict[LayerSpec, str] = {}
-    reasons = [LinearSpec(1, 1, model.dense).why_unsupported()]
+    reasons = [LinearSpec(128, 128, model.dense).why_unsupported()]
     if experts := model.experts:
         spec = model_layers.experts_spec(model, experts, ranks)
         reasons.insert(0, spec.why_unsupported())

@@ -45,9 +45,9 @@ def load_weights(
 ) -> tuple[tl.tensor, tl.tensor]:
     k = k + w.lane * BLOCK_K
     if FORMAT == "mxfp4":
-        values = mxfp4.load_weights(w, k, K, BLOCK_K, EVEN_K)
+        values = mxfp4.widen(mxfp4.load_words(w, k, K, BLOCK_K, EVEN_K))
     elif FORMAT == "mxfp4_bf16":
-        values = mx_bf16.load_fp4(w, k, K, BLOCK_K, EVEN_K)
+        values = mx_bf16.widen_fp4(mxfp4.load_words(w, k, K, BLOCK_K, EVEN_K))
     else:
         values = load_tile(w.rows, w.live, k, K, BLOCK_K, EVEN_K, w.skip)
     if FORMAT == "fp8_row":

@@ -10,7 +10,7 @@ import triton.language as tl
 from triton.language.target_info import current_target
 
 from sm12x_plugin.kernels import mxfp8
-from sm12x_plugin.kernels.loads import Operand, as_float, bytes_of, load_run, load_tile
+from sm12x_plugin.kernels.loads import Operand, as_float, bytes_of, load_tile
 
 
 @triton.jit
@@ -32,7 +32,7 @@ def _pairs_in_a_run() -> int:
 
 @triton.jit
 def in_fp4_order(tile: tl.tensor) -> tl.tensor:
-    """Reorder each 32 columns as `_from_fp4` does: a word's nibbles then stay in one thread."""
+    """Reorder each 32 columns as `widen_fp4` does: a word's nibbles then stay in one thread."""
     ROWS: tl.constexpr = tile.shape[0]
     RUN: tl.constexpr = _pairs_in_a_run()
     by_word_half_run = tl.reshape(tile, (ROWS, tile.shape[1] // 32, 4, 2, 4 // RUN, RUN))
@@ -49,7 +49,7 @@ def _pair(words: tl.tensor, NIBBLE: tl.constexpr) -> tl.tensor:
 
 
 @triton.jit
-def _from_fp4(words: tl.tensor) -> tl.tensor:
+def widen_fp4(words: tl.tensor) -> tl.tensor:
     """[N, K / 8] uint32 to [N, K]."""
     ROWS: tl.constexpr = words.shape[0]
     even, odd = tl.join(_pair(words, 0), _pair(words, 2)), tl.join(_pair(words, 1), _pair(words, 3))
@@ -59,14 +59,6 @@ def _from_fp4(words: tl.tensor) -> tl.tensor:
     halves = tl.join(pairs.to(tl.uint16), (pairs >> 16).to(tl.uint16))
     values = tl.reshape(halves, (ROWS, words.shape[1] * 8)).to(tl.bfloat16, bitcast=True)
     return values * tl.full((), 2.0**126, tl.float32).to(tl.bfloat16)
-
-
-@triton.jit
-def load_fp4(
-    w: Operand, k: tl.tensor, K: tl.constexpr, BLOCK_K: tl.constexpr, EVEN_K: tl.constexpr
-) -> tl.tensor:
-    words = w.rows.to(tl.pointer_type(tl.uint32))
-    return _from_fp4(load_run(words, w.live[:, None], k, K, BLOCK_K, EVEN_K, 8, skip=w.skip // 4))
 
 
 @triton.jit

@@ -27,7 +27,7 @@ def evens_first(tile: tl.tensor, RUN: tl.constexpr) -> tl.tensor:
 
 
 @triton.jit
-def _widen(words: tl.tensor) -> tl.tensor:
+def widen(words: tl.tensor) -> tl.tensor:
     """[N, K / 8] uint32 to [N, K] e4m3."""
     SIGNS: tl.constexpr = 0x80808080
     MAGNITUDES: tl.constexpr = 0x1C1C1C1C
@@ -37,8 +37,8 @@ def _widen(words: tl.tensor) -> tl.tensor:
 
 
 @triton.jit
-def load_weights(
+def load_words(
     w: Operand, k: tl.tensor, K: tl.constexpr, BLOCK_K: tl.constexpr, EVEN_K: tl.constexpr
 ) -> tl.tensor:
     words = w.rows.to(tl.pointer_type(tl.uint32))
-    return _widen(load_run(words, w.live[:, None], k, K, BLOCK_K, EVEN_K, 8, skip=w.skip // 4))
+    return load_run(words, w.live[:, None], k, K, BLOCK_K, EVEN_K, 8, skip=w.skip // 4)

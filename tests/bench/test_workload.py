@@ -88,3 +88,8 @@ def test_v41s_dense_layers_are_measured_as_each_engine_loads_them(tmp_path, monk
     monkeypatch.setattr(workload, "installed_engines", lambda: list(workload.ENGINES))
     layers = workload.find(str(real_sizes.write_model(tmp_path, "v4.1-flash")), 4).layers
     assert {layer.format for layer in layers if layer.op == "linear"} == {MXFP8, MXFP8_BLOCKS}
+
+
+def test_an_mxfp8_checkpoints_dense_layers_are_measured(tmp_path):
+    found = workload.find(str(write_format(tmp_path, "mxfp8")), 1)
+    assert {layer.op for layer in found.layers} == {"moe", "linear"} and not found.left_out

@@ -198,7 +198,7 @@ def test_an_sglang_without_the_wo_a_helper_is_supported_but_keeps_wo_a_off_our_k
     ("name", "changes", "ranks", "why"),
     [
         ("mxfp8", {}, 2, "the plugin takes MXFP8"),
-        ("compressed-mxfp4", {"moe_intermediate_size": 2304}, 8, "takes MXFP4|by a path"),
+        ("compressed-mxfp4", {"moe_intermediate_size": 2304}, 8, "would pad the weights|by a path"),
         ("mxfp8", {"moe_intermediate_size": 2304, "n_routed_experts": 24}, 16, "is 144, which"),
         ("compressed-mxfp4", {"model_type": "gpt_oss"}, 1, "biases"),
     ],

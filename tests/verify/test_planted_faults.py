@@ -62,8 +62,8 @@ def mma(monkeypatch):
 
     def plant(weights=lambda codes: codes, activations=lambda codes: codes, sums=lambda sums: sums):
         def faulty(builder, a, b, *rest):
-            a = interpreter.TensorHandle(weights(a.data).astype(np.uint8), a.dtype)
-            b = interpreter.TensorHandle(activations(b.data.T).T.astype(np.uint8), b.dtype)
+            a = interpreter.TensorHandle(weights(a.data).astype(a.data.dtype), a.dtype)
+            b = interpreter.TensorHandle(activations(b.data.T).T.astype(b.data.dtype), b.dtype)
             product = create_dot(builder, a, b, *rest)
             return interpreter.TensorHandle(sums(product.data).astype(np.float32), product.dtype)
 
@@ -82,10 +82,23 @@ def test_an_operand_that_loses_bits(mma, fault, operand, format):
 
 @pytest.mark.parametrize("format", ["block", "dense", "channel", "tensor", "static", "mxfp8"])
 def test_sums_that_are_kept_in_float16(mma, format):
+    tokens = 1 if format == "mxfp8" else 8  # More would not be multiplied in FP8.
     mma()
-    assert result_of(op_of(format), 8).passed
+    assert result_of(op_of(format), tokens).passed
     mma(sums=lambda sums: sums.astype(np.float16))
-    assert not result_of(op_of(format), 8).passed
+    assert not result_of(op_of(format), tokens).passed
+
+
+@pytest.mark.parametrize("operand", ["weights", "activations"])
+@pytest.mark.parametrize(
+    "fault",
+    [lambda bits: bits & 0xFFE0, in_lane(17, lambda bits: bits & 0x7FFF)],
+    ids=["e4m3's last bit is lost", "one lane loses its sign"],
+)
+def test_a_bfloat16_operand_that_loses_bits(mma, fault, operand):
+    op = linear.LinearOp.of(DENSE._replace(format=FORMATS["mxfp8"]))
+    mma(**{operand: fault})
+    assert not result_of(op, 8).passed
 
 
 def codes(change):

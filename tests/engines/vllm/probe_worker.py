@@ -1,17 +1,21 @@
-"""A vLLM worker that reports which experts class it would use, and then stops the server."""
+"""A vLLM worker that reports its all-reduce and its experts' class, and then stops the server."""
 
 import os
 import time
 from pathlib import Path
 
+from sm12x_plugin.core import settings
+from sm12x_plugin.engines.vllm.enable import current_options
 from tests.support.vllm_layers import chosen
 
 
 class ProbeWorker:
     def __init__(self, vllm_config, rank, **_):
-        del os.environ["SM12X_PLUGIN"]  # The config alone has to be enough.
+        for name in settings.VARIABLES:  # The config alone has to be enough.
+            os.environ.pop(name, None)
         folder = Path(os.environ["PROBE_FOLDER"])
-        (folder / f"rank-{rank}").write_text(chosen(device=f"cuda:{rank}"))
+        words = *current_options().all_reduce, chosen(device=f"cuda:{rank}")
+        (folder / f"rank-{rank}").write_text(" ".join(words))
         # The first worker to stop takes the others with it.
         deadline = time.monotonic() + 120
         ranks = vllm_config.parallel_config.world_size

@@ -19,6 +19,7 @@ from sm12x_plugin.engines.feature import Feature, Hook
 from sm12x_plugin.engines.vllm import compat, enable, register
 from tests.engines.vllm.conftest import CARDS
 from tests.support.checkpoints import write_config
+from tests.support.tiers import tiered
 from tests.support.tunings import record
 from tests.support.vllm_layers import chosen
 
@@ -152,14 +153,19 @@ def test_the_weight_caches_key_tells_the_plugins_layouts_apart(configure, monkey
 
 
 @pytest.mark.newest
-def test_vllm_serve_reaches_spawned_workers(model, child_environment, tmp_path):
+@pytest.mark.parametrize("executor", tiered(["mp", "ray"], always=["mp"]))
+def test_vllm_serve_reaches_its_workers(executor, model, child_environment, tmp_path):
     (tmp_path / "serve.yaml").write_text("plugin: sm12x\n")
     command = [sys.executable, "-m", "vllm.entrypoints.cli.main", "serve", model]
     command += ["--config", tmp_path / "serve.yaml", "--host", "127.0.0.1", "--port", "0"]
     command += ["--skip-tokenizer-init", "--tensor-parallel-size", "2"]
     command += ["--worker-cls", "tests.engines.vllm.probe_worker.ProbeWorker"]
-    environment = child_environment | {"PROBE_FOLDER": str(tmp_path)}
+    command += ["--distributed-executor-backend", executor]
+    environment = child_environment | {"PROBE_FOLDER": str(tmp_path), "SM12X_ALL_REDUCE": "int8"}
+    # A cluster of its own on this machine, whose cards Ray would not find.
+    environment |= dict(RAY_ADDRESS="local", RAY_OVERRIDE_RESOURCES='{"GPU": 2}')
+    environment |= dict(RAY_USAGE_STATS_ENABLED="0", RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER="0")
     result = subprocess.run(command, env=environment, capture_output=True, text=True, timeout=400)
     reports = {path.name: path.read_text() for path in tmp_path.glob("rank-*")}
-    assert reports == {"rank-0": "Sm12xExperts", "rank-1": "Sm12xExperts"}, result.stdout
+    assert reports == dict.fromkeys(("rank-0", "rank-1"), "int8 Sm12xExperts"), result.stdout
     assert re.search(r"sm12x: plugin \S+ is enabled", result.stdout + result.stderr)
