@@ -1,5 +1,6 @@
 """What a launcher does about the links between its cards, before any weights load."""
 
+import contextlib
 import logging
 import os
 from collections.abc import Collection, Sequence
@@ -68,12 +69,18 @@ def _known_or_checked(indices: Sequence[int], log: Log) -> Links:
         return links
     from sm12x_plugin.links import probe
 
-    where.mkdir(parents=True, exist_ok=True)
-    # An engine may have several launchers.
-    with FileLock(where / "lock"):
+    with contextlib.ExitStack() as held:
+        # An engine may have several launchers. A read-only cache is no reason to risk a hang.
+        with contextlib.suppress(OSError):
+            where.mkdir(parents=True, exist_ok=True)
+            held.enter_context(FileLock(where / "lock"))
         if links := result.find(indices, where):
             return links
         switch = f"{settings.DISABLE}={settings.LINK_CHECK}"
         log(logging.INFO, f"checking the links between the cards, once ({switch} skips this)")
-        result.save(links := check.check(indices, probe), where)
+        links = check.check(indices, probe)
+        try:
+            result.save(links, where)
+        except OSError as error:
+            log(logging.WARNING, f"the links' result could not be kept for the next start: {error}")
     return links

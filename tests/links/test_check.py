@@ -111,6 +111,14 @@ def test_a_start_goes_without_peer_to_peer_that_is_broken(cards):
     assert launch()[0] and "checking" not in launch()[1]
 
 
+def test_a_cache_that_cannot_be_written_still_spares_the_hang(cards, monkeypatch, tmp_path):
+    cards("direct:crashes")
+    (tmp_path / "a file").touch()
+    monkeypatch.setenv("SM12X_CACHE_DIR", str(tmp_path / "a file"))
+    disables, log = launch()
+    assert disables and "could not be kept" in log
+
+
 def test_a_new_fault_overrules_what_was_sound(cards, monkeypatch, capsys):
     cards()
     launch()
