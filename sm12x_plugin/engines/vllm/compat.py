@@ -117,8 +117,8 @@ LINKS = {
     **COMPILER,
     "ParallelSizes": Name(
         "vllm.config:ParallelConfig",
-        "data_parallel_size disable_custom_all_reduce distributed_executor_backend nnodes "
-        "tensor_parallel_size world_size",
+        "assigned_physical_gpu_ids data_parallel_size disable_custom_all_reduce "
+        "distributed_executor_backend nnodes tensor_parallel_size world_size",
     ),
 }
 ALL_REDUCE = {

@@ -19,14 +19,24 @@ def _check(original: Callable[..., Any], self: Any, *args: Any, **kwargs: Any) -
     count = parallel.world_size * parallel.data_parallel_size
     # Under other executors, this process does not know the workers' cards.
     is_local = parallel.distributed_executor_backend in ("mp", "uni") and parallel.nnodes == 1
-    if not (is_local and 1 < count <= platform.device_count()) or getattr(self, "device_ids", None):
+    if not (is_local and count > 1 and (indices := _indices(parallel, count))):
         return config
-    capabilities = {tuple(platform.get_device_capability(index)) for index in range(count)}
+    capabilities = {tuple(platform.get_device_capability(index)) for index in indices}
     has_pcie = not parallel.disable_custom_all_reduce and compat.flashinfer_utils.has_flashinfer()
     ranks, variable = parallel.tensor_parallel_size, _PCIE if has_pcie else None
-    if links.prepare(links.Server(range(count), capabilities, ranks, variable), log_once):
+    if links.prepare(links.Server(indices, capabilities, ranks, variable), log_once):
         parallel.disable_custom_all_reduce = True
     return config
+
+
+def _indices(parallel: Any, count: int) -> list[int] | None:
+    """CUDA's numbers for the server's cards, if it shows them all."""
+    platform = compat.current_platform
+    visible = range(platform.device_count())
+    physical = list(map(platform.visible_device_id_to_physical_device_id, visible))
+    used = (parallel.assigned_physical_gpu_ids or physical)[:count]
+    indices = [index for index in visible if physical[index] in used]
+    return indices if len(indices) == count else None
 
 
 def _set_up(original: Callable[..., None], self: Any, *args: Any, **kwargs: Any) -> None:
