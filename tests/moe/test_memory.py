@@ -25,6 +25,7 @@ from tests.layers import (
     one_plan_of_each_path,
     plans_of,
 )
+from tests.support.tiers import tiered
 
 SHAPE = MoeSpec(4, 2, 128, 32)
 
@@ -101,7 +102,7 @@ def test_nothing_is_written_past_the_scratch_size():
     assert (memory[size:] == 0xAB).all()
 
 
-@pytest.mark.parametrize("format", ["block", "channel", "mxfp4"])
+@pytest.mark.parametrize("format", tiered(["block", "channel", "mxfp4"], ["block", "channel"]))
 def test_a_large_batch_is_summed_in_slabs_of_columns(monkeypatch, format):
     layer, batch = exact_case(MoeSpec(3, 2, 1056, 32), format, 3)
     whole = call(layer, batch)

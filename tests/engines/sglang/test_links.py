@@ -3,6 +3,7 @@
 import inspect
 import os
 import time
+from unittest import mock
 
 import pytest
 import torch
@@ -15,6 +16,13 @@ from tests.support import fake_links
 from tests.support.ranks import on_ranks
 
 PCIE = "SGLANG_ENABLE_PCIE_IPC_ALLREDUCE"
+
+
+@pytest.fixture(autouse=True)
+def _environment():
+    """SGLang's resolution sets variables, which later tests would take for a user's."""
+    with mock.patch.dict(os.environ):
+        yield
 
 
 @pytest.mark.parametrize("trouble", ["", "direct:crashes"])

@@ -41,9 +41,9 @@ def timed(layer, backend="auto"):
     [
         EXPERTS._replace(activation=Activation(limit=1.0)),
         EXPERTS._replace(format=FP8_CHANNEL, activation=Activation("gelu_tanh")),
-        EXPERTS._replace(format=FP8_STATIC),
+        pytest.param(EXPERTS._replace(format=FP8_STATIC), marks=pytest.mark.exhaustive),
         EXPERTS._replace(format=MXFP4, activation=Activation(limit=10.0)),
-        EXPERTS._replace(format=MXFP8),
+        pytest.param(EXPERTS._replace(format=MXFP8), marks=pytest.mark.exhaustive),
         DENSE._replace(format=FP8_BLOCKS[64, 64]),
     ],
     ids=lambda layer: layer.key,
