@@ -44,8 +44,11 @@ def timed(layer, backend="auto"):
     "layer",
     [
         EXPERTS._replace(activation=Activation(limit=1.0)),
-        CHANNEL._replace(activation=Activation("gelu")),
-        EXPERTS._replace(format=MXFP4, activation=Activation(limit=10.0)),
+        pytest.param(CHANNEL._replace(activation=Activation("gelu")), marks=pytest.mark.exhaustive),
+        pytest.param(
+            EXPERTS._replace(format=MXFP4, activation=Activation(limit=10.0)),
+            marks=pytest.mark.exhaustive,
+        ),
         DENSE,
     ],
     ids=lambda layer: layer.key,

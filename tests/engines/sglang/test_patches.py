@@ -7,6 +7,7 @@ from tests.engines.processes import patched_copy, patches_for
 from tests.engines.sglang.conftest import on_card
 from tests.formats import write_format, write_wo_a
 from tests.support.sglang_launches import WO_A, Launch, launch_each
+from tests.support.tiers import tiered
 
 PATCHES = patches_for("sglang")
 
@@ -30,7 +31,7 @@ def trtllm_backends_on_sm100_only(launch, models):
     assert outcomes["hybrid"].arguments["moe_runner_backend"] == "'auto'"
 
 
-@pytest.mark.parametrize("name", PATCHES)
+@pytest.mark.parametrize("name", tiered(PATCHES, always=list(PATCHES)[-1:]))
 def test_a_patch_applies_and_has_its_effect(name, tmp_path):
     copy = patched_copy("sglang", PATCHES[name], tmp_path / "release")
 

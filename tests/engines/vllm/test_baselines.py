@@ -40,7 +40,10 @@ def timed(layer, backend="auto"):
     "layer",
     [
         EXPERTS._replace(activation=Activation(limit=1.0)),
-        EXPERTS._replace(format=FP8_CHANNEL, activation=Activation("gelu_tanh")),
+        pytest.param(
+            EXPERTS._replace(format=FP8_CHANNEL, activation=Activation("gelu_tanh")),
+            marks=pytest.mark.exhaustive,
+        ),
         pytest.param(EXPERTS._replace(format=FP8_STATIC), marks=pytest.mark.exhaustive),
         EXPERTS._replace(format=MXFP4, activation=Activation(limit=10.0)),
         pytest.param(EXPERTS._replace(format=MXFP8), marks=pytest.mark.exhaustive),

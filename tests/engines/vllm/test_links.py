@@ -9,9 +9,7 @@ import torch.distributed as dist
 from vllm.config import VllmConfig, set_current_vllm_config
 from vllm.engine.arg_utils import EngineArgs
 from vllm.model_executor.models import registry
-from vllm.platforms import current_platform
 
-from sm12x_plugin.links import result
 from tests.formats import write_format
 from tests.support import fake_links
 from tests.support.ranks import on_ranks
@@ -35,17 +33,16 @@ def test_the_launcher_acts_on_the_links(trouble, enabled, monkeypatch, tmp_path)
     assert config.additional_config["sm12x"]["all_reduce"] == ["int8"]
 
 
-def test_only_the_cards_of_device_ids_are_checked(enabled, monkeypatch, tmp_path):
-    fake_links.install(monkeypatch, tmp_path, "copy:crashes")  # To card 2.
+@pytest.mark.parametrize(("ids", "is_checked"), [([1, 0], True), ([0, 4], False)])
+def test_the_cards_are_those_of_device_ids(ids, is_checked, enabled, monkeypatch, tmp_path):
+    """Only the first two are sm_12x."""
+    processes = fake_links.install(monkeypatch, tmp_path, "direct:crashes")
     monkeypatch.setattr(registry, "_run_in_subprocess", lambda function: function())
-    monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "4,1,0")  # The first is not sm_12x.
-    monkeypatch.setattr(current_platform, "device_count", lambda: 3)
     model = str(write_format(tmp_path, "block"))
     config = EngineArgs(
-        model, skip_tokenizer_init=True, tensor_parallel_size=2, device_ids=[2, 1]
+        model, skip_tokenizer_init=True, tensor_parallel_size=2, device_ids=ids
     ).create_engine_config()
-    assert config.parallel_config.disable_custom_all_reduce
-    assert result.find([1, 2], result.folder()).verdict == "broken"
+    assert config.parallel_config.disable_custom_all_reduce is bool(processes()) is is_checked
 
 
 class OverGloo:
