@@ -6,11 +6,11 @@ The names in `__all__` are the public API. Every submodule is internal.
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
-    from sm12x_plugin.linear.api import fp8_linear
+    from sm12x_plugin.linear.api import fp8_linear, mx_linear
     from sm12x_plugin.moe.api import fused_moe
 
 __version__ = "0.4.0"
-__all__ = ["__version__", "fp8_linear", "fused_moe"]
+__all__ = ["__version__", "fp8_linear", "fused_moe", "mx_linear"]
 
 
 def __getattr__(name: str) -> Any:
@@ -20,8 +20,8 @@ def __getattr__(name: str) -> Any:
         from sm12x_plugin.moe.api import fused_moe
 
         return fused_moe
-    if name == "fp8_linear":
-        from sm12x_plugin.linear.api import fp8_linear
+    if name in ("fp8_linear", "mx_linear"):
+        from sm12x_plugin.linear import api
 
-        return fp8_linear
+        return getattr(api, name)
     raise AttributeError(f"module {__name__!r} has no attribute {name!r}")

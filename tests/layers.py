@@ -1,6 +1,7 @@
 """Layers and batches for tests, and ways to run them."""
 
 import dataclasses
+import functools
 
 import torch
 import triton
@@ -24,7 +25,7 @@ DEVICE = torch.device("cuda:0" if ON_GPU else "cpu")
 HAS_DOT_SCALED = ON_GPU or Version(triton.__version__) >= Version("3.8")
 # Op tests run over these, so a new row of the table is tested.
 FP8_FORMATS = tuple(format.name for format in formats_of("moe") if not format.microscaled)
-MX_FORMATS = tuple(format.name for format in formats_of("moe") if format.microscaled)
+MX_FORMATS = tuple(format.name for format in formats_of("moe") if format.scale == "ue8m0")
 
 
 def in_format(shape, name):
@@ -70,7 +71,7 @@ def arguments(layer, batch):
     """The public call's keywords for a layer and a batch."""
     name, limit, alpha, beta = layer.activation
     internal = ("format", "activation", "weight_gate_up", "output_scale")
-    internal += ("down_block", "global_experts")
+    internal += ("down_block", "global_experts", "up_first")
     tensors = {k: v for k, v in vars(layer).items() if k not in internal}
     return dict(
         **tensors,
@@ -95,7 +96,7 @@ def plans_of(layer, batch):
     if shape.format.microscaled and HAS_DOT_SCALED:
         choices = [False, True]
     devices = [dataclasses.replace(device, block_scaled_mma=choice) for choice in choices]
-    return [plan for device in devices for plan in reachable_plans(shape, device)]
+    return [*dict.fromkeys(plan for device in devices for plan in reachable_plans(shape, device))]
 
 
 def sorted_plans_of(layer, batch):
@@ -124,10 +125,10 @@ def assert_rows_match(actual, expected, label=""):
 
 
 def assert_every_plan_matches(layer, batch):
-    expected = reference_moe(layer, batch)
-    for name, actual in run_every_plan(layer, batch).items():
-        assert_rows_match(actual, expected, name)
-    return expected
+    expected = functools.cache(functools.partial(reference_moe, layer, batch))
+    for plan in plans_of(layer, batch):
+        assert_rows_match(run_poisoned(layer, batch, plan), expected(plan.block_scaled_mma), plan)
+    return expected(False)
 
 
 def mean_relative_error(actual, expected):

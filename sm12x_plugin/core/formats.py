@@ -53,9 +53,15 @@ class WeightFormat(NamedTuple):
         """The columns that share a scale, or None for a whole row."""
         return self.block[1] if self.block else None
 
-    @property
-    def per_byte(self) -> int:
-        return 8 // self.bits
+    def bytes_for(self, columns: int) -> int:
+        return columns * self.bits // 8
+
+    def columns_in(self, row_bytes: int) -> int:
+        return row_bytes * 8 // self.bits
+
+    def activation_bytes(self, count: int) -> int:
+        """As the MMA takes them."""
+        return 2 * count if self.is_in_bf16 else count // 2 if self.global_scale else count
 
     @property
     def bytes_per_weight(self) -> float:
@@ -72,6 +78,16 @@ class WeightFormat(NamedTuple):
         return str(self.kernel).endswith("_bf16")
 
     @property
+    def keeps_activations(self) -> bool:
+        """Whether the product takes them unquantized, in either 16-bit type."""
+        return self.kernel == "nvfp4_bf16"
+
+    @property
+    def may_use_scaled_mma(self) -> bool:
+        """The FP4 MMA would round the activations of a weight-only checkpoint to four bits."""
+        return not (self.global_scale and self.weight_only)
+
+    @property
     def has_float_blocks(self) -> bool:
         """Whether a kernel that takes only UE8M0 block scales has to requantize the weights."""
         return self.block is not None and self.scale == "float32"
@@ -79,8 +95,8 @@ class WeightFormat(NamedTuple):
 
 _BY_ROW = WeightFormat("", "", activations="tensor", kernel="fp8_row", ops=("moe",))
 _MX = WeightFormat(
-    "", "", block=(1, 32), scale="ue8m0", microscaled=True, activation_scale="ue8m0", ops=("moe",)
-)._replace(has_fallback=False)
+    "", "", block=(1, 32), scale="ue8m0", microscaled=True, activation_scale="ue8m0"
+)._replace(ops=("moe", "linear"), has_fallback=False)
 
 FP8_BLOCK = WeightFormat(
     "block", "FP8 block", block=(128, 128), kernel="fp8_block", ops=("moe", "linear")
@@ -88,26 +104,49 @@ FP8_BLOCK = WeightFormat(
 FP8_CHANNEL = _BY_ROW._replace(name="channel", title="FP8 per channel", activations="token")
 FP8_TENSOR = _BY_ROW._replace(name="tensor", title="FP8 per tensor, dynamic")
 FP8_STATIC = _BY_ROW._replace(name="static", title="FP8 per tensor, static", static=True)
-MXFP8 = _MX._replace(name="mxfp8", title="MXFP8", kernel="mxfp8", ops=("moe", "linear"))
+MXFP8 = _MX._replace(name="mxfp8", title="MXFP8", kernel="mxfp8")
 # DeepSeek-V4.1's dense layers, where an engine keeps one scale a block.
 MXFP8_BLOCKS = MXFP8._replace(block=(32, 32), has_fallback=True, tag="mx")
 MXFP4 = _MX._replace(
     name="mxfp4", title="MXFP4", element="e2m1", bits=4, kernel="mxfp4", tag="packed"
 )
-NVFP4 = WeightFormat(
-    "nvfp4", "NVFP4", "e2m1", 4, (1, 16), "e4m3", True, True, activation_scale="e4m3"
+MXFP6_E2M3, MXFP6_E3M2 = (
+    _MX._replace(
+        name=f"mxfp6_{element}",
+        title=f"MX-FP6 {element}",
+        element=element,
+        bits=6,
+        kernel=f"mxfp6_{element}",
+        ops=("linear",),
+        tag=element,
+    )
+    for element in ("e2m3", "e3m2")
+)
+NVFP4 = MXFP4._replace(
+    name="nvfp4",
+    title="NVFP4",
+    block=(1, 16),
+    scale="e4m3",
+    global_scale=True,
+    activation_scale="e4m3",
+    kernel="nvfp4",
 )
 UNQUANTIZED = WeightFormat("unquantized", "unquantized", "bf16", 16)
 
 FORMATS = {
     format.name: format
-    for format in (FP8_BLOCK, FP8_CHANNEL, FP8_TENSOR, FP8_STATIC, MXFP4, MXFP8, NVFP4, UNQUANTIZED)
+    for format in (
+        *(FP8_BLOCK, FP8_CHANNEL, FP8_TENSOR, FP8_STATIC),
+        *(MXFP4, MXFP6_E2M3, MXFP6_E3M2, MXFP8, NVFP4, UNQUANTIZED),
+    )
 }
 FP8_BLOCKS = {
     block: FP8_BLOCK._replace(block=block) for block in itertools.product(BLOCK_SIZES, BLOCK_SIZES)
 }
 # By `fp8_linear`'s block_shape.
 DENSE_FORMATS = FP8_BLOCKS | {(1, 32): MXFP8}
+# By `mx_linear`'s weight_format.
+PACKED_FORMATS = {name: format for name, format in FORMATS.items() if format.bits < 8}
 
 
 def formats_of(op: str) -> list[WeightFormat]:

@@ -52,7 +52,7 @@ class MoeSpec(NamedTuple):
         key = f"moe E={self.experts} k={self.top_k} H={self.hidden} I={self.inner}"
         key += _named("blocks", self.format.block) + _named("down", self.down_block)
         key += f" of={self.global_experts}" if self.global_experts else ""
-        return f"{key} {self.format.tag}".rstrip()
+        return key + _tags(self.format)
 
     @property
     def down_format(self) -> WeightFormat:
@@ -101,7 +101,7 @@ class LinearSpec(NamedTuple):
     def key(self) -> str:
         key = f"linear N={self.n} K={self.k}{_named('blocks', self.format.block)}"
         key += f" groups={self.groups}" if self.groups > 1 else ""
-        return f"{key} {self.format.tag}".rstrip()
+        return key + _tags(self.format)
 
     @property
     def block(self) -> Block:
@@ -125,6 +125,10 @@ LayerSpec = MoeSpec | LinearSpec
 
 def _named(name: str, block: Block | None) -> str:
     return f" {name}={block[0]}x{block[1]}" if block else ""
+
+
+def _tags(format: WeightFormat) -> str:
+    return f" {format.tag}".rstrip() + ("" if format.may_use_scaled_mma else " weight-only")
 
 
 def _why_no_kernel(layer: LayerSpec, noun: str) -> str | None:

@@ -93,7 +93,7 @@ class CheckedPlans:
         x, weight = call.x, call.weight
         if not x.numel():
             return call.new_output(dtype) if out is None else out
-        tokens = x.numel() // (weight.shape[-1] * (weight.shape[0] if weight.dim() > 2 else 1))
+        tokens = x.numel() // (x.shape[-1] * (weight.shape[0] if weight.dim() > 2 else 1))
         key = linear.signature(call, dtype)
         plan = self._plan(key, describe, call.format, x, tokens, baseline, rival)
         if plan is None:

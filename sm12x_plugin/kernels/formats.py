@@ -3,8 +3,28 @@
 import triton
 import triton.language as tl
 
-from sm12x_plugin.kernels import fp8_block, fp8_row, mx_bf16, mxfp4, mxfp8
-from sm12x_plugin.kernels.loads import Operand, load_block_scale, load_tile, load_weight_scales
+from sm12x_plugin.kernels import fp8_block, fp8_row, mx_bf16, mxfp4, mxfp6, mxfp8, nvfp4
+from sm12x_plugin.kernels.loads import (
+    Operand,
+    load_block_scale,
+    load_group_scales,
+    load_tile,
+    load_weight_scales,
+)
+
+
+@triton.constexpr_function
+def has(format: str, part: str) -> bool:
+    return part in format
+
+
+@triton.constexpr_function
+def too_small_by(format: str) -> float:
+    """The factor that a sum lacks, as the weights were widened by moving their bits."""
+    if format.startswith("mxfp6"):
+        return mxfp6.widened_too_small_by(format)
+    by_format = {"mxfp4": mxfp4.WIDENED_TOO_SMALL_BY, "nvfp4_bf16": nvfp4.WIDENED_TOO_SMALL_BY}
+    return by_format[format].value if format in by_format else 1.0
 
 
 @triton.jit
@@ -20,16 +40,19 @@ def load_activations(
 ) -> tuple[tl.tensor, tl.tensor]:
     """One step's values, and their scales if those change along K."""
     k = k + a.lane * BLOCK_K
-    if FORMAT == "fp8_row":
+    if FORMAT == "fp8_row" or FORMAT == "nvfp4_bf16":
         return load_tile(a.rows, a.live, k, K, BLOCK_K, EVEN_K), 1.0
+    elif FORMAT == "nvfp4":
+        values = nvfp4.load_packed(a, k, K, BLOCK_K, EVEN_K)
+        return values, load_group_scales(a, k, K, GROUP, BLOCK_K, EVEN_K)
     elif FORMAT == "fp8_block":
         values = load_tile(a.rows, a.live, k, K, BLOCK_K, EVEN_K)
         inside = a.live & ((k < K) | EVEN_K)
         return values, load_block_scale(a.scales, a.scale_stride, k // GROUP, inside)
-    elif FORMAT == "mxfp8_bf16" or FORMAT == "mxfp4_bf16":
+    elif has(FORMAT, "bf16"):
         return mx_bf16.load_activations(a, k, K, BLOCK_K, EVEN_K), 1.0
     else:
-        tl.static_assert(FORMAT == "mxfp8" or FORMAT == "mxfp4")
+        tl.static_assert(has(FORMAT, "mxfp"))
         return mxfp8.load_activations(a, k, K, BLOCK_K, EVEN_K, SCALED_MMA)
 
 
@@ -48,14 +71,22 @@ def load_weights(
         values = mxfp4.widen(mxfp4.load_words(w, k, K, BLOCK_K, EVEN_K))
     elif FORMAT == "mxfp4_bf16":
         values = mx_bf16.widen_fp4(mxfp4.load_words(w, k, K, BLOCK_K, EVEN_K))
+    elif has(FORMAT, "mxfp6"):
+        values = mxfp6.load_widened(w, k, K, FORMAT, BLOCK_K, EVEN_K)
+    elif FORMAT == "nvfp4_bf16":
+        values = mxfp4.load_words(w, k, K, BLOCK_K, EVEN_K)
+    elif FORMAT == "nvfp4":
+        values = nvfp4.load_packed(w, k, K, BLOCK_K, EVEN_K)
     else:
         values = load_tile(w.rows, w.live, k, K, BLOCK_K, EVEN_K, w.skip)
     if FORMAT == "fp8_row":
         return values, 1.0
     elif FORMAT == "fp8_block":
         return values, load_weight_scales(w, k // GROUP, (k < K) | EVEN_K)
+    elif FORMAT == "nvfp4_bf16":
+        return values, nvfp4.load_scale_bytes(w, k, K, BLOCK_K, EVEN_K)
     else:
-        return values, mxfp8.load_scales(w.scales, w.live, k, K, BLOCK_K, EVEN_K, w.scale_stride)
+        return values, load_group_scales(w, k, K, GROUP, BLOCK_K, EVEN_K)
 
 
 @triton.jit
@@ -73,7 +104,14 @@ def accumulate(
         return fp8_row.dot(a[0], w[0], acc, SCALED_MMA)
     elif FORMAT == "fp8_block":
         return fp8_block.accumulate(acc, a, w, SCALED_MMA, WEIGHTS_FIRST)
-    elif FORMAT == "mxfp8_bf16" or FORMAT == "mxfp4_bf16":
+    elif FORMAT == "nvfp4":
+        if WEIGHTS_FIRST:
+            a, w = w, a
+        return nvfp4.accumulate_packed(acc, a, w)
+    elif FORMAT == "nvfp4_bf16":
+        tl.static_assert(WEIGHTS_FIRST)
+        return nvfp4.accumulate_widened(acc, a[0], w)
+    elif has(FORMAT, "bf16"):
         tl.static_assert(WEIGHTS_FIRST)
         return mx_bf16.accumulate(acc, a[0], w)
     else:

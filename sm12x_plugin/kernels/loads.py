@@ -23,6 +23,8 @@ class Operand(NamedTuple):
     # Bytes to add to every row of weights. A flattened loop then carries one number from step to
     # step. A pointer for each row costs registers, and on Triton 3.6 the pipelining of the loads.
     skip: tl.tensor = 0
+    # NVFP4 activations' second scale, one for each row.
+    global_scales: tl.tensor = None
 
 
 @triton.jit
@@ -45,6 +47,15 @@ def bytes_of(words: tl.tensor) -> tl.tensor:
 
 
 @triton.jit
+def scale_bytes(scales: tl.tensor) -> tl.tensor:
+    """One for each group, where they were loaded four to a word."""
+    if scales.dtype != tl.uint8:
+        shifted = scales[:, :, None] >> (8 * tl.arange(0, 4))[None, None, :]
+        scales = tl.reshape(shifted.to(tl.uint8), (scales.shape[0], 4 * scales.shape[1]))
+    return scales
+
+
+@triton.jit
 def load_scale(pointers: tl.tensor, mask: tl.tensor) -> tl.tensor:
     return as_float(tl.load(pointers, mask=mask, other=0))
 
@@ -57,6 +68,37 @@ def scales_of(scales: tl.tensor, row: tl.tensor, K: tl.constexpr, GROUP: tl.cons
         return scales.to(tl.pointer_type(tl.int32)) + row * (GROUPS // 4)
     else:
         return scales + row * GROUPS
+
+
+@triton.jit
+def activations(
+    values: tl.tensor,
+    scales: tl.tensor,
+    global_scales: tl.tensor,
+    row: tl.tensor,
+    live: tl.tensor,
+    K: tl.constexpr,
+    GROUP: tl.constexpr,
+    lane: tl.tensor = 0,
+) -> Operand:
+    """Those rows of dense tensors. Values in bytes are FP4."""
+    WIDTH: tl.constexpr = K // 2 if values.dtype.element_ty == tl.uint8 else K
+    if scales is not None:
+        scales = scales_of(scales, row, K, GROUP)
+    if global_scales is not None:
+        global_scales += row
+    return Operand(values + row * WIDTH, live, scales, lane=lane, global_scales=global_scales)
+
+
+@triton.jit
+def scale_offset(
+    row: tl.tensor, stride: tl.tensor, SCALE_ROWS: tl.constexpr, SWIZZLED: tl.constexpr
+) -> tl.tensor:
+    """Of a weight row's first scale. For swizzled ones, see `dtypes.from_swizzled`."""
+    if SWIZZLED:
+        return row // 128 * stride + row % 32 * 4 + row // 32 % 4
+    else:
+        return row // SCALE_ROWS * stride
 
 
 @triton.jit
@@ -91,6 +133,24 @@ def load_tile(
 ) -> tl.tensor:
     """BLOCK_K values of each row, from column k on."""
     return load_run(rows, live[:, None], k, K, BLOCK_K, EVEN_K, 1, skip=skip)
+
+
+@triton.jit
+def load_group_scales(
+    operand: Operand,
+    k: tl.tensor,
+    K: tl.constexpr,
+    GROUP: tl.constexpr,
+    BLOCK_K: tl.constexpr,
+    EVEN_K: tl.constexpr,
+) -> tl.tensor:
+    """A byte a group. Rows may hold them four to a word: Triton pipelines no narrower load."""
+    rows, live = operand.scales, operand.live[:, None]
+    EACH: tl.constexpr = 4 * GROUP if rows.dtype.element_ty == tl.int32 else GROUP
+    scales = load_run(rows, live, k, K, BLOCK_K, EVEN_K, EACH, operand.scale_stride)
+    if scales.dtype == tl.float32:  # A power of two, whose exponent is the byte.
+        scales = (scales.to(tl.int32, bitcast=True) >> 23).to(tl.uint8)
+    return scales
 
 
 @triton.jit

@@ -3,10 +3,15 @@
 import triton
 import triton.language as tl
 
-from sm12x_plugin.kernels.formats import accumulate, load_activations, load_weights
+from sm12x_plugin.kernels.formats import (
+    accumulate,
+    has,
+    load_activations,
+    load_weights,
+    too_small_by,
+)
 from sm12x_plugin.kernels.fp8_block import load_step_scales
 from sm12x_plugin.kernels.loads import Operand, load_scale, load_weight_scales
-from sm12x_plugin.kernels.mxfp4 import WIDENED_TOO_SMALL_BY
 from sm12x_plugin.kernels.pdl import await_previous
 
 
@@ -48,7 +53,7 @@ def tile_product(
     # In a wide tile, channel scales would hold a quarter of the loop's registers.
     SCALES_FIRST: tl.constexpr = WEIGHTS_FIRST and not FLATTENED
     BY_ROW: tl.constexpr = FORMAT == "fp8_row"
-    BY_GROUP: tl.constexpr = (FORMAT == "mxfp8" or FORMAT == "mxfp4") and not SCALED_MMA
+    BY_GROUP: tl.constexpr = has(FORMAT, "mxfp") and not has(FORMAT, "bf16") and not SCALED_MMA
     if BY_GROUP:
         acc = tl.zeros((N, M, BLOCK_K // GROUP), tl.float32)
     else:
@@ -94,8 +99,10 @@ def tile_product(
         acc = tl.sum(acc, axis=2)
     if WEIGHTS_FIRST:
         acc = tl.trans(acc)
-    if FORMAT == "mxfp4":
-        acc *= WIDENED_TOO_SMALL_BY
+    if too_small_by(FORMAT) != 1:
+        acc *= too_small_by(FORMAT)
+    if a.global_scales is not None:
+        acc *= load_scale(a.global_scales, a.live)[:, None]
     if BY_ROW:
         if not SCALES_FIRST and not FLATTENED:
             w_scale = load_weight_scales(w, 0, True)

@@ -10,7 +10,9 @@ import triton.language as tl
 from triton.language.target_info import current_target
 
 from sm12x_plugin.kernels import mxfp8
-from sm12x_plugin.kernels.loads import Operand, as_float, bytes_of, load_tile
+from sm12x_plugin.kernels.loads import Operand, as_float, bytes_of, load_group_scales, load_tile
+
+PAIRS_TOO_SMALL_BY = tl.constexpr(2.0**126)
 
 
 @triton.jit
@@ -25,23 +27,27 @@ def _scaled(values: tl.tensor, scales: tl.tensor) -> tl.tensor:
 
 
 @triton.constexpr_function
-def _pairs_in_a_run() -> int:
+def pairs_in_a_run(narrowest_load: int) -> int:
     """Those that Triton gives a thread side by side. With any other count, they change threads."""
-    return 1 if not triton.knobs.runtime.interpret and current_target().arch == 90 else 2
+    return (
+        1
+        if not triton.knobs.runtime.interpret and current_target().arch == 90
+        else 32 // narrowest_load
+    )
 
 
 @triton.jit
 def in_fp4_order(tile: tl.tensor) -> tl.tensor:
     """Reorder each 32 columns as `widen_fp4` does: a word's nibbles then stay in one thread."""
     ROWS: tl.constexpr = tile.shape[0]
-    RUN: tl.constexpr = _pairs_in_a_run()
+    RUN: tl.constexpr = pairs_in_a_run(16)
     by_word_half_run = tl.reshape(tile, (ROWS, tile.shape[1] // 32, 4, 2, 4 // RUN, RUN))
     return tl.reshape(tl.permute(by_word_half_run, (0, 1, 4, 2, 5, 3)), tile.shape)
 
 
 @triton.jit
 def _pair(words: tl.tensor, NIBBLE: tl.constexpr) -> tl.tensor:
-    """That nibble of each half, as the bits of a bfloat16 that is 2 ** 126 times too small."""
+    """That nibble of each half, as the bits of a bfloat16 that is too small."""
     SHIFT: tl.constexpr = NIBBLE % 2 * 4
     nibbles = (words >> NIBBLE // 2 * 8) & (0x000F000F << SHIFT)
     # The product holds two copies: one lends its sign, and the other its magnitude.
@@ -49,16 +55,25 @@ def _pair(words: tl.tensor, NIBBLE: tl.constexpr) -> tl.tensor:
 
 
 @triton.jit
+def tiny_pairs(words: tl.tensor) -> tl.tensor:
+    """With two more axes, over a word's nibbles i and i + 4 for each i."""
+    even, odd = tl.join(_pair(words, 0), _pair(words, 2)), tl.join(_pair(words, 1), _pair(words, 3))
+    return tl.join(even, odd)
+
+
+@triton.jit
+def halves_of(pairs: tl.tensor) -> tl.tensor:
+    return tl.join(pairs.to(tl.uint16), (pairs >> 16).to(tl.uint16)).to(tl.bfloat16, bitcast=True)
+
+
+@triton.jit
 def widen_fp4(words: tl.tensor) -> tl.tensor:
     """[N, K / 8] uint32 to [N, K]."""
     ROWS: tl.constexpr = words.shape[0]
-    even, odd = tl.join(_pair(words, 0), _pair(words, 2)), tl.join(_pair(words, 1), _pair(words, 3))
-    RUN: tl.constexpr = _pairs_in_a_run()
-    pairs = tl.reshape(tl.join(even, odd), (ROWS, words.shape[1] // 4, 4, 4 // RUN, RUN))
-    pairs = tl.permute(pairs, (0, 1, 3, 2, 4))
-    halves = tl.join(pairs.to(tl.uint16), (pairs >> 16).to(tl.uint16))
-    values = tl.reshape(halves, (ROWS, words.shape[1] * 8)).to(tl.bfloat16, bitcast=True)
-    return values * tl.full((), 2.0**126, tl.float32).to(tl.bfloat16)
+    RUN: tl.constexpr = pairs_in_a_run(16)
+    pairs = tl.reshape(tiny_pairs(words), (ROWS, words.shape[1] // 4, 4, 4 // RUN, RUN))
+    values = tl.reshape(halves_of(tl.permute(pairs, (0, 1, 3, 2, 4))), (ROWS, words.shape[1] * 8))
+    return values * tl.full((), PAIRS_TOO_SMALL_BY, tl.float32).to(tl.bfloat16)
 
 
 @triton.jit
@@ -68,8 +83,7 @@ def load_activations(
     """Our own quantization has widened them already, and a caller's has not."""
     values = load_tile(a.rows, a.live, k, K, BLOCK_K, EVEN_K)
     if values.dtype != tl.bfloat16:
-        scales = mxfp8.load_scales(a.scales, a.live, k, K, BLOCK_K, EVEN_K, a.scale_stride)
-        values = _scaled(values, scales)
+        values = _scaled(values, load_group_scales(a, k, K, mxfp8.GROUP, BLOCK_K, EVEN_K))
     return values
 
 

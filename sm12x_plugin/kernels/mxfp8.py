@@ -9,35 +9,16 @@ import triton
 import triton.language as tl
 
 from sm12x_plugin.core.formats import MXFP8
-from sm12x_plugin.kernels.loads import Operand, as_float, load_run, load_tile
+from sm12x_plugin.kernels.loads import (
+    Operand,
+    as_float,
+    load_group_scales,
+    load_run,
+    load_tile,
+    scale_bytes,
+)
 
 GROUP = tl.constexpr(MXFP8.group)
-
-
-@triton.jit
-def load_scales(
-    rows: tl.tensor,
-    live: tl.tensor,
-    k: tl.tensor,
-    K: tl.constexpr,
-    BLOCK_K: tl.constexpr,
-    EVEN_K: tl.constexpr,
-    stride: tl.tensor = 1,
-) -> tl.tensor:
-    """A byte a group. Rows may hold them four to a word: Triton pipelines no narrower load."""
-    EACH: tl.constexpr = 4 * GROUP if rows.dtype.element_ty == tl.int32 else GROUP
-    scales = load_run(rows, live[:, None], k, K, BLOCK_K, EVEN_K, EACH, stride)
-    if scales.dtype == tl.float32:  # A power of two, whose exponent is the byte.
-        scales = (scales.to(tl.int32, bitcast=True) >> 23).to(tl.uint8)
-    return scales
-
-
-@triton.jit
-def _by_group(scales: tl.tensor) -> tl.tensor:
-    if scales.dtype != tl.uint8:
-        shifted = scales[:, :, None] >> (8 * tl.arange(0, 4))[None, None, :]
-        scales = tl.reshape(shifted.to(tl.uint8), (scales.shape[0], 4 * scales.shape[1]))
-    return scales
 
 
 @triton.jit
@@ -64,7 +45,7 @@ def load_activations(
         mask = _repeat(a.live, GROUPS)[:, None] & inside
         first = _repeat(k, GROUPS) if len(k.shape) == 1 else k
         values = load_run(_repeat(a.rows, GROUPS), mask, first, K, BLOCK_K, EVEN_K, 1)
-    return values, load_scales(a.scales, a.live, k, K, BLOCK_K, EVEN_K, a.scale_stride)
+    return values, load_group_scales(a, k, K, GROUP, BLOCK_K, EVEN_K)
 
 
 @triton.jit
@@ -76,8 +57,8 @@ def accumulate(
     WEIGHTS_FIRST: tl.constexpr,
 ) -> tl.tensor:
     """For the plain MMA, `acc` is [weight rows, activation rows, groups]."""
-    a, a_scales = activations[0], _by_group(activations[1])
-    w, w_scales = weights[0], _by_group(weights[1])
+    a, a_scales = activations[0], scale_bytes(activations[1])
+    w, w_scales = weights[0], scale_bytes(weights[1])
     if not SCALED_MMA:
         tl.static_assert(WEIGHTS_FIRST)
         sums = tl.reshape(tl.dot(w, tl.trans(a)), acc.shape)

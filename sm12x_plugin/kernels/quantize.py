@@ -26,11 +26,17 @@ def _scale_for(amax: tl.tensor) -> tl.tensor:
 
 
 @triton.jit
-def _divide(x: tl.tensor, scale: tl.tensor) -> tl.tensor:
+def divide(x: tl.tensor, scale: tl.tensor) -> tl.tensor:
     """x / scale, rounded as IEEE rounds it. `div_rn` takes a slow path for every zero."""
     reciprocal = tl.div_rn(1.0, scale)
     estimate = x * reciprocal
     return tl.fma(tl.fma(-estimate, scale, x), reciprocal, estimate)
+
+
+@triton.jit
+def exponent_above(scale: tl.tensor) -> tl.tensor:
+    """That of the next power of two, biased as in float32 and in UE8M0."""
+    return (scale.to(tl.uint32, bitcast=True) + 0x7FFFFF) >> 23
 
 
 @triton.jit(do_not_specialize=["rows", "num_maxima"], do_not_specialize_on_alignment=["static"])
@@ -73,11 +79,10 @@ def quantize_kernel(
     else:
         scale = _scale_for(tl.max(tl.abs(x), axis=1, keep_dims=True))
     if UE8M0:
-        # Up to a power of two, whose exponent is the UE8M0 byte.
-        scale = (scale.to(tl.uint32, bitcast=True) + 0x7FFFFF) >> 23
+        scale = exponent_above(scale)
         quantized = (x * ((254 - scale) << 23).to(tl.float32, bitcast=True)).to(tl.float8e4nv)
     else:
-        quantized = _divide(x, scale).to(tl.float8e4nv)
+        quantized = divide(x, scale).to(tl.float8e4nv)
     if values.dtype.element_ty == tl.bfloat16:
         quantized = (quantized.to(tl.float32) * as_float(scale.to(tl.uint8))).to(tl.bfloat16)
     if FORMAT == "mxfp4":

@@ -1,11 +1,11 @@
-"""The public linear call, and the torch custom ops behind it."""
+"""The public linear calls, and the torch custom ops behind them."""
 
 from collections.abc import Sequence
 from typing import Any
 
 import torch
 
-from sm12x_plugin.core.formats import DENSE_FORMATS, MXFP8
+from sm12x_plugin.core.formats import DENSE_FORMATS, MXFP8, PACKED_FORMATS
 from sm12x_plugin.linear.args import LinearArgs, group_stride
 from sm12x_plugin.linear.op import LinearOp, execute, signature
 from sm12x_plugin.linear.plan import schedule
@@ -62,6 +62,44 @@ def fp8_linear(
     return out
 
 
+def mx_linear(
+    x: torch.Tensor,
+    weight: torch.Tensor,
+    weight_scale: torch.Tensor,
+    *,
+    weight_format: str,
+    global_scale: torch.Tensor | None = None,
+    bias: torch.Tensor | None = None,
+    row_scale: torch.Tensor | None = None,
+    out: torch.Tensor | None = None,
+) -> torch.Tensor:
+    """x @ weight.T + bias, [..., N], for weights of four or six bits. It is `fp8_linear` otherwise.
+
+    Args:
+        x: [..., K], bfloat16 or float16. For the MX formats it is quantized to MXFP8. For NVFP4 it
+            keeps its 16 bits, except past 64 rows on a card with the FP4 MMA.
+        weight: uint8, each row's values packed from the lowest bit up: [N, K / 2], or
+            [N, 3 K / 4] for FP6. Rows start on 4 bytes.
+        weight_scale: [N, K / 16] e4m3 for NVFP4, and otherwise [N, K / 32] UE8M0.
+        weight_format: "nvfp4", "mxfp4", "mxfp6_e2m3" or "mxfp6_e3m2".
+        global_scale: For NVFP4, one float32 factor of the weights.
+        bias, row_scale, out: As for `fp8_linear`.
+
+    Raises:
+        ValueError: An argument is not as described; nothing has been written.
+    """
+    if not isinstance(weight_format, str) or weight_format not in PACKED_FORMATS:
+        raise ValueError(f"weight_format is {weight_format!r}; expected one of {[*PACKED_FORMATS]}")
+    format = PACKED_FORMATS[weight_format]
+    call = LinearArgs(x, weight, weight_scale, format, None, bias, row_scale, global_scale)
+    validate(call, out)
+    arguments = x, weight, weight_scale, weight_format, bias, row_scale, global_scale
+    if out is None:
+        return _mx_op(*arguments)
+    _mx_out_op(*arguments, out)
+    return out
+
+
 def _linear(
     x: torch.Tensor,
     weight: torch.Tensor,
@@ -95,9 +133,46 @@ def _linear_out(
     call = LinearArgs(
         x, weight, weight_scale, DENSE_FORMATS[block[0], block[1]], x_scale, bias, row_scale
     )
+    _run_into(call, out)
+
+
+def _mx(
+    x: torch.Tensor,
+    weight: torch.Tensor,
+    weight_scale: torch.Tensor,
+    format: str,
+    bias: torch.Tensor | None,
+    row_scale: torch.Tensor | None,
+    global_scale: torch.Tensor | None,
+) -> torch.Tensor:
+    call = LinearArgs(
+        x, weight, weight_scale, PACKED_FORMATS[format], None, bias, row_scale, global_scale
+    )
+    return _run(call, call.new_output(x.dtype))
+
+
+def _mx_out(
+    x: torch.Tensor,
+    weight: torch.Tensor,
+    weight_scale: torch.Tensor,
+    format: str,
+    bias: torch.Tensor | None,
+    row_scale: torch.Tensor | None,
+    global_scale: torch.Tensor | None,
+    out: torch.Tensor,
+) -> None:
+    call = LinearArgs(
+        x, weight, weight_scale, PACKED_FORMATS[format], None, bias, row_scale, global_scale
+    )
+    _run_into(call, out)
+
+
+def _run_into(call: LinearArgs, out: torch.Tensor) -> None:
     memory = out.untyped_storage().data_ptr()
     inputs = (t.untyped_storage().data_ptr() for t in call if isinstance(t, torch.Tensor))
-    strides_suffice = out.is_contiguous() or (out.dim() == weight.dim() and out.stride(-1) == 1)
+    strides_suffice = out.is_contiguous() or (
+        out.dim() == call.weight.dim() and out.stride(-1) == 1
+    )
     if strides_suffice and memory not in inputs:
         _run(call, out)
     else:
@@ -117,3 +192,5 @@ def _run(call: LinearArgs, out: torch.Tensor) -> torch.Tensor:
 
 _linear_op = custom_op("fp8_linear", _linear, _linear_fake)
 _linear_out_op = custom_op("fp8_linear_out", _linear_out, lambda *_: None, mutates=("out",))
+_mx_op = custom_op("mx_linear", _mx, lambda *arguments: _linear_fake(*arguments[:4]))
+_mx_out_op = custom_op("mx_linear_out", _mx_out, lambda *_: None, mutates=("out",))

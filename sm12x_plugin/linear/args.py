@@ -6,6 +6,7 @@ import torch
 
 from sm12x_plugin.core.formats import WeightFormat
 from sm12x_plugin.core.layers import LinearSpec
+from sm12x_plugin.runtime.arguments import expect_whole_words
 from sm12x_plugin.runtime.dtypes import UE8M0_DTYPES, holds_words
 
 
@@ -26,11 +27,12 @@ class LinearArgs(NamedTuple):
     x_scale: torch.Tensor | None = None  # [T, G, K / block columns]
     bias: torch.Tensor | None = None  # [G, N]
     row_scale: torch.Tensor | None = None  # [T, G]
+    global_scale: torch.Tensor | None = None  # NVFP4's one value.
 
     @property
     def spec(self) -> LinearSpec:
-        groups, n, k = self.weight.shape
-        return LinearSpec(n, k, self.format, groups)
+        groups, n, width = self.weight.shape
+        return LinearSpec(n, self.format.columns_in(width), self.format, groups)
 
     @property
     def is_swizzled(self) -> bool:
@@ -39,9 +41,11 @@ class LinearArgs(NamedTuple):
     def as_grouped(self) -> "LinearArgs":
         """From the public call's shapes. Copies only a tensor that the kernels cannot stride."""
         weight, weight_scale = self.weight, self.weight_scale
+        if self.format.bits < 8:  # Only here is its address known, and not while it is traced.
+            expect_whole_words("weight", weight)
         if weight.dim() == 2:
             weight, weight_scale = weight[None], weight_scale[None]
-        groups, n, k = weight.shape
+        (groups, n, _), k = weight.shape, self.x.shape[-1]
         x = self.x.reshape(-1, groups, k)
         x_scale, bias, row_scale = self.x_scale, self.bias, self.row_scale
         if x_scale is not None:
@@ -57,6 +61,7 @@ class LinearArgs(NamedTuple):
             x_scale,
             None if bias is None else bias.reshape(groups, n).contiguous(),
             None if row_scale is None else row_scale.reshape(len(x), groups).contiguous(),
+            self.global_scale,
         )
 
     def on(self, batch: Batch) -> "LinearArgs":

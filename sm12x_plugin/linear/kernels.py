@@ -3,7 +3,7 @@
 import triton
 import triton.language as tl
 
-from sm12x_plugin.kernels.loads import Operand
+from sm12x_plugin.kernels.loads import Operand, scale_offset
 from sm12x_plugin.kernels.matmul import tile_product
 from sm12x_plugin.kernels.pdl import await_previous, release_next
 
@@ -34,7 +34,7 @@ def _finish(
 
 @triton.jit(
     do_not_specialize=["tokens", "a_scale_stride_t", "a_scale_stride_g", "a_scale_stride_k"],
-    do_not_specialize_on_alignment=["a_scales", "w_scales", "bias", "row_scale"],
+    do_not_specialize_on_alignment=["a_scales", "w_scales", "w_global_scale", "bias", "row_scale"],
 )
 def linear_kernel(
     a: tl.tensor,
@@ -44,12 +44,14 @@ def linear_kernel(
     a_scale_stride_t: tl.tensor,
     a_scale_stride_g: tl.tensor,
     a_scale_stride_k: tl.tensor,
+    a_global_scales: tl.tensor,
     w: tl.tensor,
     w_stride_g: tl.tensor,
     w_scales: tl.tensor,
     w_scale_stride_g: tl.tensor,
     w_scale_stride_n: tl.tensor,
     w_scale_stride_k: tl.tensor,
+    w_global_scale: tl.tensor,
     partials: tl.tensor,
     out: tl.tensor,
     out_stride_t: tl.tensor,
@@ -103,22 +105,23 @@ def linear_kernel(
     if LANES > 1:
         a_lane, w_lane = a_index % LANES, w_index % LANES
     w_scales += group * w_scale_stride_g
-    if SWIZZLED:
-        scales = w_scales + row // 128 * w_scale_stride_n + row % 32 * 4 + row // 32 % 4
-        odd_scales = None
-    elif FORMAT == "fp8_block" and SCALE_ROWS % BLOCK_N == 0 and LANES == 1:
+    if FORMAT == "fp8_block" and SCALE_ROWS % BLOCK_N == 0 and LANES == 1:
         scales = w_scales + first_row // SCALE_ROWS * w_scale_stride_n
         odd_scales = scales
     else:
-        scales = w_scales + row // SCALE_ROWS * w_scale_stride_n
+        scales = w_scales + scale_offset(row, w_scale_stride_n, SCALE_ROWS, SWIZZLED)
         odd_scales = None
     w += group * w_stride_g + first_row.to(tl.int64) * W_STRIDE_N
     a_rows = a + token * a_stride_t + group * a_stride_g
-    a_scales += token * a_scale_stride_t + group * a_scale_stride_g
+    if a_scales is not None:
+        a_scales += token * a_scale_stride_t + group * a_scale_stride_g
+    if a_global_scales is not None:
+        a_global_scales += token * GROUPS + group
     w_rows = w + w_index // LANES * W_STRIDE_N
     inside = (row < N) | (N % BLOCK_N == 0)
+    live = token < tokens
     total = tile_product(
-        Operand(a_rows, token < tokens, a_scales, a_scale_stride_k, lane=a_lane),
+        Operand(a_rows, live, a_scales, a_scale_stride_k, None, a_lane, 0, a_global_scales),
         Operand(w_rows, inside, scales, w_scale_stride_k, odd_scales, w_lane),
         K, FORMAT, GROUP, BLOCK_K, UNROLL, STAGES, SCALED_MMA, WEIGHTS_FIRST,
         LANES, part * SPAN, SPAN,
@@ -126,6 +129,8 @@ def linear_kernel(
     if LANES > 1:
         total = tl.where(a_index[:, None] % LANES == w_index[None, :] % LANES, total, 0.0)
         total = tl.sum(tl.sum(tl.reshape(total, (BLOCK_M, LANES, BLOCK_N, LANES)), axis=3), axis=1)
+    if w_global_scale is not None:
+        total *= tl.load(w_global_scale)
 
     token = first_token + tl.arange(0, BLOCK_M)[:, None]
     row = first_row + tl.arange(0, BLOCK_N)[None, :]

@@ -26,7 +26,8 @@ def execute(call: LinearArgs, out: torch.Tensor, plan: Plan) -> torch.Tensor:
 
 
 def _launches(device: Device, plan: Plan, out: torch.Tensor, *fields: Any) -> list[Launch]:
-    return launches(LinearArgs(*fields[4:]), out, plan, device, Scratch(*fields[:4]))
+    count = len(Scratch._fields)
+    return launches(LinearArgs(*fields[count:]), out, plan, device, Scratch(*fields[:count]))
 
 
 def signature(call: LinearArgs, dtype: torch.dtype) -> Hashable:
@@ -69,8 +70,10 @@ class LinearOp:
         call = weights.on(batch)
         return execute(call, call.new_output(self.dtype) if out is None else out, plan)
 
-    def reference(self, weights: LinearArgs, batch: Batch) -> torch.Tensor:
-        return reference_linear(weights.on(batch), self.dtype)
+    def reference(
+        self, weights: LinearArgs, batch: Batch, plan: Plan | None = None
+    ) -> torch.Tensor:
+        return reference_linear(weights.on(batch), self.dtype, bool(plan and plan.block_scaled_mma))
 
     def exact_weights(self, generator: torch.Generator) -> LinearArgs:
         return synthetic.exact_layer(self.pattern, generator)

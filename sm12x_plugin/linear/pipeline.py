@@ -5,21 +5,23 @@ from typing import Any, NamedTuple
 import torch
 
 from sm12x_plugin.kernels.quantize import quantize
+from sm12x_plugin.kernels.quantize_nvfp4 import quantize_nvfp4
 from sm12x_plugin.linear import kernels
 from sm12x_plugin.linear.args import LinearArgs, group_stride
 from sm12x_plugin.linear.plan import Plan, product_columns
 from sm12x_plugin.runtime.device import Device
-from sm12x_plugin.runtime.dtypes import FP8, STORAGE, as_kernel_argument, as_words
+from sm12x_plugin.runtime.dtypes import FP8, as_kernel_argument, as_words
 from sm12x_plugin.runtime.launch import Launch, ceil_div, chain
 
 _SUM_BLOCK = 256
 
 
 class Scratch(NamedTuple):
-    # x with its groups as rows, which may be a copy, and then quantized. None if it came in FP8.
+    # x with its groups as rows, which may be a copy, and then quantized. None if it is read as is.
     rows: Any
     values: Any
     scales: Any
+    global_scales: Any
     # Each part's sums, if K is split between programs.
     partials: torch.Tensor | None
 
@@ -28,19 +30,20 @@ def scratch_for(call: LinearArgs, out: torch.Tensor, plan: Plan) -> Scratch:
     x, (tokens, groups, k) = call.x, call.x.shape
     parts = ceil_div(k, plan.span(k))
     partials = x.new_empty((parts, *out.shape), dtype=torch.float32) if parts > 1 else None
-    if call.x_scale is not None:
-        return Scratch(None, None, None, partials)
     format = plan.multiplies(call.format)
-    size, dtype = (
-        (tokens, groups, ceil_div(k, call.spec.block[1])),
-        STORAGE[format.activation_scale],
-    )
+    if call.x_scale is not None or format.keeps_activations:
+        return Scratch(None, None, None, None, partials)
+    size, global_scales = (tokens, groups, ceil_div(k, call.spec.block[1])), None
     if format.microscaled:
-        scales = x.new_empty(size, dtype=dtype)
+        scales = x.new_empty(size, dtype=torch.uint8)
     else:  # By column, so that a tile's scales for one step lie side by side.
-        scales = x.new_empty_strided(size, (groups, 1, tokens * groups), dtype=dtype)
-    values = x.new_empty(x.shape, dtype=torch.bfloat16 if format.is_in_bf16 else FP8)
-    return Scratch(x.flatten(0, 1), values, scales, partials)
+        scales = x.new_empty_strided(size, (groups, 1, tokens * groups), dtype=torch.float32)
+    if format.global_scale:
+        values = x.new_empty((tokens, groups, format.bytes_for(k)), dtype=torch.uint8)
+        global_scales = x.new_empty(tokens * groups, dtype=torch.float32)
+    else:
+        values = x.new_empty(x.shape, dtype=torch.bfloat16 if format.is_in_bf16 else FP8)
+    return Scratch(x.flatten(0, 1), values, scales, global_scales, partials)
 
 
 def launches(
@@ -50,13 +53,20 @@ def launches(
     x, x_scale, steps = call.x, call.x_scale, []
     spec, scratch = call.spec, scratch or scratch_for(call, out, plan)
     tokens, (n, k, _, groups), format = len(x), spec, plan.multiplies(spec.format)
-    if x_scale is None:
+    if scratch.rows is not None:
         x, x_scale = scratch.values, scratch.scales
         steps.append(
-            quantize(scratch.rows, x, x_scale, format, scales_by_column=not format.microscaled)
+            quantize_nvfp4(scratch.rows, x, x_scale, scratch.global_scales)
+            if format.global_scale
+            else quantize(scratch.rows, x, x_scale, format, scales_by_column=not format.microscaled)
         )
     for_kernel = as_words if format.microscaled else as_kernel_argument
-    x_scale, w_scale = for_kernel(x_scale), for_kernel(call.weight_scale)
+    x_scale, w_scale = (
+        None if x_scale is None else for_kernel(x_scale),
+        for_kernel(call.weight_scale),
+    )
+    x_scale_strides = (0, 0, 0) if x_scale is None else x_scale.stride()
+    block_k = product_columns(spec, plan)
 
     span = plan.span(k)
     parts = ceil_div(k, span)
@@ -77,15 +87,17 @@ def launches(
         a_stride_t=x.stride(0),
         a_stride_g=group_stride(x),
         a_scales=x_scale,
-        a_scale_stride_t=x_scale.stride(0),
-        a_scale_stride_g=x_scale.stride(1),
-        a_scale_stride_k=x_scale.stride(2),
+        a_scale_stride_t=x_scale_strides[0],
+        a_scale_stride_g=x_scale_strides[1],
+        a_scale_stride_k=x_scale_strides[2],
+        a_global_scales=scratch.global_scales,
         w=call.weight,
         w_stride_g=call.weight.stride(0) if groups > 1 else 0,
         w_scales=w_scale,
         w_scale_stride_g=w_scale.stride(0),
         w_scale_stride_n=w_scale.stride(1),
         w_scale_stride_k=w_scale.stride(-1),
+        w_global_scale=call.global_scale,
         W_STRIDE_N=call.weight.stride(1),
         K=k,
         SCALE_ROWS=spec.block[0],
@@ -94,8 +106,8 @@ def launches(
         GROUP=spec.block[1],
         BLOCK_M=plan.m,
         BLOCK_N=plan.n,
-        BLOCK_K=product_columns(spec),
-        UNROLL=plan.k // product_columns(spec),
+        BLOCK_K=block_k,
+        UNROLL=plan.k // block_k,
         SPAN=span,
         LANES=plan.lanes,
         BAND=plan.band,

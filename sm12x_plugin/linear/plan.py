@@ -7,6 +7,7 @@ has a share of them.
 
 import functools
 from collections.abc import Iterator
+from dataclasses import replace
 from typing import NamedTuple
 
 from sm12x_plugin.core.formats import WeightFormat
@@ -20,6 +21,8 @@ _MOST_PARTS = 16
 _STEPS_OF_A_SUM = 8
 _FEWEST_STEPS_A_PART = 4
 _MOST_PARTIAL_BYTES = 64 * 2**20
+# These leave a product waiting for its weights, so four-bit activations would gain nothing.
+_MOST_16_BIT_TOKENS = 64
 
 
 class Plan(NamedTuple):
@@ -45,7 +48,9 @@ class Plan(NamedTuple):
         return f"{name}/scaled-mma" if self.block_scaled_mma else name
 
     def fallback(self) -> "Plan":
-        return self._replace(block_scaled_mma=False)
+        # Only FP4 activations leave room for such a stage.
+        is_too_deep = self.block_scaled_mma and self.m * self.k > 128 * 128
+        return self._replace(block_scaled_mma=False, k=self.k // 2 if is_too_deep else self.k)
 
     def multiplies(self, format: WeightFormat) -> WeightFormat:
         return format.in_bf16 if format.microscaled and not self.block_scaled_mma else format
@@ -53,10 +58,11 @@ class Plan(NamedTuple):
     def is_sound(self, spec: LinearSpec, device: Device, most_tokens: int) -> bool:
         return (
             allows(device, self.block_scaled_mma, self.registers)
+            and (spec.format.may_use_scaled_mma or not self.block_scaled_mma)
             and self.lanes in powers_of_2(1, 32)
             and self.m in powers_of_2(8 // self.lanes, 256 // self.lanes)
             and self.n in powers_of_2(16 // self.lanes, 256 // self.lanes)
-            and self.k in powers_of_2(product_columns(spec), 512)
+            and self.k in powers_of_2(_fewest_columns(spec), 512)
             and self.warps in powers_of_2(2, 16)
             and self.stages in range(2, 9)
             and self.parts in range(1, 2 * _MOST_PARTS + 1)
@@ -66,26 +72,46 @@ class Plan(NamedTuple):
 
     def stage_bytes(self, spec: LinearSpec) -> int:
         has_pipeline = self.span(spec.k) > self.k * self.lanes
-        column = self.m * (2 if self.multiplies(spec.format).is_in_bf16 else 1) + self.n
+        format = self.multiplies(spec.format)
+        column = format.activation_bytes(self.m) + format.bytes_for(self.n)
         return has_pipeline * (self.stages - 1) * self.k * self.lanes * column
 
 
-def product_columns(spec: LinearSpec) -> int:
-    """Those of one scale, or of a word of MX scales."""
+def product_columns(spec: LinearSpec, plan: Plan) -> int:
+    """Narrow weights fill a line of memory only with a whole stage's."""
+    return plan.k if spec.format.bits < 8 else _fewest_columns(spec)
+
+
+def _fewest_columns(spec: LinearSpec) -> int:
+    """Those of one scale, or of a word of microscales."""
     return spec.block[1] * (4 if spec.format.microscaled else 1)
 
 
 @functools.cache
 def schedule(spec: LinearSpec, device: Device) -> Schedule[Plan]:
     plans: dict[Plan, int] = {}
-    for most, plan in _steps(spec, device):
+    for most, plan in (_nvfp4_steps if spec.format.global_scale else _on_one_mma)(spec, device):
         if most <= max(plans.values(), default=0):
             continue
         # These spill under any limit, and not without one.
         unlimited = device.capability == (8, 9) or (plan.n, plan.k) == (64, 256)
         registers = None if unlimited else device.gemm_registers or plan.registers
-        plans[plan._replace(registers=registers, block_scaled_mma=device.block_scaled_mma)] = most
+        plans[plan._replace(registers=registers)] = most
     return with_tuning(tuple((most, plan) for plan, most in plans.items()), spec, device)
+
+
+def _on_one_mma(spec: LinearSpec, device: Device) -> Iterator[tuple[int, Plan]]:
+    for most, plan in _steps(spec, device):
+        yield most, plan._replace(block_scaled_mma=device.block_scaled_mma)
+
+
+def _nvfp4_steps(spec: LinearSpec, device: Device) -> Iterator[tuple[int, Plan]]:
+    has_fp4_mma = device.block_scaled_mma and spec.format.may_use_scaled_mma
+    for most, plan in _steps(spec, replace(device, block_scaled_mma=False)):
+        yield min(most, _MOST_16_BIT_TOKENS) if has_fp4_mma else most, plan
+    if has_fp4_mma:
+        for most, plan in _on_one_mma(spec, device):
+            yield most, plan._replace(k=256, stages=3)
 
 
 def _steps(spec: LinearSpec, device: Device) -> Iterator[tuple[int, Plan]]:

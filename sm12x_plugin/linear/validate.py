@@ -12,10 +12,11 @@ from sm12x_plugin.runtime.arguments import (
     UnsupportedValueError,
     expect,
     expect_dense_rows,
+    expect_global_scale,
     expect_tensor,
     expect_within,
 )
-from sm12x_plugin.runtime.dtypes import FP8, PACKED_UE8M0, SWIZZLED_ROWS, scale_dtypes
+from sm12x_plugin.runtime.dtypes import FP8, PACKED_SCALES, SWIZZLED_ROWS, scale_dtypes
 from sm12x_plugin.runtime.launch import ceil_div
 
 _FLOAT_DTYPES = (torch.float32, *ACTIVATION_DTYPES)
@@ -23,10 +24,16 @@ _FLOAT_DTYPES = (torch.float32, *ACTIVATION_DTYPES)
 
 def validate(call: LinearArgs, out: torch.Tensor | None, may_be_packed: bool = False) -> None:
     """`call` has the public call's shapes. Only an engine's scales may be packed."""
-    x, weight, weight_scale, format, x_scale, bias, row_scale = call
-    expect_tensor("x", x, (*ACTIVATION_DTYPES, FP8))
-    expect("weight", weight, (FP8,), x.device, ("N", "K"), ("G", "N", "K"))
-    *groups, n, k = weight.shape
+    x, weight, weight_scale, format, x_scale, bias, row_scale, global_scale = call
+    if format.bits == 8:
+        expect_tensor("x", x, (*ACTIVATION_DTYPES, FP8))
+        expect("weight", weight, (FP8,), x.device, ("N", "K"), ("G", "N", "K"))
+    else:
+        expect_tensor("x", x, ACTIVATION_DTYPES)
+        expect("weight", weight, (torch.uint8,), x.device, ("N", f"K * {format.bits} / 8"))
+    expect_global_scale("global_scale", global_scale, format, x.device, (), (1,), (1, 1))
+    *groups, n, width = weight.shape
+    k = format.columns_in(width)
     expect_within("weight", "rows", n, MAX_LINEAR_WIDTH)
     expect_within("weight", "columns", k, MAX_LINEAR_WIDTH)
     expect_within("weight", "groups", math.prod(groups), MAX_LINEAR_WIDTH)
@@ -34,15 +41,16 @@ def validate(call: LinearArgs, out: torch.Tensor | None, may_be_packed: bool = F
     expect_dense_rows("weight", weight)
     block = format.block or (1, k)
     blocks, note = (ceil_div(n, block[0]), ceil_div(k, block[1])), f" with block_shape={block}"
-    if format.microscaled and k % block[1]:
+    note = note if format.bits == 8 else f" for {format.title}"
+    if format.microscaled and width % format.bytes_for(block[1]):
         raise UnsupportedValueError(
             f"weight has {k} columns; expected a multiple of {block[1]}{note}"
         )
 
     def expect_scales(name: str, scale: Any, *rows: int) -> None:
         dtypes, columns = scale_dtypes(format), blocks[1]
-        if may_be_packed and getattr(scale, "dtype", None) == PACKED_UE8M0:
-            dtypes, columns = (PACKED_UE8M0,), ceil_div(columns, 4)
+        if may_be_packed and getattr(scale, "dtype", None) == PACKED_SCALES:
+            dtypes, columns = (PACKED_SCALES,), ceil_div(columns, 4)
         expect(name, scale, dtypes, x.device, (*rows, columns), note=note)
 
     is_swizzled = may_be_packed and format.microscaled and call.is_swizzled

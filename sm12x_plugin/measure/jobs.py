@@ -9,7 +9,7 @@ import torch
 
 from sm12x_plugin.core import settings, tuning
 from sm12x_plugin.core.layers import ACTIVATIONS, Activation, LayerSpec, MoeSpec
-from sm12x_plugin.measure.layer_bench import ERROR_LIMIT, Kernel, LayerBench, bench_for
+from sm12x_plugin.measure.layer_bench import Kernel, LayerBench, bench_for
 from sm12x_plugin.measure.race import NoVerdictError, race
 from sm12x_plugin.measure.worker import Failure, failure_of
 from sm12x_plugin.policy import findings
@@ -40,7 +40,7 @@ def work(layer: LayerSpec, points: Sequence[Point]) -> list[Work]:
 
 
 def check(layer: LayerSpec, plans: list[Any]) -> Failure | None:
-    """The engines' self-check, which is far tighter than ERROR_LIMIT."""
+    """The engines' self-check, which is far tighter than the bench's limit."""
     bench = bench_for(layer)
     results = self_check(bench.op, bench.device, plans).results
     _raise_if_context_is_spoiled(bench)
@@ -121,7 +121,7 @@ def _time(
 ) -> Timed | Failure:
     with torch.no_grad():
         error, size = max((bench.error(kernel_for(p[0]), *p), p[0]) for p in points)
-        if error > ERROR_LIMIT:
+        if error > bench.error_limit:
             where = f"at {size} tokens, a row"
             return Failure(f"{name} gives wrong numbers: {where} is {error:.0%} off")
         times: list[float] = []

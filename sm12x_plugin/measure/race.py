@@ -8,7 +8,7 @@ import torch
 
 from sm12x_plugin.core.tuning import LEAST_GAIN
 from sm12x_plugin.measure import card
-from sm12x_plugin.measure.layer_bench import ERROR_LIMIT, Kernel, LayerBench
+from sm12x_plugin.measure.layer_bench import Kernel, LayerBench
 from sm12x_plugin.measure.worker import one_line
 
 # Between the quartiles of the two times' ratio. The second holds where both give one verdict.
@@ -59,9 +59,9 @@ def why_differ(bench: LayerBench, ours: Kernel, theirs: Kernel, tokens: int) -> 
         raise
     except Exception as error:  # The engines' kernels fail with errors of every type.
         return f"the engine's kernel failed at {tokens} tokens: {one_line(error)}"
-    if distance <= ERROR_LIMIT * expected.norm(dtype=torch.float32).item():
+    if distance <= bench.error_limit * expected.norm(dtype=torch.float32).item():
         return None
-    return f"the two kernels' results differ by over {ERROR_LIMIT:.0%} at {tokens} tokens"
+    return f"the two kernels' results differ by over {bench.error_limit:.0%} at {tokens} tokens"
 
 
 def _medians(clock: card.Clock, turns: list[list[card.Call]]) -> tuple[float, float] | None:

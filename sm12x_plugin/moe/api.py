@@ -5,7 +5,7 @@ from collections.abc import Sequence
 import torch
 
 from sm12x_plugin.moe.args import Batch, MoeWeights
-from sm12x_plugin.moe.op import MoeOp, execute, signature
+from sm12x_plugin.moe.op import MoeOp, execute, readable, signature
 from sm12x_plugin.moe.plan import schedule
 from sm12x_plugin.moe.validate import parse_activation, parse_format, validate
 from sm12x_plugin.runtime.device import device_of
@@ -22,6 +22,8 @@ def fused_moe(
     *,
     w13_scale: torch.Tensor,
     w2_scale: torch.Tensor,
+    w13_global_scale: torch.Tensor | None = None,
+    w2_global_scale: torch.Tensor | None = None,
     block_shape: Sequence[int] | None = None,
     per_token: bool = True,
     a1_scale: torch.Tensor | None = None,
@@ -41,15 +43,19 @@ def fused_moe(
     Args:
         x: [M, H], bfloat16 or float16.
         w13: [E, 2I, H] e4m3, the gate half first.
-        w2: [E, H, I] e4m3. MXFP4 weights are uint8 and half as wide: two e2m1 values a byte,
-            the low nibble first.
+        w2: [E, H, I] e4m3. MXFP4 and NVFP4 weights are uint8 and half as wide: two e2m1 values
+            a byte, the low nibble first.
         topk_weights: [M, top_k] router weights.
         topk_ids: [M, top_k] experts. An id of -1, or any other out of range, adds nothing.
         w13_scale, w2_scale: float32 or UE8M0. [E], [E, rows] or [E, rows, 1]; with
             `block_shape`, [E, ceil(rows / block rows), ceil(columns / block columns)].
+        w13_global_scale, w2_global_scale: For NVFP4, [E] float32 factors of the weights. w13's may
+            be [E, 2], for gate and up apart.
         block_shape: The rows and columns that share a weight scale, each 128, 64 or 32.
             Activations are then quantized in groups of that many columns. Or (1, 32), for MXFP4
-            and MXFP8: the scales are UE8M0, and H and I are multiples of 32.
+            and MXFP8: the scales are UE8M0, and H and I are multiples of 32. Or (1, 16), for
+            NVFP4: the scales are e4m3, and H and I are multiples of 16. Its activations keep
+            their 16 bits, except in a large batch on a card with the FP4 MMA.
         per_token: Without `block_shape`, whether a dynamic scale covers a token or the batch.
             One infinity in a routed token makes a batch's scale, and so every row, NaN.
         a1_scale, a2_scale: One float32 each: a static scale for the input of w13, or of w2.
@@ -76,6 +82,8 @@ def fused_moe(
         a2_scale=a2_scale,
         activation=parse_activation(activation, swiglu_limit, swiglu_alpha, swiglu_beta),
         expert_map=expert_map,
+        w13_global_scale=w13_global_scale,
+        w2_global_scale=w2_global_scale,
     )
     batch = Batch(x, topk_weights, topk_ids)
     validate(layer, batch, out)
@@ -85,5 +93,6 @@ def fused_moe(
     tokens, top_k = topk_ids.shape
     if tokens == 0:
         return out
+    batch = readable(layer, batch)
     warm_up(signature(layer, batch, out), lambda: MoeOp(layer, batch, out), x.device)
     return execute(layer, batch, out, plan_at(schedule(layer.spec(top_k), device), tokens))

@@ -29,6 +29,11 @@ class MoeWeights:
     down_block: Block | None = None
     # For the planner, where the engine has mapped the ids to this rank's experts itself.
     global_experts: int | None = None
+    # NVFP4's. w13's are [E], or [E, 2] for gate and up.
+    w13_global_scale: torch.Tensor | None = None
+    w2_global_scale: torch.Tensor | None = None
+    # FlashInfer's order of w13's halves. That of the global scales stays.
+    up_first: bool = False
 
     @property
     def num_ids(self) -> int:
@@ -40,6 +45,11 @@ class MoeWeights:
         spread = self.global_experts if self.expert_map is None else self.num_ids
         sizes = experts, top_k, hidden, inner
         return MoeSpec(*sizes, self.format, spread, self.down_block, self.activation)
+
+
+def is_swizzled(scale: torch.Tensor) -> bool:
+    """An engine's scales may be a view by `dtypes.from_swizzled`."""
+    return scale.dim() > 3
 
 
 class Batch(NamedTuple):

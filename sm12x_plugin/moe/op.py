@@ -31,12 +31,18 @@ def execute(
 
     `memory` is uint8 scratch of at least `scratch_bytes`, apart from every other tensor.
     """
+    batch = readable(layer, batch)
     if memory is None:
         tokens, top_k = batch.topk_ids.shape
         size = scratch_bytes(layer.spec(top_k), tokens, batch.x.dtype)
         memory = out.new_empty(size, dtype=torch.uint8)
     replay.run(_launches, out.device, plan, out, memory, *batch, *vars(layer).values())
     return out
+
+
+def readable(layer: MoeWeights, batch: Batch) -> Batch:
+    """NVFP4's GEMMs may read x itself, whose rows they take to be dense."""
+    return batch._replace(x=batch.x.contiguous()) if layer.format.global_scale else batch
 
 
 def _launches(
@@ -50,11 +56,12 @@ def signature(layer: MoeWeights, batch: Batch, out: torch.Tensor) -> Hashable:
     """Equal for calls that run the same compiled kernels, whatever their batch size."""
     x, weights, ids = batch
     scales = (layer.w13_scale, layer.w2_scale, layer.a1_scale, layer.a2_scale)
-    tensors = (layer.w13, layer.w2, *scales, layer.expert_map)
+    global_scales = layer.w13_global_scale, layer.w2_global_scale
+    tensors = (layer.w13, layer.w2, *scales, *global_scales, layer.expert_map)
     return (
         tuple(None if t is None else (t.dtype, t.shape, t.stride()) for t in tensors),
         (layer.format, layer.down_block, layer.activation, layer.weight_gate_up),
-        (layer.output_scale is None, layer.global_experts),
+        (layer.output_scale is None, layer.global_experts, layer.up_first),
         (x.device, x.dtype, x.shape[1], x.stride(1), out.dtype, out.stride(-1), alignment(out)),
         (ids.dtype, ids.shape[1], None if weights is None else weights.dtype),
         (alignment(x), *(t is None or t.data_ptr() % 16 == 0 for t in tensors[:4])),
@@ -94,8 +101,10 @@ class MoeOp:
     ) -> torch.Tensor:
         return execute(weights, batch, torch.empty_like(batch.x) if out is None else out, plan)
 
-    def reference(self, weights: MoeWeights, batch: Batch) -> torch.Tensor:
-        return reference_moe(weights, batch)
+    def reference(
+        self, weights: MoeWeights, batch: Batch, plan: Plan | None = None
+    ) -> torch.Tensor:
+        return reference_moe(weights, batch, bool(plan and plan.block_scaled_mma))
 
     def exact_weights(self, generator: torch.Generator) -> MoeWeights:
         return synthetic.exact_layer(self.pattern, generator, synthetic.probed(self.spec.experts))

@@ -7,7 +7,8 @@ import torch
 
 from sm12x_plugin.core.formats import WeightFormat
 from sm12x_plugin.kernels.quantize import quantize
-from sm12x_plugin.moe.args import Batch, MoeWeights
+from sm12x_plugin.kernels.quantize_nvfp4 import quantize_nvfp4
+from sm12x_plugin.moe.args import Batch, MoeWeights, is_swizzled
 from sm12x_plugin.moe.kernels import decode, prefill, routing
 from sm12x_plugin.moe.plan import Plan
 from sm12x_plugin.moe.scratch import Slab, cut_scratch, scratch_bytes, slabs, values_for
@@ -68,7 +69,8 @@ class Pipeline:
             steps = [*x, self._decode_gate_up(plan), *h, self._decode_down(plan)]
         else:
             steps = [*x, self._sort(), self._prefill_gate_up(plan), *h]
-            for slab in slabs(self.spec, self.tokens, plan.slab_mib):
+            as_multiplied = self.spec._replace(format=plan.multiplies(layer.format, plan.down))
+            for slab in slabs(as_multiplied, self.tokens, plan.slab_mib):
                 steps += [self._prefill_down(plan, slab), self._combine(slab)]
         return chain(steps, device)
 
@@ -82,6 +84,10 @@ class Pipeline:
         routes: Arguments,
         keep: bool = False,
     ) -> list[Launch]:
+        if format.keeps_activations:
+            return []
+        if format.global_scale:
+            return [quantize_nvfp4(source, values, scales, self.scratch.global_scales)]
         values = values_for(format, values)
         store = functools.partial(quantize, source, values, scales, format, keep=keep)
         if static is not None or format.activations != "tensor":
@@ -200,11 +206,14 @@ class Pipeline:
     def _gate_up(self, plan: Plan) -> Arguments:
         name, limit, alpha, beta = self.layer.activation
         format = plan.multiplies(self.layer.format, plan.gate_up)
+        layer, scratch = self.layer, self.scratch
         return dict(
-            self._product(self.layer.w13, self.layer.w13_scale, format, plan.gate_up, plan),
-            a=values_for(format, self.scratch.x_values),
-            a_scales=self.scratch.x_scales,
-            out=self.scratch.h,
+            self._product(
+                layer.w13, layer.w13_scale, layer.w13_global_scale, format, plan.gate_up, plan
+            ),
+            **self._activations(format, self.batch.x, scratch.x_values, scratch.x_scales),
+            out=scratch.kept_h if format.keeps_activations else scratch.h,
+            UP_FIRST=layer.up_first,
             router_weights=self.batch.topk_weights if self.layer.weight_gate_up else None,
             limit=limit,
             alpha=alpha,
@@ -215,17 +224,26 @@ class Pipeline:
 
     def _down(self, plan: Plan) -> Arguments:
         format = plan.multiplies(self.spec.down_format, plan.down)
+        layer, scratch = self.layer, self.scratch
         return dict(
-            self._product(self.layer.w2, self.layer.w2_scale, format, plan.down, plan),
-            a=values_for(format, self.scratch.h_values),
-            a_scales=self.scratch.h_scales,
-            router_weights=None if self.layer.weight_gate_up else self.batch.topk_weights,
+            self._product(layer.w2, layer.w2_scale, layer.w2_global_scale, format, plan.down, plan),
+            **self._activations(format, scratch.kept_h, scratch.h_values, scratch.h_scales),
+            router_weights=None if layer.weight_gate_up else self.batch.topk_weights,
         )
+
+    def _activations(
+        self, format: WeightFormat, whole: torch.Tensor, values: torch.Tensor, scales: torch.Tensor
+    ) -> Arguments:
+        if format.keeps_activations:
+            return dict(a=whole, a_scales=None, a_global_scales=None)
+        global_scales = self.scratch.global_scales if format.global_scale else None
+        return dict(a=values_for(format, values), a_scales=scales, a_global_scales=global_scales)
 
     def _product(
         self,
         w: torch.Tensor,
         scale: torch.Tensor,
+        global_scale: torch.Tensor | None,
         format: WeightFormat,
         tile: Tile,
         plan: Plan,
@@ -235,6 +253,8 @@ class Pipeline:
         scale = as_words(scale) if format.microscaled else as_kernel_argument(scale)
         # A stride of zero repeats a tensor's or a channel's scale along the axes that it lacks.
         stride_e, stride_n, stride_k = (*scale.stride(), 0, 0)[:3]
+        stride_k = scale.stride(-1) if is_swizzled(scale) else stride_k
+        global_strides = (*(() if global_scale is None else global_scale.stride()), 0, 0)[:2]
         block_k = min(tile.k, (group or tile.k) * tile.groups)
         return dict(
             w=w,
@@ -242,6 +262,9 @@ class Pipeline:
             w_scales=scale,
             w_scale_stride_e=stride_e,
             w_scale_stride_k=stride_k,
+            w_global_scales=global_scale,
+            GLOBAL_STRIDES=global_strides,
+            SWIZZLED=is_swizzled(scale),
             W_STRIDE_N=w.stride(1),
             W_SCALE_STRIDE_N=stride_n,
             HIDDEN=self.spec.hidden,

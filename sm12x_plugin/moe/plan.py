@@ -5,7 +5,14 @@ from typing import NamedTuple
 
 from sm12x_plugin.core.formats import WeightFormat
 from sm12x_plugin.core.layers import MAX_ROUTES, MoeSpec
-from sm12x_plugin.moe.tiles import BF16_ROWS, Tile, bf16_tiles, early_tiles, tile_table
+from sm12x_plugin.moe.tiles import (
+    BF16_ROWS,
+    Tile,
+    bf16_tiles,
+    early_tiles,
+    suits_scaled_mma,
+    tile_table,
+)
 from sm12x_plugin.runtime.device import Device, allows
 from sm12x_plugin.runtime.launch import next_power_of_2
 from sm12x_plugin.runtime.schedules import Schedule, with_tuning
@@ -39,13 +46,18 @@ class Plan(NamedTuple):
 
     def multiplies(self, format: WeightFormat, tile: Tile) -> WeightFormat:
         """The format as one of the plan's two products takes it."""
-        is_wide = not (self.decode or self.block_scaled_mma) and tile.m >= BF16_ROWS
-        return format.in_bf16 if format.microscaled and is_wide else format
+        is_wide = format.global_scale or (not self.decode and tile.m >= BF16_ROWS)
+        return (
+            format.in_bf16
+            if format.microscaled and is_wide and not self.block_scaled_mma
+            else format
+        )
 
     def is_sound(self, spec: MoeSpec, device: Device, most_tokens: int) -> bool:
         tiles = self.gate_up, self.down
         if not (
             allows(device, self.block_scaled_mma, self.registers)
+            and (not self.block_scaled_mma or suits_scaled_mma(spec.format, self.gate_up))
             and all(tile.is_sound(spec.format, self.block_scaled_mma) for tile in tiles)
             and (self.gate_up.sweep, self.gate_up.early) == (1, 0)
             and self.slab_mib in range(_MOST_SLAB_MIB + 1)
@@ -67,8 +79,8 @@ class Plan(NamedTuple):
             (tile.stages - 1)
             * tile.k
             * (
-                tile.m * self._activation_bytes(spec, tile)
-                + stacked * tile.n // spec.format.per_byte
+                self.multiplies(spec.format, tile).activation_bytes(tile.m)
+                + spec.format.bytes_for(stacked * tile.n)
             )
             # A loop of one step has no pipeline.
             * (columns > tile.k * dealt)
@@ -77,9 +89,6 @@ class Plan(NamedTuple):
                 (self.down, slots, 1, spec.inner),
             )
         )
-
-    def _activation_bytes(self, spec: MoeSpec, tile: Tile) -> int:
-        return 2 if self.multiplies(spec.format, tile).is_in_bf16 else 1
 
 
 @functools.cache
@@ -101,6 +110,6 @@ def schedule(spec: MoeSpec, device: Device) -> Schedule[Plan]:
     plans: list[tuple[int, Plan]] = []
     for most, decode, tiles in steps:
         if most > (plans[-1][0] if plans else 0):
-            plan = Plan(decode, *tiles, device.block_scaled_mma, device.gemm_registers)
-            plans.append((most, plan))
+            scaled = device.block_scaled_mma and suits_scaled_mma(spec.format, tiles[0])
+            plans.append((most, Plan(decode, *tiles, scaled, device.gemm_registers)))
     return with_tuning(tuple(plans), spec, device)

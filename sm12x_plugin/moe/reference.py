@@ -5,14 +5,16 @@ import torch.nn.functional as F
 
 from sm12x_plugin.core.layers import SILU_THEN_CLAMP, Activation
 from sm12x_plugin.moe.args import Batch, MoeWeights
-from sm12x_plugin.verify.reference import dequantize, through_fp8
+from sm12x_plugin.verify.reference import as_multiplied, dequantize_weights
 
 
-def reference_moe(layer: MoeWeights, batch: Batch) -> torch.Tensor:
+def reference_moe(layer: MoeWeights, batch: Batch, block_scaled_mma: bool = False) -> torch.Tensor:
     x, topk_weights, topk_ids = batch
     tokens, top_k = topk_ids.shape
     experts, _, hidden, inner, *_ = spec = layer.spec(top_k)
-    up, down = spec.format, spec.down_format
+    up, down = (
+        each if block_scaled_mma else each.in_bf16 for each in (spec.format, spec.down_format)
+    )
     if tokens == 0:
         return torch.empty_like(x)
 
@@ -22,20 +24,26 @@ def reference_moe(layer: MoeWeights, batch: Batch) -> torch.Tensor:
     routes_of = {e: (local == e).nonzero()[:, 0] for e in local.unique().tolist() if e >= 0}
 
     live = x.masked_fill(~routed.any(1, keepdim=True), 0)
-    a = through_fp8(live, up, layer.a1_scale)
+    a = as_multiplied(live, up, layer.a1_scale)
     h = x.new_zeros(tokens * top_k, inner)
     for expert, routes in routes_of.items():
-        w13 = dequantize(layer.w13[expert], layer.w13_scale[expert], up.block, up.element)
+        w13 = dequantize_weights(up, layer.w13[expert], layer.w13_scale[expert])
         gate_up = a[routes // top_k] @ w13.T
+        if layer.up_first:
+            gate_up = gate_up.roll(inner, dims=1)
+        if layer.w13_global_scale is not None:
+            gate_up *= layer.w13_global_scale[expert].expand(2).repeat_interleave(inner)
         if topk_weights is not None and layer.weight_gate_up:
             gate_up *= topk_weights.flatten()[routes, None]
         h[routes] = _activate(gate_up.to(x.dtype), layer.activation)
 
-    a = through_fp8(h, down, layer.a2_scale)
+    a = as_multiplied(h, down, layer.a2_scale)
     outputs = x.new_zeros(tokens * top_k, hidden)
     for expert, routes in routes_of.items():
-        w2 = dequantize(layer.w2[expert], layer.w2_scale[expert], down.block, down.element)
+        w2 = dequantize_weights(down, layer.w2[expert], layer.w2_scale[expert])
         y = a[routes] @ w2.T
+        if layer.w2_global_scale is not None:
+            y *= layer.w2_global_scale[expert]
         if topk_weights is not None and not layer.weight_gate_up:
             y *= topk_weights.flatten()[routes, None]
         outputs[routes] = y.to(x.dtype)

@@ -10,7 +10,7 @@ import torch
 from sm12x_plugin.core.formats import WeightFormat
 from sm12x_plugin.core.layers import MoeSpec
 from sm12x_plugin.kernels.quantize import MAX_MAXIMA
-from sm12x_plugin.runtime.dtypes import FP8, STORAGE
+from sm12x_plugin.runtime.dtypes import FP8
 from sm12x_plugin.runtime.launch import ceil_div
 
 _ALIGNMENT = 128
@@ -29,6 +29,9 @@ class Scratch(NamedTuple):
     route_outputs: torch.Tensor
     h_values: torch.Tensor
     h_scales: torch.Tensor
+    # NVFP4's: those of x's rows and then of h's, and h where the down product reads it as it is.
+    global_scales: torch.Tensor
+    kept_h: torch.Tensor
     maxima: torch.Tensor
     order: torch.Tensor
     bounds: torch.Tensor
@@ -53,7 +56,10 @@ class Slab(NamedTuple):
 
 def _outputs_at_once(spec: MoeSpec, routes: int) -> int:
     units, each = ceil_div(spec.hidden, _SLAB_UNIT), routes * _SLAB_UNIT
-    return min(units * each, max(_MOST_OUTPUTS_AT_ONCE, ceil_div(units, _MOST_SLABS) * each))
+    most = max(_MOST_OUTPUTS_AT_ONCE, ceil_div(units, _MOST_SLABS) * each)
+    if spec.format.keeps_activations:  # Narrower slabs make up for the second byte of h.
+        most = max(each, most - routes * spec.inner * 3 // 4)
+    return min(units * each, most)
 
 
 def slabs(spec: MoeSpec, tokens: int, mib: int = 0) -> list[Slab]:
@@ -69,8 +75,10 @@ def slabs(spec: MoeSpec, tokens: int, mib: int = 0) -> list[Slab]:
 def _layout(spec: MoeSpec, tokens: int, dtype: torch.dtype) -> list[_Region]:
     """Where each field of Scratch lies."""
     routes = tokens * spec.top_k
-    scale_dtype = STORAGE[spec.format.activation_scale]
-    value_dtype = torch.bfloat16 if spec.format.microscaled else FP8
+    scale_dtype = torch.float32 if spec.format.activation_scale == "float32" else torch.uint8
+    is_nvfp4 = spec.format.global_scale
+    value_dtype = torch.uint8 if is_nvfp4 else torch.bfloat16 if spec.format.microscaled else FP8
+    hidden, inner = (size // 2 if is_nvfp4 else size for size in (spec.hidden, spec.inner))
 
     def after(size: tuple[int, ...], dtype: torch.dtype, *earlier: _Region) -> _Region:
         end = max((region.end for region in earlier), default=0)
@@ -79,22 +87,26 @@ def _layout(spec: MoeSpec, tokens: int, dtype: torch.dtype) -> list[_Region]:
     def groups(width: int, format: WeightFormat) -> int:
         return ceil_div(width, format.group or width)
 
-    x_values = after((tokens, spec.hidden), value_dtype)
+    x_values = after((tokens, hidden), value_dtype)
     x_scales = after((tokens, groups(spec.hidden, spec.format)), scale_dtype, x_values)
     h = after((routes, spec.inner), dtype, x_scales)
     # The three above are dead by the time that the down product is written.
     route_outputs = after((_outputs_at_once(spec, routes),), dtype)
-    h_values = after((routes, spec.inner), value_dtype, h, route_outputs)
+    h_values = after((routes, inner), value_dtype, h, route_outputs)
     h_scales = after((routes, groups(spec.inner, spec.down_format)), scale_dtype, h_values)
-    maxima = after((min(routes, MAX_MAXIMA),), torch.float32, h_scales)
+    narrower = after((_outputs_at_once(spec._replace(format=spec.format.in_bf16), routes),), dtype)
+    kept_h = after((routes * is_nvfp4, spec.inner), dtype, narrower)
+    global_scales = after((routes * is_nvfp4,), torch.float32, h_scales)
+    maxima = after((min(routes, MAX_MAXIMA),), torch.float32, global_scales, kept_h)
     order = after((routes,), torch.int32, maxima)
     bounds = after((spec.experts + 1,), torch.int32, order)
-    return [x_values, x_scales, h, route_outputs, h_values, h_scales, maxima, order, bounds]
+    quantized = x_values, x_scales, h, route_outputs, h_values, h_scales
+    return [*quantized, global_scales, kept_h, maxima, order, bounds]
 
 
 def values_for(format: WeightFormat, values: torch.Tensor) -> torch.Tensor:
     """MX activations have room for bfloat16, and take the first half of it as e4m3."""
-    if format.is_in_bf16:
+    if format.is_in_bf16 or format.global_scale:
         return values
     return values.view(-1).view(FP8)[: values.numel()].view(values.shape)
 

@@ -5,19 +5,22 @@ A meta layer's tensors have only shapes and dtypes. It, or a real layer, is the 
 """
 
 import dataclasses
-import math
+import functools
 from collections.abc import Callable, Sequence
+from typing import Any
 
 import torch
 
 from sm12x_plugin.core.formats import Block
 from sm12x_plugin.core.layers import MoeSpec
 from sm12x_plugin.moe.args import Batch, MoeWeights
-from sm12x_plugin.runtime.dtypes import E2M1_VALUES, FP8_MAX, STORAGE
+from sm12x_plugin.runtime.dtypes import STORAGE
 from sm12x_plugin.runtime.launch import ceil_div
-from sm12x_plugin.verify.exact import UNIT, exact_activations, fill_matrix, poisoned_like, scales_as
+from sm12x_plugin.verify.exact import UNIT, exact_activations, fill_matrix, poisoned_like
+from sm12x_plugin.verify.normal import normal_weights
 
-_Weights = Callable[[torch.Tensor, torch.Tensor], tuple[torch.Tensor, torch.Tensor]]
+# Makes weights, scales and any global scales that are like the three it is given.
+_Weights = Callable[..., Sequence[Any]]
 
 
 def meta_layer(spec: MoeSpec, scale_dtype: torch.dtype | None = None) -> MoeWeights:
@@ -28,7 +31,7 @@ def meta_layer(spec: MoeSpec, scale_dtype: torch.dtype | None = None) -> MoeWeig
         return torch.empty(size, dtype=dtype, device="meta")
 
     def weight(rows: int, columns: int) -> torch.Tensor:
-        return empty(spec.experts, rows, columns // format.per_byte, dtype=STORAGE[format.element])
+        return empty(spec.experts, rows, format.bytes_for(columns), dtype=STORAGE[format.element])
 
     def scale(rows: int, columns: int, block: Block | None) -> torch.Tensor:
         size: tuple[int, ...] = (rows, 1) if format.activations == "token" else ()
@@ -48,27 +51,14 @@ def meta_layer(spec: MoeSpec, scale_dtype: torch.dtype | None = None) -> MoeWeig
         a1_scale=empty() if format.static else None,
         a2_scale=empty() if format.static else None,
         expert_map=empty(spec.global_experts, dtype=torch.int32) if spec.global_experts else None,
+        w13_global_scale=empty(spec.experts, 2) if format.global_scale else None,
+        w2_global_scale=empty(spec.experts) if format.global_scale else None,
     )
 
 
 def normal_layer(pattern: MoeWeights, generator: torch.Generator) -> MoeWeights:
-    """Normal weights, or uniform MXFP4 codes, with uneven scales that keep unit variance."""
-    device, spread = generator.device, FP8_MAX / 4
-
-    def weights(like: torch.Tensor, like_scale: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:
-        values = torch.empty(like.shape, dtype=like.dtype, device=device)
-        if pattern.format.element == "e4m3":
-            for expert in values:
-                normal = torch.randn(expert.shape, generator=generator, device=device)
-                expert.copy_(normal.mul_(spread).clamp_(-FP8_MAX, FP8_MAX))
-            row_norm = spread * math.sqrt(like.shape[2])
-        else:
-            values.random_(generator=generator)
-            row_norm = math.hypot(*E2M1_VALUES) / 4 * math.sqrt(2 * like.shape[2])
-        scale = torch.rand(like_scale.shape, generator=generator, device=device) + 0.5
-        return values, scales_as(pattern.format, like_scale.dtype, scale / row_norm)
-
-    return _fill(pattern, weights, (0.0123, 0.103), device)
+    weights = functools.partial(normal_weights, pattern.format, generator)
+    return _fill(pattern, weights, (0.0123, 0.103), generator.device)
 
 
 def probed(experts: int) -> list[int]:
@@ -87,13 +77,14 @@ def exact_layer(
     """
     spec = pattern.spec(1)
 
-    def weights(like: torch.Tensor, like_scale: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:
-        values, scale = (poisoned_like(each, generator.device) for each in (like, like_scale))
-        is_first = like is pattern.w13
+    def weights(*likes: Any) -> list[Any]:
+        tensors = [poisoned_like(like, generator.device) for like in likes]
+        is_first = likes[0] is pattern.w13
+        format = spec.format if is_first else spec.down_format
         for turn, expert in enumerate(experts or range(spec.experts)):
-            matrix = spec.format if is_first else spec.down_format, values[expert], scale[expert]
-            fill_matrix(*matrix, generator, turn=turn, for_exact_activations=is_first)
-        return values, scale
+            matrix = (None if tensor is None else tensor[expert] for tensor in tensors)
+            fill_matrix(format, generator, *matrix, turn=turn, for_exact_activations=is_first)
+        return tensors
 
     return _fill(pattern, weights, (0.93 * UNIT, 0.23), generator.device)
 
@@ -129,14 +120,16 @@ def _fill(
         experts, ids = pattern.w2.shape[0], pattern.expert_map.numel()
         local = torch.arange(experts - ids, experts, device=device, dtype=pattern.expert_map.dtype)
         expert_map = local.clamp(min=-1)
-    w13, w13_scale = weights(pattern.w13, pattern.w13_scale)
-    w2, w2_scale = weights(pattern.w2, pattern.w2_scale)
+    w13, w13_scale, w13_global = weights(pattern.w13, pattern.w13_scale, pattern.w13_global_scale)
+    w2, w2_scale, w2_global = weights(pattern.w2, pattern.w2_scale, pattern.w2_global_scale)
     return dataclasses.replace(
         pattern,
         w13=w13,
         w2=w2,
         w13_scale=w13_scale,
         w2_scale=w2_scale,
+        w13_global_scale=w13_global,
+        w2_global_scale=w2_global,
         a1_scale=static(pattern.a1_scale, statics[0]),
         a2_scale=static(pattern.a2_scale, statics[1]),
         expert_map=expert_map,

@@ -17,8 +17,10 @@ from sm12x_plugin.runtime.schedules import powers_of_2
 _MOST_EARLY_INNER = 512
 # About here the down GEMM's loop fills its own pipeline, and an expert's w13 outgrows L2.
 _LONG_INNER = 2048
-# The columns of one MMA, and of one scale that it applies.
+# The most columns that share a microscale.
 _MX_GROUP = 32
+# Fewer rows leave a product waiting for its weights, so four-bit activations would gain nothing.
+_FP4_ROWS = 64
 # From here on, the plain MMA takes MX operands as bfloat16.
 BF16_ROWS = 16
 
@@ -31,7 +33,7 @@ class Tile(NamedTuple):
     stages: int
     sweep: int = 1  # Blocks of weight rows that one program takes in turn.
     band: int = 1  # Tiles of activation rows that run side by side.
-    groups: int = 1  # Scale groups in one product. Only MX weights have more than one.
+    groups: int = 1  # Scale groups in one product. Only microscaled weights have several.
     early: int = 0  # Stages of weights that decode's down kernel reads before h is ready.
 
     @property
@@ -54,8 +56,14 @@ class Tile(NamedTuple):
             return False
         if not mx:
             return self.m >= 8
+        if format.global_scale:
+            return self.m >= 8 and self.groups * (format.group or 0) <= self.k
         # The plain MMA gives each group of a row a column, in its narrow operand.
         return self.m >= (8 if block_scaled_mma else 2) and self.groups * _MX_GROUP <= self.k
+
+
+def suits_scaled_mma(format: WeightFormat, gate_up: Tile) -> bool:
+    return format.may_use_scaled_mma and (not format.global_scale or gate_up.m >= _FP4_ROWS)
 
 
 # The most routes an expert that it serves, the gate/up tile and the down tile.
@@ -64,6 +72,8 @@ Rung = tuple[float, tuple[Tile, Tile]]
 
 def tile_table(spec: MoeSpec, device: Device) -> list[Rung]:
     """The first rung is for the decode kernels, and the last has no bound."""
+    if spec.format.global_scale:
+        return _nvfp4_table(spec, device)
     if spec.format.microscaled:
         return (_mx_table if device.block_scaled_mma else _plain_mx_table)(spec, device)
     if spec.down_block:
@@ -123,6 +133,28 @@ def _plain_mx_table(spec: MoeSpec, device: Device) -> list[Rung]:
     ]
 
 
+def _nvfp4_table(spec: MoeSpec, device: Device) -> list[Rung]:
+    """The MX formats' tiles, with twice the groups."""
+    sweep = _sweep(spec, 64, device, longest=4)
+    rungs: list[Rung] = [
+        (0.25, (_mx(8, 16, 128, 4), _mx_decode_down(spec))),
+        (4, (_mx(8, 64, 256, 4), _mx(8, 64, _line(spec, spec.inner), 4, sweep=sweep))),
+        (12, bf16_tiles(16)),
+        (26, bf16_tiles(32)),
+    ]
+    if device.block_scaled_mma and spec.format.may_use_scaled_mma:
+        wide, (_, (_, down)) = _mx_table(spec, device)[-2:]
+        # Activations of half the bytes leave it room for whole lines.
+        tall = _mx(128, 128, 256, 8)
+        rungs += wide, (math.inf, (tall._replace(band=_band(spec)), tall if down.m > 64 else down))
+    else:
+        rungs.append((math.inf, bf16_tiles(64, sweep)))
+    return [
+        (load, (gate_up._replace(groups=2 * gate_up.groups), down._replace(groups=2 * down.groups)))
+        for load, (gate_up, down) in rungs
+    ]
+
+
 def bf16_tiles(rows: int, sweep: int = 1) -> tuple[Tile, Tile]:
     """More than 64 rows gain under a tenth, and do not always fit."""
     tile = _mx(min(rows, 64), 128, 128, 8 if rows >= 64 else 4)
@@ -141,7 +173,7 @@ def _mx(m: int, n: int, k: int, warps: int, stages: int = 3, **rest: int) -> Til
 
 def _line(spec: MoeSpec, columns: int) -> int:
     """The columns in 128 bytes of a weight row, if they tile it. Shorter reads lose bandwidth."""
-    return 128 if columns % (line := 128 * spec.format.per_byte) else line
+    return 128 if columns % (line := spec.format.columns_in(128)) else line
 
 
 def _decode_tiles(spec: MoeSpec, device: Device) -> tuple[Tile, Tile]:

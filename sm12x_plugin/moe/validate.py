@@ -25,11 +25,13 @@ from sm12x_plugin.runtime.arguments import (
     expect_apart,
     expect_contiguous,
     expect_dense_rows,
+    expect_global_scale,
     expect_tensor,
+    expect_whole_words,
     expect_within,
     parse_block_shape,
 )
-from sm12x_plugin.runtime.dtypes import PACKED_UE8M0, STORAGE, holds_words, scale_dtypes
+from sm12x_plugin.runtime.dtypes import PACKED_SCALES, STORAGE, SWIZZLED_ROWS, scale_dtypes
 from sm12x_plugin.runtime.launch import ceil_div
 
 _INDEX_DTYPES = (torch.int32, torch.int64)
@@ -45,7 +47,8 @@ def parse_format(w2: Any, block_shape: Any, per_token: bool, static: bool) -> We
         return by_dtype[w2.dtype]
     if getattr(w2, "dtype", None) == torch.uint8:
         raise UnsupportedValueError(
-            f"block_shape is {block}; expected {formats.MXFP4.block}, as w2 holds MXFP4"
+            f"block_shape is {block}; expected (1, 32) for MXFP4 or (1, 16) for NVFP4, as w2 holds "
+            "four-bit weights"
         )
     if block:
         return formats.FP8_BLOCKS[block]
@@ -113,9 +116,9 @@ def validate(
 def _validate_layer(
     layer: MoeWeights, hidden: int, device: torch.device, may_be_packed: bool
 ) -> None:
-    format, per_byte = layer.format, layer.format.per_byte
+    format = layer.format
     expect("w2", layer.w2, (STORAGE[format.element],), device, ("E", hidden, "I"))
-    experts, inner = layer.w2.shape[0], layer.w2.shape[2] * per_byte
+    experts, inner = layer.w2.shape[0], format.columns_in(layer.w2.shape[2])
     expect_within("w2", "experts", experts, MAX_EXPERTS)
     expect_within("w2", "columns", inner, MAX_WIDTH)
     for name, columns in (("x", hidden), ("w2", inner)):
@@ -123,19 +126,23 @@ def _validate_layer(
             raise UnsupportedValueError(
                 f"{name} has {columns} columns; expected a multiple of {format.group}"
             )
-    expect("w13", layer.w13, (layer.w2.dtype,), device, (experts, 2 * inner, hidden // per_byte))
+    w13_shape = experts, 2 * inner, format.bytes_for(hidden)
+    expect("w13", layer.w13, (layer.w2.dtype,), device, w13_shape)
+    each = (experts,)
+    expect_global_scale(
+        "w13_global_scale", layer.w13_global_scale, format, device, each, (experts, 2)
+    )
+    expect_global_scale("w2_global_scale", layer.w2_global_scale, format, device, each)
 
     for name, weight, scale, block in (
         ("w13", layer.w13, layer.w13_scale, format.block),
         ("w2", layer.w2, layer.w2_scale, layer.down_block or format.block),
     ):
         expect_dense_rows(name, weight)
-        if per_byte > 1 and not holds_words(weight):
-            raise UnsupportedValueError(
-                f"{name} has a misaligned row; expected each to start on 4 bytes"
-            )
+        if format.bits < 8:
+            expect_whole_words(name, weight)
         _, rows, width = weight.shape
-        columns = width * per_byte
+        columns = format.columns_in(width)
         # Offsets within one expert are 32-bit.
         expect_within(name, "bytes an expert", rows * max(width, weight.stride(1)), 2**31 - 1)
         if block is None:
@@ -144,8 +151,10 @@ def _validate_layer(
             layouts = [(experts, ceil_div(rows, block[0]), ceil_div(columns, block[1]))]
         note, dtypes = f" with block_shape={block}", scale_dtypes(format)
         words, rest = divmod(layouts[0][-1], 4)
-        if may_be_packed and format.microscaled and scale.dtype == PACKED_UE8M0 and not rest:
-            dtypes, layouts = (PACKED_UE8M0,), [(experts, rows, words)]
+        if may_be_packed and format.microscaled and scale.dtype == PACKED_SCALES:
+            swizzled = experts, ceil_div(rows, SWIZZLED_ROWS), 4, 32, words + bool(rest)
+            dtypes = (PACKED_SCALES,)
+            layouts = [swizzled] if rest else [swizzled, (experts, rows, words)]
         expect(f"{name}_scale", scale, dtypes, device, *layouts, note=note)
 
     for name, static in (("a1_scale", layer.a1_scale), ("a2_scale", layer.a2_scale)):

@@ -5,7 +5,8 @@ from typing import Any
 
 import torch
 
-from sm12x_plugin.core.formats import BLOCK_SIZES, Block
+from sm12x_plugin.core.formats import BLOCK_SIZES, Block, WeightFormat
+from sm12x_plugin.runtime.dtypes import holds_words
 from sm12x_plugin.runtime.launch import extent
 
 
@@ -13,8 +14,8 @@ class UnsupportedError(Exception):
     pass
 
 
-class UnsupportedTypeError(UnsupportedError, TypeError):
-    pass
+class UnsupportedTypeError(UnsupportedError, TypeError, ValueError):
+    """A caller may catch all bad input as ValueError."""
 
 
 class UnsupportedValueError(UnsupportedError, ValueError):
@@ -79,6 +80,22 @@ def expect_contiguous(name: str, tensor: torch.Tensor) -> None:
         raise UnsupportedValueError(
             f"{name} has strides {tensor.stride()}; expected it to be contiguous"
         )
+
+
+def expect_whole_words(name: str, tensor: torch.Tensor) -> None:
+    if not holds_words(tensor):
+        raise UnsupportedValueError(
+            f"{name} has a misaligned row; expected each to start on 4 bytes"
+        )
+
+
+def expect_global_scale(
+    name: str, scale: Any, format: WeightFormat, device: torch.device, *shapes: Sequence[int]
+) -> None:
+    if format.global_scale:
+        expect(name, scale, (torch.float32,), device, *shapes)
+    elif scale is not None:
+        raise UnsupportedValueError(f"{name} is given; expected None, as {format.title} has none")
 
 
 def expect_apart(name: str, tensor: torch.Tensor, other_name: str, other: torch.Tensor) -> None:

@@ -20,6 +20,8 @@ _TORCH_TYPES = {
 _stock_convert = interpreter._convert_float
 _stock_binary_op = interpreter.InterpreterBuilder.binary_op
 _stock_dot = interpreter.InterpreterBuilder.create_dot
+# It has `dot_scaled` from Triton 3.8 on.
+_stock_prepare_scaled_operand: Any = getattr(interpreter, "_prepare_dot_scaled_operand", None)
 _stock_patch_lang = interpreter._patch_lang
 _stock_patch_lang_tensor = interpreter._patch_lang_tensor
 
@@ -59,6 +61,15 @@ def _dot(builder: Any, lhs: Any, rhs: Any, *rest: Any) -> Any:
     return _stock_dot(builder, _widened(lhs), _widened(rhs), *rest)
 
 
+def _prepare_scaled_operand(values: Any, scales: Any, *rest: Any, is_rhs: bool) -> np.ndarray:
+    """The interpreter takes every scale for UE8M0."""
+    if scales is None or scales.dtype.scalar != tl.float8e4nv:
+        return _stock_prepare_scaled_operand(values, scales, *rest, is_rhs=is_rhs)
+    factors = _convert(scales.data, tl.float8e4nv, tl.float32, None).view(np.float32).repeat(16, -1)
+    unscaled = _stock_prepare_scaled_operand(values, None, *rest, is_rhs=is_rhs)
+    return unscaled * (factors.T if is_rhs else factors)
+
+
 def _binary_op(builder: Any, lhs: Any, rhs: Any, op: Any) -> Any:
     """A comparison keeps its operands' type, and Triton 3.9 then refuses it as a mask."""
     result = _stock_binary_op(builder, _widened(lhs), _widened(rhs), op)
@@ -89,6 +100,7 @@ def patch_interpreter() -> None:
     interpreter.InterpreterBuilder.binary_op = _binary_op
     interpreter.InterpreterBuilder.create_dot = _dot
     interpreter._patch_lang_tensor = _patch_lang_tensor
+    interpreter._prepare_dot_scaled_operand = _prepare_scaled_operand
     interpreter._patch_lang = _patch_lang
     # Outside debug mode, overflow checks are computed for every integer sum and then dropped.
     builder = interpreter.interpreter_builder

@@ -56,7 +56,8 @@ class Op(Protocol):
 
     def run(self, weights: Any, batch: Any, plan: Any, out: Any = None) -> torch.Tensor: ...
 
-    def reference(self, weights: Any, batch: Any) -> torch.Tensor: ...
+    def reference(self, weights: Any, batch: Any, plan: Any = None) -> torch.Tensor:
+        """The plan matters to NVFP4 alone, whose activations only the FP4 MMA needs rounded."""
 
     def exact_weights(self, generator: torch.Generator) -> Any:
         """With `exact_batch`, their sums are exact. They lie as far apart as the layer's do."""

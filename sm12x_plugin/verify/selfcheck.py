@@ -111,14 +111,16 @@ class Probe:
         """
         generator = torch.Generator(self.device).manual_seed(1)
         batch = self.op.exact_batch(self.weights, variant, generator)
-        expected = self.op.reference(self.weights, batch)
+        expected = self.op.reference(self.weights, batch, variant)
         yield batch, expected
         for tokens in self._ends(variant):
             rows = torch.randperm(tokens, generator=generator, device=self.device) % len(expected)
             drawn = rows_of(batch, rows)
             # Fewer rows may have another tensor-wide scale.
-            has_all = tokens >= len(expected)
-            yield drawn, expected[rows] if has_all else self.op.reference(self.weights, drawn)
+            if tokens < len(expected):
+                yield drawn, self.op.reference(self.weights, drawn, variant)
+            else:
+                yield drawn, expected[rows]
 
     def _ends(self, variant: Plan) -> list[int]:
         ends, fewest = set(), 1

@@ -11,7 +11,7 @@ SHAPE = MoeSpec(32, 3, 1024, 256, global_experts=64)
 
 
 @pytest.mark.parametrize("tokens", [1, 8, 64, 700, 4097])
-@pytest.mark.parametrize("format", FP8_FORMATS + MX_FORMATS)
+@pytest.mark.parametrize("format", [*FP8_FORMATS, *MX_FORMATS, "nvfp4"])
 def test_a_graph_replays_with_other_inputs_and_routing(format, tokens):
     layer, batch = exact_case(SHAPE, format, tokens)
     call(layer, batch)
@@ -50,7 +50,7 @@ def test_layers_back_to_back_do_not_race(format, tokens):
         assert torch.equal(out, expected)
 
 
-@pytest.mark.parametrize("format", FP8_FORMATS + MX_FORMATS)
+@pytest.mark.parametrize("format", [*FP8_FORMATS, *MX_FORMATS, "nvfp4"])
 def test_nothing_compiles_after_the_first_call(format, compiled):
     layer, batch = exact_case(SHAPE._replace(inner=384), format, 4098)
     call(layer, batch._make(tensor[:3] for tensor in batch))

@@ -3,12 +3,13 @@
 import pytest
 import torch
 
-from sm12x_plugin.core.formats import FP8_BLOCKS, FP8_CHANNEL, MXFP4, MXFP8
+from sm12x_plugin.core.formats import FP8_BLOCKS, FP8_CHANNEL, MXFP4, MXFP8, NVFP4
 from sm12x_plugin.kernels.quantize import quantize
+from sm12x_plugin.kernels.quantize_nvfp4 import quantize_nvfp4
 from sm12x_plugin.runtime.device import device_of
 from sm12x_plugin.runtime.dtypes import FP8, scale_values
 from sm12x_plugin.runtime.launch import chain
-from sm12x_plugin.verify.reference import to_fp8
+from sm12x_plugin.verify.reference import as_multiplied, dequantize_weights, to_fp8
 from tests.layers import DEVICE, seeded
 
 
@@ -52,3 +53,21 @@ def test_ue8m0_scales_are_the_least_power_of_two_that_fits(for_mxfp4):
     assert torch.equal(scale_values(scales), expected_scales)
     order = [*range(0, 32, 2), *range(1, 32, 2)] if for_mxfp4 else list(range(32))
     assert torch.equal(values.float().view(8, 32), expected.float().view(8, 32)[:, order])
+
+
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16], ids=str)
+@pytest.mark.parametrize("width", [80, 4112])
+def test_nvfp4_is_rounded_as_the_reference_rounds_it(dtype, width):
+    x = torch.randn(6, width, generator=seeded(), device=DEVICE)
+    x[1, 3], x[2], x[3] = 3000, x[2] * 1e-4, 0
+    # Each lies halfway between two values, under a scale of one.
+    ties = [6, 0.25, 0.75, 1.25, 1.75, 2.5, 3.5, 5]
+    x[4, :16], x[4, 16] = torch.tensor([*ties, *(-tie for tie in ties)]), 6 * 448
+    x = x.to(dtype)
+    values, scales = (x.new_empty(6, width // n, dtype=torch.uint8) for n in (2, 16))
+    row_scales = x.new_empty(6, 1, dtype=torch.float32)
+    (launch,) = chain([quantize_nvfp4(x, values, scales, row_scales)], device_of(DEVICE))
+    launch.run()
+    actual = dequantize_weights(NVFP4, values, scales) * row_scales
+    assert torch.equal(actual, as_multiplied(x, NVFP4))
+    assert actual[4, :8].tolist() == [6, 0, 1, 1, 2, 2, 4, 4]

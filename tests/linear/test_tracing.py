@@ -26,7 +26,7 @@ def test_opcheck(name, tracing, monkeypatch):
     monkeypatch.setattr(torch, "allclose", lambda a, b, **k: allclose(a.float(), b.float(), **k))
     shape, dtype, extras = CALLS[name]
     call = exact_call(shape, 3, dtype, **extras)
-    values = [*call[:3], list(call.format.block), *call[4:]]
+    values = [*call[:3], list(call.format.block), *call[4:7]]
     torch.library.opcheck(torch.ops.sm12x.fp8_linear, values)
     torch.library.opcheck(torch.ops.sm12x.fp8_linear_out, [*values, call.new_output(torch.float16)])
 

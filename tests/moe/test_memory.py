@@ -30,7 +30,7 @@ from tests.support.tiers import tiered
 SHAPE = MoeSpec(4, 2, 128, 32)
 
 
-@pytest.mark.parametrize("format", ["block", "tensor", "mxfp4"])
+@pytest.mark.parametrize("format", ["block", "tensor", "mxfp4", "nvfp4"])
 @pytest.mark.parametrize("tokens", [1, 9])
 def test_out_may_be_x(format, tokens):
     layer, batch = exact_case(SHAPE, format, tokens)
@@ -68,7 +68,7 @@ def test_an_empty_batch():
     assert (out.shape, out.dtype) == ((0, 128), torch.bfloat16)
 
 
-@pytest.mark.parametrize("format", ["block", "mxfp4"])
+@pytest.mark.parametrize("format", ["block", "mxfp4", "nvfp4"])
 def test_repeated_calls_are_bit_identical(format):
     shape = MoeSpec(256, 10, 2048, 256) if ON_GPU else MoeSpec(12, 10, 64, 32)
     layer, batch = normal_case(shape, format, 16)
@@ -77,7 +77,7 @@ def test_repeated_calls_are_bit_identical(format):
         assert torch.equal(call(layer, batch), first)
 
 
-@pytest.mark.parametrize("format", ["tensor", "mxfp4"])
+@pytest.mark.parametrize("format", ["tensor", "mxfp4", "nvfp4"])
 def test_offsets_past_32_bits(format):
     def spread(tensor):
         """The last of three slices starts past 2 ** 31. Untouched pages cost nothing."""

@@ -210,7 +210,7 @@ def test_zeros_give_no_nan():
 @pytest.mark.parametrize(
     ("spoil", "message"),
     [
-        (lambda a: {"block_shape": None}, r"block_shape is None; expected \(1, 32\), as w2 holds"),
+        (lambda a: {"block_shape": None}, r"block_shape is None; expected \(1, 32\) for MXFP4"),
         (lambda a: {"block_shape": (32, 32)}, r"block_shape is \(32, 32\); expected \(1, 32\)"),
         (lambda a: {"w13": a["w13"].view(FP8)}, "w13 has dtype .*; expected torch.uint8"),
         (lambda a: {"w2": a["w2"].view(torch.int8)}, "w2 has dtype torch.int8"),

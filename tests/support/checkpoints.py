@@ -7,7 +7,8 @@ import torch
 import torch.nn.functional as F
 
 from sm12x_plugin.engines.synthetic_checkpoint import compressed_tensors
-from sm12x_plugin.runtime.dtypes import E2M1_VALUES, FP8, FP8_MAX
+from sm12x_plugin.runtime.dtypes import FP8, FP8_MAX
+from sm12x_plugin.verify.reference import code_values
 
 VOCABULARY = 512
 _HIDDEN, _RANK, _HEADS, _EXPERTS, _INNER, _LAYERS = 1024, 512, 16, 32, 256, 3
@@ -150,7 +151,7 @@ def mxfp4(size, generator, scale_name):
     spread = torch.randint(3, (rows, columns // 32), generator=generator)
     least = -round(math.log2(64 * columns) / 2)
     if scale_name is None:
-        values = torch.tensor(E2M1_VALUES)[codes] * 2 ** spread.repeat_interleave(32, 1)
+        values = torch.tensor(code_values("e2m1"))[codes] * 2 ** spread.repeat_interleave(32, 1)
         scale = torch.full((rows // 128, columns // 128), 2.0**least)
         return {"weight": values.to(FP8), "weight_scale_inv": scale}
     packed = (codes[:, 0::2] + 16 * codes[:, 1::2]).to(torch.int8)

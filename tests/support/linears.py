@@ -26,6 +26,7 @@ def normal_call(shape, tokens, dtype=torch.bfloat16, seed=0):
 def arguments(call):
     """The public call's keywords, in the plain form for one group."""
     named = call._asdict()
+    del named["global_scale"]
     named["block_shape"] = named.pop("format").block
     if call.spec.groups == 1:
         for name, tensor in named.items():

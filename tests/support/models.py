@@ -5,7 +5,14 @@ from typing import NamedTuple
 
 import torch
 
-from sm12x_plugin.core.formats import FORMATS, FP8_BLOCKS, MXFP8, MXFP8_BLOCKS
+from sm12x_plugin.core.formats import (
+    FORMATS,
+    FP8_BLOCKS,
+    MXFP8,
+    MXFP8_BLOCKS,
+    NVFP4,
+    PACKED_FORMATS,
+)
 from sm12x_plugin.core.layers import Activation, LinearSpec, MoeSpec
 
 
@@ -62,6 +69,17 @@ MODELS = {
         MoeSpec(128, 6, 4096, 2048, global_experts=256), "mxfp8", Activation(limit=10.0)
     ),
 }
+NVFP4_EXPERTS = {
+    name: MoeSpec(*sizes, NVFP4)
+    for name, *sizes in (
+        ("deepseek-v3-tp8", 256, 8, 7168, 256),
+        ("glm-5-tp8", 256, 8, 6144, 256),
+        ("minimax-m2.5-tp2", 256, 8, 3072, 768),
+        ("qwen3.6-35b", 256, 8, 2048, 512),
+        ("gemma-4-26b", 128, 8, 2816, 704),
+        ("deepseek-v3-ep8", 32, 8, 7168, 2048),
+    )
+}
 HEADLINE = ["deepseek-v3-tp8", "deepseek-v4-flash-tp4", "minimax-m2.5-tp4", "qwen3.5-35b"]
 
 # Dense layers. The first five are DeepSeek-V3's at TP 8.
@@ -86,6 +104,11 @@ MX_LINEARS = {
         ("wo-a", 1024, 4096, 2),
         ("shared-down", 5120, 576, 1),
     )
+}
+PACKED_LINEARS = {
+    f"{name}-{format.name}": LinearSpec(n, k, format)
+    for format in PACKED_FORMATS.values()
+    for name, n, k in (("square", 7168, 7168), ("o", 7168, 2048), ("narrow", 512, 2880))
 }
 
 

@@ -144,6 +144,11 @@ MANY = MoeSpec(40, 2, 128, 32, global_experts=80, activation=Activation(limit=7.
 IN_THE_OP = {
     "nibbles are swapped": ("mxfp4", with_layer(w2=lambda packed: packed << 4 | packed >> 4)),
     "FP4's subnormal is flushed": ("mxfp4", with_layer(w13=lambda w: w - (w & 7 == 1).byte())),
+    "up has gate's global scale": ("nvfp4", with_layer(w13_global_scale=lambda s: s[:, 0])),
+    "one global scale for all": ("nvfp4", with_layer(w2_global_scale=lambda s: s[-1].expand(40))),
+    "gate and up change places": ("nvfp4", with_layer(up_first=lambda _: True)),
+    "e4m3 scales lose a bit": ("nvfp4", with_layer(w2_scale=codes(lambda s: s & 0xFE))),
+    "tiny scales are flushed": ("nvfp4", with_layer(w13_scale=codes(lambda s: s * (s > 7)))),
     "the clamp is ignored": ("mxfp4", with_layer(activation=lambda _: Activation())),
     "scales are one group late": ("mxfp8", with_layer(w13_scale=lambda s: s.roll(1, 2))),
     "UE8M0 loses its top bit": ("mxfp4", with_layer(w13_scale=codes(lambda s: s & 0x7F))),

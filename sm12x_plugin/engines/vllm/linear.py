@@ -14,7 +14,7 @@ from sm12x_plugin.engines.vllm.card import own_capability
 from sm12x_plugin.engines.vllm.compat import log_once
 from sm12x_plugin.linear.args import Batch, LinearArgs
 from sm12x_plugin.policy import gates
-from sm12x_plugin.runtime.dtypes import PACKED_UE8M0, UE8M0_DTYPES, scale_values
+from sm12x_plugin.runtime.dtypes import PACKED_SCALES, UE8M0_DTYPES, scale_values
 from sm12x_plugin.runtime.op import traced_only
 
 plans = CheckedPlans(layers.chooser, Names("Sm12xLinearKernel", "vLLM's own kernel"), "linear")
@@ -190,7 +190,7 @@ def _try_ours(x: torch.Tensor, weight: torch.Tensor, scale: torch.Tensor) -> tor
         return _stock_deep_gemm(batch.x[:, 0], weights.weight[0], scale)
 
     # DeepGEMM repeats a block's scale for each of its rows.
-    by_block = scale[:: _BLOCK[0]] if scale.dtype == PACKED_UE8M0 else scale
+    by_block = scale[:: _BLOCK[0]] if scale.dtype == PACKED_SCALES else scale
     return plans.try_linear(LinearArgs(x, weight, by_block, _FORMAT), x.dtype, _DEEP_GEMM, rival)
 
 

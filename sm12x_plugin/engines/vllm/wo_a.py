@@ -12,7 +12,7 @@ from sm12x_plugin.engines.proof import Names
 from sm12x_plugin.engines.vllm import compat, layers, mxfp8_linear
 from sm12x_plugin.engines.vllm.card import own_capability
 from sm12x_plugin.linear.args import Batch, LinearArgs
-from sm12x_plugin.runtime.dtypes import FP8, PACKED_UE8M0
+from sm12x_plugin.runtime.dtypes import FP8, PACKED_SCALES
 from sm12x_plugin.runtime.launch import ceil_div
 
 Scaled = tuple[torch.Tensor, torch.Tensor]
@@ -30,7 +30,7 @@ def keep_in_fp8(widen: Callable[[Any, Any], None], kernel: Any, layer: Any) -> N
     if is_wo_a and mxfp8_linear.is_offered(kernel, layer, groups):
         weight, k = layer.weight, layer.weight.shape[1]
         x = weight.new_zeros(1, groups, k, dtype=FP8)
-        x_scale = weight.new_zeros(1, groups, ceil_div(k, _WORD_COLUMNS), dtype=PACKED_UE8M0)
+        x_scale = weight.new_zeros(1, groups, ceil_div(k, _WORD_COLUMNS), dtype=PACKED_SCALES)
         if plans.takes_whole(_mx_call((x, x_scale), (weight, layer.weight_scale)), torch.bfloat16):
             return
     widen(kernel, layer)
@@ -51,7 +51,7 @@ def try_einsum(
     (x, x_scale), (weight, scale) = a, b
     if weight.dim() == 2:  # As `keep_in_fp8` leaves it, which DeepGEMM cannot read.
         return plans.try_linear(_mx_call(a, b), out.dtype, None, out=out) is not None
-    is_packed = scale.dtype == PACKED_UE8M0
+    is_packed = scale.dtype == PACKED_SCALES
     if scale.shape[-1] != ceil_div(weight.shape[-1], 512 if is_packed else 128):
         return False  # MXFP8 on a card where DeepGEMM has it.
     if layers.why_not_linear("fp8_block_w8a8", out.dtype):

@@ -10,6 +10,23 @@ def _rounded(value: tl.tensor, DTYPE: tl.constexpr) -> tl.tensor:
 
 
 @triton.jit
+def gate_and_up(
+    first: tl.tensor,
+    second: tl.tensor,
+    global_scales: tl.tensor,
+    expert: tl.tensor,
+    GLOBAL_STRIDES: tl.constexpr,
+    UP_FIRST: tl.constexpr,
+) -> tuple[tl.tensor, tl.tensor]:
+    """From the products with w13's two halves."""
+    gate, up = (second, first) if UP_FIRST else (first, second)
+    if global_scales is not None:
+        gate *= tl.load(global_scales + expert * GLOBAL_STRIDES[0])
+        up *= tl.load(global_scales + expert * GLOBAL_STRIDES[0] + GLOBAL_STRIDES[1])
+    return gate, up
+
+
+@triton.jit
 def gated_activation(
     gate: tl.tensor,
     up: tl.tensor,

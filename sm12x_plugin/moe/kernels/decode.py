@@ -8,15 +8,15 @@ product. That gives a split along K, or the sum over a token's routes, inside on
 import triton
 import triton.language as tl
 
-from sm12x_plugin.kernels.loads import Operand, scales_of
+from sm12x_plugin.kernels.loads import Operand, activations, scale_offset
 from sm12x_plugin.kernels.matmul import tile_product
 from sm12x_plugin.kernels.pdl import await_previous, release_next
-from sm12x_plugin.moe.kernels.activation import gated_activation
+from sm12x_plugin.moe.kernels.activation import gate_and_up, gated_activation
 from sm12x_plugin.moe.kernels.routing import ROUTING_TENSORS, local_expert
 
 _jit = triton.jit(
     do_not_specialize=["tokens", "num_ids", "num_experts"],
-    do_not_specialize_on_alignment=ROUTING_TENSORS,
+    do_not_specialize_on_alignment=[*ROUTING_TENSORS, "w_global_scales"],
 )
 
 
@@ -31,11 +31,13 @@ def _diagonal(product: tl.tensor, partner: tl.tensor) -> tl.tensor:
 def decode_gate_up_kernel(
     a: tl.tensor,
     a_scales: tl.tensor,
+    a_global_scales: tl.tensor,
     w: tl.tensor,
     w_stride_e: tl.tensor,
     w_scales: tl.tensor,
     w_scale_stride_e: tl.tensor,
     w_scale_stride_k: tl.tensor,
+    w_global_scales: tl.tensor,
     out: tl.tensor,
     router_weights: tl.tensor,
     tokens: tl.tensor,
@@ -47,12 +49,15 @@ def decode_gate_up_kernel(
     alpha: tl.tensor,
     beta: tl.tensor,
     ACTIVATION: tl.constexpr,
+    UP_FIRST: tl.constexpr,
     TOP_K: tl.constexpr,
     W_STRIDE_N: tl.constexpr,
     W_SCALE_STRIDE_N: tl.constexpr,
     HIDDEN: tl.constexpr,
     INNER: tl.constexpr,
     SCALE_ROWS: tl.constexpr,
+    SWIZZLED: tl.constexpr,
+    GLOBAL_STRIDES: tl.constexpr,
     FORMAT: tl.constexpr,
     GROUP: tl.constexpr,
     BLOCK_M: tl.constexpr,
@@ -83,12 +88,16 @@ def decode_gate_up_kernel(
     row = column + stacked // (BLOCK_M * WIDTH) * INNER
     inside = (column < INNER) | (INNER % WIDTH == 0)
     w_rows = w + expert * w_stride_e + row.to(tl.int64) * W_STRIDE_N
-    scales = w_scales + expert * w_scale_stride_e + row // SCALE_ROWS * W_SCALE_STRIDE_N
+    scales = (
+        w_scales
+        + expert * w_scale_stride_e
+        + scale_offset(row, W_SCALE_STRIDE_N, SCALE_ROWS, SWIZZLED)
+    )
     token = route // TOP_K + tl.zeros((BLOCK_M,), tl.int32)
     live = tl.full((BLOCK_M,), True, tl.int1)
-    a_scales = scales_of(a_scales, token, HIDDEN, GROUP)
+    a_lane = tl.arange(0, BLOCK_M)
     product = tile_product(
-        Operand(a + token * HIDDEN, live, a_scales, lane=tl.arange(0, BLOCK_M)),
+        activations(a, a_scales, a_global_scales, token, live, HIDDEN, GROUP, a_lane),
         Operand(w_rows, inside, scales, w_scale_stride_k, lane=lane),
         HIDDEN, FORMAT, GROUP, BLOCK_K, UNROLL, STAGES, SCALED_MMA,
         WEIGHTS_FIRST=True, LANES=BLOCK_M,
@@ -96,9 +105,11 @@ def decode_gate_up_kernel(
     release_next(PDL and not DOWN_IS_EARLY)
 
     sums = tl.sum(tl.reshape(_diagonal(product, lane), (2, WIDTH, BLOCK_M)), axis=2)
-    if router_weights is not None:
-        sums *= tl.load(router_weights + route).to(tl.float32)
     gate, up = tl.split(tl.trans(sums))
+    gate, up = gate_and_up(gate, up, w_global_scales, expert, GLOBAL_STRIDES, UP_FIRST)
+    if router_weights is not None:
+        weight = tl.load(router_weights + route).to(tl.float32)
+        gate, up = gate * weight, up * weight
     h = gated_activation(gate, up, limit, alpha, beta, ACTIVATION, out.dtype.element_ty)
     column = first + tl.arange(0, WIDTH)
     tl.store(out + route * INNER + column, h, mask=column < INNER)
@@ -108,11 +119,13 @@ def decode_gate_up_kernel(
 def decode_down_kernel(
     a: tl.tensor,
     a_scales: tl.tensor,
+    a_global_scales: tl.tensor,
     w: tl.tensor,
     w_stride_e: tl.tensor,
     w_scales: tl.tensor,
     w_scale_stride_e: tl.tensor,
     w_scale_stride_k: tl.tensor,
+    w_global_scales: tl.tensor,
     out: tl.tensor,
     out_stride: tl.tensor,
     output_scale: tl.tensor,
@@ -129,6 +142,8 @@ def decode_down_kernel(
     HIDDEN: tl.constexpr,
     INNER: tl.constexpr,
     SCALE_ROWS: tl.constexpr,
+    SWIZZLED: tl.constexpr,
+    GLOBAL_STRIDES: tl.constexpr,
     FORMAT: tl.constexpr,
     GROUP: tl.constexpr,
     BLOCK_M: tl.constexpr,
@@ -152,14 +167,20 @@ def decode_down_kernel(
     weight = 1.0
     if router_weights is not None:
         weight = tl.load(router_weights + route, mask=live, other=0.0).to(tl.float32)
+    if w_global_scales is not None:
+        weight *= tl.load(w_global_scales + expert * GLOBAL_STRIDES[0], mask=live, other=0.0)
 
     # A dead route's row of `a` holds anything, but reaches no diagonal block except its own.
     a_row = token * TOP_K + tl.arange(0, BLOCK_M)
     w_rows = w + expert * w_stride_e + row.to(tl.int64) * W_STRIDE_N
-    scales = w_scales + expert * w_scale_stride_e + row // SCALE_ROWS * W_SCALE_STRIDE_N
-    a_scales = scales_of(a_scales, a_row, INNER, GROUP)
+    scales = (
+        w_scales
+        + expert * w_scale_stride_e
+        + scale_offset(row, W_SCALE_STRIDE_N, SCALE_ROWS, SWIZZLED)
+    )
+    a_live = tl.arange(0, BLOCK_M) < TOP_K
     product = tile_product(
-        Operand(a + a_row * INNER, tl.arange(0, BLOCK_M) < TOP_K, a_scales),
+        activations(a, a_scales, a_global_scales, a_row, a_live, INNER, GROUP),
         Operand(w_rows, live, scales, w_scale_stride_k),
         INNER, FORMAT, GROUP, BLOCK_K, UNROLL, STAGES, SCALED_MMA,
         WEIGHTS_FIRST=True, PDL_WAIT=PDL, EARLY=EARLY, PREFETCH_SCALES=True,

@@ -4,10 +4,12 @@ import triton
 import triton.language as tl
 
 from sm12x_plugin.kernels.fp8_block import twin_products
-from sm12x_plugin.kernels.loads import Operand, load_scale, scales_of
+from sm12x_plugin.kernels.loads import Operand, activations, load_scale, scale_offset
 from sm12x_plugin.kernels.matmul import tile_product
 from sm12x_plugin.kernels.pdl import await_previous, release_next
-from sm12x_plugin.moe.kernels.activation import gated_activation
+from sm12x_plugin.moe.kernels.activation import gate_and_up, gated_activation
+
+_UNALIGNED = ["router_weights", "w_global_scales"]
 
 
 @triton.jit
@@ -38,15 +40,17 @@ def _locate_tile(
     return (found >> 16) & 0xFFFF, (found >> 32).to(tl.int32), (found & 0xFFFF).to(tl.int32)
 
 
-@triton.jit(do_not_specialize=["num_experts"], do_not_specialize_on_alignment=["router_weights"])
+@triton.jit(do_not_specialize=["num_experts"], do_not_specialize_on_alignment=_UNALIGNED)
 def prefill_gate_up_kernel(
     a: tl.tensor,
     a_scales: tl.tensor,
+    a_global_scales: tl.tensor,
     w: tl.tensor,
     w_stride_e: tl.tensor,
     w_scales: tl.tensor,
     w_scale_stride_e: tl.tensor,
     w_scale_stride_k: tl.tensor,
+    w_global_scales: tl.tensor,
     out: tl.tensor,
     router_weights: tl.tensor,
     order: tl.tensor,
@@ -56,6 +60,7 @@ def prefill_gate_up_kernel(
     alpha: tl.tensor,
     beta: tl.tensor,
     ACTIVATION: tl.constexpr,
+    UP_FIRST: tl.constexpr,
     TOP_K: tl.constexpr,
     BAND: tl.constexpr,
     BLOCK_E: tl.constexpr,
@@ -65,6 +70,8 @@ def prefill_gate_up_kernel(
     HIDDEN: tl.constexpr,
     INNER: tl.constexpr,
     SCALE_ROWS: tl.constexpr,
+    SWIZZLED: tl.constexpr,
+    GLOBAL_STRIDES: tl.constexpr,
     FORMAT: tl.constexpr,
     GROUP: tl.constexpr,
     BLOCK_M: tl.constexpr,
@@ -89,7 +96,7 @@ def prefill_gate_up_kernel(
     route = tl.load(order + start + tl.arange(0, BLOCK_M), mask=live, other=0)
     token = (route // TOP_K).to(tl.int64)
 
-    x = Operand(a + token * HIDDEN, live, scales_of(a_scales, token, HIDDEN, GROUP))
+    x = activations(a, a_scales, a_global_scales, token, live, HIDDEN, GROUP)
     w += expert * w_stride_e + first.to(tl.int64) * W_STRIDE_N
     w_scales += expert * w_scale_stride_e
     if SCALE_ROWS >= 2 * INNER or (SCALE_ROWS % WIDTH == 0 and INNER % WIDTH == 0):
@@ -112,13 +119,14 @@ def prefill_gate_up_kernel(
         row = pair + tl.arange(0, BLOCK_N) % 2 * INNER
         inside = (first + pair < INNER) | (INNER % WIDTH == 0)
         if up_scales is None:
-            scales = w_scales + (first + row) // SCALE_ROWS * W_SCALE_STRIDE_N
+            scales = w_scales + scale_offset(first + row, W_SCALE_STRIDE_N, SCALE_ROWS, SWIZZLED)
         product = tile_product(
             x,
             Operand(w + row * W_STRIDE_N, inside, scales, w_scale_stride_k, up_scales),
             HIDDEN, FORMAT, GROUP, BLOCK_K, UNROLL, STAGES, SCALED_MMA, WEIGHTS_FIRST,
         )  # fmt: skip
         gate, up = tl.split(tl.reshape(product, (BLOCK_M, WIDTH, 2)))
+    gate, up = gate_and_up(gate, up, w_global_scales, expert, GLOBAL_STRIDES, UP_FIRST)
     if router_weights is not None:
         weight = tl.load(router_weights + route, mask=live, other=0.0).to(tl.float32)[:, None]
         gate, up = gate * weight, up * weight
@@ -128,17 +136,17 @@ def prefill_gate_up_kernel(
     tl.store(pointers, h, mask=live[:, None] & (column < INNER))
 
 
-@triton.jit(
-    do_not_specialize=["num_experts", "strips"], do_not_specialize_on_alignment=["router_weights"]
-)
+@triton.jit(do_not_specialize=["num_experts", "strips"], do_not_specialize_on_alignment=_UNALIGNED)
 def prefill_down_kernel(
     a: tl.tensor,
     a_scales: tl.tensor,
+    a_global_scales: tl.tensor,
     w: tl.tensor,
     w_stride_e: tl.tensor,
     w_scales: tl.tensor,
     w_scale_stride_e: tl.tensor,
     w_scale_stride_k: tl.tensor,
+    w_global_scales: tl.tensor,
     out: tl.tensor,
     router_weights: tl.tensor,
     order: tl.tensor,
@@ -156,6 +164,8 @@ def prefill_down_kernel(
     HIDDEN: tl.constexpr,
     INNER: tl.constexpr,
     SCALE_ROWS: tl.constexpr,
+    SWIZZLED: tl.constexpr,
+    GLOBAL_STRIDES: tl.constexpr,
     FORMAT: tl.constexpr,
     GROUP: tl.constexpr,
     BLOCK_M: tl.constexpr,
@@ -186,11 +196,15 @@ def prefill_down_kernel(
     weight = tl.full((BLOCK_M,), 1.0, tl.float32)
     if router_weights is not None:
         weight = tl.load(router_weights + route, mask=live, other=0.0).to(tl.float32)
+    if w_global_scales is not None:
+        weight *= tl.load(w_global_scales + expert * GLOBAL_STRIDES[0])
 
+    # A row's scale is read once for a whole sweep.
     if FORMAT == "fp8_row":
         weight *= load_scale(a_scales + route, live)
-    h_scales = None if FORMAT == "fp8_row" else scales_of(a_scales, route, INNER, GROUP)
-    h = Operand(a + route * INNER, live, h_scales)
+    elif a_global_scales is not None:
+        weight *= load_scale(a_global_scales + route, live)
+    h = activations(a, None if FORMAT == "fp8_row" else a_scales, None, route, live, INNER, GROUP)
     w_rows = w + expert * w_stride_e + tl.arange(0, WIDTH) * W_STRIDE_N
     w_scales += expert * w_scale_stride_e
     out += route[:, None] * slab_width - slab_start
@@ -206,7 +220,7 @@ def prefill_down_kernel(
             scales = w_scales + first // SCALE_ROWS * W_SCALE_STRIDE_N
             odd_scales = scales
         else:
-            scales = w_scales + row // SCALE_ROWS * W_SCALE_STRIDE_N
+            scales = w_scales + scale_offset(row, W_SCALE_STRIDE_N, SCALE_ROWS, SWIZZLED)
             odd_scales = None
         w2 = Operand(w_rows, inside, scales, w_scale_stride_k, odd_scales, skip=skip)
         if TWINS:

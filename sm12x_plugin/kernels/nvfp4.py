@@ -1,0 +1,91 @@
+"""NVFP4 weights: e2m1 values, with an e4m3 scale for every 16. The caller applies the global scale.
+
+The FP4 MMA takes them as they lie, beside activations in the same format. For the plain MMA, a
+value times its scale is exact in either 16-bit type, and the activations stay as they came.
+"""
+
+import triton
+import triton.language as tl
+
+from sm12x_plugin.core.formats import NVFP4
+from sm12x_plugin.kernels import mx_bf16
+from sm12x_plugin.kernels.loads import Operand, load_group_scales, load_run, scale_bytes
+from sm12x_plugin.runtime.device import interpreting
+
+GROUP = tl.constexpr(NVFP4.group)
+# The widened scales leave this much of `mx_bf16.tiny_pairs`'s factor, as more would overflow.
+WIDENED_TOO_SMALL_BY = tl.constexpr(2.0**7)
+_INTERPRETING = tl.constexpr(interpreting())
+
+
+@triton.jit
+def _as_e4m3(scales: tl.tensor) -> tl.tensor:
+    return scale_bytes(scales).to(tl.float8e4nv, bitcast=True)
+
+
+@triton.jit
+def load_packed(
+    operand: Operand, k: tl.tensor, K: tl.constexpr, BLOCK_K: tl.constexpr, EVEN_K: tl.constexpr
+) -> tl.tensor:
+    return load_run(
+        operand.rows, operand.live[:, None], k, K, BLOCK_K, EVEN_K, 2, skip=operand.skip
+    )
+
+
+@triton.jit
+def accumulate_packed(acc: tl.tensor, lhs: tl.tuple, rhs: tl.tuple) -> tl.tensor:
+    return tl.dot_scaled(
+        lhs[0], _as_e4m3(lhs[1]), "e2m1", tl.trans(rhs[0]), _as_e4m3(rhs[1]), "e2m1", acc
+    )
+
+
+@triton.jit
+def load_scale_bytes(
+    w: Operand, k: tl.tensor, K: tl.constexpr, BLOCK_K: tl.constexpr, EVEN_K: tl.constexpr
+) -> tl.tensor:
+    """Even where they lie in words: each of an MMA's four threads needs one byte of a word."""
+    if w.scales.dtype.element_ty == tl.uint8:
+        return load_group_scales(w, k, K, GROUP, BLOCK_K, EVEN_K)
+    else:
+        group = tl.arange(0, BLOCK_K // GROUP)[None, :]
+        word = (k // (4 * GROUP) + tl.zeros(w.rows.shape, tl.int32))[:, None] + group // 4
+        mask = w.live[:, None]
+        if not EVEN_K:
+            mask &= word * (4 * GROUP) < K
+        words = w.scales[:, None] + word * w.scale_stride
+        pointers = words.to(tl.pointer_type(tl.uint8)) + group % 4
+        return tl.load(tl.multiple_of(pointers, (1, 4)), mask=mask, other=0)
+
+
+@triton.jit
+def _times(a: tl.tensor, b: tl.tensor) -> tl.tensor:
+    """Triton multiplies bfloat16 one at a time, and ptxas spends two more steps to pair them."""
+    if _INTERPRETING:
+        return a * b
+    else:
+        PAIRED: tl.constexpr = (
+            "{ .reg .b32 z; mov.b32 z, 0x80008000; fma.rn.bf16x2 $0, $1, $2, z; }"
+        )
+        return tl.inline_asm_elementwise(PAIRED, "=r,r,r", [a, b], tl.bfloat16, True, pack=2)
+
+
+@triton.jit
+def _by_thread(pairs: tl.tensor) -> tl.tensor:
+    """[rows, groups, 8 pairs, 2] to [rows, columns], so that a group stays in one MMA thread."""
+    ROWS: tl.constexpr = pairs.shape[0]
+    RUN: tl.constexpr = mx_bf16.pairs_in_a_run(8)
+    runs = tl.reshape(pairs, (ROWS, pairs.shape[1] // 4, 4, 8 // RUN, 2 * RUN))
+    return tl.reshape(tl.permute(runs, (0, 1, 3, 2, 4)), (ROWS, pairs.shape[1] * GROUP))
+
+
+@triton.jit
+def accumulate_widened(acc: tl.tensor, a: tl.tensor, weights: tl.tuple) -> tl.tensor:
+    words, scales = weights[0], _as_e4m3(weights[1])
+    GROUPS: tl.constexpr = scales.shape[1]
+    w = tl.reshape(mx_bf16.halves_of(mx_bf16.tiny_pairs(words)), (words.shape[0], GROUPS, 8, 2))
+    factors = scales.to(tl.float32) * (mx_bf16.PAIRS_TOO_SMALL_BY / WIDENED_TOO_SMALL_BY)
+    w = _times(w, factors.to(tl.bfloat16)[:, :, None, None])
+    # A pair is columns i and i + 4 of a word's eight.
+    a = tl.permute(tl.reshape(a, (a.shape[0], GROUPS * 2, 2, 4)), (0, 1, 3, 2))
+    a = tl.reshape(a, (a.shape[0], GROUPS, 8, 2))
+    return tl.dot(_by_thread(w).to(a.dtype), tl.trans(_by_thread(a)), acc)
