@@ -2,7 +2,8 @@
 
 import json
 
-from sm12x_plugin.engines.synthetic_checkpoint import compressed_tensors
+from sm12x_plugin.core.formats import MXFP4, MXFP6_E2M3, MXFP8, NVFP4
+from sm12x_plugin.engines.synthetic_checkpoint import compressed_tensors, microscaled
 from tests.support.checkpoints import QUANTIZATION_CONFIGS, write_config
 
 _BLOCK = QUANTIZATION_CONFIGS["block"]
@@ -29,22 +30,6 @@ _V4 = dict(
 )
 
 
-def _grouped(layout, bits, size, weight_only=False):
-    nvfp4 = size == 16
-    weights = {
-        "num_bits": bits,
-        "type": "float",
-        "symmetric": True,
-        "group_size": size,
-        "strategy": "tensor_group" if nvfp4 else "group",
-        "scale_dtype": "torch.float8_e4m3fn" if nvfp4 else "torch.uint8",
-        "dynamic": False,
-    }
-    inputs = None if weight_only else weights | {"dynamic": "local" if nvfp4 else True}
-    group = {"targets": ["Linear"], "weights": weights, "input_activations": inputs}
-    return QUANTIZATION_CONFIGS["channel"] | {"format": layout, "config_groups": {"group_0": group}}
-
-
 def _compressed_blocks():
     config = compressed_tensors("block", "group")
     group = config["config_groups"]["group_0"]
@@ -67,10 +52,10 @@ _QUANTIZED = QUANTIZATION_CONFIGS | {
     },
     "compressed-static": compressed_tensors("tensor", "tensor", dynamic=False),
     "compressed-block": _compressed_blocks(),
-    "compressed-nvfp4": _grouped("nvfp4-pack-quantized", 4, 16),
-    "compressed-nvfp4-weights": _grouped("nvfp4-pack-quantized", 4, 16, weight_only=True),
-    "compressed-mxfp4": _grouped("mxfp4-pack-quantized", 4, 32),
-    "compressed-mxfp8": _grouped("mxfp8-quantized", 8, 32),
+    "compressed-nvfp4": microscaled(NVFP4),
+    "compressed-nvfp4-weights": microscaled(NVFP4, weight_only=True),
+    "compressed-mxfp4": microscaled(MXFP4),
+    "compressed-mxfp8": microscaled(MXFP8),
     "modelopt-fp8": _modelopt("FP8"),
     "modelopt-nvfp4": _modelopt("NVFP4", group_size=16),
 }
@@ -93,7 +78,8 @@ RARER = {
         "unquantized": None,
         "blocks-of-32": _BLOCK | {"weight_block_size": [32, 32]},
         "blocks-of-32-ue8m0": _UE8M0 | {"weight_block_size": [32, 32]},
-        "compressed-mxfp4-weights": _grouped("mxfp4-pack-quantized", 4, 32, weight_only=True),
+        "compressed-mxfp4-weights": microscaled(MXFP4, weight_only=True),
+        "compressed-mxfp6": microscaled(MXFP6_E2M3),
         "modelopt-channel": _modelopt("FP8_PER_CHANNEL_PER_TOKEN"),
         "modelopt-block": _modelopt("FP8_PB_WO"),
         "modelopt-mxfp8": _modelopt("MXFP8", group_size=32),

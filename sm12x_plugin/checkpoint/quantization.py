@@ -134,7 +134,9 @@ def _compressed_format(weights: Fields, inputs: Fields) -> WeightFormat:
     kind, bits, strategy = weights.text("type"), weights.count("num_bits"), weights.text("strategy")
     found: WeightFormat | None = None
     if kind == "float" and strategy in ("group", "tensor_group"):
-        grouped = {(f.bits, f.group): f for f in formats.FORMATS.values() if f.microscaled}
+        # Its six-bit weights are e2m3.
+        known = formats.NVFP4, formats.MXFP4, formats.MXFP6_E2M3, formats.MXFP8
+        grouped = {(format.bits, format.group): format for format in known}
         found = grouped.get((bits or 0, weights.count("group_size")))
     elif kind == "float" and bits == 8:
         static = bool(inputs) and not inputs.get("dynamic")

@@ -37,10 +37,10 @@ from sm12x_plugin.runtime.schedules import plan_at
 
 class CannotRunError(RuntimeError):
     def __init__(self, why: object, op: str = "moe", level: int = logging.ERROR) -> None:
-        what, other = ("MX experts", "linear") if op == "moe" else ("MXFP8 weights", "moe")
+        what, other = ("experts", "linear") if op == "moe" else ("dense weights", "moe")
         super().__init__(
-            f"sm12x: cannot run a layer of {what}: {why}. No kernel of the engine's reads them "
-            f"as the plugin keeps them, so start again with {settings.OPS}={other}."
+            f"sm12x: cannot run a layer of microscaled {what}: {why}. No kernel of the engine's "
+            f"reads them as the plugin keeps them. Start again with {settings.OPS}={other}."
         )
         self.why, self.level = str(why), level
 

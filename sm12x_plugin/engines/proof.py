@@ -4,6 +4,7 @@ import contextlib
 import functools
 import logging
 from collections.abc import Callable, Iterator
+from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 import torch
@@ -36,6 +37,22 @@ class DeclinedError(Exception):
     def __init__(self, why: str, level: int = logging.WARNING) -> None:
         super().__init__(why)
         self.level = level
+
+
+@dataclass(frozen=True)
+class Calibrated:
+    """A rival that clips its inputs at a scale from the checkpoint, as NVFP4 kernels do."""
+
+    run: Rival
+    largest_input: float | None
+
+    def __call__(self, weights: Any, batch: Any) -> torch.Tensor:
+        return self.run(weights, batch)
+
+    @property
+    def input_spread(self) -> float:
+        """A model's inputs have outliers of some 30 standard deviations."""
+        return self.largest_input / 32 if self.largest_input else 1
 
 
 class Names(NamedTuple):
@@ -150,8 +167,10 @@ class Proof:
         return passed
 
     def _bench(self, cold: bool = True) -> tuple[LayerBench, list[Callable[[Any], torch.Tensor]]]:
-        bench, rival = LayerBench(self.op, self.where, self.op.pattern, cold), self.rival
+        rival = self.rival
         assert rival is not None
+        spread = rival.input_spread if isinstance(rival, Calibrated) else 1
+        bench = LayerBench(self.op, self.where, self.op.pattern, cold, spread)
         return bench, [functools.partial(rival, weights) for weights in bench.copies]
 
     def _raise_if_gpu_is_lost(self, reason: str) -> None:
@@ -162,11 +181,14 @@ class Proof:
             )
 
     def _compare_layouts(self, passed: dict[Plan, Plan]) -> None:
-        """The self-check cannot tell whether we read the engine's repacked MX scales as it does."""
+        """The self-check cannot tell whether we read the engine's repacked scales as it does."""
         plan = next(iter(passed.values()), None)
         if plan and self.rival and not self.spec.format.has_fallback:
             bench, theirs = self._bench(cold=False)
-            if difference := why_differ(bench, bench.ours(plan), theirs, _TOKENS_TO_COMPARE):
+            # A layer that is ours alone is no worse off if the engine's kernel cannot run.
+            is_alone = not has_fallback(self.spec.format, self.baseline)
+            kernels = bench.ours(plan), theirs
+            if difference := why_differ(bench, *kernels, _TOKENS_TO_COMPARE, may_fail=is_alone):
                 raise DeclinedError(difference)
 
     def _show_rivals_memory(self, table: list[tuple[int, tuple[Plan | None, Use]]]) -> None:

@@ -1,12 +1,12 @@
-"""An MXFP8 layer that an engine has laid out for FlashInfer, shared with it by batch size."""
+"""A dense layer that an engine has laid out for CUTLASS or FlashInfer, shared by batch size."""
 
 from collections.abc import Callable
 from typing import Any
 
 import torch
 
-from sm12x_plugin.core.formats import MXFP8
 from sm12x_plugin.engines.dispatch import CheckedPlans
+from sm12x_plugin.engines.proof import Calibrated
 from sm12x_plugin.linear.args import Batch, LinearArgs
 from sm12x_plugin.policy.select import Baseline
 from sm12x_plugin.runtime.dtypes import from_swizzled
@@ -21,11 +21,12 @@ def try_linear(
     flashinfer: Callable[[torch.Tensor, torch.Tensor], torch.Tensor],
     call: LinearArgs,
     dtype: torch.dtype,
+    largest_input: float | None = None,
 ) -> torch.Tensor | None:
     """`call` has FlashInfer's scales. `flashinfer` takes a 16-bit input and a weight."""
     x, weight = call.x.flatten(0, -2), call.weight
-    ours = LinearArgs(
-        x, weight, from_swizzled(call.weight_scale, len(weight)), MXFP8, bias=call.bias
+    ours = call._replace(
+        x=x, weight_scale=from_swizzled(call.weight_scale, len(weight)), x_scale=None
     )
 
     def rival(weights: LinearArgs, batch: Batch) -> torch.Tensor:
@@ -33,7 +34,7 @@ def try_linear(
 
     out: Any = None
     if call.x_scale is None:
-        out = plans.try_linear(ours, dtype, baseline, rival)
+        out = plans.try_linear(ours, dtype, baseline, Calibrated(rival, largest_input))
     elif 0 < len(x) <= _MOST_QUANTIZED_ROWS:
         # The race with a 16-bit input decides for this one too.
         x_scale = from_swizzled(call.x_scale, len(x))[0, 0, : len(x)]

@@ -57,6 +57,12 @@ def machines_nvcc() -> Release | None:
     return _ask_release(nvcc)
 
 
+@functools.cache
+def has_nvcc() -> bool:
+    """For a server's process, in which the plugin has set up any that it brings."""
+    return is_pips() or machines_nvcc() is not None
+
+
 def deep_gemms_nvcc() -> Release | None:
     """DeepGEMM prefers the compiler that this variable names."""
     nvcc = os.environ.get("DG_JIT_NVCC_COMPILER")

@@ -39,10 +39,15 @@ _FP4_ERROR_LIMIT = 0.4
 
 class LayerBench:
     def __init__(
-        self, op: Op, device: torch.device, weights: Any = None, cold: bool = True
+        self,
+        op: Op,
+        device: torch.device,
+        weights: Any = None,
+        cold: bool = True,
+        spread: float = 1,
     ) -> None:
-        """Without weights, it makes some up."""
-        self.op, self.device = op, device
+        """Without weights, it makes some up. `spread` is the inputs' standard deviation."""
+        self.op, self.device, self._spread = op, device, spread
         self.error_limit = _FP4_ERROR_LIMIT if op.spec.format.global_scale else _ERROR_LIMIT
         # This much is read between two reads of a weight.
         self._cold_bytes = 2 * card.describe(device).l2_bytes if cold else 1
@@ -60,6 +65,9 @@ class LayerBench:
         if (tokens, routing) not in self._batches:
             generator = torch.Generator(self.device).manual_seed(tokens)
             source = self.op.batches(tokens, routing, generator)
+            if self._spread != 1:
+                scaled = functools.cache(lambda x: x * self._spread)  # The batches share one.
+                source = (batch._replace(x=scaled(batch.x)) for batch in source)
             batches: list[Any] = []
             # Enough short calls that the graph's own launch is lost among them.
             fewest, read = 32 if tokens <= 16 else 4, 0.0

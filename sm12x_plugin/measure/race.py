@@ -49,7 +49,9 @@ def race(
     return list(called), [t[0] for t in called.values()], [t[1] for t in called.values()]
 
 
-def why_differ(bench: LayerBench, ours: Kernel, theirs: Kernel, tokens: int) -> str | None:
+def why_differ(
+    bench: LayerBench, ours: Kernel, theirs: Kernel, tokens: int, may_fail: bool = False
+) -> str | None:
     batch = bench.batches(tokens, "uniform")[0]
     expected = ours[0](batch)
     try:
@@ -58,7 +60,8 @@ def why_differ(bench: LayerBench, ours: Kernel, theirs: Kernel, tokens: int) -> 
     except torch.OutOfMemoryError:
         raise
     except Exception as error:  # The engines' kernels fail with errors of every type.
-        return f"the engine's kernel failed at {tokens} tokens: {one_line(error)}"
+        failure = f"the engine's kernel failed at {tokens} tokens: {one_line(error)}"
+        return None if may_fail else failure
     if distance <= bench.error_limit * expected.norm(dtype=torch.float32).item():
         return None
     return f"the two kernels' results differ by over {bench.error_limit:.0%} at {tokens} tokens"

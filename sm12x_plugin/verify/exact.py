@@ -170,7 +170,7 @@ def _exact_nvfp4(tokens: int, groups: int, generator: torch.Generator) -> torch.
     # The first sets the row's scale, and these their groups'.
     scales[:, 0] = FP8_MAX
     group = torch.arange(groups, device=device)
-    x[:, group, group % _NVFP4_GROUP] = FP4_MAX * (1 - group % 2 * 2)
+    x[:, group, group % _NVFP4_GROUP] = FP4_MAX * (1 - group % 2 * 2).float()
     row_scales = UNIT * _integers(-1, 1, (tokens, 1), generator).exp2()
     return (x * (scales * row_scales)[..., None]).flatten(1)
 

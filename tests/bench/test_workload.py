@@ -70,7 +70,7 @@ def test_a_folder_comes_before_a_preset(tmp_path, monkeypatch):
 @pytest.mark.parametrize(
     ("name", "changes", "ranks", "words"),
     [
-        ("modelopt-nvfp4", {}, 1, "no kernel for experts in NVFP4"),
+        ("unquantized", {}, 1, "no kernel for experts in unquantized"),
         ("channel", {}, 3, "width is 256, which 3 ranks cannot share"),
         ("block", {"num_attention_heads": 6}, 4, "heads is 6, which 4 ranks"),
         ("block", {"num_experts_per_tok": 33}, 1, "takes 33 of its 32 experts"),

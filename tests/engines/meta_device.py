@@ -1,6 +1,7 @@
 """Lets an engine build one rank of a model with no card and no other ranks."""
 
 import contextlib
+from unittest import mock
 
 import torch
 import torch.distributed as dist
@@ -48,4 +49,16 @@ def rank_0_on_meta(ranks):
     torch.cuda.current_stream = _Handle
     torch.accelerator.current_device_index = lambda: 0
     with torch.device("meta"), _CardIsMeta():
+        yield
+
+
+@contextlib.contextmanager
+def without_values():
+    """For an engine's step after loading, whose checks on scales then find nothing."""
+    with (
+        mock.patch("torch.allclose"),
+        mock.patch("torch.unique", lambda scales: scales.flatten()[:1]),
+        mock.patch("torch.isnan", lambda _: torch.zeros((), device="cpu")),
+        mock.patch.object(torch.Tensor, "cuda", lambda tensor: tensor),
+    ):
         yield

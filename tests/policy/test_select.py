@@ -5,7 +5,7 @@ import functools
 import pytest
 
 from sm12x_plugin.core.capability import Card
-from sm12x_plugin.core.formats import FP8_BLOCK, MXFP4, NVFP4
+from sm12x_plugin.core.formats import FP8_BLOCK, MXFP4, MXFP6_E2M3
 from sm12x_plugin.core.layers import LinearSpec, MoeSpec
 from sm12x_plugin.core.settings import Options
 from sm12x_plugin.engines.vllm.compat import ENGINE
@@ -54,7 +54,7 @@ def test_padding_of_over_a_twentieth_loses_the_layer_whatever_the_times():
 
 
 def test_nothing_wins_a_layer_that_the_kernels_cannot_run():
-    layer = FP8._replace(format=NVFP4)
+    layer = FP8._replace(format=MXFP6_E2M3)
     assert sizes(layer, NATIVE, timing_of(layer, NATIVE, (0.1, 0.1)), prefer=("moe",)) == NONE
 
 

@@ -2,7 +2,8 @@
 
 import torch
 
-from sm12x_plugin.core.formats import BLOCK_SIZES, DENSE_FORMATS, MXFP8
+from sm12x_plugin.core.formats import BLOCK_SIZES, DENSE_FORMATS, MXFP8, NVFP4
+from sm12x_plugin.engines import nvfp4
 from sm12x_plugin.linear import validate as linear
 from sm12x_plugin.linear.args import LinearArgs
 from sm12x_plugin.moe import validate as moe
@@ -30,6 +31,8 @@ def dense_rejection(module, block):
 
 
 def experts_rejection(module):
+    if hasattr(module, "w13_sm12x_scale"):
+        return _moe_rejection(nvfp4.weights_of(module, NVFP4, False, False))
     weights = [_parameter(module, f"{w}_weight", f"{w}_weight_packed") for w in ("w13", "w2")]
     scales = [
         _parameter(module, f"{w}_weight_scale_inv", f"{w}_weight_scale") for w in ("w13", "w2")
@@ -39,8 +42,11 @@ def experts_rejection(module):
     if scales[0].dim() == 2:  # The engine merges gate's and up's once they have loaded.
         scales[0] = scales[0][:, 0]
     format = moe.parse_format(weights[1], blocks[0], True, False)
-    layer = MoeWeights(*weights, *scales, format, down_block=blocks[1])
-    x = weights[1].new_empty(1, weights[1].shape[1], dtype=torch.bfloat16)
+    return _moe_rejection(MoeWeights(*weights, *scales, format, down_block=blocks[1]))
+
+
+def _moe_rejection(layer):
+    x = layer.w2.new_empty(1, layer.w2.shape[1], dtype=torch.bfloat16)
     return _rejection(moe.validate, layer, Batch(x, None, x.new_empty(1, 1, dtype=torch.int32)))
 
 

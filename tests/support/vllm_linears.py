@@ -9,12 +9,12 @@ from vllm.model_executor.layers.quantization import get_quantization_config
 
 from sm12x_plugin.engines.vllm import baselines
 from tests.conftest import ON_GPU
-from tests.formats import CHANGES
+from tests.formats import CHANGES, RARER
 from tests.layers import DEVICE
 
 
 def load(call, checkpoint="block", backend="auto", before_processing=lambda layer: None):
-    options = CHANGES[checkpoint]["quantization_config"]
+    options = (CHANGES | RARER)[checkpoint]["quantization_config"]
     config = VllmConfig(
         kernel_config=KernelConfig(linear_backend=backend),
         # Without a card, the input is quantized in plain torch.

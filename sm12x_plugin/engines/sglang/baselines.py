@@ -11,7 +11,12 @@ import torch
 
 from sm12x_plugin.core.layers import LayerSpec, LinearSpec, MoeSpec
 from sm12x_plugin.engines.sglang import compat, forecast
-from sm12x_plugin.engines.synthetic_checkpoint import EXPERTS_PREFIX, expert_tensors, write_config
+from sm12x_plugin.engines.synthetic_checkpoint import (
+    EXPERTS_PREFIX,
+    expert_tensors,
+    linear_tensors,
+    write_config,
+)
 from sm12x_plugin.linear.args import LinearArgs
 from sm12x_plugin.moe.args import Batch, MoeWeights
 from sm12x_plugin.policy.gates import cutlass_takes
@@ -26,8 +31,17 @@ _until_exit = contextlib.ExitStack()
 Loaded = tuple[str, Callable[[Any], Any]]
 
 
+def _flag_of(layer: LayerSpec) -> str:
+    is_fp4 = layer.op == "linear" and layer.format.global_scale
+    return "--fp4-gemm-backend" if is_fp4 else _FLAGS[layer.op]
+
+
 def backends(layer: LayerSpec) -> tuple[str, ...]:
-    """Values of the op's flag."""
+    """Values of the layer's flag."""
+    if layer.format.global_scale:
+        return "auto", "flashinfer_cutlass", "flashinfer_cutedsl", "marlin"
+    if layer.op == "linear" and layer.format.bits < 8:
+        return ()
     flashinfer = "flashinfer_mxfp4" if layer.format.name == "mxfp4" else "flashinfer_cutlass"
     both = "auto", "triton", "deep_gemm", "cutlass", flashinfer
     return {"moe": (*both, "marlin"), "linear": both}[layer.op]
@@ -35,6 +49,10 @@ def backends(layer: LayerSpec) -> tuple[str, ...]:
 
 def displaced(layer: LayerSpec) -> tuple[str, ...]:
     """The first of these that runs would get the layer if the plugin left it."""
+    if layer.format.global_scale:
+        return ("flashinfer_cutlass", "marlin") if layer.format.may_use_scaled_mma else ("marlin",)
+    if layer.op == "linear" and layer.format.bits < 8:
+        return ()
     if layer.op == "linear" and not layer.format.has_fallback:
         return ("flashinfer_cutlass",)
     if not layer.format.has_fallback:
@@ -45,14 +63,16 @@ def displaced(layer: LayerSpec) -> tuple[str, ...]:
 
 def describe(layer: LayerSpec, backend: str, kernel: str) -> Baseline:
     same_weights = layer.format.has_fallback or layer.op == "linear"
+    if layer.format.global_scale:
+        same_weights = backend == "flashinfer_cutlass"
     return compat.ENGINE.baseline(backend, backend, same_weights=same_weights)
 
 
 def load(layer: LayerSpec, copies: Sequence[Any], backend: str) -> list[Loaded]:
     """For each copy of the weights."""
     with tempfile.TemporaryDirectory() as root:
-        folder = write_config(Path(root), layer.format)
-        become_scheduler(folder, _FLAGS[layer.op], backend)
+        folder = write_config(Path(root), layer)
+        become_scheduler(folder, _flag_of(layer), backend)
         quantization = quantization_of(folder)
     loader: Any = {"moe": _experts, "linear": _linear}[layer.op]
     return [loader(quantization, layer, weights) for weights in copies]
@@ -68,8 +88,10 @@ def _experts(quantization: Any, layer: MoeSpec, weights: MoeWeights) -> Loaded:
 
 def _linear(quantization: Any, layer: LinearSpec, weights: LinearArgs) -> Loaded:
     module = load_linear(quantization, weights)
-    function = module.quant_method.w8a8_block_fp8_linear or module.quant_method.w8a8_mxfp8_linear
-    return getattr(function, "func", function).__name__, lambda batch: module(batch.x[:, 0])[0]
+    kernel: Any = type(method := module.quant_method)
+    if not layer.format.global_scale:
+        kernel = method.w8a8_block_fp8_linear or method.w8a8_mxfp8_linear
+    return getattr(kernel, "func", kernel).__name__, lambda batch: module(batch.x[:, 0])[0]
 
 
 def resolve(folder: Path, *flags: str) -> Any:
@@ -98,9 +120,9 @@ def quantization_of(folder: Path) -> Any:
     return compat._get_quantization_config(compat.ModelConfig(str(folder)), compat.LoadConfig())
 
 
-def as_rank(rank: int = 0, ranks: int = 1) -> Any:
-    parallel = dict(moe_ep_size=1, moe_ep_rank=0)
-    for group in ("tp", "attn_tp", "moe_tp"):
+def as_rank(rank: int = 0, ranks: int = 1, expert_parallel: bool = False) -> Any:
+    parallel = dict(moe_ep_size=1, moe_ep_rank=0, moe_tp_size=1, moe_tp_rank=0)
+    for group in ("tp", "attn_tp", "moe_ep" if expert_parallel else "moe_tp"):
         parallel |= {f"{group}_size": ranks, f"{group}_rank": rank}
     return compat.get_parallel().override(**parallel)
 
@@ -109,7 +131,7 @@ def load_experts(
     quantization: Any, whole: MoeWeights, top_k: int, rank: int = 0, ranks: int = 1, **options: Any
 ) -> Any:
     count, _, hidden, inner, *_ = whole.spec(top_k)
-    with as_rank(rank, ranks):
+    with as_rank(rank, ranks, options.pop("expert_parallel", False)):
         with whole.w2.device:
             module = compat.FusedMoE(
                 num_experts=count,
@@ -149,7 +171,7 @@ def load_linear(quantization: Any, call: LinearArgs) -> Any:
             quant_config=quantization,
             prefix="proj",
         )
-    module.weight.data.copy_(call.weight[0])
-    module.weight_scale_inv.data.copy_(call.weight_scale[0])
+    for parameter, tensor in linear_tensors(call, module):
+        parameter.data.copy_(tensor)
     module.quant_method.process_weights_after_loading(module)
     return module

@@ -60,6 +60,16 @@ MX_EXPERTS = {
         Fp8Config="is_checkpoint_fp8_serialized",
     ),
 }
+NVFP4_EXPERTS = {
+    **EXPERTS,
+    **MX_EXPERTS,
+    **names_in(f"{LAYERS}.moe.utils", "should_use_flashinfer_cutlass_moe_fp4_allgather"),
+    **names_in(f"{LAYERS}.moe.topk", "StandardTopKOutput"),
+    **names_in(
+        f"{LAYERS}.moe.token_dispatcher.standard", "StandardCombineInput", "StandardDispatchOutput"
+    ),
+}
+NVFP4_LINEAR = _WORKER | names_in(f"{LAYERS}.quantization.fp4_utils", "get_fp4_gemm_runner_backend")
 LINEAR = {
     **_WORKER,
     **names_in(
@@ -121,14 +131,12 @@ _STANDALONE = {
     **names_in("sglang.srt.server_args", "prepare_server_args"),
     **names_in(f"{LAYERS}.linear", "ReplicatedLinear"),
     **names_in(f"{LAYERS}.moe.fused_moe_triton", "FusedMoE"),
-    **names_in(f"{LAYERS}.moe.token_dispatcher.standard", "StandardDispatchOutput"),
-    **names_in(f"{LAYERS}.moe.topk", "StandardTopKOutput"),
     **names_in(f"{LAYERS}.moe.utils", "initialize_moe_config"),
     **names_in(f"{LAYERS}.quantization.fp4_utils", "initialize_fp4_gemm_config"),
     **names_in(f"{LAYERS}.quantization.fp8_utils", "initialize_fp8_gemm_config"),
 }
 
-_IN_WORKERS = EXPERTS | MX_EXPERTS | MXFP8_LINEAR | ALL_REDUCE | _STANDALONE
+_IN_WORKERS = NVFP4_EXPERTS | NVFP4_LINEAR | MXFP8_LINEAR | ALL_REDUCE | _STANDALONE
 _IN_LAUNCHER = LAUNCHER | SWITCHES | MEMORY | ATTENTION
 _KERNELS = {
     "flashinfermxfp4": Baseline("flashinfer_mxfp4", requantizes=False),

@@ -9,6 +9,7 @@ from sm12x_plugin.engines.sglang import (
     gates,
     links,
     memory,
+    nvfp4_selection,
     selection,
 )
 from sm12x_plugin.engines.sglang.enable import installer
@@ -22,6 +23,8 @@ ALL = (
     selection.MXFP8_LINEAR,
     selection.WO_A,
     selection.MX_EXPERTS,
+    nvfp4_selection.EXPERTS,
+    nvfp4_selection.LINEAR,
     gates.FEATURE,
     config_rules.FEATURE,
     attention.FEATURE,

@@ -2,17 +2,25 @@
 
 import os
 import re
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 
 from sm12x_plugin.checkpoint import files
 from sm12x_plugin.checkpoint.layers import with_shared_expert
 from sm12x_plugin.checkpoint.model import Experts, Model
 from sm12x_plugin.core.capability import is_sm12x
 from sm12x_plugin.core.formats import BLOCK_SIZES, MXFP8_BLOCKS, WeightFormat
-from sm12x_plugin.core.layers import LinearSpec
+from sm12x_plugin.core.layers import LayerSpec, LinearSpec
 from sm12x_plugin.engines import source
 from sm12x_plugin.engines.choices import recorded
-from sm12x_plugin.engines.sglang import attention, command, compat, features, gates, selection
+from sm12x_plugin.engines.sglang import (
+    attention,
+    command,
+    compat,
+    features,
+    gates,
+    nvfp4_selection,
+    selection,
+)
 from sm12x_plugin.policy import config_rules
 from sm12x_plugin.policy import gates as table
 from sm12x_plugin.policy.deployment import (
@@ -54,6 +62,7 @@ _KEYS_WITHOUT_DEFAULTS: dict[str, tuple[str | None, tuple[str, ...]]] = {
     "deepseek_v4": (None, ("hc_mult", "hc_eps", "hc_sinkhorn_iters")),
     "minimax_m3_vl": ("vision_config", ("position_embedding_type", "rope_mode")),
 }
+_NVFP4_KERNELS = "flashinfer_cutlass", "marlin"
 _DEEP_GEMM_FOR_SM12X = (
     "fp8_einsum",
     "m_grouped_fp8_fp4_gemm_nt_contiguous",
@@ -145,7 +154,7 @@ def _experts(deployment: Deployment, experts: Experts) -> Pick:
     # On sm_10x, SGLang has defaults by model, and DeepSeek's are those that were recorded.
     is_recorded = capability[0] != 10 or deployment.model.model_type.startswith("deepseek")
     theirs = recorded(ENGINE, deployment, "moe", experts.format) if is_recorded else UNKNOWN
-    if not spec.format.has_fallback:
+    if spec.format.scale == "ue8m0" and spec.format.microscaled:
         return _mx_experts(deployment, experts, theirs)
     if theirs == NONE and (deployment.model.producer, spec.format.name) == ("native", "nvfp4"):
         theirs = "flashinfer_trtllm_routed"  # The default everywhere, even where no layer builds.
@@ -153,6 +162,8 @@ def _experts(deployment: Deployment, experts: Experts) -> Pick:
     runner = gates.working_runner(spec.format, capability) or NONE if refusal else theirs
     if misfit := gates.shape_refusal(runner, deployment.model, capability, spec.inner):
         return Pick("moe", NONE, NONE, misfit)
+    if spec.format.global_scale and runner in _NVFP4_KERNELS:
+        return _nvfp4(deployment, "moe", [spec], theirs, runner, refusal or None)
     if refusal:
         return Pick("moe", theirs, runner, refusal)
     specs = filter(None, (spec, with_shared_expert(deployment.model, spec)))
@@ -187,9 +198,33 @@ def _mx_experts(deployment: Deployment, experts: Experts, theirs: str) -> Pick:
     return Pick("moe", theirs, theirs if reason else OURS, reason or misfit or choice.why)
 
 
+def _nvfp4(
+    deployment: Deployment,
+    layer: str,
+    specs: Sequence[LayerSpec],
+    without: str,
+    theirs: str,
+    refusal: str | None = None,
+) -> Pick:
+    """`theirs` is the kernel once the gates have spoken, and `refusal` what they said."""
+    baseline: Baseline | None = ENGINE.baseline(theirs, theirs, same_weights=theirs != "marlin")
+    is_needed = specs[0].format.weight_only or not deployment.software.with_plugin().nvcc
+    if layer == "moe" and theirs != "marlin" and (is_needed or deployment.options.named):
+        baseline = None
+    choice = deployment.select((spec, baseline) for spec in specs)
+    feature = nvfp4_selection.EXPERTS if layer == "moe" else nvfp4_selection.LINEAR
+    if reason := feature.why_off(deployment.software.rereads) if choice.takes else choice.why:
+        return Pick(layer, without, theirs, refusal or reason)
+    return Pick(layer, without, OURS, choice.why)
+
+
 def _dense(deployment: Deployment) -> Pick:
     format = deployment.model.dense
     theirs = recorded(ENGINE, deployment, "dense", format)
+    if format.global_scale and deployment.model.producer == "modelopt" and theirs in _NVFP4_KERNELS:
+        return _nvfp4(deployment, "dense", deployment.dense_specs(), theirs, theirs)
+    if format.microscaled and format.bits < 8:
+        return Pick("dense", theirs, theirs, "the plugin takes only ModelOpt's NVFP4 from SGLang")
     is_mx_blocks = dense_as_loaded(deployment.model) == MXFP8_BLOCKS and theirs == "triton"
     feature = selection.MXFP8_LINEAR if is_mx_blocks or format.microscaled else selection.LINEAR
 

@@ -150,15 +150,19 @@ def _batch(call: Call) -> Batch:
     )
 
 
+def spec_of(config: Any, format: WeightFormat) -> MoeSpec:
+    """From a runner's config."""
+    activation = activation_of(vars(config) | {"gemm1_limit": config.gemm1_clamp_limit})
+    sizes = config.top_k, config.hidden_size, config.intermediate_size_per_partition
+    spread = config.num_experts if config.num_experts > config.num_local_experts else None
+    return MoeSpec(config.num_local_experts, *sizes, format, spread, activation=activation)
+
+
 def takes_mx(layer: Any, format: WeightFormat) -> bool:
     """For a FusedMoE that has its config, and no weights yet. Raises if its self-check fails."""
     config = layer.moe_runner_config
     try:
-        activation = activation_of(vars(config) | {"gemm1_limit": config.gemm1_clamp_limit})
-        sizes = config.top_k, config.hidden_size, config.intermediate_size_per_partition
-        spec = MoeSpec(config.num_local_experts, *sizes, format, activation=activation)
-        if config.num_experts > config.num_local_experts:
-            spec = spec._replace(global_experts=config.num_experts)
+        spec = spec_of(config, format)
         choice = card.choose(spec, None)
         reason = _why_no_mx(config) if choice.takes else choice.why
     except UnsupportedError as error:
@@ -173,6 +177,11 @@ def takes_mx(layer: Any, format: WeightFormat) -> bool:
 def _why_no_mx(config: Any) -> str | None:
     if (runner := compat.get_moe_runner_backend().value) not in ("auto", "triton"):
         return f"the plugin serves only the Triton runner, not {runner}"
+    return why_not_in_place(config)
+
+
+def why_not_in_place(config: Any) -> str | None:
+    """What keeps our kernels from standing in for any runner."""
     if not compat.get_moe_a2a_backend().is_none():
         return "kernel does not support an all-to-all backend"
     if compat.is_symmetric_memory_enabled():

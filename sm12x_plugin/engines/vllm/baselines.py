@@ -12,7 +12,12 @@ import torch
 
 from sm12x_plugin.core.formats import MXFP8_BLOCKS
 from sm12x_plugin.core.layers import LayerSpec, MoeSpec
-from sm12x_plugin.engines.synthetic_checkpoint import EXPERTS_PREFIX, expert_tensors, write_config
+from sm12x_plugin.engines.synthetic_checkpoint import (
+    EXPERTS_PREFIX,
+    expert_tensors,
+    linear_tensors,
+    write_config,
+)
 from sm12x_plugin.engines.vllm import compat, forecast
 from sm12x_plugin.linear.args import LinearArgs
 from sm12x_plugin.moe.args import Batch, MoeWeights
@@ -28,6 +33,18 @@ Loaded = tuple[str, Callable[[Any], Any]]
 
 def backends(layer: LayerSpec) -> tuple[str, ...]:
     """Values of --moe-backend, or of --linear-backend."""
+    if layer.format.global_scale:
+        return (
+            "auto",
+            "flashinfer_cutlass",
+            "cutlass",
+            "flashinfer_b12x",
+            "b12x",
+            "marlin",
+            "humming",
+        )
+    if layer.op == "linear" and layer.format.bits < 8:
+        return "auto", "b12x", "marlin", "humming"
     if layer.format.name == "mxfp4":
         return "auto", "triton_unfused", "deep_gemm", "flashinfer_cutlass", "b12x", "marlin"
     if layer.format == MXFP8_BLOCKS:  # Only SGLang keeps them so.
@@ -39,6 +56,9 @@ def backends(layer: LayerSpec) -> tuple[str, ...]:
 
 def displaced(layer: LayerSpec) -> tuple[str, ...]:
     """The first of these that runs would get the layer if the plugin left it."""
+    if layer.op == "linear" and layer.format.bits < 8:
+        sharing = ("flashinfer_cutlass", "cutlass") if layer.format.global_scale else ()
+        return *(sharing if layer.format.may_use_scaled_mma else ()), "marlin", "humming"
     if layer.op == "linear" and layer.format.microscaled:
         return () if layer.format == MXFP8_BLOCKS else ("flashinfer_cutlass", "marlin")
     deep_gemm = ("deep_gemm",) if layer.format.scale == "ue8m0" else ()
@@ -47,17 +67,24 @@ def displaced(layer: LayerSpec) -> tuple[str, ...]:
 
 def describe(layer: LayerSpec, backend: str, kernel: str) -> Baseline:
     baseline = compat.ENGINE.baseline(kernel, backend)
+    if layer.format.global_scale:
+        is_cutlass = baseline.name == "CUTLASS" and layer.op == "linear"
+        return baseline._replace(same_weights=is_cutlass or _is_flashinfers_cutlass(kernel))
     reads_ours: str | None = {"mxfp4": "DeepGEMM", "mxfp8": ""}.get(layer.format.name, "Triton")
     if layer.op == "linear":
         reads_ours = "FlashInfer" if layer.format.microscaled else baseline.name
     return baseline._replace(same_weights=baseline.name == reads_ours)
 
 
+def _is_flashinfers_cutlass(kernel: str) -> bool:
+    return kernel in ("FlashInferExperts", "FlashInferCutlassNvFp4LinearKernel")
+
+
 def load(layer: LayerSpec, copies: Sequence[Any], backend: str) -> list[Loaded]:
     """For each copy of the weights."""
     with tempfile.TemporaryDirectory() as folder:
         # With them all, a layer's quantization is one kernel and not plain torch.
-        config = config_of(write_config(Path(folder), layer.format), "all")
+        config = config_of(write_config(Path(folder), layer), "all")
     setattr(config.kernel_config, f"{layer.op}_backend", backend)
     loader: Any = {"moe": _experts, "linear": _linear}[layer.op]
     return [loader(config, layer, weights) for weights in copies]
@@ -146,8 +173,8 @@ def fill_linear(quant_config: Any, call: LinearArgs) -> Any:
             prefix="proj",
             disable_tp=True,
         )
-    for name, parameter in module.named_parameters():
-        parameter.weight_loader(parameter, getattr(call, name.removesuffix("_inv"))[0])
+    for parameter, tensor in linear_tensors(call, module):
+        parameter.weight_loader(parameter, tensor)
     return module
 
 

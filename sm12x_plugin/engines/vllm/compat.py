@@ -36,6 +36,8 @@ _SHARED = {
         "kMxfp4Static",
         "kMxfp8Dynamic",
         "kMxfp8Static",
+        "kNvfp4Dynamic",
+        "kNvfp4Static",
         GroupShape="row col PER_CHANNEL PER_TENSOR PER_TOKEN is_per_group",
         QuantKey="dtype scale scale2 symmetric",
         ScaleDesc="dtype group_shape static",
@@ -47,8 +49,8 @@ EXPERTS = {
         f"{_MOE}.modular_kernel",
         FusedMoEActivationFormat="Standard",
         FusedMoEExperts="is_supported_config",
-        FusedMoEExpertsModular="a1_scale activation_config block_shape moe_config "
-        "per_act_token_quant quant_config w1_scale w2_scale",
+        FusedMoEExpertsModular="a1_scale activation_config block_shape g1_alphas g2_alphas "
+        "moe_config per_act_token_quant quant_config w1_scale w2_scale",
     ),
     **names_in(
         f"{_MOE}.config",
@@ -78,6 +80,11 @@ MXFP4 = {
     **names_in("vllm.v1.worker.workspace", "current_workspace_manager"),
 }
 MXFP8 = names_in(f"{_MOE}.oracle.fp8", Fp8MoeBackend="TRITON_MXFP8")
+NVFP4 = {
+    **names_in(f"{_MOE}.config", "nvfp4_w4a16_moe_quant_config"),
+    **names_in(f"{_MOE}.oracle.nvfp4", "make_nvfp4_moe_kernel", NvFp4MoeBackend="MARLIN"),
+    **names_in(f"{_MOE}.routed_experts", RoutedExperts="_expert_routing_tables"),
+}
 LINEAR = {
     **_SHARED,
     **{
@@ -109,6 +116,9 @@ MXFP8_LINEAR = {
         QuantizedActivation="data orig_shape scale",
     ),
 }
+PACKED_LINEAR = MXFP8_LINEAR | names_in(
+    f"{LAYERS}.quantization.utils.quant_utils", "kMxfp6E2M3Static", "kMxfp6E3M2Static"
+)
 COMPILER = {
     "flashinfer_utils": Name("vllm.utils.flashinfer:", "has_flashinfer"),
     "envs": _SHARED["envs"],
@@ -149,7 +159,7 @@ _STANDALONE = {
     **names_in(f"{LAYERS}.linear", "ReplicatedLinear"),
 }
 
-_FOR_LAYERS = EXPERTS | MXFP4 | MXFP8 | LINEAR | MXFP8_LINEAR | _WEIGHT_CACHE | _STANDALONE
+_FOR_LAYERS = EXPERTS | MXFP4 | MXFP8 | NVFP4 | LINEAR | PACKED_LINEAR | _WEIGHT_CACHE | _STANDALONE
 _KERNELS = {
     **{
         name.lower(): Baseline(f"{name} (weight-only)", False, True, requantizes=False)

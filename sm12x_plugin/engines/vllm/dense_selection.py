@@ -1,12 +1,12 @@
-"""The places at which vLLM's MXFP8 dense layers and DeepSeek-V4's wo_a reach our kernels."""
+"""The places at which vLLM's microscaled dense layers and DeepSeek-V4's wo_a reach our kernels."""
 
+import functools
 from collections.abc import Callable
 from typing import Any
 
 from sm12x_plugin.engines.feature import Feature, Hook
 from sm12x_plugin.engines.vllm import compat
 
-_KERNELS = f"{compat.LINEAR_KERNELS}.mxfp8"
 _O_PROJ = "vllm.models.deepseek_v4.nvidia.ops.o_proj"
 
 
@@ -19,7 +19,19 @@ def _beside_flashinfer(original: Callable[..., None], self: Any, layer: Any) -> 
 def _in_place_of_marlin(original: Callable[..., None], self: Any, layer: Any) -> None:
     from sm12x_plugin.engines.vllm import mxfp8_linear
 
-    mxfp8_linear.in_place_of_marlin(original, self, layer)
+    mxfp8_linear.in_place_of("marlin", original, self, layer)
+
+
+def _beside_cutlass(backend: str, original: Callable[..., None], self: Any, layer: Any) -> None:
+    from sm12x_plugin.engines.vllm import packed_linear
+
+    packed_linear.beside_cutlass(backend, original, self, layer)
+
+
+def _in_place_of(backend: str, original: Callable[..., None], self: Any, layer: Any) -> None:
+    from sm12x_plugin.engines.vllm import mxfp8_linear, packed_linear
+
+    mxfp8_linear.in_place_of(backend, original, self, layer, packed_linear.format_of(self, layer))
 
 
 def _keep_in_fp8(original: Callable[..., None], self: Any, layer: Any) -> None:
@@ -44,7 +56,7 @@ def _einsum(original: Callable[..., Any], equation: str, *tensors: Any, **option
 
 
 def _after_loading(kernel: str, around: Callable[..., None], reason: str) -> Hook:
-    target = f"{_KERNELS}.{kernel}Mxfp8LinearKernel.process_weights_after_loading"
+    target = f"{compat.LINEAR_KERNELS}.{kernel}LinearKernel.process_weights_after_loading"
     return Hook(target, ("self", "layer"), around, reason, borrows_name=True)
 
 
@@ -53,17 +65,50 @@ MXFP8_LINEAR = Feature(
     "MXFP8 linear layers",
     (
         _after_loading(
-            "flashinfer:FlashInferCutlass",
+            "mxfp8.flashinfer:FlashInferCutlassMxfp8",
             _beside_flashinfer,
             "MXFP8 linear layers in FlashInfer's layout go to the faster kernel at each batch size",
         ),
         _after_loading(
-            "marlin:Marlin",
+            "mxfp8.marlin:MarlinMxfp8",
             _in_place_of_marlin,
             "MXFP8 linear layers that would go to Marlin are offered to the plugin's kernels",
         ),
     ),
     needs=tuple(compat.MXFP8_LINEAR),
+)
+# By format, the backends that repack its weights or only emulate it, with their kernels.
+REPACKING = {
+    "nvfp4": {"marlin": "MarlinNvFp4", "humming": "HummingNvFp4"},
+    "mxfp4": {"marlin": "MarlinMxFp4", "humming": "HummingMxFp4"},
+    "mxfp6": {"humming": "HummingMxFp6", "emulation": "EmulationMxfp6"},
+}
+PACKED_LINEAR = Feature(
+    compat.ENGINE,
+    "NVFP4, MXFP4 and MX-FP6 linear layers",
+    (
+        *(
+            _after_loading(
+                kernel,
+                functools.partial(_beside_cutlass, backend),
+                "NVFP4 layers in CUTLASS's layout go to the faster kernel at each batch size",
+            )
+            for backend, kernel in (
+                ("flashinfer_cutlass", "nvfp4.flashinfer:FlashInferCutlassNvFp4"),
+                ("cutlass", "nvfp4.cutlass:CutlassNvFp4"),
+            )
+        ),
+        *(
+            _after_loading(
+                f"{format}.{backend}:{kernel}",
+                functools.partial(_in_place_of, backend),
+                f"linear layers that would go to {kernel} are offered to the plugin's kernels",
+            )
+            for format, kernels in REPACKING.items()
+            for backend, kernel in kernels.items()
+        ),
+    ),
+    needs=tuple(compat.PACKED_LINEAR),
 )
 WO_A = Feature(
     compat.ENGINE,
@@ -76,7 +121,7 @@ WO_A = Feature(
             "DeepSeek-V4's wo_a goes to the faster kernel at each batch size",
         ),
         _after_loading(
-            "emulation:Emulation",
+            "mxfp8.emulation:EmulationMxfp8",
             _keep_in_fp8,
             "DeepSeek-V4.1's wo_a stays in FP8, on the plugin's kernels",
         ),

@@ -47,13 +47,17 @@ VARIABLES = (
     "VLLM_HAS_FLASHINFER_CUBIN",
 )  # fmt: skip
 
-_DEEP_GEMM, _FLASHINFER, _MARLIN = (
-    ENGINE.kernels[part].name or part for part in ("deepgemm", "flashinfer", "marlin")
+_CUTLASS, _DEEP_GEMM, _FLASHINFER, _MARLIN = (
+    ENGINE.kernels[part].name or part for part in ("cutlass", "deepgemm", "flashinfer", "marlin")
 )
 _B12X = ENGINE.baseline("b12x", "b12x")
 _MXFP4_PADDING = 128
 _E8M0 = "VLLM_USE_DEEP_GEMM_E8M0"
-_EXPERT_FEATURES = {"mxfp4": mx_selection.MXFP4, "mxfp8": mx_selection.MXFP8}
+_EXPERT_FEATURES = {
+    "mxfp4": mx_selection.MXFP4,
+    "mxfp8": mx_selection.MXFP8,
+    "nvfp4": mx_selection.NVFP4,
+}
 # vLLM keeps these models' blocks off DeepGEMM on Blackwell, where it costs them accuracy.
 _NO_DEEP_GEMM = ("qwen3_5_text", "qwen3_5_moe_text")
 
@@ -159,7 +163,10 @@ def _experts(deployment: Deployment, experts: Experts) -> Pick:
     )
     if _shares_with_deep_gemm(deployment):
         baseline = ENGINE.sharing("deep_gemm")
-    choice = deployment.select([(spec, baseline)])
+    if spec.format.global_scale and theirs == _FLASHINFER and not deployment.options.named:
+        baseline = ENGINE.sharing("flashinfer_cutlass")
+    lacks_nvcc = spec.format.global_scale and theirs == _CUTLASS
+    choice = deployment.select([(spec, None if lacks_nvcc else baseline)])
     if choice.takes and spec.format.has_fallback:
         shared = deployment.select([(spec, ENGINE.sharing("triton"))])
         choice, theirs = shared, theirs if shared.takes or theirs == NONE else "Triton"
@@ -167,6 +174,8 @@ def _experts(deployment: Deployment, experts: Experts) -> Pick:
     if not deployment.options.named and outruns(baseline, *both):
         return Pick("moe", without, "b12x", "it was the fastest on this card")
     reason = None if choice.takes else choice.why
+    if spec.format.global_scale and theirs == _FLASHINFER and not is_sm12x(deployment.capability):
+        reason = reason or "the plugin does not read the layout of this card's kernel"
     if theirs == UNQUANTIZED != experts.format.name:
         reason = "vLLM calls the experts' matrices w1, w2 and w3, which the config's targets miss"
     reason = reason or _EXPERT_FEATURES.get(spec.format.name, selection.EXPERTS).why_off(
@@ -219,12 +228,12 @@ def _dense(deployment: Deployment) -> Pick:
     without, theirs = (
         _stock(each, "dense", format) for each in (deployment, deployment.with_plugin())
     )
-    if format.name == "mxfp8":
-        return _mxfp8_dense(deployment, format, without, theirs)
+    refusal = None
     if theirs == _FLASHINFER and format.name == "mxfp4":
         refusal = gates.KERNELS[name].refusal(name, deployment.capability, ask_flashinfer=False)
-        if refusal:
-            return Pick("dense", without, _MARLIN, refusal)
+    if format.microscaled:
+        pick = _microscaled_dense(deployment, format, without, _MARLIN if refusal else theirs)
+        return pick if pick.with_plugin == OURS or not refusal else pick._replace(why=refusal)
     if theirs == _FLASHINFER and format.static and is_sm12x(deployment.capability):
         return Pick("dense", without, theirs, "kept on its CUTLASS backend, away from cuBLASLt")
 
@@ -241,17 +250,22 @@ def _dense(deployment: Deployment) -> Pick:
     return Pick("dense", without, theirs if reason else OURS, reason or choice.why)
 
 
-def _mxfp8_dense(deployment: Deployment, format: WeightFormat, without: str, theirs: str) -> Pick:
-    baseline = ENGINE.baseline("marlin", "marlin")
-    if theirs == _FLASHINFER and is_sm12x(deployment.capability):
-        baseline = ENGINE.sharing("flashinfer_cutlass")
+def _microscaled_dense(
+    deployment: Deployment, format: WeightFormat, without: str, theirs: str
+) -> Pick:
+    backends = dense_selection.REPACKING.get(format.name.partition("_")[0], ["marlin"])
+    rivals = [ENGINE.baseline(backend, backend) for backend in backends]
+    if is_sm12x(deployment.capability):
+        rivals += map(ENGINE.sharing, ["flashinfer_cutlass", *["cutlass"] * format.global_scale])
+    baseline = next((rival for rival in rivals if rival.name == theirs), rivals[0])
+    feature = dense_selection.PACKED_LINEAR if format.bits < 8 else dense_selection.MXFP8_LINEAR
     specs = (spec._replace(format=format) for spec in deployment.dense_specs())
-    choice, feature = deployment.select((s, baseline) for s in specs), dense_selection.MXFP8_LINEAR
+    choice = deployment.select((spec, baseline) for spec in specs)
     reason = feature.why_off(deployment.software.rereads) if choice.takes else choice.why
-    if not reason and format.weight_only:
+    if not reason and format.weight_only and not format.global_scale:
         reason = "the checkpoint asks for 16-bit activations"
     if not reason and theirs != baseline.name:
-        reason = f"the plugin does not take MXFP8 layers from {theirs}"
+        reason = f"the plugin does not take {format.title} layers from {theirs}"
     return Pick("dense", without, theirs if reason else OURS, reason or choice.why)
 
 

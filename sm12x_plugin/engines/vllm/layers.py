@@ -115,7 +115,8 @@ def keys_of(format: WeightFormat) -> tuple[Any, Any]:
     return {
         formats.MXFP4: (compat.kMxfp4Static, compat.kMxfp8Dynamic),
         formats.MXFP8: (compat.kMxfp8Static, compat.kMxfp8Dynamic),
-    }.get(format, (None, None))
+        formats.NVFP4: (compat.kNvfp4Static, compat.kNvfp4Dynamic),
+    }.get(format._replace(weight_only=False), (None, None))
 
 
 def format_of(weight_key: Any, activation_key: Any) -> WeightFormat | None:

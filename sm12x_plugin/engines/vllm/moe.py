@@ -10,11 +10,12 @@ from sm12x_plugin.core import formats
 from sm12x_plugin.core.formats import WeightFormat
 from sm12x_plugin.core.layers import Activation, MoeSpec
 from sm12x_plugin.engines.dispatch import CheckedPlans
-from sm12x_plugin.engines.proof import Names
+from sm12x_plugin.engines.proof import Names, Rival
 from sm12x_plugin.engines.vllm import compat, layers
 from sm12x_plugin.moe.args import Batch, MoeWeights
 from sm12x_plugin.moe.scratch import scratch_bytes
 from sm12x_plugin.moe.validate import parse_format
+from sm12x_plugin.policy.select import Baseline
 from sm12x_plugin.runtime.arguments import UnsupportedError, UnsupportedValueError
 from sm12x_plugin.runtime.launch import ceil_div
 
@@ -25,6 +26,9 @@ _TRITON, _DEEP_GEMM = compat.ENGINE.sharing("triton"), compat.ENGINE.sharing("de
 
 class Sm12xExperts(compat.FusedMoEExpertsModular):
     """Reads the layer's weights and scales at each call, so that vLLM may move or reload them."""
+
+    # vLLM's config for NVFP4 does not say whether activations may be rounded to four bits.
+    nvfp4: WeightFormat | None = None
 
     @staticmethod
     def is_supported_config(
@@ -155,6 +159,10 @@ class Sm12xExperts(compat.FusedMoEExpertsModular):
             return out
 
         layer = MoeWeights(w1, w2, self.w1_scale, self.w2_scale, format, self.a1_scale, a2_scale)
+        if format.global_scale:
+            layer = dataclasses.replace(
+                layer, w13_global_scale=self.g1_alphas, w2_global_scale=self.g2_alphas
+            )
         try:
             layer = _as_configured(layer, self, activation, expert_map)
         except UnsupportedError as error:
@@ -169,6 +177,8 @@ class Sm12xExperts(compat.FusedMoEExpertsModular):
 
     @property
     def _format(self) -> WeightFormat:
+        if self.nvfp4:
+            return self.nvfp4
         if self.quant_config.weight_quant_dtype == "mxfp4":
             return formats.MXFP4
         if not self.block_shape:
@@ -201,22 +211,36 @@ def try_beside_deep_gemm(
     experts = method.moe_kernel.fused_experts
     weights = module.w13_weight.view(torch.uint8), module.w2_weight.view(torch.uint8)
     layer = MoeWeights(*weights, experts.w1_scale, experts.w2_scale, formats.MXFP4)
+
+    def rival(_: Any, batch: Batch) -> torch.Tensor:
+        return stock(method, module, *batch, None, None)
+
+    # The two kernels share a workspace, and DeepGEMM's need is the larger.
+    size = scratch_bytes(layer.spec(batch.topk_ids.shape[1]), len(batch.x), batch.x.dtype)
+    (memory,) = compat.current_workspace_manager().get_simultaneous(((size,), torch.uint8))
+    return try_beside(_beside_deep_gemm, _DEEP_GEMM, rival, layer, method, module, batch, memory)
+
+
+def try_beside(
+    plans: CheckedPlans,
+    theirs: Baseline,
+    rival: Rival,
+    layer: MoeWeights,
+    method: Any,
+    module: Any,
+    batch: Batch,
+    memory: torch.Tensor | None,
+) -> torch.Tensor | None:
+    experts = method.moe_kernel.fused_experts
     try:
         if module.apply_router_weight_on_input:
             raise UnsupportedValueError("kernel does not support router weights on the input")
         layer = _as_configured(layer, experts, module.activation, module.expert_map)
     except UnsupportedError as error:
-        _beside_deep_gemm.decline(layer.format, error, baseline=_DEEP_GEMM)
+        plans.decline(layer.format, error, baseline=theirs)
         return None
-    (tokens, top_k), out = batch.topk_ids.shape, torch.empty_like(batch.x)
-    # The two kernels share a workspace, and DeepGEMM's need is the larger.
-    size = scratch_bytes(layer.spec(top_k), tokens, out.dtype)
-    (memory,) = compat.current_workspace_manager().get_simultaneous(((size,), torch.uint8))
-
-    def rival(_: Any, batch: Batch) -> torch.Tensor:
-        return stock(method, module, *batch, None, None)
-
-    return out if _beside_deep_gemm.try_moe(layer, batch, out, _DEEP_GEMM, memory, rival) else None
+    out = torch.empty_like(batch.x)
+    return out if plans.try_moe(layer, batch, out, theirs, memory, rival) else None
 
 
 def apply_fallback(experts: Any, *, hidden_states: torch.Tensor, **call: Any) -> None:

@@ -1,4 +1,4 @@
-"""Gives MXFP4 and MXFP8 experts to our kernels, whole or by batch size."""
+"""Gives microscaled experts to our kernels, whole or by batch size."""
 
 import functools
 import logging
@@ -18,9 +18,11 @@ from sm12x_plugin.policy.select import Baseline, outruns
 # Subclasses whose constructors leave our choice alone. Another's might undo half of it.
 _HARMLESS = ("MarlinMxfp4MoEMethod", "INCMxfp4MoEMethod")
 _SHARING = "Mxfp4MoEMethod"
+_APPLY = "self", "layer", "x", "topk_weights", "topk_ids", "shared_experts", "shared_experts_input"
+_COMPRESSED = "compressed_tensors.compressed_tensors_moe.compressed_tensors_moe_w4a4"
 
 
-def _why_unsupported(config: Any, format: WeightFormat, experts: Any) -> str | None:
+def why_unsupported(config: Any, format: WeightFormat, experts: Any) -> str | None:
     from sm12x_plugin.engines.vllm import layers
 
     # Layers in any other activation format have a parallel config that we decline.
@@ -29,11 +31,11 @@ def _why_unsupported(config: Any, format: WeightFormat, experts: Any) -> str | N
     return None if supported else reason or "kernel does not support it"
 
 
-def _leave(format: WeightFormat, reason: str, level: int = logging.WARNING) -> None:
+def leave(format: WeightFormat, reason: str, level: int = logging.WARNING) -> None:
     log_once(level, f"vLLM's own kernel runs this {format} MoE layer: {reason}")
 
 
-def _takes_whole(config: Any, format: WeightFormat, theirs: Baseline) -> bool:
+def takes_whole(config: Any, format: WeightFormat, theirs: Baseline | None) -> bool:
     """vLLM's oracles take no outside backend for these formats, and most repack the weights.
 
     So our class goes by the name of one that does not: b12x's for MXFP4, and Triton's for MXFP8.
@@ -42,13 +44,13 @@ def _takes_whole(config: Any, format: WeightFormat, theirs: Baseline) -> bool:
 
     spec, index = layers.spec_of(config, format), layers.index_of(config)
     if not (choice := layers.choose(spec, theirs, index)).takes:
-        _leave(format, choice.why, logging.INFO)
+        leave(format, choice.why, logging.INFO)
         return False
     if failure := moe.plans.why_check_fails(spec, config.in_dtype, index):
         if config.dp_size > 1:  # The other ranks may have passed, and would not follow.
             moe.plans.decline(format, failure)
-        _leave(format, failure, logging.ERROR)
-    elif theirs.wastes_memory:
+        leave(format, failure, logging.ERROR)
+    elif theirs and theirs.wastes_memory:
         log_once(logging.INFO, f"{spec} stays unpadded: {choice.why}")
     return failure is None
 
@@ -63,34 +65,39 @@ def _offer_mxfp4(
     # NONE marks weights that only pass through, to be requantized.
     if backend.name == "NONE":
         return
-    if reason := _why_unsupported(moe, format, experts_class()) or _why_not_method(self, owner):
-        _leave(format, reason)
+    if reason := why_unsupported(moe, format, experts_class()) or _why_not_method(self, owner):
+        leave(format, reason)
         return
     name = "CUTLASS" if getattr(self, "use_cutlass_mxfp4", False) else backend.name
     sizes = moe.hidden_dim, moe.intermediate_size_per_partition
     padded = self.maybe_roundup_sizes(*sizes, moe.in_dtype, moe.moe_parallel_config)
     theirs = compat.ENGINE.baseline(name, "auto", padding=math.prod(padded) / math.prod(sizes))
-    shares = owner == _SHARING and _shares_with_deep_gemm(moe, name) and not theirs.wastes_memory
+    shares = (
+        owner == _SHARING
+        and name == "DEEPGEMM_MXFP4"
+        and may_share(moe)
+        and not theirs.wastes_memory
+    )
     theirs = compat.ENGINE.sharing("deep_gemm") if shares else theirs
     if experts := _faster_b12x(moe, theirs):
-        _leave(format, "its b12x kernel was the fastest on this card", logging.INFO)
+        leave(format, "its b12x kernel was the fastest on this card", logging.INFO)
     elif shares:
         self.shares_with_sm12x = True
         return
     else:
         layers.race_before_loading(moe, layers.spec_of(moe, format), theirs)
-        if not _takes_whole(moe, format, theirs):
+        if not takes_whole(moe, format, theirs):
             return
     self.mxfp4_backend, self.experts_cls = backend.B12X_MXFP4_MXFP8, experts or experts_class()
     self.use_cutlass_mxfp4 = False
 
 
-def _shares_with_deep_gemm(config: Any, backend: str) -> bool:
-    """Ranks that exchange tokens send DeepGEMM's in FP8. Naming our kernels asks for all sizes."""
+def may_share(config: Any) -> bool:
+    """Ranks exchange tokens quantized for vLLM's kernel. Naming our kernels asks for all sizes."""
     options, parallel = current_options(), config.moe_parallel_config
     is_asked_for = config.moe_backend != "auto" or options is None or options.named
     is_alone = config.dp_size == 1 and not parallel.use_all2all_kernels
-    return backend == "DEEPGEMM_MXFP4" and is_alone and not is_asked_for
+    return is_alone and not is_asked_for
 
 
 def _faster_b12x(config: Any, theirs: Baseline) -> Any:
@@ -103,14 +110,15 @@ def _faster_b12x(config: Any, theirs: Baseline) -> Any:
     if not (is_free and (chooser.is_due(spec, b12x, index) or chooser.finding(spec, b12x, index))):
         return None
     (experts,) = compat.backend_to_kernel_cls(compat.Mxfp4MoeBackend.B12X_MXFP4_MXFP8)
-    if _why_unsupported(config, formats.MXFP4, experts):
+    if why_unsupported(config, formats.MXFP4, experts):
         return None
     layers.race_before_loading(config, spec, theirs, b12x)
     own, other = (chooser.finding(spec, each, index) for each in (theirs, b12x))
     return experts if outruns(theirs, own, other) else None
 
 
-def _apply_mxfp4(
+def _apply(
+    format: WeightFormat,
     original: Callable[..., Any],
     self: Any,
     layer: Any,
@@ -121,10 +129,13 @@ def _apply_mxfp4(
     **kwargs: Any,
 ) -> Any:
     if getattr(self, "shares_with_sm12x", False):
-        from sm12x_plugin.engines.vllm import moe
+        from sm12x_plugin.engines.vllm import moe, nvfp4_moe
 
+        try_ours = (
+            nvfp4_moe.try_beside_flashinfer if format.global_scale else moe.try_beside_deep_gemm
+        )
         batch = moe.Batch(x.contiguous(), topk_weights.contiguous(), topk_ids.contiguous())
-        if (out := moe.try_beside_deep_gemm(original, self, layer, batch)) is not None:
+        if (out := try_ours(original, self, layer, batch)) is not None:
             return out
     return original(self, layer, x, topk_weights, topk_ids, *args, **kwargs)
 
@@ -148,17 +159,23 @@ def _offer_mxfp8(original: Callable[..., Any], backend: Any, config: Any) -> Any
     format, theirs = formats.MXFP8, compat.ENGINE.baseline(backend.name, "auto")
     if theirs.native:
         original(backend, config)  # One that cannot run the layer is no baseline.
-    if reason := _why_unsupported(config, format, experts_class()):
-        _leave(format, reason)
+    if reason := why_unsupported(config, format, experts_class()):
+        leave(format, reason)
         return original(backend, config)
     # This may not be the backend that vLLM would end on.
     theirs = theirs if theirs.native else theirs._replace(name=None)
     layers.race_before_loading(config, layers.spec_of(config, format), theirs)
-    if not _takes_whole(config, format, theirs):
+    if not takes_whole(config, format, theirs):
         return original(backend, config)
     if backend.name != "TRITON_MXFP8":
         raise ValueError("sm12x takes this layer")
     return experts_class()
+
+
+def _process_nvfp4(original: Callable[..., None], self: Any, layer: Any) -> None:
+    from sm12x_plugin.engines.vllm import nvfp4_moe
+
+    nvfp4_moe.process(original, self, layer)
 
 
 MXFP4 = Feature(
@@ -167,16 +184,8 @@ MXFP4 = Feature(
     (
         Hook(
             f"{compat.LAYERS}.quantization.mxfp4:{_SHARING}.apply",
-            (
-                "self",
-                "layer",
-                "x",
-                "topk_weights",
-                "topk_ids",
-                "shared_experts",
-                "shared_experts_input",
-            ),
-            _apply_mxfp4,
+            _APPLY,
+            functools.partial(_apply, formats.MXFP4),
             "MXFP4 experts in DeepGEMM's layout go to the faster kernel at each batch size",
         ),
         *(
@@ -193,7 +202,7 @@ MXFP4 = Feature(
                 ("DeepSeek's", "mxfp4", "Mxfp4MoEMethod", ""),
                 (
                     "compressed-tensors'",
-                    "compressed_tensors.compressed_tensors_moe.compressed_tensors_moe_w4a4_mxfp4",
+                    f"{_COMPRESSED}_mxfp4",
                     "CompressedTensorsW4A4Mxfp4MoEMethod",
                     "<0.36",
                 ),
@@ -218,5 +227,34 @@ MXFP8 = Feature(
         ),
     ),
     needs=tuple(compat.MXFP8),
+    builds_on=EXPERTS,
+)
+NVFP4 = Feature(
+    compat.ENGINE,
+    "NVFP4 experts",
+    tuple(
+        Hook(
+            f"{compat.LAYERS}.quantization.{method}.{name}", keys, around, reason, borrows_name=True
+        )
+        for method in (
+            "modelopt:ModelOptNvFp4FusedMoE",
+            f"{_COMPRESSED}_nvfp4:CompressedTensorsW4A4Nvfp4MoEMethod",
+        )
+        for name, keys, around, reason in (
+            (
+                "process_weights_after_loading",
+                ("self", "layer"),
+                _process_nvfp4,
+                "NVFP4 experts are offered to the plugin's kernels",
+            ),
+            (
+                "apply",
+                _APPLY,
+                functools.partial(_apply, formats.NVFP4),
+                "NVFP4 experts in FlashInfer's layout go to the faster kernel at each batch size",
+            ),
+        )
+    ),
+    needs=tuple(compat.NVFP4),
     builds_on=EXPERTS,
 )

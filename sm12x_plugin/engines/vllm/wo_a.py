@@ -27,7 +27,7 @@ def keep_in_fp8(widen: Callable[[Any, Any], None], kernel: Any, layer: Any) -> N
     """vLLM quantizes the input of a wo_a that it finds in FP8, but for Ampere's attention."""
     groups = kernel.config.bmm_batch_size
     is_wo_a = groups and layer.prefix.endswith("wo_a") and own_capability() >= (8, 9)
-    if is_wo_a and mxfp8_linear.is_offered(kernel, layer, groups):
+    if is_wo_a and mxfp8_linear.is_offered(kernel, layer, groups=groups):
         weight, k = layer.weight, layer.weight.shape[1]
         x = weight.new_zeros(1, groups, k, dtype=FP8)
         x_scale = weight.new_zeros(1, groups, ceil_div(k, _WORD_COLUMNS), dtype=PACKED_SCALES)

@@ -7,10 +7,11 @@ import inspect
 import torch
 
 from sm12x_plugin.core import settings
+from sm12x_plugin.engines.sglang import nvfp4_selection
 from tests.engines.meta_device import rank_0_on_meta
 from tests.engines.whole_model import Built, Kernel, in_a_fork, weight_bytes
 from tests.support.layers_on_meta import dense_rejection, experts_rejection
-from tests.support.self_check import skipping_the_self_check
+from tests.support.self_check import running_no_dense_kernel, skipping_the_self_check
 
 _SETTINGS = ("mem_fraction_static", "dsa_prefill_backend", "dsa_decode_backend", "kv_cache_dtype")
 # By MoE runner: what the hidden size and a rank's width must be multiples of, from its source.
@@ -140,6 +141,28 @@ def _method(module):
     return getattr(module, "scheme", None) or getattr(module, "quant_method", None)
 
 
+def _is_taken(module):
+    """The plugin takes an NVFP4 layer only as its weights are processed."""
+    from sm12x_plugin.engines.sglang import nvfp4_linear, nvfp4_moe
+
+    method = _method(module)
+    if not settings.is_on(settings.PLUGIN):
+        return False
+    if hasattr(module, "moe_runner_config"):
+        return nvfp4_moe.choose(method, module) is not None
+
+    def as_sglang_would(_, layer):
+        rows, groups = layer.weight_scale.shape
+        layer.weight_scale_interleaved = layer.weight_scale.new_empty(
+            -(-rows // 128) * 128, -(-groups // 4) * 4
+        )
+        layer.alpha = layer.input_scale_inv = None
+
+    with running_no_dense_kernel():
+        nvfp4_linear.process(as_sglang_would, method, module)
+    return method.sm12x is not None
+
+
 def kernel_name(module):
     """In doctor's words."""
     from sglang.srt.layers.quantization.fp4_utils import get_fp4_gemm_runner_backend
@@ -150,6 +173,8 @@ def kernel_name(module):
     kind = type(method).__name__
     if hasattr(module, "moe_runner_config"):
         runner = getattr(method, "runner", None)
+        if kind in nvfp4_selection.METHODS and _is_taken(module):
+            return "sm12x"
         return runner.runner_backend.value if runner else _METHODS.get(kind, kind)
     if getattr(method, "use_mxfp8", False):
         is_ours = getattr(method.w8a8_mxfp8_linear, "__name__", "").startswith("sm12x")
@@ -161,6 +186,8 @@ def kernel_name(module):
                 function, method.weight_block_size, torch.ones(1, device="cpu")
             )
         return getattr(function, "func", function).__name__.partition("_")[0]
+    if kind in ("ModelOptFp4LinearMethod", "ModelOptNvFp4A16LinearMethod") and _is_taken(module):
+        return "sm12x"
     if kind in ("ModelOptFp4LinearMethod", "CompressedTensorsW4A4Fp4"):
         return get_fp4_gemm_runner_backend().value
     return _METHODS.get(kind, kind)
@@ -180,7 +207,8 @@ def _experts(module, method):
     sizes = config.hidden_size, config.intermediate_size_per_partition
     is_fp8 = module.w2_weight.dtype == torch.float8_e4m3fn and not getattr(method, "use_mxfp8", 0)
     # FP8 layers on the Triton runner reach the plugin at each call.
-    if runner == "triton" and (is_fp8 or getattr(method, "on_sm12x_kernels", False)):
+    is_ours = runner == "triton" and (is_fp8 or getattr(method, "on_sm12x_kernels", False))
+    if is_ours or runner == "sm12x":
         return Kernel("moe", "sm12x", sizes, experts_rejection(module))
     side = _EXPERT_SIDES.get(runner)
     fits = side and runner != "triton" and all(size % side == 0 for size in sizes)
@@ -191,5 +219,6 @@ def _dense(module, method):
     """SGLang's own kernels pad, or fall back on Triton, which masks."""
     sizes = module.weight.shape[0], getattr(module, "input_size_per_partition", module.input_size)
     name = kernel_name(module)
-    rejection = name == "sm12x" and dense_rejection(module, tuple(method.weight_block_size))
+    block = name == "sm12x" and getattr(method, "weight_block_size", None)
+    rejection = block and dense_rejection(module, tuple(block))
     return Kernel("dense", name, sizes, rejection or None)

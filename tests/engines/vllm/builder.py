@@ -113,7 +113,7 @@ def _kernels(module):
     if method is None or "Unquantized" in type(method).__name__:
         return
     if hasattr(module, "moe_config"):
-        name, config = experts_name(method), module.moe_config
+        name, config = experts_name(module), module.moe_config
         sizes = config.hidden_dim, config.intermediate_size_per_partition
         # vLLM's own classes are asked about the layer as they are chosen.
         rejection = experts_rejection(module) if name.startswith("Sm12x") else None

@@ -1,6 +1,8 @@
 """Builds vLLM's own layers for each checkpoint format, on the fake card of this process."""
 
+import contextlib
 import os
+import re
 import tempfile
 from importlib import metadata
 from pathlib import Path
@@ -11,6 +13,7 @@ import torch
 
 from sm12x_plugin.checkpoint import files
 from tests.engines.contracts import files_parsed
+from tests.engines.meta_device import without_values
 from tests.engines.processes import or_error, plugin
 from tests.engines.vllm.gate_probe import fake_torch_card, without_humming_setup
 from tests.support.self_check import running_no_dense_kernel, skipping_the_self_check
@@ -113,11 +116,28 @@ def _experts(config):
         pcp_size=1,
         prefix="model.layers.1.mlp.experts",
     )
-    method = layer.routed_experts.quant_method
-    return "unquantized" if "Unquantized" in type(method).__name__ else experts_name(method)
+    is_plain = "Unquantized" in type(layer.routed_experts.quant_method).__name__
+    return "unquantized" if is_plain else experts_name(layer.routed_experts)
 
 
-def experts_name(method):
+@contextlib.contextmanager
+def _processing_on_meta(*repackers):
+    """It ends at the first of these, as the plugin has then left the layer to vLLM."""
+    with contextlib.ExitStack() as stack:
+        stack.enter_context(contextlib.suppress(InterruptedError))
+        for repacker in repackers:
+            stack.enter_context(mock.patch(repacker, side_effect=InterruptedError))
+        stack.enter_context(without_values())
+        stack.enter_context(running_no_dense_kernel())
+        yield
+
+
+def experts_name(layer):
+    """The plugin takes an NVFP4 layer only as its weights are processed."""
+    method = layer.quant_method
+    if hasattr(method, "nvfp4_backend"):
+        with _processing_on_meta(f"{type(method).__module__}.convert_to_nvfp4_moe_kernel_format"):
+            method.process_weights_after_loading(layer)
     shares = getattr(method, "shares_with_sm12x", False)
     return "Sm12x and " * shares + method.experts_cls.__name__
 
@@ -142,7 +162,7 @@ def _dense(config):
 
 
 def dense_name(layer, kernel):
-    """The plugin takes an MXFP8 layer only as its weights are processed."""
+    """The plugin takes a microscaled layer only as its weights are processed."""
     name, is_ours = type(kernel).__name__, False
     if name.startswith(("FlashInferCutlassMxfp8", "MarlinMxfp8")):
         utils = "vllm.model_executor.layers.quantization.utils"
@@ -153,4 +173,14 @@ def dense_name(layer, kernel):
             layer.quant_method.process_weights_after_loading(layer)
         is_wo_a_in_fp8 = getattr(layer, "is_bmm", False) and layer.weight.itemsize == 1
         is_ours = is_wo_a_in_fp8 or "apply_weights" in vars(kernel)
+    elif re.search("NvFp4|MxFp[46]|Mxfp6", name):
+        humming = (
+            "vllm.model_executor.kernels.linear.{}.humming.prepare_humming_linear_layer_config"
+        )
+        with _processing_on_meta(
+            "vllm.model_executor.layers.quantization.utils.marlin_utils_fp4.ops.gptq_marlin_repack",
+            *map(humming.format, ("nvfp4", "mxfp4", "mxfp6")),
+        ):
+            layer.quant_method.process_weights_after_loading(layer)
+        is_ours = "apply_weights" in vars(kernel)
     return "Sm12x and " * is_ours + name

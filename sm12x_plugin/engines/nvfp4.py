@@ -1,0 +1,76 @@
+"""NVFP4 experts as both engines load them: by ModelOpt's names, or by compressed-tensors'."""
+
+from typing import Any
+
+import torch
+
+from sm12x_plugin.core.formats import WeightFormat
+from sm12x_plugin.moe.args import MoeWeights
+from sm12x_plugin.runtime.dtypes import FP4_MAX, FP8_MAX, from_swizzled
+
+MERGED = "gate and up have two global scales, and the engine's kernel would use one for both"
+_MATRICES = "w13", "w2"
+
+
+def keep(layer: Any, name: str, value: Any) -> None:
+    """As a parameter, which the engines move along with its expert."""
+    if (kept := getattr(layer, name, None)) is None or kept.is_meta:
+        layer.register_parameter(name, torch.nn.Parameter(value.clone(), requires_grad=False))
+    else:  # A reload, after which CUDA graphs still read the same memory.
+        kept.data.copy_(value)
+
+
+def _factor(layer: Any, modelopts: str, divisor: str) -> torch.Tensor:
+    """compressed-tensors stores reciprocals."""
+    return (
+        1 / getattr(layer, divisor).data
+        if hasattr(layer, divisor)
+        else getattr(layer, modelopts).data
+    )
+
+
+def global_scale(layer: Any, matrix: str) -> torch.Tensor:
+    return _factor(layer, f"{matrix}_weight_scale_2", f"{matrix}_weight_global_scale")
+
+
+def keep_global_scales(layer: Any) -> None:
+    """Before the engine merges and rescales its own."""
+    for matrix in _MATRICES:
+        keep(layer, f"{matrix}_sm12x_scale", global_scale(layer, matrix))
+
+
+def has_two_global_scales(layer: Any) -> bool:
+    gate, up = global_scale(layer, "w13").unbind(1)
+    return not gate.is_meta and not torch.equal(gate, up)
+
+
+def largest_input(input_scale: torch.Tensor) -> float | None:
+    """That which the checkpoint was calibrated for. The engines' kernels clip any larger."""
+    return None if input_scale.is_meta else FP4_MAX * FP8_MAX * input_scale.max().item()
+
+
+def experts_largest_input(layer: Any) -> float | None:
+    return largest_input(_factor(layer, "w13_input_scale", "w13_input_global_scale"))
+
+
+def weights_of(layer: Any, format: WeightFormat, is_swizzled: bool, up_first: bool) -> MoeWeights:
+    weights, scales = [], []
+    for matrix in _MATRICES:
+        weight = _first_of(layer, f"{matrix}_weight", f"{matrix}_weight_packed")
+        scale = _first_of(layer, f"{matrix}_blockscale_swizzled", f"{matrix}_weight_scale")
+        weights.append(weight)
+        scales.append(from_swizzled(scale, weight.shape[1], len(weight)) if is_swizzled else scale)
+    return MoeWeights(
+        weights[0],
+        weights[1],
+        scales[0],
+        scales[1],
+        format,
+        w13_global_scale=layer.w13_sm12x_scale.data,
+        w2_global_scale=layer.w2_sm12x_scale.data,
+        up_first=up_first,
+    )
+
+
+def _first_of(layer: Any, *names: str) -> torch.Tensor:
+    return next(found.data for name in names if (found := getattr(layer, name, None)) is not None)

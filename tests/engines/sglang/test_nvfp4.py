@@ -1,0 +1,137 @@
+"""NVFP4 checkpoints through SGLang's loaders, down to our kernels in the interpreter."""
+
+import dataclasses
+import tempfile
+from pathlib import Path
+
+import pytest
+import torch
+
+from sm12x_plugin.core.formats import NVFP4
+from sm12x_plugin.core.layers import LinearSpec, MoeSpec
+from sm12x_plugin.engines import toolkit
+from sm12x_plugin.engines.sglang import baselines, compat
+from sm12x_plugin.engines.sglang.baselines import forward
+from sm12x_plugin.linear.reference import reference_linear
+from sm12x_plugin.moe.reference import reference_moe
+from tests.formats import write_format
+from tests.layers import assert_rows_match
+from tests.support import fp4_kernels, linears
+from tests.support.fp4_kernels import experts_case
+
+SHAPE, BF16 = MoeSpec(2, 2, 128, 64), torch.bfloat16
+W4A4 = ["modelopt-nvfp4", "compressed-nvfp4"]
+
+
+@pytest.fixture(autouse=True)
+def theirs(enabled, monkeypatch):
+    """The batch sizes that reached SGLang's kernels."""
+    from sglang.srt.layers.moe import utils
+    from sglang.srt.layers.moe.moe_runner import flashinfer_cutlass as runner
+    from sglang.srt.layers.quantization import modelopt_quant
+
+    from sm12x_plugin.engines.sglang import linear, nvfp4_moe
+
+    kernels = fp4_kernels.Kernels()
+    for adapter in (nvfp4_moe, linear):
+        monkeypatch.setattr(adapter.plans, "tables", {})
+    if compat.ENGINE.is_among("<1"):  # As the plugin's gate has it in a launcher.
+        cutlass = utils.MoeRunnerBackend.FLASHINFER_CUTLASS
+        monkeypatch.setattr(modelopt_quant, "get_moe_runner_backend", lambda: cutlass)
+    _, activations = runner._flashinfer_cutlass_fused_moe()
+    monkeypatch.setattr(
+        runner, "_flashinfer_cutlass_fused_moe", lambda: (kernels.experts, activations)
+    )
+    monkeypatch.setattr(modelopt_quant, "fp4_quantize", fp4_kernels.quantize)
+    monkeypatch.setattr(modelopt_quant, "fp4_gemm", kernels.multiply)
+    monkeypatch.setattr(modelopt_quant, "prepare_nvfp4_layer_for_marlin", None)  # It needs nvcc.
+    monkeypatch.setattr(torch.Tensor, "cuda", lambda tensor: tensor)
+    monkeypatch.setattr(toolkit, "has_nvcc", lambda: True)
+    return kernels.calls
+
+
+def load(whole, name, **options):
+    from tests.support import sglang_layers
+
+    return sglang_layers.load(whole, name, **options)
+
+
+def stored_bytes(layer):
+    return sum({tensor.data_ptr(): tensor.nbytes for tensor in layer.parameters()}.values())
+
+
+@pytest.mark.parametrize("name", W4A4)
+def test_flashinfer_keeps_its_layout_and_the_large_batches(name, theirs):
+    whole, batch = experts_case(SHAPE, 129)
+    layer, expected = load(whole, name, routed_scaling_factor=2.5), reference_moe(whole, batch)
+    assert stored_bytes(layer) < 1.02 * 9 / 16 * 3 * 2 * 128 * 64
+    assert_rows_match(forward(layer, batch._make(t[:2] for t in batch)), expected[:2])
+    theirs.clear()
+    assert_rows_match(forward(layer, batch._make(t[:1] for t in batch)), expected[:1])
+    assert_rows_match(forward(layer, batch), expected)
+    assert theirs == [129]
+
+
+@pytest.mark.parametrize(
+    ("name", "reason"),
+    [
+        ("modelopt-nvfp4", "two global scales"),
+        ("modelopt-nvfp4-weights", "weight-only checkpoint's activations"),
+        pytest.param("compressed-nvfp4", "two global scales", marks=pytest.mark.exhaustive),
+        pytest.param("compressed-nvfp4", "no nvcc", marks=pytest.mark.newest),
+    ],
+)
+def test_we_serve_every_batch_size_where_flashinfer_is_less_exact(
+    name, reason, theirs, log, monkeypatch
+):
+    monkeypatch.setattr(toolkit, "has_nvcc", lambda: reason != "no nvcc")
+    whole, batch = experts_case(SHAPE, 2, one_global_scale=reason != "two global scales")
+    layer = load(whole, name)
+    assert stored_bytes(layer) < 1.02 * 9 / 16 * 3 * 2 * 128 * 64
+    assert_rows_match(forward(layer, batch), reference_moe(whole, batch))
+    assert reason in log()[0] and not theirs
+
+
+@pytest.mark.newest
+def test_in_place_of_marlin_the_routed_scaling_factor_is_applied():
+    whole, batch = experts_case(SHAPE, 2)
+    layer = load(whole, "compressed-nvfp4-weights", routed_scaling_factor=2.5)
+    assert not layer.should_fuse_routed_scaling_factor_in_topk
+    expected = reference_moe(dataclasses.replace(whole, output_scale=2.5), batch)
+    assert_rows_match(forward(layer, batch), expected)
+
+
+@pytest.mark.newest
+@pytest.mark.parametrize(
+    "expert_parallel", [pytest.param(False, marks=pytest.mark.exhaustive), True]
+)
+def test_two_ranks_sum_to_the_whole_layer(expert_parallel, theirs):
+    whole, batch = experts_case(MoeSpec(4, 2, 128, 128), 3)
+    options = dict(ranks=2, expert_parallel=expert_parallel)
+    ranks = [load(whole, "modelopt-nvfp4", rank=rank, **options) for rank in range(2)]
+    assert_rows_match(sum(forward(r, batch) for r in ranks), reference_moe(whole, batch))
+    assert 3 not in theirs
+
+
+@pytest.mark.parametrize(
+    ("options", "reason"),
+    [
+        (dict(apply_router_weight_on_input=True), "router weights"),
+        (dict(gemm1_clamp_limit=7), "limit"),
+    ],
+)
+def test_what_we_cannot_run_stays_with_sglang(options, reason, log):
+    assert load(experts_case(SHAPE, 1)[0], "modelopt-nvfp4", **options).quant_method.sm12x is None
+    assert [reason in line for line in log()] == [True]
+
+
+@pytest.mark.parametrize(("name", "reached"), [(W4A4[0], [129]), ("modelopt-nvfp4-weights", [])])
+def test_dense_layers(name, reached, theirs):
+    call = linears.normal_call(LinearSpec(160, 160, NVFP4), 129)
+    with tempfile.TemporaryDirectory() as root:
+        quantization = baselines.quantization_of(write_format(Path(root), name))
+    layer, expected = baselines.load_linear(quantization, call), reference_linear(call, BF16)[:, 0]
+    theirs.clear()
+    assert_rows_match(layer(call.x[:5, 0])[0], expected[:5])
+    assert_rows_match(layer(call.x[:, 0])[0], expected)
+    assert theirs == reached
