@@ -27,7 +27,8 @@ def load(call, checkpoint="block", backend="auto", before_processing=lambda laye
         hf_text_config=hf_config,
         quantization_config=None,
     )
-    quantization = get_quantization_config(options["quant_method"]).from_config(dict(options))
+    method = "modelopt_fp4" if "NVFP4" in options.get("quant_algo", "") else options["quant_method"]
+    quantization = get_quantization_config(method).from_config(dict(options))
     with baselines.as_worker(config), DEVICE:
         layer = baselines.fill_linear(quantization, call)
         before_processing(layer)

@@ -73,7 +73,7 @@ def without_humming_setup():
 
     with contextlib.ExitStack() as stack:
         for name, kernel in vars(linear).items():
-            if re.fullmatch(r"Humming(NvFp4|MxFp4|Mxfp8)LinearKernel", name):
+            if re.fullmatch(r"Humming(NvFp4|MxFp[46]|Mxfp8)LinearKernel", name):
                 stack.enter_context(
                     mock.patch.object(
                         kernel, "executed_activation_key", create=True, return_value=None
