@@ -40,6 +40,19 @@ def draft_bytes(model: Model, ranks: int, attention_ranks: int | None = None) ->
     return sum((_add_up(model, layer, [mix]) or {}).values())
 
 
+def unquantized_matrices(model: Model, ranks: int) -> dict[str, int]:
+    """The count of a rank's weights in each that no layer has quantized, by its name in a layer."""
+    found, quantized = collections.Counter[str](), set()
+    for index in range(matrices.layer_count(model) or 0):
+        for part, size, names in matrices.of_layer(model, index, ranks, ranks):
+            if names and size:
+                name = names[0].removeprefix(f"model.layers.{index}.")
+                found[name] += int(size)
+                if _formats_in(model).of(part, names) != UNQUANTIZED:
+                    quantized.add(name)
+    return {name: size for name, size in found.items() if name not in quantized}
+
+
 def with_dense_as_stored(model: Model) -> Model:
     """The dense formats that the ignore list leaves to some layer, the largest in bytes first."""
     if not (weights := weights_of(model, 1)):

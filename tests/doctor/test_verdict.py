@@ -177,3 +177,17 @@ def test_the_verdict_comes_first_and_the_hooks_only_on_request(tmp_path, capsys)
     assert re.match(r".*: it starts, at TP 1\n\nTo serve it\n  .* --plugin sm12x .*\n\nWhat", text)
     assert "  nothing: " in text and "\x1b" not in text and "Hooks" not in text
     assert ("Hooks" in printed("-v")) is any(map(source.package_folder, ENGINES))
+
+
+def test_fp8_is_offered_for_an_nvfp4_checkpoints_16_bit_layers(doctor, tmp_path):
+    name, nvfp4 = "unquantized-dense-layers", real_sizes.write_model(tmp_path, "v3.2-nvfp4")
+    report = doctor(nvfp4, "--gpu", "12.0")
+    offer = traps(report, "vllm", "advice")[name]
+    saved = 61 * (2112 * 7168 + 3072 * 1536) / GIB
+    assert f"save {saved:.2f} GiB of that, at a loss" in offer
+    assert "q_b_proj" in offer and not re.search("o_proj|kv_b|indexer|mlp|lm_head", offer)
+    assert name not in traps(report, "sglang") and name not in traps(doctor(V3, "--gpu", "12.0"))
+
+    command = "vllm", "serve", nvfp4, "-tp", 8, "--plugin", "sm12x", *shlex.split(offer)[-2:]
+    taken_up = traps(doctor("--gpu", "12.0", "--", *command))
+    assert name not in taken_up and "--quantization-config" in taken_up["flag-not-forecast"]

@@ -18,7 +18,7 @@ SERVE, SERVER = ("vllm", "serve"), ("vllm.entrypoints.cli.main", "serve")
 # Flags that doctor does not follow, and that change the kernels, or the memory too.
 OTHER_KERNELS = re.compile(r"--((moe|linear|attention)-backend|dtype|kernel-config|enable-lora)")
 OTHER_MEMORY = re.compile(
-    r"-(q|dp|dcp|pcp)|--(quantization|config|hf-overrides|hf-config-path|kv-cache-memory.*"
+    r"-(q|dp|dcp|pcp)|--(quantization.*|config|hf-overrides|hf-config-path|kv-cache-memory.*"
     r"|.*offload.*|(data|.*context)-parallel-size|enable-eplb)"
 )
 SPECULATES = re.compile(r"-sc|--spec.*")

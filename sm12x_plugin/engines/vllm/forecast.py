@@ -1,11 +1,13 @@
 """Doctor's answers for vLLM."""
 
+import contextlib
 import os
 import re
 from collections.abc import Iterator
 
 from packaging.version import Version
 
+from sm12x_plugin.checkpoint.fields import CheckpointError
 from sm12x_plugin.checkpoint.model import Experts, Model
 from sm12x_plugin.checkpoint.quantization import targets_layer
 from sm12x_plugin.core import formats
@@ -21,6 +23,7 @@ from sm12x_plugin.engines.vllm import (
     features,
     gates,
     mx_selection,
+    online_fp8,
     selection,
 )
 from sm12x_plugin.policy.deployment import (
@@ -142,6 +145,8 @@ def traps(deployment: Deployment) -> Iterator[Trap]:
             "Run pip install flashinfer-python",
             Severity.CHANGE,
         )
+    with contextlib.suppress(CheckpointError):  # Another trap says that the heads do not divide.
+        yield from online_fp8.offer(deployment)
 
 
 def _remedy(pick: Pick, flag: str) -> tuple[str, Severity]:

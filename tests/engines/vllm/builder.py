@@ -11,7 +11,7 @@ from tests.engines.vllm.gate_probe import fake_torch_card, without_humming_setup
 from tests.engines.vllm.survey import dense_name, experts_name
 from tests.engines.whole_model import Built, Kernel, in_a_fork, weight_bytes
 from tests.support.layers_on_meta import dense_rejection, experts_rejection
-from tests.support.self_check import skipping_the_self_check
+from tests.support.self_check import running_no_dense_kernel, skipping_the_self_check
 
 # By a part of the class's name: what N and K must be multiples of on sm_12x, from its source.
 _DENSE_SIDES = {
@@ -121,6 +121,9 @@ def _kernels(module):
     elif hasattr(module, "input_size"):
         columns = getattr(module, "input_size_per_partition", module.input_size)
         sizes = sum(module.output_partition_sizes), columns
+        if "Online" in type(method).__name__:
+            with torch.compiler.set_stance("force_eager"), running_no_dense_kernel():
+                method.process_weights_after_loading(module)
         for kernel in list(vars(getattr(module, "scheme", None) or method).values()):
             if type(kernel).__name__.endswith("Kernel"):
                 rejection = _dense_rejection(module, kernel, sizes)
