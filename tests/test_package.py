@@ -17,7 +17,7 @@ def test_importing_loads_no_engine_and_no_gpu_library():
     script = (
         "import sys, sm12x_plugin, sm12x_plugin.engines.vllm, sm12x_plugin.engines.sglang\n"
         "assert not {'torch', 'triton', 'vllm', 'sglang'} & set(sys.modules)\n"
-        "sm12x_plugin.fused_moe, sm12x_plugin.fp8_linear\n"
+        "sm12x_plugin.fused_moe, sm12x_plugin.fp8_linear, sm12x_plugin.mx_linear\n"
         "assert not {'vllm', 'sglang'} & set(sys.modules)\n"
         "assert not sys.modules['torch'].cuda.is_initialized()\n"
     )
@@ -30,10 +30,15 @@ CONTRACT = {
     "fused_moe": (
         "(x, w13, w2, topk_weights, topk_ids, *, w13_scale, w2_scale, block_shape=None, "
         "per_token=True, a1_scale=None, a2_scale=None, activation='silu', swiglu_limit=None, "
-        "swiglu_alpha=None, swiglu_beta=None, expert_map=None, out=None)"
+        "swiglu_alpha=None, swiglu_beta=None, expert_map=None, out=None, w13_global_scale=None, "
+        "w2_global_scale=None)"
     ),
     "fp8_linear": (
         "(x, weight, weight_scale, *, block_shape=(128, 128), x_scale=None, bias=None, "
+        "row_scale=None, out=None)"
+    ),
+    "mx_linear": (
+        "(x, weight, weight_scale, *, weight_format, global_scale=None, bias=None, "
         "row_scale=None, out=None)"
     ),
 }

@@ -10,7 +10,7 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from sm12x_plugin.core import tuning
-from sm12x_plugin.core.formats import MXFP8, formats_of
+from sm12x_plugin.core.formats import formats_of
 from sm12x_plugin.core.layers import Activation, LayerSpec, LinearSpec, MoeSpec
 from sm12x_plugin.measure.worker import Failure, Worker
 
@@ -49,7 +49,11 @@ def usual_cases(on_gpu: bool) -> dict[str, Case]:
         **dict(sorted(cases.items())),
         **{name: Case(layer) for name, layer in dense.items()},
         "linear-fp16": Case(dense["linear"], "float16"),
-        "linear-mxfp8": Case(dense["linear"]._replace(format=MXFP8)),
+        **{
+            f"linear-{format.name}": Case(dense["linear"]._replace(format=format))
+            for format in formats_of("linear")
+            if format.microscaled
+        },
         "fp16": Case(experts, "float16"),
         "clamp": Case(experts._replace(activation=Activation(limit=7.0))),
         "expert-map": Case(experts._replace(global_experts=2 * experts.experts)),

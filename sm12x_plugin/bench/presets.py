@@ -1,11 +1,10 @@
 """Layers that can be measured by name, without a model."""
 
 from sm12x_plugin.core import formats
-from sm12x_plugin.core.layers import LayerSpec, MoeSpec
+from sm12x_plugin.core.layers import LayerSpec, LinearSpec, MoeSpec
 
 # The experts of four models, in each dynamic FP8 format.
-SUITE = "suite"
-SUITE_LAYERS: dict[LayerSpec, str] = {
+_FP8: dict[LayerSpec, str] = {
     MoeSpec(256, top_k, hidden, inner, format): role
     for format in (formats.FP8_BLOCK, formats.FP8_CHANNEL, formats.FP8_TENSOR)
     for role, top_k, hidden, inner in (
@@ -15,3 +14,18 @@ SUITE_LAYERS: dict[LayerSpec, str] = {
         ("Qwen3.5-35B", 8, 2048, 512),
     )
 }
+_NVFP4: dict[LayerSpec, str] = {
+    MoeSpec(256, 8, hidden, inner, formats.NVFP4): role
+    for role, hidden, inner in (
+        ("DeepSeek-V3 at TP 8", 7168, 256),
+        ("GLM-5 at TP 8", 6144, 256),
+        ("MiniMax-M2.5 at TP 2", 3072, 768),
+        ("Qwen3.6-35B", 2048, 512),
+    )
+}
+# FP8 is there to be compared with.
+_PACKED: dict[LayerSpec, str] = {
+    LinearSpec(7168, 7168, format): "a square layer"
+    for format in (*formats.PACKED_FORMATS.values(), formats.FP8_BLOCK)
+}
+SUITES = {"suite": _FP8, "suite-fp4": _NVFP4 | _PACKED}

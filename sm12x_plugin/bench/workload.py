@@ -39,10 +39,10 @@ def installed_engines() -> list[ModuleType]:
 def find(source: str, ranks: int | None) -> Workload:
     """A file or folder comes before a preset of its name. Raises CheckpointError."""
     engines = installed_engines()
-    if source == presets.SUITE and not Path(source).exists():
+    if source in presets.SUITES and not Path(source).exists():
         if ranks is not None:
             raise CheckpointError(f"the {source}'s layers are sharded already, so leave out --tp")
-        return Workload(source, None, presets.SUITE_LAYERS, [], engines)
+        return Workload(source, None, presets.SUITES[source], [], engines)
     checkpoint, preset = files.find(source), files.preset_of(source)
     name, ranks = (source, ranks or preset.usual_ranks) if preset else (checkpoint.name, ranks or 1)
     try:
@@ -59,10 +59,10 @@ def _layers_of(
 ) -> tuple[dict[LayerSpec, str], list[str]]:
     """Those that the plugin's kernels take, and why the others are left out."""
     layers: dict[LayerSpec, str] = {}
-    reasons = [LinearSpec(128, 128, model.dense).why_unsupported()]
+    reasons = []
     if experts := model.experts:
         spec = model_layers.experts_spec(model, experts, ranks)
-        reasons.insert(0, spec.why_unsupported())
+        reasons.append(spec.why_unsupported())
         if not reasons[0]:
             model_layers.share(experts.inner, ranks, "the experts' width")
             if experts.top_k > experts.number:
@@ -74,8 +74,9 @@ def _layers_of(
             layers[spec] = "experts"
             if sglang in engines and (fused := model_layers.with_shared_expert(model, spec)):
                 layers[fused] = "experts with the shared one"
-    if not reasons[-1]:
-        for engine in engines or ENGINES:
-            as_loaded = model._replace(dense=engine.dense_as_loaded(model))
+    for format in (model.dense, *model.other_dense):  # Each in every shape.
+        reasons.append(LinearSpec(128, 128, format).why_unsupported())
+        for engine in () if reasons[-1] else engines or ENGINES:
+            as_loaded = model._replace(dense=engine.dense_as_loaded(model._replace(dense=format)))
             layers.update(model_layers.dense_specs(as_loaded, ranks).items())
     return layers, list(filter(None, reasons))

@@ -24,7 +24,7 @@ _CHART_SUFFIXES = (".png", ".svg", ".pdf")
 
 
 def configure_bench(parser: argparse.ArgumentParser) -> None:
-    add, names = parser.add_argument, [*PRESETS, presets.SUITE]
+    add, names = parser.add_argument, [*PRESETS, *presets.SUITES]
     model = f"{options.MODEL_HELP}; or a preset: {', '.join(names)} (default %(default)s)"
     add("model", nargs="?", default=names[0], metavar="MODEL", help=model)
     options.add_ranks(parser, "1, or a preset's own")

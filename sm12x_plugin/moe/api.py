@@ -22,8 +22,6 @@ def fused_moe(
     *,
     w13_scale: torch.Tensor,
     w2_scale: torch.Tensor,
-    w13_global_scale: torch.Tensor | None = None,
-    w2_global_scale: torch.Tensor | None = None,
     block_shape: Sequence[int] | None = None,
     per_token: bool = True,
     a1_scale: torch.Tensor | None = None,
@@ -34,6 +32,8 @@ def fused_moe(
     swiglu_beta: float | None = None,
     expert_map: torch.Tensor | None = None,
     out: torch.Tensor | None = None,
+    w13_global_scale: torch.Tensor | None = None,
+    w2_global_scale: torch.Tensor | None = None,
 ) -> torch.Tensor:
     """Send each token through its quantized experts and return their weighted sum, [M, H].
 
@@ -49,8 +49,6 @@ def fused_moe(
         topk_ids: [M, top_k] experts. An id of -1, or any other out of range, adds nothing.
         w13_scale, w2_scale: float32 or UE8M0. [E], [E, rows] or [E, rows, 1]; with
             `block_shape`, [E, ceil(rows / block rows), ceil(columns / block columns)].
-        w13_global_scale, w2_global_scale: For NVFP4, [E] float32 factors of the weights. w13's may
-            be [E, 2], for gate and up apart.
         block_shape: The rows and columns that share a weight scale, each 128, 64 or 32.
             Activations are then quantized in groups of that many columns. Or (1, 32), for MXFP4
             and MXFP8: the scales are UE8M0, and H and I are multiples of 32. Or (1, 16), for
@@ -64,6 +62,8 @@ def fused_moe(
             (u + beta), with g capped above at the limit and u on both sides.
         expert_map: For each id, its index in `w13` and `w2`, or -1 if it is on another rank.
         out: Where to write the result. It may be `x`, and overlaps no other argument.
+        w13_global_scale, w2_global_scale: For NVFP4, [E] float32 factors of the weights. w13's may
+            be [E, 2], for gate and up apart.
 
     Raises:
         TypeError, ValueError: An argument is not as described; nothing has been written.

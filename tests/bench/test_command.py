@@ -11,6 +11,7 @@ from sm12x_plugin.cli import main
 from sm12x_plugin.measure import jobs
 from sm12x_plugin.measure.worker import Failure
 from sm12x_plugin.moe import op as moe_op
+from tests.formats import CHANGES
 from tests.measuring import InThisProcess, TorchEngine, fake_card, small_model
 
 
@@ -60,9 +61,20 @@ def test_a_whole_report(bench, clock, tmp_path):
     assert list(drawn) == pytest.approx([100 / least for least in report["layers"][0]["floor"]])
 
 
+@pytest.mark.exhaustive
+def test_an_nvfp4_checkpoint_is_timed_on_both_mmas(bench, clock, tmp_path):
+    clock.engines.append(TorchEngine("fine", "wrong"))
+    model = small_model(tmp_path, None, **CHANGES["modelopt-nvfp4"])
+    report = bench(model, "--tokens", 1, 128, "--routing", "uniform")
+    assert [table["format"] for table in report["layers"]] == ["NVFP4"] * 3
+    for table in report["layers"]:
+        ours, fine, wrong = table["kernels"]
+        assert ours["microseconds"] == [100, 100] and not fine["problem"] and wrong["problem"]
+
+
 def test_the_titles_of_a_chart_do_not_overlap(bench, tmp_path):
     report = bench(small_model(tmp_path, "channel"), "--tokens", 1, "--routing", "uniform")
-    longest, role = max(presets.SUITE_LAYERS.items(), key=lambda pair: len(pair[1]))
+    longest, role = max(presets.SUITES["suite"].items(), key=lambda pair: len(pair[1]))
     names = {"role": role, "shape": longest.key}
     figure = plot.draw(report | {"layers": [report["layers"][0] | names] * 4})
     figure.draw_without_rendering()

@@ -4,7 +4,7 @@ import pytest
 
 from sm12x_plugin.bench import workload
 from sm12x_plugin.checkpoint.fields import CheckpointError
-from sm12x_plugin.core.formats import FP8_CHANNEL, MXFP4, MXFP8, MXFP8_BLOCKS
+from sm12x_plugin.core.formats import FP8_CHANNEL, MXFP4, MXFP8, MXFP8_BLOCKS, NVFP4
 from sm12x_plugin.core.layers import MoeSpec
 from tests.formats import write_format
 from tests.support import real_sizes
@@ -93,3 +93,16 @@ def test_v41s_dense_layers_are_measured_as_each_engine_loads_them(tmp_path, monk
 def test_an_mxfp8_checkpoints_dense_layers_are_measured(tmp_path):
     found = workload.find(str(write_format(tmp_path, "mxfp8")), 1)
     assert {layer.op for layer in found.layers} == {"moe", "linear"} and not found.left_out
+
+
+def test_a_mixed_checkpoints_rarer_dense_format_is_measured_too(tmp_path):
+    algorithms = {"self_attn.o_proj": "FP8", "self_attn.q_b_proj": "FP8"}
+    algorithms |= dict.fromkeys(["mlp.experts", "mlp.shared_experts.down_proj"], "NVFP4")
+    listed = {f"model.layers.1.{name}": {"quant_algo": kind} for name, kind in algorithms.items()}
+    stated = dict(quant_method="modelopt", quant_algo="MIXED_PRECISION", quantized_layers=listed)
+    found = workload.find(str(write_config(tmp_path, None, quantization_config=stated)), 1)
+    assert {(layer.op, layer.format) for layer in found.layers} == {
+        ("moe", NVFP4),
+        ("linear", NVFP4),
+    }
+    assert found.left_out == ["the plugin has no kernel for dense layers in FP8 per tensor, static"]

@@ -34,9 +34,10 @@ def test_check_passes_and_says_where_it_ran():
     assert result.returncode == 0, result.stdout + result.stderr
     assert ("interpreter" in result.stdout) != ON_GPU
     passed = [line.split()[0] for line in result.stdout.splitlines() if line.endswith(" ok")]
-    formats = ["block", "block-ue8m0", "channel", "mxfp4", "mxfp8", "static", "tensor"]
-    assert passed[:8] == [*formats, "linear"]
-    assert passed[-5:] == ["linear-grouped", "linear-fp16", "fp16", "clamp", "expert-map"]
+    formats = ["block", "block-ue8m0", "channel", "mxfp4", "mxfp8", "nvfp4", "static", "tensor"]
+    assert passed[:9] == [*formats, "linear"]
+    dense = "grouped", "fp16", "mxfp4", "mxfp6_e2m3", "mxfp6_e3m2", "mxfp8", "nvfp4"
+    assert passed[-10:] == [*(f"linear-{name}" for name in dense), "fp16", "clamp", "expert-map"]
 
 
 def test_check_uses_a_gpu_only_if_it_has_fp8(monkeypatch):

@@ -80,6 +80,9 @@ def _contests(layer: LayerSpec, device: Device) -> Iterator[Contest]:
 
 
 def _sound(plans: Sequence[Any], contest: Contest, device: Device) -> list[Any]:
+    if contest.layer.format.global_scale and not contest.planned.block_scaled_mma:
+        # The FP4 MMA would round a small batch's activations to four bits.
+        device = replace(device, block_scaled_mma=False)
     return [
         plan
         for plan in dict.fromkeys(plans)

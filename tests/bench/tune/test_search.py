@@ -3,17 +3,18 @@
 import dataclasses
 import math
 import random
+from itertools import chain
 
 import pytest
 
 from sm12x_plugin.bench.tune.search import _variations, search
-from sm12x_plugin.core.formats import FP8_BLOCKS, FP8_CHANNEL, MXFP4
+from sm12x_plugin.core.formats import FP8_BLOCKS, FP8_CHANNEL, MXFP4, MXFP6_E3M2, NVFP4
 from sm12x_plugin.core.layers import LinearSpec, MoeSpec
 from sm12x_plugin.measure.layer_bench import op_for
 from sm12x_plugin.runtime.device import describe
 from sm12x_plugin.verify.selfcheck import self_check
 from tests.layers import DEVICE, HAS_DOT_SCALED
-from tests.support.models import LINEARS, MODELS
+from tests.support.models import LINEARS, MODELS, NVFP4_EXPERTS, PACKED_LINEARS
 from tests.support.plans import plan_for
 
 SM120 = describe((12, 0), 188, "3.8.0")
@@ -50,6 +51,12 @@ def test_each_size_gets_the_faster_mma(layer):
     assert all(contest.best.block_scaled_mma == (size >= 64) for size, contest in found.items())
 
 
+@pytest.mark.parametrize(("layer", "first"), [(V3, 1024), (DENSE, 256)], ids=["moe", "linear"])
+def test_no_speed_buys_four_bit_activations_for_a_small_batch(layer, first):
+    found = searched(layer._replace(format=NVFP4), lambda trial: 2 - trial.plan.block_scaled_mma)
+    assert all(contest.best.block_scaled_mma == (size >= first) for size, contest in found.items())
+
+
 def test_a_card_without_the_block_scaled_mma_never_tries_it():
     tried = []
     searched(V4, lambda trial: tried.append(trial.plan) or 1, describe((9, 0), 132, "3.8.0"))
@@ -78,7 +85,8 @@ def test_a_result_reaches_only_batches_like_the_one_that_was_timed():
 @pytest.mark.parametrize("scaled", [False, True], ids=["plain", "block-scaled"])
 def test_the_planners_own_plans_are_sound_and_are_not_pruned(scaled):
     device = dataclasses.replace(SM120, block_scaled_mma=scaled)
-    for shape in [*(model.spec for model in MODELS.values()), *LINEARS.values()]:
+    others = LINEARS, NVFP4_EXPERTS, PACKED_LINEARS
+    for shape in [*(model.spec for model in MODELS.values()), *chain(*map(dict.values, others))]:
         for most, plan in op_for(shape).schedule(device):
             assert plan.is_sound(shape, device, most), (shape, plan)
             assert plan.stage_bytes(shape) <= 101_376, (shape, plan)
@@ -91,8 +99,16 @@ def test_the_planners_own_plans_are_sound_and_are_not_pruned(scaled):
         MoeSpec(4, 2, 256, 64, FP8_CHANNEL),
         MoeSpec(4, 2, 256, 96, MXFP4),
         LinearSpec(72, 600, FP8_BLOCKS[64, 32], groups=2),
+        *(
+            pytest.param(layer, marks=pytest.mark.exhaustive)
+            for layer in (
+                MoeSpec(4, 2, 256, 96, NVFP4),
+                LinearSpec(72, 592, NVFP4),
+                LinearSpec(72, 608, MXFP6_E3M2),
+            )
+        ),
     ],
-    ids=["block", "channel", "mxfp4", "linear"],
+    ids=lambda layer: f"{layer.op}-{layer.format.name}",
 )
 def test_plans_far_from_the_planners_are_right_if_they_are_sound(layer):
     """A file may hold any of them, and the public ops do not check numbers."""
