@@ -61,6 +61,13 @@ def load_scale(pointers: tl.tensor, mask: tl.tensor) -> tl.tensor:
 
 
 @triton.jit
+def rows_of(values: tl.tensor, row: tl.tensor, K: tl.constexpr) -> tl.tensor:
+    """Of dense activations. Those in bytes are FP4."""
+    WIDTH: tl.constexpr = K // 2 if values.dtype.element_ty == tl.uint8 else K
+    return values + row * WIDTH
+
+
+@triton.jit
 def scales_of(scales: tl.tensor, row: tl.tensor, K: tl.constexpr, GROUP: tl.constexpr) -> tl.tensor:
     """Each row's first, where they lie row by row. Bytes are read as words if they fill them."""
     GROUPS: tl.constexpr = 1 if GROUP is None else (K + GROUP - 1) // GROUP
@@ -68,26 +75,6 @@ def scales_of(scales: tl.tensor, row: tl.tensor, K: tl.constexpr, GROUP: tl.cons
         return scales.to(tl.pointer_type(tl.int32)) + row * (GROUPS // 4)
     else:
         return scales + row * GROUPS
-
-
-@triton.jit
-def activations(
-    values: tl.tensor,
-    scales: tl.tensor,
-    global_scales: tl.tensor,
-    row: tl.tensor,
-    live: tl.tensor,
-    K: tl.constexpr,
-    GROUP: tl.constexpr,
-    lane: tl.tensor = 0,
-) -> Operand:
-    """Those rows of dense tensors. Values in bytes are FP4."""
-    WIDTH: tl.constexpr = K // 2 if values.dtype.element_ty == tl.uint8 else K
-    if scales is not None:
-        scales = scales_of(scales, row, K, GROUP)
-    if global_scales is not None:
-        global_scales += row
-    return Operand(values + row * WIDTH, live, scales, lane=lane, global_scales=global_scales)
 
 
 @triton.jit

@@ -194,7 +194,9 @@ class Pipeline:
         return ceil_div(tiles, tile.band) * tile.band
 
     def _sorted(self, plan: Plan, tile: Tile) -> Arguments:
+        is_in_fp4 = self.spec.format.global_scale and plan.block_scaled_mma
         return dict(
+            a_global_scales=self.scratch.global_scales if is_in_fp4 else None,
             order=self.scratch.order,
             bounds=self.scratch.bounds,
             num_experts=self.spec.experts,
@@ -235,9 +237,8 @@ class Pipeline:
         self, format: WeightFormat, whole: torch.Tensor, values: torch.Tensor, scales: torch.Tensor
     ) -> Arguments:
         if format.keeps_activations:
-            return dict(a=whole, a_scales=None, a_global_scales=None)
-        global_scales = self.scratch.global_scales if format.global_scale else None
-        return dict(a=values_for(format, values), a_scales=scales, a_global_scales=global_scales)
+            return dict(a=whole, a_scales=None)
+        return dict(a=values_for(format, values), a_scales=scales)
 
     def _product(
         self,

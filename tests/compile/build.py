@@ -19,10 +19,9 @@ from sm12x_plugin.moe.args import Batch
 from sm12x_plugin.moe.pipeline import Pipeline
 from sm12x_plugin.moe.synthetic import meta_layer
 from sm12x_plugin.runtime.device import describe
-from sm12x_plugin.runtime.dtypes import from_swizzled
 from sm12x_plugin.runtime.launch import Launch
 from tests.support import sm120_on_hopper
-from tests.support.models import with_packed_scales
+from tests.support.models import swizzled_like, with_packed_scales
 from tests.support.plans import reachable_plans
 from tests.support.plans import reachable_plans as linear_plans
 
@@ -75,9 +74,7 @@ def _linear_call(shape, tokens, fused_epilogue, packed=False):
     call = linear_meta_layer(shape)
     call = call._replace(x=call.x.new_empty(tokens, shape.groups, shape.k))
     if packed and shape.format.microscaled:
-        swizzled = call.weight_scale.new_empty(-(-shape.n // 128) * -(-shape.k // 128) * 512)
-        scale = from_swizzled(swizzled, shape.n)
-        call = call._replace(weight_scale=scale.expand(shape.groups, *scale.shape))
+        call = call._replace(weight_scale=swizzled_like(call.weight_scale))
     elif packed:
         words = call.x.new_empty(-(-shape.k // 512), shape.n, dtype=torch.int32)
         call = call._replace(weight_scale=words.T[None, ::128])
@@ -160,6 +157,6 @@ def _other_instructions(cubin):
     loops = []
     for branch in re.finditer(r"BRA\S* .*`\((\S+)\)", code):
         body = code[code.index(f"{branch[1]}:") : branch.end()]
-        if mmas := len(re.findall(r"\b[HQ]MMA", body)):
+        if mmas := len(re.findall(r"\b[HOQ]MMA", body)):
             loops.append((mmas, body.count(" ;") / mmas - 1))
     return max(loops, default=(0, 0))[1]

@@ -1,5 +1,6 @@
 """Every reachable kernel, compiled for the target cards. Nothing here runs on one."""
 
+import contextlib
 import itertools
 import multiprocessing
 import re
@@ -19,7 +20,7 @@ from tests.compile.build import (
     builds_by_batch_size,
     linear_builds_by_batch_size,
 )
-from tests.support.models import LINEARS, MODELS, MX_LINEARS
+from tests.support.models import LINEARS, MODELS, MX_LINEARS, NVFP4_EXPERTS, PACKED_LINEARS, Model
 from tests.support.tiers import tiered
 
 SHARED_MEMORY = 101_376
@@ -39,16 +40,25 @@ LAYERS["deepseek-v4-flash-tp2-mxfp4-packed"] = _PACKED
 for _hidden, _inner in ((4096, 256), (4096, 512), (5120, 384), (5120, 640)):
     _shape = _PACKED.shape._replace(hidden=_hidden, inner=_inner)
     LAYERS[f"mxfp4-packed-{_hidden}x{_inner}"] = _PACKED._replace(shape=_shape)
+NVFP4 = {name: Model(shape, "nvfp4") for name, shape in NVFP4_EXPERTS.items()}
+NVFP4 |= {f"{name}-swizzled": m._replace(scale_dtype=torch.int32) for name, m in NVFP4.items()}
+NVFP4["glm-5-tp8-float16"] = NVFP4["glm-5-tp8"]._replace(dtype=torch.float16)
 
 
-@pytest.fixture(scope="module")
-def compiler():
+@contextlib.contextmanager
+def compiling():
     """A process of its own, since Triton either interprets or compiles from import on."""
     with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as process:
         with pytest.MonkeyPatch.context() as patch:
             patch.setenv("TRITON_INTERPRET", "0")
             process.submit(int).result()
         yield lambda function, *args: process.submit(function, *args).result()
+
+
+@pytest.fixture(scope="module")
+def compiler():
+    with compiling() as call:
+        yield call
 
 
 PLAIN_MMA = ["row.col.f32.e4m3.e4m3.f32"]
@@ -80,6 +90,8 @@ ALWAYS = {
     "deepseek-v4-flash-ep2-mxfp8-sm_121",
     "shared-gate-up-sm_120",
     "shared-down-sm_89",
+    "glm-5-tp8-swizzled-sm_120",
+    "o-mxfp6_e2m3-sm_120",
 }
 
 
@@ -138,8 +150,11 @@ def test_a_sweep_keeps_its_weights_in_the_pipeline(compiler, model):
 
 
 @pytest.mark.exhaustive
-def test_sm120s_code_can_be_assembled_for_hopper(compiler):
-    assert compiler(build_for_hopper, MODELS["deepseek-v4-flash-tp4-mxfp4"], LINEARS["ragged"]) > 6
+def test_sm120s_code_can_be_assembled_for_hopper():
+    mxfp4 = MODELS["deepseek-v4-flash-tp4-mxfp4"]
+    with compiling() as compiler:  # Triton would hand these builds to later tests.
+        assert compiler(build_for_hopper, mxfp4, LINEARS["ragged"]) > 6
+        assert compiler(build_for_hopper, NVFP4["glm-5-tp8"], PACKED_LINEARS["o-nvfp4"]) > 4
 
 
 @pytest.mark.exhaustive
@@ -155,13 +170,18 @@ def test_mx_experts_fit_on_the_plain_mma_too(compiler, model, capability):
 @pytest.mark.parametrize(
     "model",
     tiered(
-        ["deepseek-v3-shared-expert", "deepseek-v3-tp8-tensor", "deepseek-v4.1-flash-tp8-mxfp4"],
+        [
+            "deepseek-v3-shared-expert",
+            "deepseek-v3-tp8-tensor",
+            "deepseek-v4.1-flash-tp8-mxfp4",
+            "glm-5-tp8",
+        ],
         always=["deepseek-v3-shared-expert"],
     ),
 )
 def test_no_batch_size_needs_a_new_build(compiler, model):
     sizes = [1, 2, 15, 16, 17, 33, 255, 257, 4097, 80_000]
-    hashes = compiler(builds_by_batch_size, MODELS[model], (12, 0), sizes)
+    hashes = compiler(builds_by_batch_size, (NVFP4 | MODELS)[model], (12, 0), sizes)
     assert hashes[1] and all(hashes[tokens] == hashes[1] for tokens in sizes)
 
 
@@ -195,13 +215,58 @@ def test_mxfp8_linear_kernels_fit_in_bfloat16_too(compiler, layer, capability):
     assert_fit_and_use(kernels, ["bf16.bf16"], fewest_gemms=4)
 
 
+def assert_nvfp4_fits(kernels, capability):
+    """Large batches get the FP4 MMA where there is one, and the rest keep 16-bit activations."""
+    native = [kernel for kernel in kernels if kernel.is_gemm and "scaled-mma" in kernel.name]
+    assert bool(native) is (
+        capability != (8, 9) and not emulates_fp8(capability, triton.__version__)
+    )
+    assert_fit_and_use(native, ["m16n8k64", "block_scale", "e2m1.e2m1.f32.ue4m3"], 0)
+    assert_fit_and_use([kernel for kernel in kernels if kernel not in native], ["m16n8k16"], 3)
+    assert all(0 < kernel.other_instructions <= 10 for kernel in native)
+
+
+@pytest.mark.parametrize(
+    ("model", "capability"), on_targets(sm_120=NVFP4, sm_121=["glm-5-tp8"], sm_89=["glm-5-tp8"])
+)
+def test_nvfp4_experts_fit_and_prefill_on_the_fp4_mma(compiler, model, capability):
+    assert_nvfp4_fits(compiler(build, NVFP4[model], capability), capability)
+
+
+@pytest.mark.exhaustive
+@pytest.mark.parametrize("model", ["deepseek-v3-tp8", "gemma-4-26b-swizzled", "deepseek-v3-ep8"])
+def test_nvfp4_experts_fit_without_the_fp4_mma_too(compiler, model):
+    assert_fit_and_use(compiler(build, NVFP4[model], (12, 0), True), ["bf16.bf16"])
+
+
+_PACKED_O = [name for name in PACKED_LINEARS if name.startswith("o-")]
+
+
+@pytest.mark.parametrize(
+    ("layer", "capability"), on_targets(sm_120=PACKED_LINEARS, sm_121=_PACKED_O, sm_89=_PACKED_O)
+)
+def test_four_and_six_bit_linear_kernels_fit(compiler, layer, capability):
+    shape = PACKED_LINEARS[layer]
+    if shape.format.global_scale:
+        for is_swizzled in (False, True):
+            kernels = compiler(build_linear, shape, capability, not is_swizzled, is_swizzled)
+            assert_nvfp4_fits(kernels, capability)
+    else:
+        is_native = "block_scale" in mma_of(capability)
+        kernels = compiler(build_linear, shape, capability, True)
+        assert_fit_and_use(kernels, mma_of(capability) if is_native else ["bf16.bf16"], 4)
+
+
 def test_the_all_reduces_kernels_move_whole_vectors_and_do_not_spill(compiler):
     built = compiler(build_all_reduce, 8)
     assert len(built) == 3 and not any(kernel.stack_bytes for kernel, _ in built)
     assert all(".global.v" in ptx and not re.search(r"\.global\.[bus]8", ptx) for _, ptx in built)
 
 
-def test_no_batch_size_needs_a_new_linear_build(compiler):
+@pytest.mark.parametrize("layer", tiered(["shared-gate-up", "o-nvfp4"], always=["shared-gate-up"]))
+def test_no_batch_size_needs_a_new_linear_build(compiler, layer):
     sizes = [1, 2, 15, 16, 17, 33, 255, 257, 4097, 80_000]
-    hashes = compiler(linear_builds_by_batch_size, LINEARS["shared-gate-up"], (12, 0), sizes)
+    hashes = compiler(
+        linear_builds_by_batch_size, (LINEARS | PACKED_LINEARS)[layer], (12, 0), sizes
+    )
     assert hashes[1] and all(hashes[tokens] == hashes[1] for tokens in sizes)

@@ -10,7 +10,7 @@ from pathlib import Path
 import pytest
 import torch
 
-from sm12x_plugin.core.formats import FP8_BLOCKS, MXFP4, MXFP8, formats_of
+from sm12x_plugin.core.formats import FP8_BLOCKS, MXFP4, NVFP4, formats_of
 from sm12x_plugin.core.layers import LinearSpec, MoeSpec
 from sm12x_plugin.measure.layer_bench import op_for
 from sm12x_plugin.moe.op import MoeOp
@@ -24,12 +24,17 @@ EXPERTS = MoeSpec(32, 4, 1024, 256)
 LAYERS = {
     **{format.name: EXPERTS._replace(format=format) for format in formats_of("moe")},
     "packed": EXPERTS._replace(format=MXFP4),
+    "packed-nvfp4": EXPERTS._replace(format=NVFP4),
     "ragged": MoeSpec(32, 3, 544, 160, FP8_BLOCKS[32, 32], global_experts=64),
     "wide": EXPERTS._replace(hidden=256, inner=2304),
     "wide-mxfp4": EXPERTS._replace(hidden=256, inner=2304, format=MXFP4),
     "linear": LinearSpec(2112, 1024),
     "linear-narrow": LinearSpec(128, 7168, groups=2),
-    "linear-mxfp8": LinearSpec(2080, 576, MXFP8),
+    **{
+        f"linear-{format.name}": LinearSpec(2080, 576, format)
+        for format in formats_of("linear")
+        if format.microscaled
+    },
 }
 OURS = "quantize_ live_maxima sort_kernel decode_ prefill_ combine_ linear_kernel sum_parts"
 
@@ -38,7 +43,7 @@ def run_every_variant(name, cache):
     if torch.cuda.get_device_capability() == (9, 0):
         sm120_on_hopper.install(cache)
     op = op_for(LAYERS[name])
-    if name == "packed":
+    if name.startswith("packed"):
         op = MoeOp(with_packed_scales(op.pattern), op.like)
     probe = Probe(op, torch.device("cuda", 0))
     plans = plans_in(op.schedule(probe.card))

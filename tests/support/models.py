@@ -14,6 +14,7 @@ from sm12x_plugin.core.formats import (
     PACKED_FORMATS,
 )
 from sm12x_plugin.core.layers import Activation, LinearSpec, MoeSpec
+from sm12x_plugin.runtime.dtypes import from_swizzled
 
 
 class Model(NamedTuple):
@@ -25,7 +26,8 @@ class Model(NamedTuple):
 
     @property
     def spec(self):
-        format = self.shape.format if self.format == "block" else FORMATS[self.format]
+        is_own = self.format == self.shape.format.name
+        format = self.shape.format if is_own else FORMATS[self.format]
         return self.shape._replace(format=format, activation=self.activation)
 
 
@@ -112,8 +114,20 @@ PACKED_LINEARS = {
 }
 
 
+def swizzled_like(scale):
+    count, rows, groups = scale.shape
+    tiles = scale.new_empty(count, -(-rows // 128) * -(-groups // 4) * 512)
+    return from_swizzled(tiles, rows, count)
+
+
 def with_packed_scales(layer):
-    """MX scales as DeepGEMM has them: a word for each row and four groups, rows side by side."""
+    """MX scales as DeepGEMM has them: a word for each row and four groups, rows side by side.
+
+    For NVFP4, a layer of the shapes and strides of FlashInfer's.
+    """
     scales = {name: getattr(layer, name) for name in ("w13_scale", "w2_scale")}
+    if layer.format.global_scale:
+        tiled = {name: swizzled_like(scale) for name, scale in scales.items()}
+        return dataclasses.replace(layer, **tiled, up_first=True)
     packed = {name: scale.view(torch.int32).mT.contiguous().mT for name, scale in scales.items()}
     return dataclasses.replace(layer, **packed)

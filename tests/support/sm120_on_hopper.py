@@ -62,6 +62,53 @@ def _scaled_mma(opcode, d, a, b, c, a_scales, a_choice, b_scales, b_choice):
     return _block(registers, steps)
 
 
+def _fp4_mma(opcode, d, a, b, c, a_scales, a_choice, b_scales, b_choice):
+    """Four float16 products of the values times their scales, which float16 holds exactly.
+
+    A word has eight columns of one row, and both operands take them in the same order.
+    """
+    assert opcode.endswith("scale_vec::4X.f32.e2m1.e2m1.f32.ue4m3"), opcode
+    (_, a_pair), (_, b_thread) = (map(int, _items(choice)) for choice in (a_choice, b_choice))
+    steps = ["mov.u32 lane, %laneid", "mov.b32 unit, 0x74007400"]
+    steps += [f"mov.b32 sum{n}, {addend}" for n, addend in enumerate(_items(c))]
+    for half in (0, 1):
+        for name, word, scales, owner in (
+            ("top", _items(a)[2 * half], a_scales, 2 * a_pair),
+            ("low", _items(a)[2 * half + 1], a_scales, 2 * a_pair + 1),
+            ("col", _items(b)[half], b_scales, b_thread),
+        ):
+            steps += [
+                "and.b32 bits, lane, 28",
+                f"or.b32 bits, bits, {owner}",
+                f"shfl.sync.idx.b32 scale, {scales}, bits, 31, -1",
+                # Two threads of a quad share a group of 16 columns.
+                "bfe.u32 bits, lane, 1, 1",
+                f"mad.lo.u32 bits, bits, 0x11, {0x22 * half}",
+                "prmt.b32 scale, scale, scale, bits",
+                "cvt.u16.u32 twice, scale",
+                "cvt.rn.f16x2.e4m3x2 scale, twice",
+            ]
+            for n in range(4):
+                steps += [
+                    f"shr.u32 bits, {word}, {4 * n}",
+                    f"and.b32 {name}{n}, bits, 0x00070007",
+                    "and.b32 bits, bits, 0x00080008",
+                    f"mad.lo.u32 {name}{n}, bits, 8, {name}{n}",
+                    f"shl.b32 {name}{n}, {name}{n}, 9",
+                    f"mul.rn.f16x2 {name}{n}, {name}{n}, unit",
+                    f"mul.rn.f16x2 {name}{n}, {name}{n}, scale",
+                ]
+        steps += [
+            "mma.sync.aligned.m16n8k16.row.col.f32.f16.f16.f32 {sum0, sum1, sum2, sum3}, "
+            f"{{top{n}, low{n}, top{n + 1}, low{n + 1}}}, {{col{n}, col{n + 1}}}, "
+            "{sum0, sum1, sum2, sum3}"
+            for n in (0, 2)
+        ]
+    steps += [f"mov.b32 {result}, sum{n}" for n, result in enumerate(_items(d))]
+    registers = ".reg .b32 lane, unit, bits, scale, top<4>, low<4>, col<4>, sum<4>; .reg .b16 twice"
+    return _block(registers, steps)
+
+
 def _two_at_once(opcode, result, *operands):
     steps = []
     for n, operand in enumerate(operands):
@@ -91,7 +138,7 @@ def _from_16_bits(opcode, result, *operands):
 def _for_hopper(statement):
     opcode, operands = statement[1], _OPERAND.findall(statement[2])
     if "block_scale" in opcode:
-        return _scaled_mma(opcode, *operands)
+        return (_fp4_mma if "e2m1" in opcode else _scaled_mma)(opcode, *operands)
     if opcode.endswith(".f32x2"):
         return _two_at_once(opcode, *operands)
     if opcode.startswith(("min", "max")) and len(operands) == 4:

@@ -8,7 +8,7 @@ product. That gives a split along K, or the sum over a token's routes, inside on
 import triton
 import triton.language as tl
 
-from sm12x_plugin.kernels.loads import Operand, activations, scale_offset
+from sm12x_plugin.kernels.loads import Operand, rows_of, scale_offset, scales_of
 from sm12x_plugin.kernels.matmul import tile_product
 from sm12x_plugin.kernels.pdl import await_previous, release_next
 from sm12x_plugin.moe.kernels.activation import gate_and_up, gated_activation
@@ -31,7 +31,6 @@ def _diagonal(product: tl.tensor, partner: tl.tensor) -> tl.tensor:
 def decode_gate_up_kernel(
     a: tl.tensor,
     a_scales: tl.tensor,
-    a_global_scales: tl.tensor,
     w: tl.tensor,
     w_stride_e: tl.tensor,
     w_scales: tl.tensor,
@@ -95,9 +94,10 @@ def decode_gate_up_kernel(
     )
     token = route // TOP_K + tl.zeros((BLOCK_M,), tl.int32)
     live = tl.full((BLOCK_M,), True, tl.int1)
-    a_lane = tl.arange(0, BLOCK_M)
+    if a_scales is not None:
+        a_scales = scales_of(a_scales, token, HIDDEN, GROUP)
     product = tile_product(
-        activations(a, a_scales, a_global_scales, token, live, HIDDEN, GROUP, a_lane),
+        Operand(rows_of(a, token, HIDDEN), live, a_scales, lane=tl.arange(0, BLOCK_M)),
         Operand(w_rows, inside, scales, w_scale_stride_k, lane=lane),
         HIDDEN, FORMAT, GROUP, BLOCK_K, UNROLL, STAGES, SCALED_MMA,
         WEIGHTS_FIRST=True, LANES=BLOCK_M,
@@ -119,7 +119,6 @@ def decode_gate_up_kernel(
 def decode_down_kernel(
     a: tl.tensor,
     a_scales: tl.tensor,
-    a_global_scales: tl.tensor,
     w: tl.tensor,
     w_stride_e: tl.tensor,
     w_scales: tl.tensor,
@@ -178,9 +177,10 @@ def decode_down_kernel(
         + expert * w_scale_stride_e
         + scale_offset(row, W_SCALE_STRIDE_N, SCALE_ROWS, SWIZZLED)
     )
-    a_live = tl.arange(0, BLOCK_M) < TOP_K
+    if a_scales is not None:
+        a_scales = scales_of(a_scales, a_row, INNER, GROUP)
     product = tile_product(
-        activations(a, a_scales, a_global_scales, a_row, a_live, INNER, GROUP),
+        Operand(rows_of(a, a_row, INNER), tl.arange(0, BLOCK_M) < TOP_K, a_scales),
         Operand(w_rows, live, scales, w_scale_stride_k),
         INNER, FORMAT, GROUP, BLOCK_K, UNROLL, STAGES, SCALED_MMA,
         WEIGHTS_FIRST=True, PDL_WAIT=PDL, EARLY=EARLY, PREFETCH_SCALES=True,

@@ -4,7 +4,7 @@ import triton
 import triton.language as tl
 
 from sm12x_plugin.kernels.fp8_block import twin_products
-from sm12x_plugin.kernels.loads import Operand, activations, load_scale, scale_offset
+from sm12x_plugin.kernels.loads import Operand, load_scale, rows_of, scale_offset, scales_of
 from sm12x_plugin.kernels.matmul import tile_product
 from sm12x_plugin.kernels.pdl import await_previous, release_next
 from sm12x_plugin.moe.kernels.activation import gate_and_up, gated_activation
@@ -96,7 +96,11 @@ def prefill_gate_up_kernel(
     route = tl.load(order + start + tl.arange(0, BLOCK_M), mask=live, other=0)
     token = (route // TOP_K).to(tl.int64)
 
-    x = activations(a, a_scales, a_global_scales, token, live, HIDDEN, GROUP)
+    if a_scales is not None:
+        a_scales = scales_of(a_scales, token, HIDDEN, GROUP)
+    if a_global_scales is not None:
+        a_global_scales += token
+    x = Operand(rows_of(a, token, HIDDEN), live, a_scales, global_scales=a_global_scales)
     w += expert * w_stride_e + first.to(tl.int64) * W_STRIDE_N
     w_scales += expert * w_scale_stride_e
     if SCALE_ROWS >= 2 * INNER or (SCALE_ROWS % WIDTH == 0 and INNER % WIDTH == 0):
@@ -200,11 +204,14 @@ def prefill_down_kernel(
         weight *= tl.load(w_global_scales + expert * GLOBAL_STRIDES[0])
 
     # A row's scale is read once for a whole sweep.
+    if a_global_scales is not None:
+        weight *= load_scale(a_global_scales + route, live)
     if FORMAT == "fp8_row":
         weight *= load_scale(a_scales + route, live)
-    elif a_global_scales is not None:
-        weight *= load_scale(a_global_scales + route, live)
-    h = activations(a, None if FORMAT == "fp8_row" else a_scales, None, route, live, INNER, GROUP)
+        a_scales = None
+    elif a_scales is not None:
+        a_scales = scales_of(a_scales, route, INNER, GROUP)
+    h = Operand(rows_of(a, route, INNER), live, a_scales)
     w_rows = w + expert * w_stride_e + tl.arange(0, WIDTH) * W_STRIDE_N
     w_scales += expert * w_scale_stride_e
     out += route[:, None] * slab_width - slab_start
