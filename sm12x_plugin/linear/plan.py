@@ -94,7 +94,8 @@ def schedule(spec: LinearSpec, device: Device) -> Schedule[Plan]:
         if most <= max(plans.values(), default=0):
             continue
         # These spill under any limit, and not without one.
-        unlimited = device.capability == (8, 9) or (plan.n, plan.k) == (64, 256)
+        unlimited = device.capability == (8, 9) and not spec.format.global_scale
+        unlimited |= (plan.n, plan.k) == (64, 256)
         registers = None if unlimited else device.gemm_registers or plan.registers
         plans[plan._replace(registers=registers)] = most
     return with_tuning(tuple((most, plan) for plan, most in plans.items()), spec, device)
@@ -111,7 +112,7 @@ def _nvfp4_steps(spec: LinearSpec, device: Device) -> Iterator[tuple[int, Plan]]
         yield min(most, _MOST_16_BIT_TOKENS) if has_fp4_mma else most, plan
     if has_fp4_mma:
         for most, plan in _on_one_mma(spec, device):
-            yield most, plan._replace(k=256, stages=3)
+            yield most, plan._replace(n=max(64, plan.n), k=256, stages=3)
 
 
 def _steps(spec: LinearSpec, device: Device) -> Iterator[tuple[int, Plan]]:

@@ -143,10 +143,14 @@ def _nvfp4_table(spec: MoeSpec, device: Device) -> list[Rung]:
         (26, bf16_tiles(32)),
     ]
     if device.block_scaled_mma and spec.format.may_use_scaled_mma:
-        wide, (_, (_, down)) = _mx_table(spec, device)[-2:]
+        (load, (wide, down)), (_, (tall, tall_down)) = _mx_table(spec, device)[-2:]
+        # A short loop is unrolled, and would then spill with longer products or the tall tile.
+        wide = wide._replace(groups=4)
         # Activations of half the bytes leave it room for whole lines.
-        tall = _mx(128, 128, 256, 8)
-        rungs += wide, (math.inf, (tall._replace(band=_band(spec)), tall if down.m > 64 else down))
+        tallest = (
+            (tall._replace(k=256, groups=8), tall_down) if spec.hidden > 1024 else (wide, down)
+        )
+        rungs += (load, (wide, down)), (math.inf, tallest)
     else:
         rungs.append((math.inf, bf16_tiles(64, sweep)))
     return [

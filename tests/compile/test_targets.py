@@ -132,10 +132,13 @@ def test_the_plain_mma_variants_fit_too(compiler, model, capability):
 
 
 @pytest.mark.newest
-@pytest.mark.parametrize("model", ["deepseek-v3-tp8", "deepseek-v4-flash-tp2-mxfp4-packed"])
+@pytest.mark.parametrize(
+    "model", ["deepseek-v3-tp8", "deepseek-v4-flash-tp2-mxfp4-packed", "glm-5-tp8-swizzled"]
+)
 def test_a_prefill_loop_has_at_most_ten_other_instructions_for_each_mma(compiler, model):
     """An sm_120 SM issues 15 while it runs one."""
-    counts = [kernel.other_instructions for kernel in compiler(build, LAYERS[model], (12, 0))]
+    kernels = compiler(build, (NVFP4 | LAYERS)[model], (12, 0))
+    counts = [kernel.other_instructions for kernel in kernels]
     assert 0 < max(counts) <= 10
 
 
@@ -223,7 +226,6 @@ def assert_nvfp4_fits(kernels, capability):
     )
     assert_fit_and_use(native, ["m16n8k64", "block_scale", "e2m1.e2m1.f32.ue4m3"], 0)
     assert_fit_and_use([kernel for kernel in kernels if kernel not in native], ["m16n8k16"], 3)
-    assert all(0 < kernel.other_instructions <= 10 for kernel in native)
 
 
 @pytest.mark.parametrize(

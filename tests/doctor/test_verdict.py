@@ -191,3 +191,11 @@ def test_fp8_is_offered_for_an_nvfp4_checkpoints_16_bit_layers(doctor, tmp_path)
     command = "vllm", "serve", nvfp4, "-tp", 8, "--plugin", "sm12x", *shlex.split(offer)[-2:]
     taken_up = traps(doctor("--gpu", "12.0", "--", *command))
     assert name not in taken_up and "--quantization-config" in taken_up["flag-not-forecast"]
+
+
+def test_fp6_needs_a_release_that_loads_it(doctor, tmp_path):
+    model = write_format(tmp_path, "compressed-mxfp6", n_routed_experts=None)
+    (row,) = doctor(model, "--gpu", "12.0", vllm="0.36.0")["engines"]["vllm"]["layers"]
+    assert (row["without_plugin"], row["with_plugin"]) == ("Humming (weight-only)", "sm12x")
+    older = traps(doctor(model, "--gpu", "12.0", vllm="0.34.0"), "vllm", "fatal")
+    assert "refuses these checkpoints in MX-FP6" in older["no-dense-kernel"]

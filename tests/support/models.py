@@ -80,6 +80,7 @@ NVFP4_EXPERTS = {
         ("qwen3.6-35b", 256, 8, 2048, 512),
         ("gemma-4-26b", 128, 8, 2816, 704),
         ("deepseek-v3-ep8", 32, 8, 7168, 2048),
+        ("short-loops", 32, 4, 1024, 512),
     )
 }
 HEADLINE = ["deepseek-v3-tp8", "deepseek-v4-flash-tp4", "minimax-m2.5-tp4", "qwen3.5-35b"]
@@ -110,7 +111,13 @@ MX_LINEARS = {
 PACKED_LINEARS = {
     f"{name}-{format.name}": LinearSpec(n, k, format)
     for format in PACKED_FORMATS.values()
-    for name, n, k in (("square", 7168, 7168), ("o", 7168, 2048), ("narrow", 512, 2880))
+    for name, n, k in (
+        ("square", 7168, 7168),
+        ("o", 7168, 2048),
+        ("narrow", 512, 2880),
+        ("short", 2048, 1024),
+        ("shared-down", 7168, 256),
+    )
 }
 
 

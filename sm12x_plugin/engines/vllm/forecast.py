@@ -269,6 +269,8 @@ def _microscaled_dense(
     reason = feature.why_off(deployment.software.rereads) if choice.takes else choice.why
     if not reason and format.weight_only and not format.global_scale:
         reason = "the checkpoint asks for 16-bit activations"
+    if theirs == NONE:
+        reason = f"this release refuses these checkpoints in {format}"
     if not reason and theirs != baseline.name:
         reason = f"the plugin does not take {format.title} layers from {theirs}"
     return Pick("dense", without, theirs if reason else OURS, reason or choice.why)

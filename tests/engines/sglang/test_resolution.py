@@ -257,7 +257,7 @@ def test_doctor_predicts_the_resolution(on, launches, card, monkeypatch, capsys)
         fails_later = card == "8.9" and case not in ("block", "mxfp8", "v4-nvfp4")
         assert (moe["with_plugin"] == forecast.NONE) is (ours.error is not None or fails_later)
         if ours.error is None and runner(stock) != "auto":
-            served_by = runner(ours).replace("triton", forecast.OURS)
+            served_by = re.sub("triton|flashinfer_cutlass", forecast.OURS, runner(ours))
             assert (moe["without_plugin"], moe["with_plugin"]) == (runner(stock), served_by)
         settings = {setting["variable"]: setting["value"] == "1" for setting in report["settings"]}
         if settings:
