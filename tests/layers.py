@@ -18,7 +18,7 @@ from sm12x_plugin.runtime.device import device_of
 from sm12x_plugin.verify.exact import exact_activations
 from sm12x_plugin.verify.selfcheck import TOLERANCE, worst_row_error
 from tests.conftest import ON_GPU
-from tests.support.plans import reachable_plans
+from tests.support.plans import plan_for, reachable_plans
 
 DEVICE = torch.device("cuda:0" if ON_GPU else "cpu")
 # The interpreter has it from Triton 3.8 on.
@@ -87,6 +87,14 @@ def arguments(layer, batch):
 
 def call(layer, batch, **changes):
     return sm12x_plugin.fused_moe(**arguments(layer, batch) | changes)
+
+
+def expected_of_call(layer, batch, last=None):
+    """For the last rows. NVFP4's activations are rounded or not, by the whole batch's plan."""
+    tokens, top_k = batch.topk_ids.shape
+    plan = plan_for(layer.spec(top_k), tokens, device_of(DEVICE))
+    tail = batch._make(tensor[-(last or tokens) :] for tensor in batch)
+    return reference_moe(layer, tail, plan.block_scaled_mma)
 
 
 def plans_of(layer, batch):

@@ -9,11 +9,12 @@ from tests.layers import (
     assert_rows_match,
     call,
     exact_case,
+    expected_of_call,
     mean_relative_error,
     normal_case,
     run_every_plan,
 )
-from tests.support.models import MODELS
+from tests.support.models import MODELS, NVFP4_EXPERTS
 
 
 @pytest.mark.parametrize("name", MODELS)
@@ -21,6 +22,11 @@ def test_every_plan_at_a_models_shape(name):
     model = MODELS[name]
     case = exact_case(model.shape, model.format, 129, model.dtype, activation=model.activation)
     assert_every_plan_matches(*case)
+
+
+@pytest.mark.parametrize("name", NVFP4_EXPERTS)
+def test_every_nvfp4_plan_at_a_models_shape(name):
+    assert_every_plan_matches(*exact_case(NVFP4_EXPERTS[name], "nvfp4", 129))
 
 
 @pytest.mark.parametrize("format", ["mxfp4", "mxfp8"])
@@ -39,19 +45,18 @@ def test_gemma(tokens):
     assert_rows_match(call(layer, batch), reference_moe(layer, batch))
 
 
-@pytest.mark.parametrize("format", ["block", "tensor", "mxfp4"])
+@pytest.mark.parametrize("format", ["block", "tensor", "mxfp4", "nvfp4"])
 def test_a_large_batch_routed_mostly_to_a_few_experts(format):
     layer, batch = exact_case(MoeSpec(256, 8, 2048, 512), format, 8192)
     batch.topk_ids[:, :6] %= 3
     batch.topk_ids[::5] = -1
-    assert_rows_match(call(layer, batch), reference_moe(layer, batch))
+    assert_rows_match(call(layer, batch), expected_of_call(layer, batch))
 
 
-@pytest.mark.parametrize("format", ["block", "mxfp4"])
+@pytest.mark.parametrize("format", ["block", "mxfp4", "nvfp4"])
 def test_route_outputs_past_32_bit_offsets(format):
     layer, batch = exact_case(MoeSpec(256, 8, 7168, 256), format, 106_000)
-    tail = batch._make(tensor[-64:] for tensor in batch)
-    assert_rows_match(call(layer, batch)[-64:], reference_moe(layer, tail))
+    assert_rows_match(call(layer, batch)[-64:], expected_of_call(layer, batch, 64))
 
 
 @pytest.mark.parametrize("format", ["block", "mxfp4", "mxfp8"])

@@ -1,5 +1,6 @@
 """The linear op at full size, and its promises to a server."""
 
+import functools
 import itertools
 
 import pytest
@@ -7,10 +8,12 @@ import torch
 
 from sm12x_plugin.core.layers import LinearSpec
 from sm12x_plugin.linear.reference import reference_linear
+from sm12x_plugin.runtime.device import device_of
 from sm12x_plugin.runtime.dtypes import FP8
-from tests.layers import assert_rows_match, mean_relative_error
+from tests.layers import DEVICE, assert_rows_match, mean_relative_error
 from tests.support.linears import exact_call, linear, normal_call
-from tests.support.models import LINEARS
+from tests.support.models import LINEARS, PACKED_LINEARS
+from tests.support.plans import plan_for
 
 BF16 = torch.bfloat16
 SIZES = (1, 2, 15, 16, 17, 33, 128, 129, 255, 257, 513, 4097)
@@ -28,17 +31,19 @@ def test_vllms_dense_block_grid(n, k):
         assert mean_relative_error(linear(call.first_tokens(tokens)), expected[:tokens]) < 0.001
 
 
-@pytest.mark.parametrize("layer", LINEARS)
+@pytest.mark.parametrize("layer", LINEARS | PACKED_LINEARS)
 def test_every_batch_size_is_right_and_compiles_nothing_after_the_first(layer, compiled):
-    call = exact_call(LINEARS[layer], max(SIZES), torch.float16, bias=torch.empty(()))
+    call = exact_call(
+        (LINEARS | PACKED_LINEARS)[layer], max(SIZES), torch.float16, bias=torch.empty(())
+    )
     linear(call.first_tokens(3))
     assert compiled
     compiled.clear()
-    expected = reference_linear(call, torch.float16)
+    expected = functools.cache(functools.partial(reference_linear, call, torch.float16))
     for tokens in SIZES:
-        assert_rows_match(
-            linear(call._replace(x=call.x[-tokens:].clone())), expected[-tokens:], tokens
-        )
+        is_scaled = plan_for(call.spec, tokens, device_of(DEVICE)).block_scaled_mma
+        out = linear(call._replace(x=call.x[-tokens:].clone()))
+        assert_rows_match(out, expected(is_scaled)[-tokens:], tokens)
     assert compiled == []
 
 

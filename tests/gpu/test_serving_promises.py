@@ -4,8 +4,15 @@ import pytest
 import torch
 
 from sm12x_plugin.core.layers import MoeSpec
-from sm12x_plugin.moe.reference import reference_moe
-from tests.layers import FP8_FORMATS, MX_FORMATS, assert_rows_match, call, exact_case, normal_case
+from tests.layers import (
+    FP8_FORMATS,
+    MX_FORMATS,
+    assert_rows_match,
+    call,
+    exact_case,
+    expected_of_call,
+    normal_case,
+)
 
 SHAPE = MoeSpec(32, 3, 1024, 256, global_experts=64)
 
@@ -24,11 +31,11 @@ def test_a_graph_replays_with_other_inputs_and_routing(format, tokens):
         ):
             captured.copy_(fresh)
         graph.replay()
-        assert_rows_match(out, reference_moe(layer, batch))
+        assert_rows_match(out, expected_of_call(layer, batch))
 
 
 @pytest.mark.parametrize("tokens", [1, 16, 64, 1024])
-@pytest.mark.parametrize("format", ["block", "tensor", "mxfp4"])
+@pytest.mark.parametrize("format", ["block", "tensor", "mxfp4", "nvfp4"])
 def test_layers_back_to_back_do_not_race(format, tokens):
     """In a graph the launches overlap most, and each layer reuses the last one's scratch."""
     layer, batch = normal_case(MoeSpec(256, 8, 2048, 512), format, tokens)

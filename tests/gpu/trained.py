@@ -3,6 +3,7 @@
 With random weights, rounding moves a log-probability as much as a fault does. Here it does not.
 """
 
+import json
 import random
 import shutil
 import statistics
@@ -14,12 +15,16 @@ import transformers
 from safetensors.torch import load_file, save_file
 from tokenizers import Tokenizer, decoders, models
 
-from sm12x_plugin.verify.reference import dequantize
+from sm12x_plugin.core.formats import NVFP4
+from sm12x_plugin.engines.synthetic_checkpoint import quantization_config
+from sm12x_plugin.verify.reference import dequantize, dequantize_weights
 from tests.layers import DEVICE
-from tests.support.checkpoints import VOCABULARY, fp8_blocks, write_config
+from tests.support.checkpoints import VOCABULARY, fp8_blocks, nvfp4, write_config
 
 # A server may be this many times as far from float32 as the engine is without the plugin.
 MOST_ERROR = 1.15
+# For NVFP4, beside Marlin, which has them too.
+WITH_16_BIT_ACTIVATIONS = dict(SM12X_OPS="moe,linear", SM12X_DISABLE="block-scaled-mma")
 _BLOCK, _INNER = (128, 128), 512
 _CONTEXT, _SAMPLED = 512, 128
 
@@ -95,8 +100,36 @@ def _write_tokenizer(folder):
     ).save_pretrained(folder)
 
 
+def in_nvfp4(folder, copy):
+    """As ModelOpt leaves DeepSeek-V3.2: the attention in 16 bits, but for its output."""
+    shutil.copytree(folder, copy)
+    tensors = load_file(folder / "model.safetensors")
+    layers = [name.removesuffix(".weight_scale_inv") for name in tensors if "scale_inv" in name]
+    weights = {layer: _weight(tensors, f"{layer}.weight") for layer in layers}
+    ignored = [layer for layer in layers if ".self_attn." in layer and "o_proj" not in layer]
+    for layer, weight in weights.items():
+        del tensors[f"{layer}.weight_scale_inv"]
+        merged = {layer.replace(*pair) for pair in (("gate_", "up_"), ("up_", "gate_"))}
+        largest = max(weights[each].abs().max() for each in {layer, *merged})
+        parts = {"weight": weight.bfloat16()} if layer in ignored else nvfp4(weight, largest)
+        tensors |= {f"{layer}.{name}": part for name, part in parts.items()}
+    save_file(tensors, copy / "model.safetensors")
+    config = json.loads((copy / "config.json").read_text())
+    config["quantization_config"] = quantization_config(NVFP4) | {"ignore": ["lm_head", *ignored]}
+    (copy / "config.json").write_text(json.dumps(config))
+    return copy
+
+
+def _weight(tensors, name):
+    if f"{name}_scale_2" in tensors:
+        values = dequantize_weights(NVFP4, tensors[name], tensors[f"{name}_scale"])
+        return values * tensors[f"{name}_scale_2"]
+    scale = tensors.get(f"{name}_scale_inv")
+    return tensors[name] if scale is None else dequantize(tensors[name], scale, _BLOCK)
+
+
 def with_a_fault(folder, copy):
-    """As if the experts' second product skipped its last 32 columns."""
+    """As if the experts' second product skipped the last 32 bytes of each row."""
     shutil.copytree(folder, copy)
     tensors = load_file(folder / "model.safetensors")
     for name, tensor in tensors.items():
@@ -112,10 +145,7 @@ class Judge:
     def __init__(self, folder):
         self.model, tensors = _new_model(folder).eval(), load_file(folder / "model.safetensors")
         for name, weight in _by_checkpoint_name(self.model):
-            scale = tensors.get(f"{name}_scale_inv")
-            weight.copy_(
-                tensors[name] if scale is None else dequantize(tensors[name], scale, _BLOCK)
-            )
+            weight.copy_(_weight(tensors, name))
         self.texts = _excerpts(_corpus()[1], 48, _CONTEXT, random.Random(2))
 
     def errors(self, server):

@@ -17,6 +17,7 @@ from sm12x_plugin.runtime.schedules import plan_at
 from sm12x_plugin.verify.selfcheck import self_check
 from tests.layers import DEVICE, assert_rows_match, mean_relative_error
 from tests.linear.test_mx import SPLITS, on_each_mma
+from tests.support import linears
 from tests.support.linears import every_plan, exact_call, normal_call, run_poisoned, swizzled
 from tests.support.tiers import tiered
 
@@ -39,13 +40,7 @@ def packed(codes, bits):
 
 
 def arguments(call):
-    return dict(
-        x=call.x[:, 0],
-        weight=call.weight[0],
-        weight_scale=call.weight_scale[0],
-        weight_format=call.format.name,
-        global_scale=call.global_scale,
-    )
+    return {k: v for k, v in linears.arguments(call).items() if k not in ("bias", "row_scale")}
 
 
 @pytest.mark.parametrize("name", PACKED_FORMATS)

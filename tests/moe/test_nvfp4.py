@@ -37,6 +37,7 @@ from tests.support.models import NVFP4_EXPERTS
 from tests.support.tiers import tiered
 
 SHAPE = MoeSpec(4, 2, 128, 64)
+ODD_COUNTS = (129, 1, 64, 32), (160, 6, 64, 32), (288, 9, 64, 32), (512, 10, 64, 32)
 SM_120 = describe((12, 0), 188, "3.8")
 
 
@@ -94,7 +95,7 @@ def test_what_four_bit_activations_cost():
 @pytest.mark.parametrize(
     "case",
     tiered(
-        [(3, 2, 256, 80), (2, 1, 48, 320), (2, 1, 1296, 16), (129, 9, 64, 32), (7, 6, 192, 160)],
+        [(3, 2, 256, 80), (2, 1, 48, 320), (2, 1, 1296, 16), (7, 6, 192, 160), *ODD_COUNTS],
         always=[(3, 2, 256, 80)],
     ),
     ids=str,

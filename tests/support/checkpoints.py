@@ -7,8 +7,8 @@ import torch
 import torch.nn.functional as F
 
 from sm12x_plugin.engines.synthetic_checkpoint import compressed_tensors
-from sm12x_plugin.runtime.dtypes import FP8, FP8_MAX
-from sm12x_plugin.verify.reference import code_values
+from sm12x_plugin.runtime.dtypes import FP4_MAX, FP8, FP8_MAX
+from sm12x_plugin.verify.reference import code_values, recut
 
 VOCABULARY = 512
 _HIDDEN, _RANK, _HEADS, _EXPERTS, _INNER, _LAYERS = 1024, 512, 16, 32, 256, 3
@@ -156,6 +156,21 @@ def mxfp4(size, generator, scale_name):
         return {"weight": values.to(FP8), "weight_scale_inv": scale}
     packed = (codes[:, 0::2] + 16 * codes[:, 1::2]).to(torch.int8)
     return {"weight": packed, scale_name: (2.0 ** (least + spread)).to(torch.float8_e8m0fnu)}
+
+
+def nvfp4(weight, largest):
+    """ModelOpt's tensors. `largest` is of all the matrices that an engine merges with this one."""
+    global_scale, groups = largest / (FP4_MAX * FP8_MAX), weight.unflatten(1, (-1, 16))
+    scale = (groups.abs().amax(2, keepdim=True) / FP4_MAX / global_scale).to(FP8)
+    values = (groups / scale.float().clamp(min=2**-9) / global_scale).flatten(1)
+    sizes = torch.tensor(code_values("e2m1")[:8])
+    codes = torch.bucketize(values.abs(), (sizes[1:] + sizes[:-1]) / 2) + 8 * (values < 0)
+    return {
+        "weight": recut(codes, 4, 8),
+        "weight_scale": scale[..., 0],
+        "weight_scale_2": global_scale,
+        "input_scale": torch.tensor(64 / (FP4_MAX * FP8_MAX)),
+    }
 
 
 def _quantized(weight, format):

@@ -26,8 +26,9 @@ def normal_call(shape, tokens, dtype=torch.bfloat16, seed=0):
 def arguments(call):
     """The public call's keywords, in the plain form for one group."""
     named = call._asdict()
-    del named["global_scale"]
-    named["block_shape"] = named.pop("format").block
+    format = named.pop("format")
+    named |= {"weight_format": format.name} if format.bits < 8 else {"block_shape": format.block}
+    del named["x_scale" if format.bits < 8 else "global_scale"]
     if call.spec.groups == 1:
         for name, tensor in named.items():
             if isinstance(tensor, torch.Tensor):
@@ -37,7 +38,8 @@ def arguments(call):
 
 def linear(call, **changes):
     """Through the public call, and back in the grouped form."""
-    out = sm12x_plugin.fp8_linear(**arguments(call) | changes)
+    op = sm12x_plugin.mx_linear if call.format.bits < 8 else sm12x_plugin.fp8_linear
+    out = op(**arguments(call) | changes)
     return out.unsqueeze(-2) if call.spec.groups == 1 else out
 
 

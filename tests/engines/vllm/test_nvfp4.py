@@ -31,6 +31,7 @@ from tests.support.vllm_layers import config_of_at_most, load
 pytestmark = pytest.mark.usefixtures("worker", "cache")
 
 SHAPE, BF16 = MoeSpec(2, 2, 128, 64), torch.bfloat16
+HAS_FP6 = pytest.mark.skipif(compat.ENGINE.is_among("<0.35"), reason="it loads no FP6")
 W4A4 = ["modelopt-nvfp4", "compressed-nvfp4"]
 
 
@@ -54,6 +55,16 @@ def test_the_packing_is_vllms_own():
     weight, scale = call.weight[0], call.weight_scale[0]
     expected = dequantize_to_dtype(weight, scale, torch.tensor(0.5), torch.float32, swizzle=False)
     assert torch.equal(dequantize_weights(NVFP4, weight, scale) / 2, expected)
+
+
+@HAS_FP6
+@pytest.mark.newest
+def test_the_fp6_packing_is_that_of_compressed_tensors():
+    from compressed_tensors.compressors.mxfp6.helpers import unpack_fp6_from_uint8
+
+    packed = torch.randperm(256 * 96).byte().view(256, 96)
+    ours = dequantize_weights(MXFP6_E2M3, packed, torch.full((256, 4), 127, dtype=torch.uint8))
+    assert torch.equal(ours, unpack_fp6_from_uint8(packed, 256, 128, torch.float32))
 
 
 @pytest.mark.parametrize("name", W4A4)
@@ -148,7 +159,7 @@ def test_dense_layers_are_shared_with_flashinfer(name, theirs, tracing):
         ("modelopt-nvfp4-weights", NVFP4),
         ("compressed-nvfp4-weights", NVFP4),
         ("compressed-mxfp4", MXFP4),
-        pytest.param("compressed-mxfp6", MXFP6_E2M3, marks=pytest.mark.newest),
+        pytest.param("compressed-mxfp6", MXFP6_E2M3, marks=[pytest.mark.newest, HAS_FP6]),
     ],
 )
 def test_dense_layers_that_vllm_would_repack_stay_as_loaded(name, format, tracing):

@@ -61,6 +61,26 @@ def test_a_trained_model_is_as_close_to_float32_as_on_stock(trained_model, tmp_p
     assert "sm12x:" not in servers["stock"].log.read_text()
 
 
+def test_in_nvfp4_it_is_as_close_to_float32_as_on_marlin(trained_model, tmp_path):
+    model = trained.in_nvfp4(trained_model, tmp_path / "nvfp4")
+    faulty = trained.with_a_fault(model, tmp_path / "faulty")
+    marlin = "--moe-runner-backend", "marlin", "--fp4-gemm-backend", "marlin"
+    on = dict(SM12X_PLUGIN="1", **trained.WITH_16_BIT_ACTIVATIONS)
+    servers = {
+        "stock": Sglang(model, tmp_path / "stock.log", *marlin),
+        "ours": Sglang(model, tmp_path / "ours.log", **on),
+        "faulty": Sglang(faulty, tmp_path / "faulty.log", **on),
+    }
+    with contextlib.ExitStack() as stack:
+        for server in servers.values():
+            stack.callback(server.close)
+        ratios = trained.ratios_to_stock(model, servers)
+        assert max(ratios("ours")) <= trained.MOST_ERROR < min(ratios("faulty"))
+    log = servers["ours"].log.read_text()
+    assert all(re.search(f"NVFP4 {op} .* runs on the plugin's", log) for op in ("MoE", "linear"))
+    assert not re.search("SELF-CHECK FAILED|sm12x: SGLang's|feature is off", log)
+
+
 def test_a_race_and_a_handover_change_no_accuracy(trained_model, tmp_path):
     raced.assert_both_are_as_close_as_stock(Sglang, trained_model, tmp_path)
 
