@@ -41,35 +41,12 @@ class Sglang(Server):
         return [text[1:] for text in scores]
 
 
-def test_a_trained_model_is_as_close_to_float32_as_on_stock(trained_model, tmp_path):
-    faulty = trained.with_a_fault(trained_model, tmp_path / "faulty")
+def assert_as_close_to_float32_as_stock(model, root, format, stock_flags=(), **variables):
+    faulty = trained.with_a_fault(model, root / "faulty")
     servers = {
-        "stock": Sglang(trained_model, tmp_path / "stock.log"),
-        "ours": Sglang(trained_model, tmp_path / "ours.log", "--plugin", "sm12x"),
-        "faulty": Sglang(faulty, tmp_path / "faulty.log", "--plugin", "sm12x"),
-    }
-    with contextlib.ExitStack() as stack:
-        for server in servers.values():
-            stack.callback(server.close)
-        ratios = trained.ratios_to_stock(trained_model, servers)
-        assert max(ratios("ours")) <= trained.MOST_ERROR < min(ratios("faulty"))
-    log = servers["ours"].log.read_text()
-    assert all(
-        re.search(f"FP8 .*{op} .* runs on the plugin's kernels", log) for op in ("MoE", "linear")
-    )
-    assert not re.search("SELF-CHECK FAILED|sm12x: SGLang's|feature is off", log)
-    assert "sm12x:" not in servers["stock"].log.read_text()
-
-
-def test_in_nvfp4_it_is_as_close_to_float32_as_on_marlin(trained_model, tmp_path):
-    model = trained.in_nvfp4(trained_model, tmp_path / "nvfp4")
-    faulty = trained.with_a_fault(model, tmp_path / "faulty")
-    marlin = "--moe-runner-backend", "marlin", "--fp4-gemm-backend", "marlin"
-    on = dict(SM12X_PLUGIN="1", **trained.WITH_16_BIT_ACTIVATIONS)
-    servers = {
-        "stock": Sglang(model, tmp_path / "stock.log", *marlin),
-        "ours": Sglang(model, tmp_path / "ours.log", **on),
-        "faulty": Sglang(faulty, tmp_path / "faulty.log", **on),
+        "stock": Sglang(model, root / "stock.log", *stock_flags),
+        "ours": Sglang(model, root / "ours.log", "--plugin", "sm12x", **variables),
+        "faulty": Sglang(faulty, root / "faulty.log", "--plugin", "sm12x", **variables),
     }
     with contextlib.ExitStack() as stack:
         for server in servers.values():
@@ -77,8 +54,21 @@ def test_in_nvfp4_it_is_as_close_to_float32_as_on_marlin(trained_model, tmp_path
         ratios = trained.ratios_to_stock(model, servers)
         assert max(ratios("ours")) <= trained.MOST_ERROR < min(ratios("faulty"))
     log = servers["ours"].log.read_text()
-    assert all(re.search(f"NVFP4 {op} .* runs on the plugin's", log) for op in ("MoE", "linear"))
+    for op in ("MoE", "linear"):
+        assert re.search(f"{format} .*{op} .* runs on the plugin's kernels", log)
     assert not re.search("SELF-CHECK FAILED|sm12x: SGLang's|feature is off", log)
+    assert "sm12x:" not in servers["stock"].log.read_text()
+
+
+def test_a_trained_model_is_as_close_to_float32_as_on_stock(trained_model, tmp_path):
+    assert_as_close_to_float32_as_stock(trained_model, tmp_path, "FP8")
+
+
+def test_in_nvfp4_it_is_as_close_to_float32_as_on_marlin(trained_model, tmp_path):
+    model = trained.in_nvfp4(trained_model, tmp_path / "nvfp4")
+    marlin = "--moe-runner-backend", "marlin", "--fp4-gemm-backend", "marlin"
+    ours = trained.WITH_16_BIT_ACTIVATIONS
+    assert_as_close_to_float32_as_stock(model, tmp_path, "NVFP4", marlin, **ours)
 
 
 def test_a_race_and_a_handover_change_no_accuracy(trained_model, tmp_path):
