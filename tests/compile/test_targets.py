@@ -12,6 +12,7 @@ import triton
 
 from sm12x_plugin.core.capability import emulates_fp8
 from sm12x_plugin.core.formats import BLOCK_SIZES, FP8_BLOCKS
+from sm12x_plugin.core.layers import MoeSpec
 from tests.compile.build import (
     build,
     build_all_reduce,
@@ -40,9 +41,10 @@ LAYERS["deepseek-v4-flash-tp2-mxfp4-packed"] = _PACKED
 for _hidden, _inner in ((4096, 256), (4096, 512), (5120, 384), (5120, 640)):
     _shape = _PACKED.shape._replace(hidden=_hidden, inner=_inner)
     LAYERS[f"mxfp4-packed-{_hidden}x{_inner}"] = _PACKED._replace(shape=_shape)
-NVFP4 = {name: Model(shape, "nvfp4") for name, shape in NVFP4_EXPERTS.items()}
+NVFP4 = {f"{name}-nvfp4": Model(shape, "nvfp4") for name, shape in NVFP4_EXPERTS.items()}
+NVFP4["short-loops-nvfp4"] = Model(MoeSpec(32, 4, 1024, 512), "nvfp4")
 NVFP4 |= {f"{name}-swizzled": m._replace(scale_dtype=torch.int32) for name, m in NVFP4.items()}
-NVFP4["glm-5-tp8-float16"] = NVFP4["glm-5-tp8"]._replace(dtype=torch.float16)
+NVFP4["glm-5-tp8-nvfp4-float16"] = NVFP4["glm-5-tp8-nvfp4"]._replace(dtype=torch.float16)
 
 
 @contextlib.contextmanager
@@ -90,7 +92,7 @@ ALWAYS = {
     "deepseek-v4-flash-ep2-mxfp8-sm_121",
     "shared-gate-up-sm_120",
     "shared-down-sm_89",
-    "glm-5-tp8-swizzled-sm_120",
+    "glm-5-tp8-nvfp4-swizzled-sm_120",
     "o-mxfp6_e2m3-sm_120",
 }
 
@@ -133,7 +135,7 @@ def test_the_plain_mma_variants_fit_too(compiler, model, capability):
 
 @pytest.mark.newest
 @pytest.mark.parametrize(
-    "model", ["deepseek-v3-tp8", "deepseek-v4-flash-tp2-mxfp4-packed", "glm-5-tp8-swizzled"]
+    "model", ["deepseek-v3-tp8", "deepseek-v4-flash-tp2-mxfp4-packed", "glm-5-tp8-nvfp4-swizzled"]
 )
 def test_a_prefill_loop_has_at_most_ten_other_instructions_for_each_mma(compiler, model):
     """An sm_120 SM issues 15 while it runs one."""
@@ -157,7 +159,7 @@ def test_sm120s_code_can_be_assembled_for_hopper():
     mxfp4 = MODELS["deepseek-v4-flash-tp4-mxfp4"]
     with compiling() as compiler:  # Triton would hand these builds to later tests.
         assert compiler(build_for_hopper, mxfp4, LINEARS["ragged"]) > 6
-        assert compiler(build_for_hopper, NVFP4["glm-5-tp8"], PACKED_LINEARS["o-nvfp4"]) > 4
+        assert compiler(build_for_hopper, NVFP4["glm-5-tp8-nvfp4"], PACKED_LINEARS["o-nvfp4"]) > 4
 
 
 @pytest.mark.exhaustive
@@ -177,7 +179,7 @@ def test_mx_experts_fit_on_the_plain_mma_too(compiler, model, capability):
             "deepseek-v3-shared-expert",
             "deepseek-v3-tp8-tensor",
             "deepseek-v4.1-flash-tp8-mxfp4",
-            "glm-5-tp8",
+            "glm-5-tp8-nvfp4",
         ],
         always=["deepseek-v3-shared-expert"],
     ),
@@ -229,14 +231,17 @@ def assert_nvfp4_fits(kernels, capability):
 
 
 @pytest.mark.parametrize(
-    ("model", "capability"), on_targets(sm_120=NVFP4, sm_121=["glm-5-tp8"], sm_89=["glm-5-tp8"])
+    ("model", "capability"),
+    on_targets(sm_120=NVFP4, sm_121=["glm-5-tp8-nvfp4"], sm_89=["glm-5-tp8-nvfp4"]),
 )
 def test_nvfp4_experts_fit_and_prefill_on_the_fp4_mma(compiler, model, capability):
     assert_nvfp4_fits(compiler(build, NVFP4[model], capability), capability)
 
 
 @pytest.mark.exhaustive
-@pytest.mark.parametrize("model", ["deepseek-v3-tp8", "gemma-4-26b-swizzled", "deepseek-v3-ep8"])
+@pytest.mark.parametrize(
+    "model", ["deepseek-v3-tp8-nvfp4", "gemma-4-26b-nvfp4-swizzled", "deepseek-v3-ep8-nvfp4"]
+)
 def test_nvfp4_experts_fit_without_the_fp4_mma_too(compiler, model):
     assert_fit_and_use(compiler(build, NVFP4[model], (12, 0), True), ["bf16.bf16"])
 

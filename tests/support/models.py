@@ -80,7 +80,6 @@ NVFP4_EXPERTS = {
         ("qwen3.6-35b", 256, 8, 2048, 512),
         ("gemma-4-26b", 128, 8, 2816, 704),
         ("deepseek-v3-ep8", 32, 8, 7168, 2048),
-        ("short-loops", 32, 4, 1024, 512),
     )
 }
 HEADLINE = ["deepseek-v3-tp8", "deepseek-v4-flash-tp4", "minimax-m2.5-tp4", "qwen3.5-35b"]

@@ -12,6 +12,7 @@ from sm12x_plugin.engines.vllm import (
     gates,
     links,
     mx_selection,
+    nvfp4_selection,
     selection,
 )
 from sm12x_plugin.engines.vllm.compat import log_once
@@ -24,7 +25,7 @@ _ON_CUDA = (
     dense_selection.WO_A,
     mx_selection.MXFP4,
     mx_selection.MXFP8,
-    mx_selection.NVFP4,
+    nvfp4_selection.EXPERTS,
     enable.RESULTS,
     *gates.FEATURES,
     config_rules.TOOLKIT,

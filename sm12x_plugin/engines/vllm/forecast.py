@@ -23,6 +23,7 @@ from sm12x_plugin.engines.vllm import (
     features,
     gates,
     mx_selection,
+    nvfp4_selection,
     online_fp8,
     selection,
 )
@@ -59,7 +60,7 @@ _E8M0 = "VLLM_USE_DEEP_GEMM_E8M0"
 _EXPERT_FEATURES = {
     "mxfp4": mx_selection.MXFP4,
     "mxfp8": mx_selection.MXFP8,
-    "nvfp4": mx_selection.NVFP4,
+    "nvfp4": nvfp4_selection.EXPERTS,
 }
 # vLLM keeps these models' blocks off DeepGEMM on Blackwell, where it costs them accuracy.
 _NO_DEEP_GEMM = ("qwen3_5_text", "qwen3_5_moe_text")

@@ -19,7 +19,7 @@ from sm12x_plugin.policy.select import Baseline, outruns
 _HARMLESS = ("MarlinMxfp4MoEMethod", "INCMxfp4MoEMethod")
 _SHARING = "Mxfp4MoEMethod"
 _APPLY = "self", "layer", "x", "topk_weights", "topk_ids", "shared_experts", "shared_experts_input"
-_COMPRESSED = "compressed_tensors.compressed_tensors_moe.compressed_tensors_moe_w4a4"
+COMPRESSED = "compressed_tensors.compressed_tensors_moe.compressed_tensors_moe_w4a4"
 
 
 def why_unsupported(config: Any, format: WeightFormat, experts: Any) -> str | None:
@@ -117,27 +117,34 @@ def _faster_b12x(config: Any, theirs: Baseline) -> Any:
     return experts if outruns(theirs, own, other) else None
 
 
-def _apply(
-    format: WeightFormat,
-    original: Callable[..., Any],
-    self: Any,
-    layer: Any,
-    x: Any,
-    topk_weights: Any,
-    topk_ids: Any,
-    *args: Any,
-    **kwargs: Any,
-) -> Any:
-    if getattr(self, "shares_with_sm12x", False):
-        from sm12x_plugin.engines.vllm import moe, nvfp4_moe
+def sharing_hook(method: str, try_ours: Callable[..., Any], reason: str) -> Hook:
+    """For a method of vLLM's that may share its weights. `try_ours` leaves it a batch with None."""
 
-        try_ours = (
-            nvfp4_moe.try_beside_flashinfer if format.global_scale else moe.try_beside_deep_gemm
-        )
-        batch = moe.Batch(x.contiguous(), topk_weights.contiguous(), topk_ids.contiguous())
-        if (out := try_ours(original, self, layer, batch)) is not None:
-            return out
-    return original(self, layer, x, topk_weights, topk_ids, *args, **kwargs)
+    def apply(
+        original: Callable[..., Any],
+        self: Any,
+        layer: Any,
+        x: Any,
+        topk_weights: Any,
+        topk_ids: Any,
+        *args: Any,
+        **kwargs: Any,
+    ) -> Any:
+        if getattr(self, "shares_with_sm12x", False):
+            from sm12x_plugin.moe.args import Batch
+
+            batch = Batch(x.contiguous(), topk_weights.contiguous(), topk_ids.contiguous())
+            if (out := try_ours(original, self, layer, batch)) is not None:
+                return out
+        return original(self, layer, x, topk_weights, topk_ids, *args, **kwargs)
+
+    return Hook(f"{compat.LAYERS}.quantization.{method}.apply", _APPLY, apply, reason)
+
+
+def _try_beside_deep_gemm(*args: Any) -> Any:
+    from sm12x_plugin.engines.vllm import moe
+
+    return moe.try_beside_deep_gemm(*args)
 
 
 def _why_not_method(method: Any, owner: str) -> str | None:
@@ -172,20 +179,13 @@ def _offer_mxfp8(original: Callable[..., Any], backend: Any, config: Any) -> Any
     return experts_class()
 
 
-def _process_nvfp4(original: Callable[..., None], self: Any, layer: Any) -> None:
-    from sm12x_plugin.engines.vllm import nvfp4_moe
-
-    nvfp4_moe.process(original, self, layer)
-
-
 MXFP4 = Feature(
     compat.ENGINE,
     "MXFP4 experts",
     (
-        Hook(
-            f"{compat.LAYERS}.quantization.mxfp4:{_SHARING}.apply",
-            _APPLY,
-            functools.partial(_apply, formats.MXFP4),
+        sharing_hook(
+            f"mxfp4:{_SHARING}",
+            _try_beside_deep_gemm,
             "MXFP4 experts in DeepGEMM's layout go to the faster kernel at each batch size",
         ),
         *(
@@ -202,7 +202,7 @@ MXFP4 = Feature(
                 ("DeepSeek's", "mxfp4", "Mxfp4MoEMethod", ""),
                 (
                     "compressed-tensors'",
-                    f"{_COMPRESSED}_mxfp4",
+                    f"{COMPRESSED}_mxfp4",
                     "CompressedTensorsW4A4Mxfp4MoEMethod",
                     "<0.36",
                 ),
@@ -227,34 +227,5 @@ MXFP8 = Feature(
         ),
     ),
     needs=tuple(compat.MXFP8),
-    builds_on=EXPERTS,
-)
-NVFP4 = Feature(
-    compat.ENGINE,
-    "NVFP4 experts",
-    tuple(
-        Hook(
-            f"{compat.LAYERS}.quantization.{method}.{name}", keys, around, reason, borrows_name=True
-        )
-        for method in (
-            "modelopt:ModelOptNvFp4FusedMoE",
-            f"{_COMPRESSED}_nvfp4:CompressedTensorsW4A4Nvfp4MoEMethod",
-        )
-        for name, keys, around, reason in (
-            (
-                "process_weights_after_loading",
-                ("self", "layer"),
-                _process_nvfp4,
-                "NVFP4 experts are offered to the plugin's kernels",
-            ),
-            (
-                "apply",
-                _APPLY,
-                functools.partial(_apply, formats.NVFP4),
-                "NVFP4 experts in FlashInfer's layout go to the faster kernel at each batch size",
-            ),
-        )
-    ),
-    needs=tuple(compat.NVFP4),
     builds_on=EXPERTS,
 )

@@ -1,0 +1,50 @@
+"""The places at which vLLM's NVFP4 experts reach our kernels."""
+
+from collections.abc import Callable
+from typing import Any
+
+from sm12x_plugin.engines.feature import Feature, Hook
+from sm12x_plugin.engines.vllm import compat, mx_selection, selection
+
+_METHODS = (
+    "modelopt:ModelOptNvFp4FusedMoE",
+    f"{mx_selection.COMPRESSED}_nvfp4:CompressedTensorsW4A4Nvfp4MoEMethod",
+)
+
+
+def _process(original: Callable[..., None], self: Any, layer: Any) -> None:
+    from sm12x_plugin.engines.vllm import nvfp4_moe
+
+    nvfp4_moe.process(original, self, layer)
+
+
+def _try_beside_flashinfer(*args: Any) -> Any:
+    from sm12x_plugin.engines.vllm import nvfp4_moe
+
+    return nvfp4_moe.try_beside_flashinfer(*args)
+
+
+EXPERTS = Feature(
+    compat.ENGINE,
+    "NVFP4 experts",
+    tuple(
+        hook
+        for method in _METHODS
+        for hook in (
+            Hook(
+                f"{compat.LAYERS}.quantization.{method}.process_weights_after_loading",
+                ("self", "layer"),
+                _process,
+                "NVFP4 experts are offered to the plugin's kernels",
+                borrows_name=True,
+            ),
+            mx_selection.sharing_hook(
+                method,
+                _try_beside_flashinfer,
+                "NVFP4 experts in FlashInfer's layout go to the faster kernel at each batch size",
+            ),
+        )
+    ),
+    needs=tuple(compat.NVFP4),
+    builds_on=selection.EXPERTS,
+)
