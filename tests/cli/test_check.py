@@ -23,7 +23,7 @@ from tests.measuring import InThisProcess, small_model
 from tests.support.tunings import path_here
 
 
-@pytest.mark.exhaustive  # CI runs the installed command twice as it is.
+@pytest.mark.exhaustive  # CI runs the installed command as it is.
 def test_check_passes_and_says_where_it_ran():
     environment = dict(os.environ)
     if not ON_GPU:

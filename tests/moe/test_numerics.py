@@ -28,9 +28,10 @@ from tests.layers import (
     run_every_plan,
     run_poisoned,
 )
+from tests.support.tiers import tiered
 
 
-@pytest.mark.parametrize("seed", range(32))
+@pytest.mark.parametrize("seed", tiered(range(32), always=range(12)))
 def test_random_layers_match_the_reference(seed):
     rng = random.Random(seed)
     format, experts = FP8_FORMATS[seed % len(FP8_FORMATS)], rng.randint(1, 9)

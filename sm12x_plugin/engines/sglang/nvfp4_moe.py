@@ -15,7 +15,7 @@ from sm12x_plugin.core.settings import Options
 from sm12x_plugin.engines import nvfp4, toolkit
 from sm12x_plugin.engines.dispatch import CheckedPlans
 from sm12x_plugin.engines.proof import Calibrated, Names
-from sm12x_plugin.engines.sglang import card, compat, moe, nvfp4_selection
+from sm12x_plugin.engines.sglang import card, compat, moe
 from sm12x_plugin.engines.sglang.compat import log_once
 from sm12x_plugin.moe.args import Batch, MoeWeights
 from sm12x_plugin.policy.select import Baseline
@@ -59,7 +59,7 @@ def choose(method: Any, layer: Any) -> Served | None:
     except UnsupportedError as error:
         reason = str(error)
     if reason:
-        return _leave(reason)
+        return leave(reason)
 
     is_marlin = backend == "marlin"
     settings: dict[str, Any] = dict(format=format, activation=spec.activation)
@@ -81,9 +81,9 @@ def choose(method: Any, layer: Any) -> Served | None:
     elif not Options.from_environment().named:
         return Served(settings, True, nvfp4.experts_largest_input(layer))
     if not (choice := card.choose(spec, theirs)).takes:
-        return _leave(choice.why)
+        return leave(choice.why)
     if failure := plans.why_check_fails(spec, config.params_dtype, None):
-        return _leave(failure, logging.ERROR)
+        return leave(failure, logging.ERROR)
     return Served(settings, False)
 
 
@@ -98,8 +98,6 @@ def _why_unsupported(method: Any, layer: Any, backend: str) -> str | None:
         return f"the plugin does not take NVFP4 experts from {backend}"
     if backend == "marlin" and compat.get_moe_runner_backend().value == backend:
         return "its Marlin runner was asked for"
-    if type(method).__name__ not in nvfp4_selection.METHODS:
-        return f"{type(method).__name__} lays the weights out itself"
     if getattr(layer, "inference_moe_w13_interleaved", False):
         return "kernel does not support interleaved gate and up rows"
     if config.apply_router_weight_on_input or config.no_combine:
@@ -123,7 +121,7 @@ def _why_needed(layer: Any, weight_only: bool, is_marlin: bool) -> str | None:
     return None if is_marlin or toolkit.has_nvcc() else "FlashInfer has no nvcc to build with"
 
 
-def _leave(reason: str, level: int = logging.INFO) -> Any:
+def leave(reason: str, level: int = logging.INFO) -> Any:
     log_once(level, f"SGLang's own kernel runs this NVFP4 MoE layer: {reason}")
 
 

@@ -26,6 +26,7 @@ W4A4 = ["modelopt-nvfp4", "compressed-nvfp4"]
 @pytest.fixture(autouse=True)
 def theirs(enabled, monkeypatch):
     """The batch sizes that reached SGLang's kernels."""
+    from sglang.srt.layers import moe
     from sglang.srt.layers.moe import utils
     from sglang.srt.layers.moe.moe_runner import flashinfer_cutlass as runner
     from sglang.srt.layers.quantization import modelopt_quant
@@ -37,7 +38,8 @@ def theirs(enabled, monkeypatch):
         monkeypatch.setattr(adapter.plans, "tables", {})
     if compat.ENGINE.is_among("<1"):  # As the plugin's gate has it in a launcher.
         cutlass = utils.MoeRunnerBackend.FLASHINFER_CUTLASS
-        monkeypatch.setattr(modelopt_quant, "get_moe_runner_backend", lambda: cutlass)
+        for module in (modelopt_quant, moe):
+            monkeypatch.setattr(module, "get_moe_runner_backend", lambda: cutlass)
     _, activations = runner._flashinfer_cutlass_fused_moe()
     monkeypatch.setattr(
         runner, "_flashinfer_cutlass_fused_moe", lambda: (kernels.experts, activations)

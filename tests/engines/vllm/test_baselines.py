@@ -45,7 +45,10 @@ def timed(layer, backend="auto"):
             marks=pytest.mark.exhaustive,
         ),
         pytest.param(EXPERTS._replace(format=FP8_STATIC), marks=pytest.mark.exhaustive),
-        EXPERTS._replace(format=MXFP4, activation=Activation(limit=10.0)),
+        pytest.param(
+            EXPERTS._replace(format=MXFP4, activation=Activation(limit=10.0)),
+            marks=pytest.mark.exhaustive,
+        ),
         pytest.param(EXPERTS._replace(format=MXFP8), marks=pytest.mark.exhaustive),
         DENSE._replace(format=FP8_BLOCKS[64, 64]),
     ],

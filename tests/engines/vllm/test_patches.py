@@ -5,7 +5,6 @@ import pytest
 from tests.engines.processes import patched_copy, patches_for
 from tests.engines.vllm.conftest import on_card
 from tests.engines.vllm.gate_probe import probe
-from tests.support.tiers import tiered
 
 PATCHES = patches_for("vllm")
 
@@ -33,7 +32,8 @@ def fp8_gemm_cutlass_on_sm12x(on):
     assert stock["fp8"] == ["cutlass_sm12x"] and not needed["bmm_fp8"]
 
 
-@pytest.mark.parametrize("name", tiered(PATCHES, always=list(PATCHES)[-1:]))
+@pytest.mark.exhaustive  # A patch and its release change together.
+@pytest.mark.parametrize("name", PATCHES)
 def test_a_patch_applies_and_has_its_effect(name, tmp_path):
     copy = patched_copy("vllm", PATCHES[name], tmp_path)
 

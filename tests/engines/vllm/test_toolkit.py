@@ -15,6 +15,7 @@ from tests.engines.vllm.pip_toolkit import build_both
 # With an unpinned compiler, the plugin asks for the right one instead.
 @pytest.mark.skipif(compat.ENGINE.is_among("<0.36"), reason="it may not pin the compiler's wheel")
 @pytest.mark.newest
+@pytest.mark.exhaustive  # It takes a minute, and what it tries changes with the release.
 def test_deep_gemm_and_flashinfer_build_with_pips_toolkit(tmp_path):
     (tmp_path / "bin").mkdir()
     for folder in reversed(os.get_exec_path()):

@@ -5,6 +5,7 @@ import pytest
 from tests.engines import recipes, whole_model
 from tests.engines.vllm.builder import build
 from tests.engines.vllm.test_forecast import family_of
+from tests.support.tiers import tiered
 
 
 def pytest_generate_tests(metafunc):
@@ -27,7 +28,7 @@ def test_it_starts_as_doctor_says(case, on_eight_cards, tmp_path):
 
 
 @pytest.mark.newest
-@pytest.mark.parametrize("recipe", recipes.RECIPES["vllm"])
+@pytest.mark.parametrize("recipe", tiered(recipes.RECIPES["vllm"], always=["README.md"]))
 def test_a_documented_command_starts_on_the_plugins_kernels(recipe, on_eight_cards, tmp_path):
     built = on_eight_cards("12.0", build, *recipes.command_of(recipe, "vllm", tmp_path))
     assert built.error is None, built.error
