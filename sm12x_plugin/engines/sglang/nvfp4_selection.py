@@ -9,7 +9,7 @@ from sm12x_plugin.engines.sglang import compat
 _MODELOPT = f"{compat.LAYERS}.quantization.modelopt_quant"
 _COMPRESSED = f"{compat.LAYERS}.quantization.compressed_tensors.schemes.compressed_tensors"
 # Each with its module, the name of its product and the releases that have it.
-_METHODS = {
+METHODS = {
     "ModelOptNvFp4FusedMoEMethod": (_MODELOPT, "apply", ""),
     "CompressedTensorsW4A4Nvfp4MoE": (f"{_COMPRESSED}_w4a4_nvfp4_moe", "apply_weights", ""),
     "CompressedTensorsW4A16Nvfp4MoE": (
@@ -23,7 +23,7 @@ _METHODS = {
 def _process_experts(original: Callable[..., None], self: Any, layer: Any) -> None:
     from sm12x_plugin.engines.sglang import nvfp4_moe
 
-    if type(self).__name__ in _METHODS:
+    if type(self).__name__ in METHODS:
         nvfp4_moe.process(original, self, layer)
     else:
         nvfp4_moe.leave(f"{type(self).__name__} lays the weights out itself")
@@ -62,7 +62,7 @@ EXPERTS = Feature(
         Hook(
             f"{module}:{method}.{name}", keys, around, reason, releases=releases, borrows_name=True
         )
-        for method, (module, apply, releases) in _METHODS.items()
+        for method, (module, apply, releases) in METHODS.items()
         for name, keys, around, reason in (
             (
                 "process_weights_after_loading",
