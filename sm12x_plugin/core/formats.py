@@ -53,6 +53,11 @@ class WeightFormat(NamedTuple):
         """The columns that share a scale, or None for a whole row."""
         return self.block[1] if self.block else None
 
+    @property
+    def is_mx(self) -> bool:
+        """NVFP4 is the one microscaled format that is not."""
+        return self.microscaled and self.scale == "ue8m0"
+
     def bytes_for(self, columns: int) -> int:
         return columns * self.bits // 8
 

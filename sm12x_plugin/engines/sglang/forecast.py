@@ -154,7 +154,7 @@ def _experts(deployment: Deployment, experts: Experts) -> Pick:
     # On sm_10x, SGLang has defaults by model, and DeepSeek's are those that were recorded.
     is_recorded = capability[0] != 10 or deployment.model.model_type.startswith("deepseek")
     theirs = recorded(ENGINE, deployment, "moe", experts.format) if is_recorded else UNKNOWN
-    if spec.format.scale == "ue8m0" and spec.format.microscaled:
+    if spec.format.is_mx:
         return _mx_experts(deployment, experts, theirs)
     if theirs == NONE and (deployment.model.producer, spec.format.name) == ("native", "nvfp4"):
         theirs = "flashinfer_trtllm_routed"  # The default everywhere, even where no layer builds.

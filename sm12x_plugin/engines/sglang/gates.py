@@ -89,7 +89,7 @@ def check_moe_runner(view: ServerArgsView, field: str = "moe_runner_backend") ->
         return  # No layer will use it.
     other = working_runner(experts or formats.UNQUANTIZED, *view.cards)
     remedy = ""
-    if other is None and experts and not experts.has_fallback:
+    if other is None and experts and experts.is_mx:
         reason = view.why_no_mx()
         other, remedy = (None, _without_mx_kernel(reason)) if reason else ("triton", "")
     if other is None:
@@ -171,7 +171,7 @@ def choose_mx_runner(view: ServerArgsView) -> None:
     """Our kernels are behind the Triton runner. One that was asked for stays."""
     runner, experts = view.resolved.moe_runner_backend, view.model.experts
     is_default = view.raw.moe_runner_backend == "auto" and runner in MOE_RUNNERS
-    if not (is_default and experts and not experts.format.has_fallback):
+    if not (is_default and experts and experts.format.is_mx):
         return
     if not (reason := view.why_no_mx()):
         from sm12x_plugin.engines.race import results

@@ -104,7 +104,7 @@ class ServerArgsView:
     def why_no_mx(self) -> str | None:
         """Why the plugin's kernels would not take the checkpoint's experts as MX ones."""
         flags, experts = self.resolved, self.model.experts
-        if experts is None or experts.format.has_fallback:
+        if experts is None or not experts.format.is_mx:
             return "the checkpoint does not store its experts in that format"
         if reason := selection.why_not_hooked(self.model):
             return reason

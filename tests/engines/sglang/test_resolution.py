@@ -73,6 +73,8 @@ def launches(tmp_path_factory):
     )
     gpt_oss = write_config(root / "gpt-oss", None, **GPT_OSS)
     cases["gpt-oss, ours asked for"] = Launch(gpt_oss, "", asked)
+    forced = (*asked, ("SM12X_FORCE", "1"))
+    cases["nvfp4, ours forced"] = Launch(folders["v4-nvfp4"], "", forced)
     cases["moe only"] = Launch(folders["fp8 wo_a"], "", (("SM12X_OPS", "moe"),))
     return {
         (name, enabled): case._replace(flags=f"{case.flags} {ON}") if enabled else case
@@ -119,6 +121,11 @@ def test_what_was_right_does_not_change(on, card, model):
     stock, ours = on(card)[model, False], on(card)[model, True]
     assert stock.error is None and ours[:4] == stock[:4]
     assert ["is enabled" in line for line in ours.log] == [True]
+
+
+@pytest.mark.parametrize("card", ["12.0", "10.0"])
+def test_nvfp4_experts_never_move_to_the_runner_of_our_mx_kernels(on, card):
+    assert runner(on(card)["nvfp4, ours forced", True]) == runner(on(card)["v4-nvfp4", True])
 
 
 @pytest.mark.parametrize(

@@ -173,7 +173,7 @@ def dense_name(layer, kernel):
             layer.quant_method.process_weights_after_loading(layer)
         is_wo_a_in_fp8 = getattr(layer, "is_bmm", False) and layer.weight.itemsize == 1
         is_ours = is_wo_a_in_fp8 or "apply_weights" in vars(kernel)
-    elif re.search("NvFp4|MxFp[46]|Mxfp6", name):
+    elif re.search("(Cutlass|Marlin|Humming|Emulation)(NvFp4|MxFp[46]|Mxfp6)", name):
         humming = (
             "vllm.model_executor.kernels.linear.{}.humming.prepare_humming_linear_layer_config"
         )
