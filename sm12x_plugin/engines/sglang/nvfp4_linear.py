@@ -10,18 +10,11 @@ import torch
 
 from sm12x_plugin.core.formats import NVFP4, WeightFormat
 from sm12x_plugin.engines import nvfp4, swizzled
-from sm12x_plugin.engines.repacking import (
-    Process,
-    fake_linear,
-    one_token,
-    rival_on_copies,
-    whole_layer_op,
-)
+from sm12x_plugin.engines.repacking import Process, one_token, rival_on_copies, whole_layer_op
 from sm12x_plugin.engines.sglang import card, compat
 from sm12x_plugin.engines.sglang.compat import log_once
 from sm12x_plugin.engines.sglang.linear import plans
 from sm12x_plugin.linear.args import LinearArgs
-from sm12x_plugin.runtime.op import traced_only
 
 _FLASHINFER = compat.ENGINE.sharing("flashinfer_cutlass")
 _MARLIN = compat.ENGINE.baseline("marlin", "marlin")
@@ -54,7 +47,7 @@ def process(original: Process, method: Any, layer: Any) -> None:
     if layer.weight.shape == call.weight.shape:  # It pads some sizes.
         _stock.apply = functools.partial(stock, copy.copy(method))
         call = call._replace(weight=layer.weight, weight_scale=layer.weight_scale_interleaved)
-        _try_shared(call, layer.input_scale_inv, layer.alpha, largest)
+        _shared.try_ours(call, layer.input_scale_inv, layer.alpha, largest)
         method.sm12x = _apply_shared
     return None
 
@@ -81,28 +74,8 @@ def _apply_whole(format: WeightFormat, layer: Any, x: torch.Tensor, bias: Any) -
 
 def _apply_shared(layer: Any, x: torch.Tensor, bias: Any) -> torch.Tensor:
     scales = layer.weight_scale_interleaved, layer.sm12x_scale, layer.input_scale_inv, layer.alpha
-    out = _shared_op(x, layer.weight, *scales)
+    out = _shared.run(x, layer.weight, *scales)
     return out if bias is None else out + bias
-
-
-def _shared_linear(
-    x: torch.Tensor,
-    weight: torch.Tensor,
-    scale: torch.Tensor,
-    global_scale: torch.Tensor,
-    input_divisor: torch.Tensor,
-    alpha: torch.Tensor,
-) -> torch.Tensor:
-    call = LinearArgs(x, weight, scale, NVFP4, global_scale=global_scale)
-    out = _try_shared(call, input_divisor, alpha)
-    return _flashinfer(scale, input_divisor, alpha, x, weight) if out is None else out
-
-
-def _try_shared(
-    call: LinearArgs, input_divisor: torch.Tensor, alpha: torch.Tensor, largest: float | None = None
-) -> torch.Tensor | None:
-    stock = functools.partial(_flashinfer, call.weight_scale, input_divisor, alpha)
-    return swizzled.try_linear(plans, _FLASHINFER, stock, call, call.x.dtype, largest)
 
 
 def _flashinfer(
@@ -122,5 +95,5 @@ def _flashinfer(
     return _stock.apply(layer, x)
 
 
-_shared_op = traced_only("sglang_shared_nvfp4_linear", _shared_linear, fake_linear)
+_shared = swizzled.Nvfp4Op("sglang_shared_nvfp4_linear", plans, _FLASHINFER, _flashinfer)
 _whole = whole_layer_op("sglang_whole_linear", plans)

@@ -10,12 +10,10 @@ import torch
 from sm12x_plugin.core import formats
 from sm12x_plugin.core.formats import NVFP4, WeightFormat
 from sm12x_plugin.engines import nvfp4, swizzled
-from sm12x_plugin.engines.repacking import Process, fake_linear, one_token
+from sm12x_plugin.engines.repacking import Process, one_token
 from sm12x_plugin.engines.vllm import compat, mxfp8_linear
-from sm12x_plugin.linear.args import LinearArgs
-from sm12x_plugin.runtime.op import traced_only
 
-# For the op, which takes only tensors and plain values. By backend; none differs between layers.
+# For the op, which takes only tensors. By backend; none differs between layers.
 _kernels: dict[str, Any] = {}
 
 
@@ -36,54 +34,26 @@ def beside_cutlass(backend: str, process: Process, kernel: Any, layer: Any) -> N
     process(kernel, layer)
     if not is_ours or layer.weight.shape != shape:  # It pads some sizes.
         return
-    _kernels[backend] = copy.copy(kernel)
+    _kernels[backend], shared = copy.copy(kernel), _SHARED[backend]
 
     def apply(layer: Any, x: Any, bias: torch.Tensor | None = None) -> torch.Tensor:
         if not isinstance(x, torch.Tensor):  # The model has rounded it to four bits already.
             return type(kernel).apply_weights(kernel, layer, x, bias)
         scales = layer.weight_global_scale, layer.input_global_scale_inv, layer.alpha
-        out = _shared_op(x, layer.weight, layer.weight_scale, *scales, backend)
+        out = shared.run(x, layer.weight, layer.weight_scale, *scales)
         return out if bias is None else out + bias
 
     call = one_token(layer, NVFP4, layer.weight_global_scale)
     largest = nvfp4.largest_input(1 / layer.input_global_scale_inv)
-    _try_shared(call, layer.input_global_scale_inv, layer.alpha, backend, largest)
+    shared.try_ours(call, layer.input_global_scale_inv, layer.alpha, largest)
     kernel.apply_weights = apply
 
 
-def _shared_linear(
-    x: torch.Tensor,
-    weight: torch.Tensor,
-    scale: torch.Tensor,
-    global_scale: torch.Tensor,
-    input_divisor: torch.Tensor,
-    alpha: torch.Tensor,
-    backend: str,
-) -> torch.Tensor:
-    call = LinearArgs(x, weight, scale, NVFP4, global_scale=global_scale)
-    out = _try_shared(call, input_divisor, alpha, backend)
-    return _stock(scale, input_divisor, alpha, backend, x, weight) if out is None else out
-
-
-def _try_shared(
-    call: LinearArgs,
-    input_divisor: torch.Tensor,
-    alpha: torch.Tensor,
-    backend: str,
-    largest_input: float | None = None,
-) -> torch.Tensor | None:
-    stock = functools.partial(_stock, call.weight_scale, input_divisor, alpha, backend)
-    baseline = _baseline(backend)
-    return swizzled.try_linear(
-        mxfp8_linear.plans, baseline, stock, call, call.x.dtype, largest_input
-    )
-
-
 def _stock(
+    backend: str,
     scale: torch.Tensor,
     input_divisor: torch.Tensor,
     alpha: torch.Tensor,
-    backend: str,
     x: torch.Tensor,
     weight: torch.Tensor,
 ) -> torch.Tensor:
@@ -98,5 +68,12 @@ def _stock(
     return _kernels[backend].apply_weights(layer, x)
 
 
-_baseline = functools.cache(compat.ENGINE.sharing)
-_shared_op = traced_only("vllm_shared_nvfp4_linear", _shared_linear, fake_linear)
+_SHARED = {
+    backend: swizzled.Nvfp4Op(
+        f"vllm_nvfp4_beside_{backend}",
+        mxfp8_linear.plans,
+        compat.ENGINE.sharing(backend),
+        functools.partial(_stock, backend),
+    )
+    for backend in ("flashinfer_cutlass", "cutlass")
+}
