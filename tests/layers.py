@@ -25,7 +25,7 @@ DEVICE = torch.device("cuda:0" if ON_GPU else "cpu")
 HAS_DOT_SCALED = ON_GPU or Version(triton.__version__) >= Version("3.8")
 # Op tests run over these, so a new row of the table is tested.
 FP8_FORMATS = tuple(format.name for format in formats_of("moe") if not format.microscaled)
-MX_FORMATS = tuple(format.name for format in formats_of("moe") if format.scale == "ue8m0")
+MX_FORMATS = tuple(format.name for format in formats_of("moe") if format.is_mx)
 
 
 def in_format(shape, name):

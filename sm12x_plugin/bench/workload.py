@@ -75,8 +75,10 @@ def _layers_of(
             if sglang in engines and (fused := model_layers.with_shared_expert(model, spec)):
                 layers[fused] = "experts with the shared one"
     for format in (model.dense, *model.other_dense):  # Each in every shape.
-        reasons.append(LinearSpec(128, 128, format).why_unsupported())
-        for engine in () if reasons[-1] else engines or ENGINES:
+        if reason := LinearSpec(128, 128, format).why_unsupported():
+            reasons.append(reason)
+            continue
+        for engine in engines or ENGINES:
             as_loaded = model._replace(dense=engine.dense_as_loaded(model._replace(dense=format)))
             layers.update(model_layers.dense_specs(as_loaded, ranks).items())
     return layers, list(filter(None, reasons))

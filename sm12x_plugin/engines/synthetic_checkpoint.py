@@ -34,7 +34,7 @@ _V4 = dict(
 def write_config(folder: Path, layer: LayerSpec) -> Path:
     """Only its op and its format matter: a layer is given its own sizes."""
     format = layer.format
-    is_dense_mx = layer.op == "linear" and format.bits < 8 and not format.global_scale
+    is_dense_mx = layer.op == "linear" and format.is_mx and format.bits < 8
     config: dict[str, Any] = dict(
         model_type="deepseek_v3",
         architectures=["DeepseekV3ForCausalLM"],

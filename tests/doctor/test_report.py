@@ -175,8 +175,10 @@ def test_patterns_pick_the_layers_of_each_format(doctor, tmp_path):
 
     report = doctor(config("re:.*mlp.*_proj$"), "--gpu", "12.0")
     assert report["model"]["moe"]["format"] == "NVFP4"
-    rows = {row["layer"]: row["without_plugin"] for row in report["engines"]["vllm"]["layers"]}
+    layers = report["engines"]["vllm"]["layers"]
+    rows = {row["layer"]: row["without_plugin"] for row in layers}
     assert rows == {"moe": "FlashInfer", "dense": "DeepGEMM", "dense, NVFP4": "FlashInfer"}
+    assert [row["with_plugin"] for row in layers] == ["sm12x"] * 3
     assert doctor(config("re:.*mlp.*_proj$", order=-1), "--gpu", "12.0") == report
     for broken in ("re:(", "re:a{99999999999999999999}"):
         assert main(["doctor", str(config(broken)), "--gpu", "12.0"]) == 1

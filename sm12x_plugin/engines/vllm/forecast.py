@@ -268,7 +268,7 @@ def _microscaled_dense(
     specs = (spec._replace(format=format) for spec in deployment.dense_specs())
     choice = deployment.select((spec, baseline) for spec in specs)
     reason = feature.why_off(deployment.software.rereads) if choice.takes else choice.why
-    if not reason and format.weight_only and not format.global_scale:
+    if not reason and format.weight_only and format.is_mx:
         reason = "the checkpoint asks for 16-bit activations"
     if theirs == NONE:
         reason = f"this release refuses these checkpoints in {format}"

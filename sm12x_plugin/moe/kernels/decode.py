@@ -8,7 +8,7 @@ product. That gives a split along K, or the sum over a token's routes, inside on
 import triton
 import triton.language as tl
 
-from sm12x_plugin.kernels.loads import Operand, rows_of, scale_offset, scales_of
+from sm12x_plugin.kernels.loads import Operand, scale_offset, scales_of
 from sm12x_plugin.kernels.matmul import tile_product
 from sm12x_plugin.kernels.pdl import await_previous, release_next
 from sm12x_plugin.moe.kernels.activation import gate_and_up, gated_activation
@@ -97,7 +97,7 @@ def decode_gate_up_kernel(
     if a_scales is not None:
         a_scales = scales_of(a_scales, token, HIDDEN, GROUP)
     product = tile_product(
-        Operand(rows_of(a, token, HIDDEN), live, a_scales, lane=tl.arange(0, BLOCK_M)),
+        Operand(a + token * HIDDEN, live, a_scales, lane=tl.arange(0, BLOCK_M)),
         Operand(w_rows, inside, scales, w_scale_stride_k, lane=lane),
         HIDDEN, FORMAT, GROUP, BLOCK_K, UNROLL, STAGES, SCALED_MMA,
         WEIGHTS_FIRST=True, LANES=BLOCK_M,
@@ -180,7 +180,7 @@ def decode_down_kernel(
     if a_scales is not None:
         a_scales = scales_of(a_scales, a_row, INNER, GROUP)
     product = tile_product(
-        Operand(rows_of(a, a_row, INNER), tl.arange(0, BLOCK_M) < TOP_K, a_scales),
+        Operand(a + a_row * INNER, tl.arange(0, BLOCK_M) < TOP_K, a_scales),
         Operand(w_rows, live, scales, w_scale_stride_k),
         INNER, FORMAT, GROUP, BLOCK_K, UNROLL, STAGES, SCALED_MMA,
         WEIGHTS_FIRST=True, PDL_WAIT=PDL, EARLY=EARLY, PREFETCH_SCALES=True,
