@@ -48,8 +48,8 @@ class Plan(NamedTuple):
         return f"{name}/scaled-mma" if self.block_scaled_mma else name
 
     def fallback(self) -> "Plan":
-        # Only FP4 activations leave room for such a stage.
-        is_too_deep = self.block_scaled_mma and self.m * self.k > 128 * 128
+        # Only FP4 activations leave room for such a stage. A scale may span 128 columns.
+        is_too_deep = self.block_scaled_mma and self.k > 128 and self.m * self.k > 128 * 128
         return self._replace(block_scaled_mma=False, k=self.k // 2 if is_too_deep else self.k)
 
     def multiplies(self, format: WeightFormat) -> WeightFormat:

@@ -3,10 +3,11 @@ import itertools
 import pytest
 import torch
 
+from sm12x_plugin.core.formats import formats_of
 from sm12x_plugin.core.layers import LinearSpec
 from sm12x_plugin.linear import op as linear_op
 from sm12x_plugin.linear.op import execute
-from sm12x_plugin.linear.plan import schedule
+from sm12x_plugin.linear.plan import Plan, schedule
 from sm12x_plugin.runtime.device import describe, device_of
 from sm12x_plugin.runtime.launch import ceil_div
 from sm12x_plugin.verify.selfcheck import self_check
@@ -17,6 +18,14 @@ CARDS = [describe((12, 0), 188, "3.8"), describe((12, 1), 48, "3.8"), describe((
 SHAPES = [
     LinearSpec(n, k) for n, k in itertools.product([1, 512, 2112, 129280], [1, 256, 7168, 65536])
 ]
+
+
+@pytest.mark.parametrize("format", formats_of("linear"), ids=str)
+def test_a_tuned_plans_fallback_is_sound(format):
+    shape = LinearSpec(7168, 2048, format)
+    for m, k in itertools.product([64, 128, 256], [128, 256, 512]):
+        plan = Plan(m, 64, k, 8, 3, block_scaled_mma=True)
+        assert all(each.is_sound(shape, CARDS[0], 8192) for each in (plan, plan.fallback())), plan
 
 
 @pytest.mark.parametrize("card", CARDS, ids=lambda card: str(card.sm_count))
