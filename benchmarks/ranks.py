@@ -33,7 +33,9 @@ def write_rank(folder, name, layers):
     elif name == "v4-flash":
         text |= dict(compress_ratios=([4, 128] * layers)[:layers], num_hash_layers=0)
     else:
-        text["compress_ratios"] = [0, 2, *[1] * (layers - 2)]
+        half = layers // 2  # A prefill runs the second half on its last tokens only.
+        text["compress_ratios"] = [0, *[2] * (half - 1), *[1] * (layers - half)]
+        text["kv_source_layer_ids"] = text["index_source_layer_ids"] = [1, half]
     (folder / "config.json").write_text(json.dumps(config))
 
 

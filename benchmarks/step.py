@@ -20,7 +20,7 @@ SIDES = {"stock": "0", "plugin": "1"}
 # Requests, and the tokens in each one's prompt.
 DECODES = {"1 request": (1, 4096), "4 requests": (4, 2048), "16 requests": (16, 512)}
 PREFILL, PROMPT = "prefill", 8192
-STEPS, ROUNDS, KERNELS_SHOWN = 32, 3, 14
+STEPS, PROFILED_STEPS, ROUNDS, KERNELS_SHOWN = 32, 8, 3, 20
 FLAGS = (
     f"--skip-tokenizer-init --max-model-len {PROMPT + 256} --max-num-seqs 16 --disable-log-stats "
     f"--max-num-batched-tokens {PROMPT} --no-enable-prefix-caching --gpu-memory-utilization 0.05 "
@@ -52,28 +52,34 @@ class Engine:
 
     def decode(self, requests, length):
         core = self.llm.llm_engine
-        prompts, sampling = self.request(requests, length, 4 * STEPS)
+        prompts, sampling = self.request(requests, length, 2 * STEPS)
         for index, prompt in enumerate(prompts):
             core.add_request(f"{index}", prompt, sampling)
 
-        def steps():
-            for _ in range(STEPS):
-                core.step()
-
-        steps()  # Past the prompts.
-        measured = measure(steps, STEPS)
+        for _ in range(8):  # Past the prompts.
+            core.step()
+        measured = measure(core.step, STEPS, PROFILED_STEPS)
         while core.has_unfinished_requests():
             core.step()
         return measured
 
     def prefill(self):
         request = self.request(1, PROMPT, 1)
-        return measure(lambda: self.llm.generate(*request, use_tqdm=False), 1)
+        return measure(lambda: self.llm.generate(*request, use_tqdm=False), 1, 1)
 
     def round(self):
         return {name: self.decode(*load) for name, load in DECODES.items()} | {
             PREFILL: self.prefill()
         }
+
+    def memory(self):
+        """MiB: what stays, the KV cache included, and the most that a prefill adds to it."""
+        import torch
+
+        torch.cuda.reset_peak_memory_stats()
+        self.llm.generate(*self.request(1, PROMPT, 1), use_tqdm=False)
+        held = torch.cuda.memory_allocated()
+        return held // 2**20, (torch.cuda.max_memory_allocated() - held) // 2**20
 
     def scores(self):
         """Of made-up prompts, short enough for the kernels that decode, and longer."""
@@ -86,24 +92,26 @@ class Engine:
         return found
 
 
-def measure(work, steps):
+def measure(step, timed, profiled):
     """Microseconds a step: by the clock, and then on the GPU by kernel, with its launches."""
     import torch
 
     torch.cuda.synchronize()
     start = time.perf_counter()
-    work()
+    for _ in range(timed):
+        step()
     torch.cuda.synchronize()
-    clock = (time.perf_counter() - start) * 1e6 / steps
+    clock = (time.perf_counter() - start) * 1e6 / timed
     with torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CUDA]) as profile:
-        work()
+        for _ in range(profiled):
+            step()
         torch.cuda.synchronize()
     kernels = (event for event in profile.events() if event.device_type.name == "CUDA")
     times, launches, end = collections.Counter(), collections.Counter(), 0
     for kernel in sorted(kernels, key=lambda event: event.time_range.start):
         name, span = kernel.name.removeprefix("void ").partition("<")[0][-48:], kernel.time_range
-        times[name] += max(0, span.end - max(end, span.start)) / steps
-        launches[name] += 1 / steps
+        times[name] += max(0, span.end - max(end, span.start)) / profiled
+        launches[name] += 1 / profiled
         end = max(end, span.end)
     return clock, times, launches
 
@@ -112,12 +120,12 @@ def serve(side, folder, flags, all_idle, turn, results):
     os.environ.update(SM12X_PLUGIN=SIDES[side], SM12X_FORCE="1", VLLM_ENABLE_V1_MULTIPROCESSING="0")
     engine = Engine(folder, flags)
     engine.round()
-    scores, rounds = engine.scores(), []
+    scores, rounds, memory = engine.scores(), [], engine.memory()
     for _ in range(ROUNDS):
         all_idle.wait()
         with turn:
             rounds.append(engine.round())
-    results[side] = scores, rounds
+    results[side] = scores, rounds, memory
     all_idle.wait()  # An engine that shuts down would disturb the one being timed.
 
 
@@ -137,6 +145,8 @@ def report(results):
     distance = statistics.fmean(abs(a - b) for a, b in zip(stock, ours, strict=True))
     spread = statistics.stdev(stock)
     print(f"\nLog-probabilities differ by {distance:.3f} on average, and spread by {spread:.3f}.")
+    for side in SIDES:
+        print("{}: {} MiB held, and {} more in prefill.".format(side, *results[side][2]))
     for load in loads:
         for side in SIDES:
             _, times, launches = results[side][1][-1][load]

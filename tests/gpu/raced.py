@@ -5,6 +5,7 @@ import json
 import re
 
 from tests.gpu import trained
+from tests.gpu.judge import MOST_ERROR
 
 
 def assert_both_are_as_close_as_stock(engine, model, folder):
@@ -23,8 +24,8 @@ def assert_both_are_as_close_as_stock(engine, model, folder):
         (path,) = (folder / "cache").glob("sm*.json")
         stored = _with_the_handover_after_5_tokens(path, first.log.read_text())
         start("stock"), start("second", "--plugin", "sm12x")
-        ratios = trained.ratios_to_stock(model, servers)
-        assert max(*ratios("raced"), *ratios("second")) <= trained.MOST_ERROR
+        ratios = trained.judge(model).ratios_to_stock(servers)
+        assert max(*ratios("raced"), *ratios("second")) <= MOST_ERROR
     log = servers["second"].log.read_text()
     assert all(re.search(f"{op} .* runs on .* 1 to 5 tokens", log) for op in ("MoE", "linear"))
     assert path.read_text() == stored, "the second start timed something"

@@ -45,6 +45,12 @@ class Server(server.Server):
             return list(clients.map(lambda body: self.ask(path, body), bodies))
 
 
+def as_a_host(rank):
+    """Variables with which one GPU holds several ranks, as NCCL then sees a host for each."""
+    loopback = dict(NCCL_SOCKET_IFNAME="lo", GLOO_SOCKET_IFNAME="lo", NCCL_IB_DISABLE="1")
+    return loopback | dict(NCCL_HOSTID=f"host{rank}")
+
+
 def distance(first, second):
     """The mean difference in log-probability, over each pair of texts until the two part."""
     differences = []

@@ -1,4 +1,4 @@
-"""A small DeepSeek-V3 that has learnt some Python, and how far a server is from it in float32.
+"""A small DeepSeek-V3 that has learnt some Python.
 
 With random weights, rounding moves a log-probability as much as a fault does. Here it does not.
 """
@@ -6,7 +6,6 @@ With random weights, rounding moves a log-probability as much as a fault does. H
 import json
 import random
 import shutil
-import statistics
 import sysconfig
 from pathlib import Path
 
@@ -18,15 +17,14 @@ from tokenizers import Tokenizer, decoders, models
 from sm12x_plugin.core.formats import NVFP4
 from sm12x_plugin.engines.synthetic_checkpoint import quantization_config
 from sm12x_plugin.verify.reference import dequantize, dequantize_weights
+from tests.gpu.judge import Judge
 from tests.layers import DEVICE
 from tests.support.checkpoints import VOCABULARY, fp8_blocks, nvfp4, write_config
 
-# A server may be this many times as far from float32 as the engine is without the plugin.
-MOST_ERROR = 1.15
 # For NVFP4, beside Marlin, which has them too.
 WITH_16_BIT_ACTIVATIONS = dict(SM12X_OPS="moe,linear", SM12X_DISABLE="block-scaled-mma")
 _BLOCK, _INNER = (128, 128), 512
-_CONTEXT, _SAMPLED = 512, 128
+_CONTEXT = 512
 
 
 def _corpus():
@@ -139,50 +137,9 @@ def with_a_fault(folder, copy):
     return copy
 
 
-class Judge:
+def judge(folder):
     """The checkpoint's very weights, in float32 transformers."""
-
-    def __init__(self, folder):
-        self.model, tensors = _new_model(folder).eval(), load_file(folder / "model.safetensors")
-        for name, weight in _by_checkpoint_name(self.model):
-            weight.copy_(_weight(tensors, name))
-        self.texts = _excerpts(_corpus()[1], 48, _CONTEXT, random.Random(2))
-
-    def errors(self, server):
-        """The mean error of a log-probability, for each of the kernels' ranges of batch sizes."""
-        errors = {"prefill": self._error(self.texts, server.prompt_scores(self.texts))}
-        prompts = [text[:64] for text in self.texts]
-        for at_once in (2, 16):
-            groups = (prompts[at : at + at_once] for at in range(0, len(prompts), at_once))
-            sampled = [tail for group in groups for tail in server.sample(group, _SAMPLED)]
-            texts = [
-                prompt + [token for token, _ in tail]
-                for prompt, tail in zip(prompts, sampled, strict=True)
-            ]
-            errors[f"decode {at_once}"] = self._error(texts, sampled)
-        return errors
-
-    @torch.inference_mode()
-    def _error(self, texts, scored_tails):
-        errors = []
-        for text, tail in zip(texts, scored_tails, strict=True):
-            tokens = torch.tensor(text, device=DEVICE)
-            logits = self.model(input_ids=tokens[None, :-1]).logits[0]
-            exact = -torch.nn.functional.cross_entropy(logits, tokens[1:], reduction="none")
-            pairs = zip(exact[-len(tail) :].tolist(), tail, strict=True)
-            errors += [abs(served - true) for true, (_, served) in pairs]
-        return statistics.fmean(errors)
-
-
-def ratios_to_stock(folder, servers):
-    """A function that gives a server's errors as multiples of those of the one named "stock"."""
-    judge = Judge(folder)
-
-    def errors_of(name):
-        servers[name].wait_until_ready()
-        errors = judge.errors(servers[name])
-        print(f"{name}:", ", ".join(f"{kind} {error:.4f}" for kind, error in errors.items()))
-        return errors.values()
-
-    stock = errors_of("stock")
-    return lambda name: [ours / theirs for ours, theirs in zip(errors_of(name), stock, strict=True)]
+    model, tensors = _new_model(folder).eval(), load_file(folder / "model.safetensors")
+    for name, weight in _by_checkpoint_name(model):
+        weight.copy_(_weight(tensors, name))
+    return Judge.of_transformers(_excerpts(_corpus()[1], 48, _CONTEXT, random.Random(2)), model)

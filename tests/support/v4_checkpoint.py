@@ -1,99 +1,156 @@
-"""A small DeepSeek-V4 with random weights, in the published checkpoint's names and formats.
+"""A small DeepSeek-V4 and V4.1 with random weights, in the published names and formats.
 
-It has a layer of each kind of attention. The first layer routes by a hash of the token.
+Each has a layer of every kind of attention. V4's first layer routes by a hash of the token.
 """
 
-import torch
+import copy
+import functools
+import json
+import math
 
+import torch
+from safetensors.torch import save_file
+
+from sm12x_plugin.runtime.dtypes import FP8
 from tests.formats import write_format
 from tests.support.checkpoints import VOCABULARY, fp8_blocks, mxfp4, write_tokenizer
+from tests.support.real_sizes import CONFIGS
 
-_HIDDEN, _RANK, _HEADS, _HEAD, _GROUPS, _STREAMS = 4096, 1024, 16, 512, 2, 4
+_RANK, _HEADS, _HEAD, _INDEX_HEAD, _GROUPS, _STREAMS = 1024, 16, 512, 128, 2, 4
 _EXPERTS, _TOP_K, _INNER = 32, 6, 256
-# Sliding-window only, compressed with an indexer, and compressed further without one.
-_RATIOS, _INDEX_HEADS, _INDEX_HEAD = (0, 4, 128), 64, 128
-V4_FLAGS = "--kv-cache-dtype", "fp8", "--tokenizer-mode", "hf"
-V4_FLAGS += ("--kernel-config.enable_jit_warmup=false",)
-_PROJECTIONS = {
-    "attn.wq_a": (_RANK, _HIDDEN),
-    "attn.wkv": (_HEAD, _HIDDEN),
-    "attn.wq_b": (_HEADS * _HEAD, _RANK),
-    "attn.wo_a": (_GROUPS * _RANK, _HEADS * _HEAD // _GROUPS),
-    "attn.wo_b": (_HIDDEN, _GROUPS * _RANK),
-}
-_MLP = {"w1": (_INNER, _HIDDEN), "w3": (_INNER, _HIDDEN), "w2": (_HIDDEN, _INNER)}
-_NORMS = {"attn_norm": _HIDDEN, "ffn_norm": _HIDDEN, "attn.q_norm": _RANK, "attn.kv_norm": _HEAD}
+
+
+class _Weights:
+    def __init__(self, hidden, query_rank, index_heads):
+        self.hidden, self.query_rank, self.index_heads = hidden, query_rank, index_heads
+        self.generator, self.tensors = torch.Generator().manual_seed(0), {}
+        self.tensors["embed.weight"] = (self.normal(VOCABULARY, hidden) * hidden**0.5).bfloat16()
+        self.tensors["head.weight"] = (self.normal(VOCABULARY, hidden) * 3).bfloat16()
+        self.add_norm("norm", hidden)
+
+    def normal(self, rows, columns):
+        return torch.randn(rows, columns, generator=self.generator) * columns**-0.5
+
+    def add_norm(self, name, width):
+        self.tensors[f"{name}.weight"] = torch.ones(width).bfloat16()
+
+    def add_plain(self, name, rows, columns=None):
+        self.tensors[f"{name}.weight"] = self.normal(rows, columns or self.hidden).bfloat16()
+
+    def add_mixer(self, name, outputs, scales):
+        self.tensors[f"{name}_fn"] = self.normal(outputs, _STREAMS * self.hidden)
+        self.tensors[f"{name}_base"] = torch.zeros(outputs)
+        self.tensors[f"{name}_scale"] = torch.full((scales,), 0.1)
+
+    def add_compressor(self, name, head, width, is_gated=True):
+        self.add_norm(f"{name}.norm", head)
+        for part in ("wkv", "wgate")[: 1 + is_gated]:
+            self.add_plain(f"{name}.{part}", width)
+
+    def add_layer(self, layer, dense, expert, has_indexer):
+        """What both models have. `dense` and `expert` give a weight and its scale for a size."""
+        hidden, rank = self.hidden, self.query_rank
+        norms = {
+            "attn_norm": hidden,
+            "ffn_norm": hidden,
+            "attn.q_norm": rank,
+            "attn.kv_norm": _HEAD,
+        }
+        for name, width in norms.items():
+            self.add_norm(f"{layer}.{name}", width)
+        for name in ("hc_attn", "hc_ffn"):
+            self.add_mixer(f"{layer}.{name}", (2 + _STREAMS) * _STREAMS, 3)
+        self.add_plain(f"{layer}.ffn.gate", _EXPERTS)
+        self.tensors[f"{layer}.ffn.gate.bias"] = torch.zeros(_EXPERTS)
+        self.tensors[f"{layer}.attn.attn_sink"] = torch.zeros(_HEADS)
+        sizes = {
+            "attn.wq_a": (rank, hidden),
+            "attn.wkv": (_HEAD, hidden),
+            "attn.wq_b": (_HEADS * _HEAD, rank),
+            "attn.wo_a": (_GROUPS * _RANK, _HEADS * _HEAD // _GROUPS),
+            "attn.wo_b": (hidden, _GROUPS * _RANK),
+        }
+        if has_indexer:
+            self.add_plain(f"{layer}.attn.indexer.weights_proj", self.index_heads)
+            sizes["attn.indexer.wq_b"] = self.index_heads * _INDEX_HEAD, rank
+        for mlp in ("shared_experts", *(f"experts.{index}" for index in range(_EXPERTS))):
+            sizes[f"ffn.{mlp}.w1"] = sizes[f"ffn.{mlp}.w3"] = _INNER, hidden
+            sizes[f"ffn.{mlp}.w2"] = hidden, _INNER
+        for name, size in sizes.items():
+            weight, scale = (expert if ".experts." in name else dense)(size)
+            self.tensors |= {f"{layer}.{name}.weight": weight, f"{layer}.{name}.scale": scale}
+
+    def fp4(self, size, as_blocks=False):
+        return mxfp4(size, self.generator, None if as_blocks else "scale").values()
+
+    def blocks_of_128(self, size):
+        return fp8_blocks(self.normal(*size), (128, 128), ue8m0=True)
+
+    def blocks_of_32(self, size, as_blocks):
+        rows, columns = size
+        values = (self.normal(*size) * 24 * columns**0.5).clamp(-112, 112).to(FP8)
+        steps = 2.0 ** torch.randint(3, (rows // 32, columns // 32), generator=self.generator)
+        least = 2.0 ** -round(math.log2(64 * columns**0.5))
+        if not as_blocks:
+            return values, (least * steps).to(torch.float8_e8m0fnu)
+        widened = values.float() * torch.kron(steps, torch.ones(32, 32))
+        return widened.to(FP8), torch.full((rows // 128, columns // 128), least)
+
+    def save(self, folder):
+        save_file(self.tensors, folder / "model.safetensors")
+        return write_tokenizer(folder)
 
 
 def write_v4_checkpoint(folder):
-    from safetensors.torch import save_file
-
-    generator = torch.Generator().manual_seed(0)
-
-    def normal(rows, columns):
-        return torch.randn(rows, columns, generator=generator) * columns**-0.5
-
-    def mixer(name, outputs, scales):
-        return {
-            f"{name}_fn": normal(outputs, _STREAMS * _HIDDEN),
-            f"{name}_base": torch.zeros(outputs),
-            f"{name}_scale": torch.full((scales,), 0.1),
-        }
-
-    def compressor(name, ratio, head):
-        width = 2 * head if ratio == 4 else head  # At a ratio of 4, the windows overlap.
-        return {
-            f"{name}.ape": normal(ratio, width),
-            f"{name}.wkv.weight": normal(width, _HIDDEN).bfloat16(),
-            f"{name}.wgate.weight": normal(width, _HIDDEN).bfloat16(),
-            f"{name}.norm.weight": torch.ones(head).bfloat16(),
-        }
-
-    tensors = mixer("hc_head", _STREAMS, 1) | {
-        "embed.weight": (normal(VOCABULARY, _HIDDEN) * _HIDDEN**0.5).bfloat16(),
-        "norm.weight": torch.ones(_HIDDEN).bfloat16(),
-        "head.weight": (normal(VOCABULARY, _HIDDEN) * 3).bfloat16(),
-    }
-    for index, ratio in enumerate(_RATIOS):
-        layer = {f"{name}.weight": torch.ones(width).bfloat16() for name, width in _NORMS.items()}
-        for name in ("hc_attn", "hc_ffn"):
-            layer |= mixer(name, (2 + _STREAMS) * _STREAMS, 3)
-        layer["attn.attn_sink"] = torch.zeros(_HEADS)
-        layer["ffn.gate.weight"] = normal(_EXPERTS, _HIDDEN).bfloat16()
-        if index:
-            layer["ffn.gate.bias"] = torch.zeros(_EXPERTS)
-        else:
-            layer["ffn.gate.tid2eid"] = normal(VOCABULARY, _EXPERTS).topk(_TOP_K).indices
-        dense = _PROJECTIONS | {f"ffn.shared_experts.{name}": size for name, size in _MLP.items()}
-        if ratio:
-            layer |= compressor("attn.compressor", ratio, _HEAD)
-        if ratio == 4:
-            layer |= compressor("attn.indexer.compressor", ratio, _INDEX_HEAD)
-            layer["attn.indexer.weights_proj.weight"] = normal(_INDEX_HEADS, _HIDDEN).bfloat16()
-            dense["attn.indexer.wq_b"] = _INDEX_HEADS * _INDEX_HEAD, _RANK
-        for name, size in dense.items():
-            values, scale = fp8_blocks(normal(*size), (128, 128), ue8m0=True)
-            layer |= {f"{name}.weight": values, f"{name}.scale": scale}
-        for expert in range(_EXPERTS):
-            for name, size in _MLP.items():
-                for suffix, tensor in mxfp4(size, generator, "scale").items():
-                    layer[f"ffn.experts.{expert}.{name}.{suffix}"] = tensor
-        tensors |= {f"layers.{index}.{name}": tensor for name, tensor in layer.items()}
-
+    # Sliding-window only, compressed with an indexer, and compressed further without one.
+    weights, ratios = _Weights(4096, _RANK, 64), (0, 4, 128)
+    weights.add_mixer("hc_head", _STREAMS, 1)
+    for index, ratio in enumerate(ratios):
+        layer = f"layers.{index}"
+        weights.add_layer(layer, weights.blocks_of_128, weights.fp4, has_indexer=ratio == 4)
+        heads = {"compressor": _HEAD, "indexer.compressor": _INDEX_HEAD}
+        for name in {0: [], 4: heads, 128: ["compressor"]}[ratio]:
+            width = heads[name] * (2 if ratio == 4 else 1)  # At a ratio of 4, the windows overlap.
+            weights.add_compressor(f"{layer}.attn.{name}", heads[name], width)
+            weights.tensors[f"{layer}.attn.{name}.ape"] = weights.normal(ratio, width)
+    del weights.tensors["layers.0.ffn.gate.bias"]
+    hashed = weights.normal(VOCABULARY, _EXPERTS).topk(_TOP_K).indices
+    weights.tensors["layers.0.ffn.gate.tid2eid"] = hashed
     folder = write_format(
         folder,
         "v4-flash",
-        hidden_size=_HIDDEN,
+        hidden_size=weights.hidden,
         intermediate_size=_INNER,
         q_lora_rank=_RANK,
         o_groups=_GROUPS,
-        num_hidden_layers=len(_RATIOS),
-        compress_ratios=_RATIOS,
+        num_hidden_layers=len(ratios),
+        compress_ratios=ratios,
         compress_rope_theta=160_000,
         num_hash_layers=1,
         num_experts_per_tok=_TOP_K,
         hc_mult=_STREAMS,
         routed_scaling_factor=1.5,
     )
-    save_file(tensors, folder / "model.safetensors")
-    return write_tokenizer(folder)
+    return weights.save(folder)
+
+
+def write_v41_checkpoint(folder, as_blocks=False):
+    """`as_blocks` stores the same values in FP8 blocks of 128, for which Hopper has kernels."""
+    config = copy.deepcopy(CONFIGS["v4.1-flash"])
+    text = config["text_config"]
+    text |= dict(vocab_size=VOCABULARY, num_attention_heads=_HEADS, o_groups=_GROUPS)
+    text |= dict(n_routed_experts=_EXPERTS, moe_intermediate_size=_INNER)
+    if as_blocks:
+        config["quantization_config"] |= dict(weight_block_size=[128, 128], expert_dtype="fp8")
+    weights = _Weights(text["hidden_size"], text["q_lora_rank"], text["index_n_heads"])
+    kinds = [functools.partial(f, as_blocks=as_blocks) for f in (weights.blocks_of_32, weights.fp4)]
+    for index, ratio in enumerate(text["compress_ratios"]):
+        layer = f"layers.{index}"
+        weights.add_layer(layer, *kinds, has_indexer=ratio > 0)
+        if ratio:
+            weights.add_compressor(f"{layer}.attn.compressor", _HEAD, _HEAD, is_gated=ratio > 1)
+            weights.add_plain(f"{layer}.attn.indexer.wk", _INDEX_HEAD, _HEAD)
+            weights.add_norm(f"{layer}.attn.indexer.k_norm", _INDEX_HEAD)
+    folder.mkdir(parents=True)
+    (folder / "config.json").write_text(json.dumps(config))
+    return weights.save(folder)

@@ -1,44 +1,14 @@
-"""`sglang serve --plugin sm12x` beside stock SGLang, over HTTP and with CUDA graphs on.
-
-SM12X_TEST_SGLANG_ARGS adds flags to every server.
-"""
+"""`sglang serve --plugin sm12x` beside stock SGLang, over HTTP and with CUDA graphs on."""
 
 import contextlib
-import os
 import re
-import shlex
-import sys
 
-from tests.gpu import raced, trained
-from tests.gpu.serving import NEW_TOKENS, Server, assert_servers_agree
+from tests.gpu import int8, raced, trained, v4
+from tests.gpu.judge import MOST_ERROR
+from tests.gpu.serving import assert_servers_agree
+from tests.gpu.sglang.server import Sglang, two_ranks
 from tests.support.checkpoints import write_checkpoint
-
-
-class Sglang(Server):
-    def __init__(self, model, log, *flags, **environment):
-        command = [sys.executable, "-m", "sglang.launch_server", "--model-path", model, *flags]
-        command += shlex.split(
-            "--context-length 2048 --max-running-requests 16 --max-total-tokens 32768 "
-            "--disable-radix-cache --skip-tokenizer-init "
-            + os.environ.get("SM12X_TEST_SGLANG_ARGS", "")
-        )
-        super().__init__(command, {"SGLANG_ENABLE_JIT_DEEPGEMM": "0"} | environment, log)
-
-    def log_probabilities(self, which, texts, new_tokens, temperature, **options):
-        sampling = dict(temperature=temperature, max_new_tokens=new_tokens, ignore_eos=True)
-        options |= dict(sampling_params=sampling, return_logprob=True)
-        replies = self.post_at_once("/generate", [{"input_ids": t, **options} for t in texts])
-        return [[(token, value) for value, token, _ in r["meta_info"][which]] for r in replies]
-
-    def generate(self, prompts):
-        return self.log_probabilities("output_token_logprobs", prompts, NEW_TOKENS, 0)
-
-    def sample(self, prompts, count):
-        return self.log_probabilities("output_token_logprobs", prompts, count, 1)
-
-    def prompt_scores(self, texts):
-        scores = self.log_probabilities("input_token_logprobs", texts, 1, 0, logprob_start_len=0)
-        return [text[1:] for text in scores]
+from tests.support.v4_checkpoint import write_v4_checkpoint
 
 
 def assert_as_close_to_float32_as_stock(model, root, format, stock_flags=(), **variables):
@@ -51,8 +21,8 @@ def assert_as_close_to_float32_as_stock(model, root, format, stock_flags=(), **v
     with contextlib.ExitStack() as stack:
         for server in servers.values():
             stack.callback(server.close)
-        ratios = trained.ratios_to_stock(model, servers)
-        assert max(ratios("ours")) <= trained.MOST_ERROR < min(ratios("faulty"))
+        ratios = trained.judge(model).ratios_to_stock(servers)
+        assert max(ratios("ours")) <= MOST_ERROR < min(ratios("faulty"))
     log = servers["ours"].log.read_text()
     for op in ("MoE", "linear"):
         assert re.search(f"{format} .*{op} .* runs on the plugin's kernels", log)
@@ -88,3 +58,19 @@ def test_mxfp4_experts_agree_with_stock_on_the_same_values_in_fp8(tmp_path, monk
     log = ours.log.read_text()
     assert re.search("MXFP4 MoE .* runs on the plugin's kernels", log)
     assert not re.search("SELF-CHECK FAILED|own kernel runs this (MX )?MoE|feature is off", log)
+
+
+def test_an_int8_all_reduce_costs_little_accuracy(trained_model, tmp_path):
+    int8.assert_it_is_nearly_as_close(two_ranks, trained_model, tmp_path)
+
+
+def test_deepseek_v4_is_as_close_to_float32_as_on_stock(tmp_path):
+    model, flags = write_v4_checkpoint(tmp_path), ("--attention-backend", "dsv4")
+    servers = {
+        "stock": Sglang(model, tmp_path / "stock.log", *flags, "--moe-runner-backend", "marlin"),
+        "ours": Sglang(model, tmp_path / "ours.log", *flags, "--plugin", "sm12x", **v4.ALL_OURS),
+    }
+    with contextlib.closing(servers["stock"]), contextlib.closing(servers["ours"]):
+        assert max(v4.in_float32(model).ratios_to_stock(servers)("ours")) <= MOST_ERROR
+    log = servers["ours"].log.read_text()
+    assert all(re.search(f"{op} .* runs on the plugin's", log) for op in ("MXFP4 MoE", "linear"))

@@ -8,7 +8,7 @@ import sys
 import torch
 
 from sm12x_plugin.bench.compare.server import free_port
-from tests.gpu.serving import NEW_TOKENS, Server
+from tests.gpu.serving import NEW_TOKENS, Server, as_a_host
 
 
 class Vllm(Server):
@@ -61,21 +61,16 @@ class Vllm(Server):
         ]
 
 
-def two_ranks(model, log, *flags):
-    """The server, and any other that it needs. One GPU can hold both, if NCCL sees two hosts."""
+def two_ranks(model, log, *flags, **environment):
+    """The server, and any other that it needs."""
     flags += "--tensor-parallel-size", "2"
     if torch.cuda.device_count() > 1:
-        return [Vllm(model, log, *flags)]
+        return [Vllm(model, log, *flags, **environment)]
     flags += "--nnodes", "2", "--master-addr", "127.0.0.1", "--master-port", str(free_port())
-    flags += ("--disable-custom-all-reduce",)
-    over_loopback = dict(
-        NCCL_SOCKET_IFNAME="lo",
-        GLOO_SOCKET_IFNAME="lo",
-        NCCL_IB_DISABLE="1",
-        VLLM_ALLREDUCE_USE_SYMM_MEM="0",
-    )
-    logs = {"first": (log, "0"), "second": (log.with_suffix(".second.log"), "1", "--headless")}
+    flags += "--disable-custom-all-reduce", "--node-rank"
+    environment["VLLM_ALLREDUCE_USE_SYMM_MEM"] = "0"
+    second = log.with_suffix(".second.log")
     return [
-        Vllm(model, file, *flags, "--node-rank", *rank, NCCL_HOSTID=host, **over_loopback)
-        for host, (file, *rank) in logs.items()
+        Vllm(model, log, *flags, "0", **as_a_host(0), **environment),
+        Vllm(model, second, *flags, "1", "--headless", **as_a_host(1), **environment),
     ]

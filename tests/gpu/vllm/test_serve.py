@@ -1,14 +1,9 @@
 """`vllm serve --plugin sm12x` on random weights in other formats, with CUDA graphs on."""
 
-import contextlib
-import random
-import statistics
-
-from tests.gpu import raced
-from tests.gpu.serving import NEW_TOKENS, assert_servers_agree, distance
-from tests.gpu.vllm.server import Vllm
-from tests.support.checkpoints import VOCABULARY, write_checkpoint
-from tests.support.v4_checkpoint import V4_FLAGS, write_v4_checkpoint
+from tests.gpu import int8, raced
+from tests.gpu.serving import assert_servers_agree
+from tests.gpu.vllm.server import Vllm, two_ranks
+from tests.support.checkpoints import write_checkpoint
 
 ON = "--plugin", "sm12x"
 
@@ -34,18 +29,7 @@ def test_mxfp4_experts_agree_with_stock_on_the_same_values_in_fp8(tmp_path):
     ours.assert_log_shows("MXFP4 MoE .* runs on Sm12xExperts")
 
 
-def test_a_deepseek_v4_with_compressed_attention_answers(tmp_path):
-    model, rng = write_v4_checkpoint(tmp_path), random.Random(0)
-    # The last is long enough for the indexer to drop some of the compressed keys.
-    prompts = [rng.choices(range(2, VOCABULARY), k=length) for length in (3, 140, 600, 3000)]
-    flags = dict(deep_gemm=True, SM12X_OPS="moe,linear")
-    with contextlib.closing(Vllm(model, tmp_path / "log", *V4_FLAGS, *ON, **flags)) as server:
-        server.wait_until_ready()
-        decoded = server.generate(prompts)
-        scored = server.score(prompts, decoded)
-    server.assert_log_shows("MXFP4 MoE .* runs on Sm12xExperts", "runs on Sm12xLinearKernel")
-    assert [len(text) for text in decoded] == [NEW_TOKENS] * len(prompts)
-    # Unrelated log-probabilities would differ by more than their spread.
-    spread = statistics.stdev(value for text in decoded for _, value in text)
-    print(f"decoding against prefill {distance(decoded, scored):.3f}, of a spread of {spread:.3f}")
-    assert distance(decoded, scored) < spread / 4
+def test_an_int8_all_reduce_costs_little_accuracy(trained_model, tmp_path):
+    graphs = "--cudagraph-capture-sizes", "1", "512", "--max-num-batched-tokens", "1024"
+    log = int8.assert_it_is_nearly_as_close(two_ranks, trained_model, tmp_path, *graphs)
+    assert "torch.compile took" in log and "Graph capturing finished" in log

@@ -5,6 +5,7 @@ import contextlib
 import pytest
 
 from tests.gpu import trained
+from tests.gpu.judge import MOST_ERROR
 from tests.gpu.vllm.server import Vllm, two_ranks
 
 ON = "--plugin", "sm12x"
@@ -31,12 +32,12 @@ def servers(trained_model, tmp_path_factory):
 
 @pytest.fixture(scope="module")
 def ratios(servers, trained_model):
-    return trained.ratios_to_stock(trained_model, servers)
+    return trained.judge(trained_model).ratios_to_stock(servers)
 
 
 @pytest.mark.parametrize("name", ["one rank", "tensor parallel", "expert parallel"])
 def test_the_plugin_is_as_close_to_float32_as_stock(servers, ratios, name):
-    assert max(ratios(name)) <= trained.MOST_ERROR
+    assert max(ratios(name)) <= MOST_ERROR
     experts = "E=16" if name == "expert parallel" else "E=32"
     servers[name].assert_log_shows(
         "torch.compile took", f"{experts}.* runs on Sm12xExperts", "runs on Sm12xLinearKernel"
@@ -45,4 +46,4 @@ def test_the_plugin_is_as_close_to_float32_as_stock(servers, ratios, name):
 
 
 def test_a_planted_fault_fails_that_test(ratios):
-    assert min(ratios("faulty")) > trained.MOST_ERROR
+    assert min(ratios("faulty")) > MOST_ERROR

@@ -7,6 +7,7 @@ import pytest
 
 from tests.engines.whole_model import ask_doctor
 from tests.gpu import trained
+from tests.gpu.judge import MOST_ERROR
 from tests.gpu.vllm.server import Vllm
 
 ON = "--plugin", "sm12x"
@@ -37,11 +38,11 @@ def servers(model):
 
 @pytest.fixture(scope="module")
 def ratios(servers, model):
-    return trained.ratios_to_stock(model, servers)
+    return trained.judge(model).ratios_to_stock(servers)
 
 
 def test_the_plugin_is_as_close_to_float32_as_marlin(servers, ratios):
-    assert max(ratios("ours")) <= trained.MOST_ERROR < min(ratios("faulty"))
+    assert max(ratios("ours")) <= MOST_ERROR < min(ratios("faulty"))
     servers["ours"].assert_log_shows("NVFP4 MoE .* runs on", "NVFP4 linear .* runs on")
 
 

@@ -1,0 +1,60 @@
+"""How far a server's log-probabilities are from those of a run in higher precision."""
+
+import statistics
+
+import torch
+
+# A server may be this many times as far from it as the engine is without the plugin.
+MOST_ERROR = 1.15
+_PROMPT, _SAMPLED = 64, 128
+
+
+class Judge:
+    """`exact` gives for texts what a server's `prompt_scores` does."""
+
+    def __init__(self, texts, exact):
+        self.texts, self.exact = texts, exact
+
+    @classmethod
+    def of_transformers(cls, texts, model):
+        @torch.inference_mode()
+        def scores(text):
+            tokens = torch.tensor(text, device=model.device)
+            logits = model(input_ids=tokens[None, :-1]).logits[0]
+            losses = torch.nn.functional.cross_entropy(logits, tokens[1:], reduction="none")
+            return list(zip(text[1:], (-losses).tolist(), strict=True))
+
+        return cls(texts, lambda texts: list(map(scores, texts)))
+
+    def errors(self, server, decoding=(2, 16)):
+        """The mean error of a log-probability: in prefill, and with so many requests decoding."""
+        errors = {"prefill": self.error(self.texts, server.prompt_scores(self.texts))}
+        prompts = [text[:_PROMPT] for text in self.texts]
+        for at_once in decoding:
+            groups = (prompts[at : at + at_once] for at in range(0, len(prompts), at_once))
+            sampled = [tail for group in groups for tail in server.sample(group, _SAMPLED)]
+            texts = [
+                prompt + [token for token, _ in tail]
+                for prompt, tail in zip(prompts, sampled, strict=True)
+            ]
+            errors[f"decode {at_once}"] = self.error(texts, sampled)
+        return errors
+
+    def error(self, texts, scored_tails):
+        return statistics.fmean(
+            abs(served - true)
+            for exact, tail in zip(self.exact(texts), scored_tails, strict=True)
+            for (_, true), (_, served) in zip(exact[-len(tail) :], tail, strict=True)
+        )
+
+    def ratios_to_stock(self, servers, **options):
+        """A function that gives a server's errors as multiples of those of the one named stock."""
+
+        def errors_of(name):
+            servers[name].wait_until_ready()
+            errors = self.errors(servers[name], **options)
+            print(f"{name}:", ", ".join(f"{kind} {error:.4f}" for kind, error in errors.items()))
+            return errors.values()
+
+        stock = errors_of("stock")
+        return lambda name: [a / b for a, b in zip(errors_of(name), stock, strict=True)]

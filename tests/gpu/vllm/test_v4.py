@@ -1,0 +1,61 @@
+"""A small DeepSeek-V4 and V4.1, against a run in higher precision."""
+
+import contextlib
+import statistics
+
+import pytest
+
+from tests.gpu import v4
+from tests.gpu.judge import MOST_ERROR, Judge
+from tests.gpu.serving import distance
+from tests.gpu.vllm.server import Vllm
+from tests.support.v4_checkpoint import write_v4_checkpoint, write_v41_checkpoint
+
+ON = "--plugin", "sm12x"
+FLAGS = "--kv-cache-dtype", "fp8", "--tokenizer-mode", "hf"
+FLAGS += ("--kernel-config.enable_jit_warmup=false",)
+
+
+@pytest.fixture
+def start(tmp_path):
+    with contextlib.ExitStack() as stack:
+
+        def start(name, model, *flags, **variables):
+            log = tmp_path / f"{name}.log"
+            server = Vllm(model, log, *FLAGS, *flags, deep_gemm=True, **variables)
+            return stack.enter_context(contextlib.closing(server))
+
+        yield start
+
+
+def test_v4_is_as_close_to_float32_as_on_stock(start, tmp_path):
+    model = write_v4_checkpoint(tmp_path)
+    servers = {"stock": start("stock", model), "ours": start("ours", model, *ON, **v4.ALL_OURS)}
+    assert max(v4.in_float32(model).ratios_to_stock(servers)("ours")) <= MOST_ERROR
+    assert_long_prompts_decode_as_they_prefill(servers["ours"])
+    servers["ours"].assert_log_shows("MXFP4 MoE .* runs on Sm12x", "runs on Sm12xLinearKernel")
+
+
+def test_v41_is_as_close_to_16_bit_activations_as_stocks_fp8_kernels(start, tmp_path):
+    """Transformers has no V4.1. On Hopper, stock rounds activations only for FP8 blocks."""
+    model = write_v41_checkpoint(tmp_path / "mx")
+    blocks = write_v41_checkpoint(tmp_path / "blocks", as_blocks=True)
+    flags = "--language-model-only", "--attention-backend", "FLASHMLA_SPARSE_DSV41"
+    exact = start("exact", model, *flags, "--moe-backend", "marlin", "--linear-backend", "marlin")
+    servers = {
+        "stock": start("stock", blocks, *flags),
+        "ours": start("ours", model, *flags, *ON, **v4.ALL_OURS),
+    }
+    exact.wait_until_ready()
+    ratios = Judge(v4.texts(), exact.prompt_scores).ratios_to_stock(servers)
+    assert max(ratios("ours")) <= MOST_ERROR
+    servers["ours"].assert_log_shows("MXFP4 MoE .* runs on Sm12x", "MXFP8 linear .* runs on the")
+
+
+def assert_long_prompts_decode_as_they_prefill(server):
+    # The last is long enough for the indexer to drop some of the compressed keys.
+    prompts = v4.texts([3, 140, 600, 3000])
+    decoded = server.generate(prompts)
+    # Unrelated log-probabilities would differ by more than their spread.
+    spread = statistics.stdev(value for text in decoded for _, value in text)
+    assert distance(decoded, server.score(prompts, decoded)) < spread / 4
