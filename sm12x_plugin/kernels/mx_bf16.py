@@ -11,19 +11,35 @@ from triton.language.target_info import current_target
 
 from sm12x_plugin.kernels import mxfp8
 from sm12x_plugin.kernels.loads import Operand, as_float, bytes_of, load_group_scales, load_tile
+from sm12x_plugin.runtime.device import interpreting
 
 PAIRS_TOO_SMALL_BY = tl.constexpr(2.0**126)
+_INTERPRETING = tl.constexpr(interpreting())
+
+
+@triton.jit
+def times(a: tl.tensor, b: tl.tensor) -> tl.tensor:
+    """Triton multiplies bfloat16 one at a time, and ptxas spends two more steps to pair them."""
+    if _INTERPRETING:
+        return a * b
+    else:
+        PAIRED: tl.constexpr = (
+            "{ .reg .b32 z; mov.b32 z, 0x80008000; fma.rn.bf16x2 $0, $1, $2, z; }"
+        )
+        return tl.inline_asm_elementwise(PAIRED, "=r,r,r", [a, b], tl.bfloat16, True, pack=2)
 
 
 @triton.jit
 def _scaled(values: tl.tensor, scales: tl.tensor) -> tl.tensor:
     if scales.dtype != tl.uint8:
         scales = bytes_of(scales)
-    if values.dtype != tl.bfloat16:  # The conversion from e4m3 is slow but by way of float32.
-        values = values.to(tl.float32)
     by_group = tl.reshape(values, (scales.shape[0], scales.shape[1], mxfp8.GROUP))
-    by_group *= as_float(scales).to(values.dtype)[:, :, None]
-    return tl.reshape(by_group, values.shape).to(tl.bfloat16)
+    factors = as_float(scales)[:, :, None]
+    if values.dtype == tl.bfloat16:
+        scaled = times(by_group, factors.to(tl.bfloat16))
+    else:  # The conversion from e4m3 is slow but by way of float32.
+        scaled = (by_group.to(tl.float32) * factors).to(tl.bfloat16)
+    return tl.reshape(scaled, values.shape)
 
 
 @triton.constexpr_function
@@ -73,7 +89,7 @@ def widen_fp4(words: tl.tensor) -> tl.tensor:
     RUN: tl.constexpr = pairs_in_a_run(16)
     pairs = tl.reshape(tiny_pairs(words), (ROWS, words.shape[1] // 4, 4, 4 // RUN, RUN))
     values = tl.reshape(halves_of(tl.permute(pairs, (0, 1, 3, 2, 4))), (ROWS, words.shape[1] * 8))
-    return values * tl.full((), PAIRS_TOO_SMALL_BY, tl.float32).to(tl.bfloat16)
+    return times(values, tl.full((), PAIRS_TOO_SMALL_BY, tl.float32).to(tl.bfloat16))
 
 
 @triton.jit

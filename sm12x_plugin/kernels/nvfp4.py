@@ -10,12 +10,10 @@ import triton.language as tl
 from sm12x_plugin.core.formats import NVFP4
 from sm12x_plugin.kernels import mx_bf16
 from sm12x_plugin.kernels.loads import Operand, load_group_scales, load_run, scale_bytes
-from sm12x_plugin.runtime.device import interpreting
 
 GROUP = tl.constexpr(NVFP4.group)
 # The widened scales leave this much of `mx_bf16.tiny_pairs`'s factor, as more would overflow.
 WIDENED_TOO_SMALL_BY = tl.constexpr(2.0**7)
-_INTERPRETING = tl.constexpr(interpreting())
 
 
 @triton.jit
@@ -58,18 +56,6 @@ def load_scale_bytes(
 
 
 @triton.jit
-def _times(a: tl.tensor, b: tl.tensor) -> tl.tensor:
-    """Triton multiplies bfloat16 one at a time, and ptxas spends two more steps to pair them."""
-    if _INTERPRETING:
-        return a * b
-    else:
-        PAIRED: tl.constexpr = (
-            "{ .reg .b32 z; mov.b32 z, 0x80008000; fma.rn.bf16x2 $0, $1, $2, z; }"
-        )
-        return tl.inline_asm_elementwise(PAIRED, "=r,r,r", [a, b], tl.bfloat16, True, pack=2)
-
-
-@triton.jit
 def _by_thread(pairs: tl.tensor) -> tl.tensor:
     """[rows, groups, 8 pairs, 2] to [rows, columns], so that a group stays in one MMA thread."""
     ROWS: tl.constexpr = pairs.shape[0]
@@ -84,7 +70,7 @@ def accumulate_widened(acc: tl.tensor, a: tl.tensor, weights: tl.tuple) -> tl.te
     GROUPS: tl.constexpr = scales.shape[1]
     w = tl.reshape(mx_bf16.halves_of(mx_bf16.tiny_pairs(words)), (words.shape[0], GROUPS, 8, 2))
     factors = scales.to(tl.float32) * (mx_bf16.PAIRS_TOO_SMALL_BY / WIDENED_TOO_SMALL_BY)
-    w = _times(w, factors.to(tl.bfloat16)[:, :, None, None])
+    w = mx_bf16.times(w, factors.to(tl.bfloat16)[:, :, None, None])
     # A pair is columns i and i + 4 of a word's eight.
     a = tl.permute(tl.reshape(a, (a.shape[0], GROUPS * 2, 2, 4)), (0, 1, 3, 2))
     a = tl.reshape(a, (a.shape[0], GROUPS, 8, 2))
