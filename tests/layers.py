@@ -23,6 +23,8 @@ from tests.support.plans import plan_for, reachable_plans
 DEVICE = torch.device("cuda:0" if ON_GPU else "cpu")
 # The interpreter has it from Triton 3.8 on.
 HAS_DOT_SCALED = ON_GPU or Version(triton.__version__) >= Version("3.8")
+# Triton cannot emulate this one on another card.
+HAS_FP4_MMA = HAS_DOT_SCALED and device_of(DEVICE).capability >= (12, 0)
 # Op tests run over these, so a new row of the table is tested.
 FP8_FORMATS = tuple(format.name for format in formats_of("moe") if not format.microscaled)
 MX_FORMATS = tuple(format.name for format in formats_of("moe") if format.is_mx)
@@ -97,11 +99,15 @@ def expected_of_call(layer, batch, last=None):
     return reference_moe(layer, tail, plan.block_scaled_mma)
 
 
+def has_scaled_mma(format):
+    return HAS_FP4_MMA if format.global_scale else HAS_DOT_SCALED
+
+
 def plans_of(layer, batch):
     """MX weights have plans of their own for the block-scaled MMA, which other cards emulate."""
     shape, device = layer.spec(batch.topk_ids.shape[1]), device_of(DEVICE)
     choices = [device.block_scaled_mma]
-    if shape.format.microscaled and HAS_DOT_SCALED:
+    if shape.format.microscaled and has_scaled_mma(shape.format):
         choices = [False, True]
     devices = [dataclasses.replace(device, block_scaled_mma=choice) for choice in choices]
     return [*dict.fromkeys(plan for device in devices for plan in reachable_plans(shape, device))]

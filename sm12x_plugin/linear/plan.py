@@ -48,9 +48,11 @@ class Plan(NamedTuple):
         return f"{name}/scaled-mma" if self.block_scaled_mma else name
 
     def fallback(self) -> "Plan":
-        # Only FP4 activations leave room for such a stage. A scale may span 128 columns.
-        is_too_deep = self.block_scaled_mma and self.k > 128 and self.m * self.k > 128 * 128
-        return self._replace(block_scaled_mma=False, k=self.k // 2 if is_too_deep else self.k)
+        plan = self._replace(block_scaled_mma=False)
+        if not self.block_scaled_mma or self.m * self.k < 128 * 128:
+            return plan
+        # Activations in 16 bits leave no room for such a stage. A scale may span 128 columns.
+        return plan._replace(m=min(64, self.m), k=128)
 
     def multiplies(self, format: WeightFormat) -> WeightFormat:
         return format.in_bf16 if format.microscaled and not self.block_scaled_mma else format
@@ -141,7 +143,9 @@ def _single_token(spec: LinearSpec, device: Device) -> Plan:
     lanes = min(16, _most_lanes(spec))
     while lanes > 4 and _strips(spec, 64 // lanes) > 6 * device.sm_count:
         lanes //= 2
-    if _is_in_bf16(spec, device):
+    if _is_fp4_in_bf16(spec, device):
+        lanes = min(8, _most_lanes(spec))
+    elif _is_in_bf16(spec, device):
         lanes = max(1, lanes // 2)
     return Plan(max(1, 8 // lanes), 64 // lanes, 128, 4, 3, lanes)
 
@@ -152,6 +156,10 @@ def _narrow(spec: LinearSpec, tokens: int, device: Device) -> Plan:
         plan = Plan(min(16, 32 // lanes), 64 // lanes, 128, 4, 5, lanes)
         if _programs(plan, spec, tokens) <= 2 * device.sm_count:
             break
+    if _is_fp4_in_bf16(spec, device) and lanes < 4:
+        # Lanes would reread more activations than there are weights.
+        plan = Plan(16, 128, 128, 4, 3) if spec.format.global_scale else Plan(16, 64, 256, 4, 3)
+        return _in_parts(plan, spec, tokens, device, programs_an_sm=4)
     if _is_in_bf16(spec, device) and lanes < 4:
         plan = plan._replace(stages=3)
     return _in_parts(plan, spec, tokens, device)
@@ -165,10 +173,12 @@ def _alone_on_an_sm(spec: LinearSpec, tokens: int, device: Device) -> Plan:
     return plan
 
 
-def _in_parts(plan: Plan, spec: LinearSpec, tokens: int, device: Device) -> Plan:
+def _in_parts(
+    plan: Plan, spec: LinearSpec, tokens: int, device: Device, programs_an_sm: int = 1
+) -> Plan:
     steps = ceil_div(spec.k, plan.k * plan.lanes)
-    sms_each = device.sm_count // _programs(plan, spec, tokens)
-    parts = max(1, min(_MOST_PARTS, sms_each, steps // _FEWEST_STEPS_A_PART))
+    room = programs_an_sm * device.sm_count // _programs(plan, spec, tokens)
+    parts = max(1, min(_MOST_PARTS, room, steps // _FEWEST_STEPS_A_PART))
     return plan._replace(parts=parts) if steps - steps // parts >= _STEPS_OF_A_SUM else plan
 
 
@@ -197,6 +207,11 @@ def _has_room(spec: LinearSpec) -> bool:
 def _is_in_bf16(spec: LinearSpec, device: Device) -> bool:
     """Each lane's activations then take twice the shared memory."""
     return spec.format.microscaled and not device.block_scaled_mma
+
+
+def _is_fp4_in_bf16(spec: LinearSpec, device: Device) -> bool:
+    """Widening the weights then outlasts reading them, unless an SM has several programs."""
+    return spec.format.bits == 4 and _is_in_bf16(spec, device)
 
 
 def _most_lanes(spec: LinearSpec) -> int:

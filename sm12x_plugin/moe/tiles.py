@@ -134,11 +134,12 @@ def _plain_mx_table(spec: MoeSpec, device: Device) -> list[Rung]:
 
 
 def _nvfp4_table(spec: MoeSpec, device: Device) -> list[Rung]:
-    """The MX formats' tiles, with twice the groups."""
-    sweep = _sweep(spec, 64, device, longest=4)
+    """Tiles like the MX formats', with twice the groups."""
+    sweep, decode_down = _sweep(spec, 64, device, longest=4), _mx_decode_down(spec)
+    down = Tile(8, 64, _line(spec, spec.inner), 4, 3, 2 * sweep, groups=4)
     rungs: list[Rung] = [
-        (0.25, (_mx(8, 16, 128, 4), _mx_decode_down(spec))),
-        (4, (_mx(8, 64, 256, 4), _mx(8, 64, _line(spec, spec.inner), 4, sweep=sweep))),
+        (0.5, (_mx(8, 8, 128, 4, stages=4), decode_down._replace(n=max(8, decode_down.n // 2)))),
+        (4, (_mx(8, 64, 256, 4, stages=4), down)),
         (12, bf16_tiles(16)),
         (26, bf16_tiles(32)),
     ]

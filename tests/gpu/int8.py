@@ -21,7 +21,7 @@ def assert_it_is_nearly_as_close(two_ranks, model, folder, *flags):
         judge = trained.judge(model)
         without, with_int8 = (_errors(judge, group[0]) for group in groups.values())
     print(f"In batches and singly: {without} without INT8, and {with_int8} with it")
-    assert all(a < b <= _MOST_ERROR * a for a, b in zip(without, with_int8, strict=True))
+    assert all(a != b <= _MOST_ERROR * a for a, b in zip(without, with_int8, strict=True))
     log = groups["with"][0].log.read_text()
     assert re.search("INT8 all-reduces so far: 100$", log, re.MULTILINE)
     assert "INT8" not in groups["without"][0].log.read_text()

@@ -12,7 +12,7 @@ from sm12x_plugin.linear.plan import Plan
 from sm12x_plugin.linear.reference import reference_linear
 from sm12x_plugin.runtime.dtypes import FP8, from_swizzled
 from sm12x_plugin.verify.selfcheck import self_check
-from tests.layers import DEVICE, HAS_DOT_SCALED, assert_rows_match, mean_relative_error
+from tests.layers import DEVICE, assert_rows_match, has_scaled_mma, mean_relative_error
 from tests.support.linears import (
     every_plan,
     exact_call,
@@ -30,9 +30,9 @@ SPLITS = [
 ]
 
 
-def on_each_mma(plans):
-    choices = {False, HAS_DOT_SCALED}
-    return [plan._replace(block_scaled_mma=choice) for plan in plans for choice in choices]
+def on_each_mma(plans, format=MXFP8):
+    scaled = [plan._replace(block_scaled_mma=True) for plan in plans if has_scaled_mma(format)]
+    return list(dict.fromkeys([*(plan.fallback() for plan in plans), *scaled]))
 
 
 def test_the_reference_is_the_plain_product():

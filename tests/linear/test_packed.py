@@ -56,7 +56,7 @@ def test_every_code_in_every_place(name):
     call = call._replace(global_scale=ones[0, 0, 0] if format.global_scale else None)
     expected = 6 * values[codes].T[:, None]
     assert torch.equal(reference_linear(call, BF16).float(), expected)
-    for plan in on_each_mma([TILE]):
+    for plan in on_each_mma([TILE], format):
         assert torch.equal(run_poisoned(call, plan).float(), expected), plan
 
 
@@ -77,7 +77,7 @@ def test_every_plan(name, size):
     n, k = size
     shape = LinearSpec(n, k - 16 * (name == "nvfp4" and n == 33), PACKED_FORMATS[name])
     call = exact_call(shape, 3)
-    for plan in dict.fromkeys(on_each_mma([*every_plan(shape), *SPLITS])):
+    for plan in on_each_mma([*every_plan(shape), *SPLITS], shape.format):
         expected = reference_linear(call, BF16, plan.block_scaled_mma)
         assert_rows_match(run_poisoned(call, plan), expected, plan)
 
@@ -96,7 +96,7 @@ def test_the_public_call(name):
 
 
 @pytest.mark.parametrize("name", ["nvfp4", "mxfp6_e3m2"])
-@pytest.mark.parametrize("plan", on_each_mma([TILE]), ids=str)
+@pytest.mark.parametrize("plan", on_each_mma([TILE], NVFP4), ids=str)
 def test_zeros_give_no_nan_and_a_nan_stays_in_its_row(name, plan):
     call = exact_call(LinearSpec(64, 256, PACKED_FORMATS[name]), 5)
     call.x[0], call.x[1, :, 32:64] = 0, 0
@@ -112,7 +112,7 @@ def test_cutlasss_swizzled_scales_are_read_in_place():
     call = exact_call(LinearSpec(168, 288, NVFP4), 3)
     scale = from_swizzled(swizzled(call.weight_scale[0].view(torch.uint8)), 168)
     theirs = call._replace(weight_scale=scale[None])
-    for plan in on_each_mma(SPLITS):
+    for plan in on_each_mma(SPLITS, NVFP4):
         expected = reference_linear(call, BF16, plan.block_scaled_mma)
         assert_rows_match(run_poisoned(theirs, plan), expected, plan)
     assert self_check(LinearOp(theirs, BF16), DEVICE, SPLITS[:1]).passed

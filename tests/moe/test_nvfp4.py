@@ -20,7 +20,7 @@ from sm12x_plugin.runtime.schedules import plan_at
 from sm12x_plugin.verify.selfcheck import self_check
 from tests.layers import (
     DEVICE,
-    HAS_DOT_SCALED,
+    HAS_FP4_MMA,
     arguments,
     assert_every_plan_matches,
     assert_rows_match,
@@ -83,7 +83,7 @@ def test_the_call_beside_the_layer_written_out():
     assert mean_relative_error(call(shared, batch), written_out(shared, batch)) < 0.005
 
 
-@pytest.mark.skipif(not HAS_DOT_SCALED, reason="this Triton's interpreter has no dot_scaled")
+@pytest.mark.skipif(not HAS_FP4_MMA, reason="it needs the FP4 MMA, or an interpreter of it")
 def test_what_four_bit_activations_cost():
     """docs/api.md states it."""
     layer, batch = normal_case(MoeSpec(4, 2, 512, 256), "nvfp4", 8)

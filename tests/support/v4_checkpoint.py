@@ -16,7 +16,8 @@ from tests.formats import write_format
 from tests.support.checkpoints import VOCABULARY, fp8_blocks, mxfp4, write_tokenizer
 from tests.support.real_sizes import CONFIGS
 
-_RANK, _HEADS, _HEAD, _INDEX_HEAD, _GROUPS, _STREAMS = 1024, 16, 512, 128, 2, 4
+# SGLang's FlashMLA takes no fewer heads.
+_RANK, _HEADS, _HEAD, _INDEX_HEAD, _GROUPS, _STREAMS = 1024, 64, 512, 128, 8, 4
 _EXPERTS, _TOP_K, _INNER = 32, 6, 256
 
 
@@ -122,6 +123,7 @@ def write_v4_checkpoint(folder):
         hidden_size=weights.hidden,
         intermediate_size=_INNER,
         q_lora_rank=_RANK,
+        num_attention_heads=_HEADS,
         o_groups=_GROUPS,
         num_hidden_layers=len(ratios),
         compress_ratios=ratios,
