@@ -21,7 +21,7 @@ def has(format: str, part: str) -> bool:
 @triton.constexpr_function
 def too_small_by(format: str) -> float:
     """The factor that a sum lacks, as the weights were widened by moving their bits."""
-    if format.startswith("mxfp6"):
+    if format.startswith("mxfp6") and "bf16" not in format:
         return mxfp6.widened_too_small_by(format)
     by_format = {"mxfp4": mxfp4.WIDENED_TOO_SMALL_BY, "nvfp4_bf16": nvfp4.WIDENED_TOO_SMALL_BY}
     return by_format[format].value if format in by_format else 1.0
@@ -72,7 +72,9 @@ def load_weights(
     elif FORMAT == "mxfp4_bf16":
         values = mx_bf16.widen_fp4(mxfp4.load_words(w, k, K, BLOCK_K, EVEN_K))
     elif has(FORMAT, "mxfp6"):
-        values = mxfp6.load_widened(w, k, K, FORMAT, BLOCK_K, EVEN_K)
+        values = mxfp6.load_words(w, k, K, BLOCK_K, EVEN_K)
+        if not has(FORMAT, "bf16"):
+            values = mxfp6.widen(values, FORMAT)
     elif FORMAT == "nvfp4_bf16":
         values = mxfp4.load_words(w, k, K, BLOCK_K, EVEN_K)
     elif FORMAT == "nvfp4":
@@ -111,6 +113,9 @@ def accumulate(
     elif FORMAT == "nvfp4_bf16":
         tl.static_assert(WEIGHTS_FIRST)
         return nvfp4.accumulate_widened(acc, a[0], w)
+    elif has(FORMAT, "mxfp6") and has(FORMAT, "bf16"):
+        tl.static_assert(WEIGHTS_FIRST)
+        return mxfp6.accumulate_in_bf16(acc, a[0], w, FORMAT)
     elif has(FORMAT, "bf16"):
         tl.static_assert(WEIGHTS_FIRST)
         return mx_bf16.accumulate(acc, a[0], w)

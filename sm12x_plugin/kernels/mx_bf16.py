@@ -30,16 +30,16 @@ def times(a: tl.tensor, b: tl.tensor) -> tl.tensor:
 
 
 @triton.jit
-def _scaled(values: tl.tensor, scales: tl.tensor) -> tl.tensor:
+def scaled(values: tl.tensor, scales: tl.tensor) -> tl.tensor:
     if scales.dtype != tl.uint8:
         scales = bytes_of(scales)
     by_group = tl.reshape(values, (scales.shape[0], scales.shape[1], mxfp8.GROUP))
     factors = as_float(scales)[:, :, None]
     if values.dtype == tl.bfloat16:
-        scaled = times(by_group, factors.to(tl.bfloat16))
+        product = times(by_group, factors.to(tl.bfloat16))
     else:  # The conversion from e4m3 is slow but by way of float32.
-        scaled = (by_group.to(tl.float32) * factors).to(tl.bfloat16)
-    return tl.reshape(scaled, values.shape)
+        product = (by_group.to(tl.float32) * factors).to(tl.bfloat16)
+    return tl.reshape(product, values.shape)
 
 
 @triton.constexpr_function
@@ -99,10 +99,26 @@ def load_activations(
     """Our own quantization has widened them already, and a caller's has not."""
     values = load_tile(a.rows, a.live, k, K, BLOCK_K, EVEN_K)
     if values.dtype != tl.bfloat16:
-        values = _scaled(values, load_group_scales(a, k, K, mxfp8.GROUP, BLOCK_K, EVEN_K))
+        values = scaled(values, load_group_scales(a, k, K, mxfp8.GROUP, BLOCK_K, EVEN_K))
     return values
 
 
 @triton.jit
 def accumulate(acc: tl.tensor, a: tl.tensor, weights: tl.tuple) -> tl.tensor:
-    return tl.dot(_scaled(weights[0], weights[1]), tl.trans(a), acc)
+    return tl.dot(scaled(weights[0], weights[1]), tl.trans(a), acc)
+
+
+@triton.jit
+def _by_thread(pairs: tl.tensor, RUN: tl.constexpr) -> tl.tensor:
+    ROWS: tl.constexpr = pairs.shape[0]
+    runs = tl.reshape(pairs, (ROWS, pairs.shape[1] // 4, 4, 8 // RUN, 2 * RUN))
+    return tl.reshape(tl.permute(runs, (0, 1, 3, 2, 4)), (ROWS, pairs.shape[1] * 16))
+
+
+@triton.jit
+def dot_by_thread(
+    acc: tl.tensor, a: tl.tensor, w: tl.tensor, NARROWEST_LOAD: tl.constexpr
+) -> tl.tensor:
+    """Both are [rows, sixteens of columns, 8 pairs, 2]. Each sixteen stays in one MMA thread."""
+    RUN: tl.constexpr = pairs_in_a_run(NARROWEST_LOAD)
+    return tl.dot(_by_thread(w, RUN).to(a.dtype), tl.trans(_by_thread(a, RUN)), acc)

@@ -56,15 +56,6 @@ def load_scale_bytes(
 
 
 @triton.jit
-def _by_thread(pairs: tl.tensor) -> tl.tensor:
-    """[rows, groups, 8 pairs, 2] to [rows, columns], so that a group stays in one MMA thread."""
-    ROWS: tl.constexpr = pairs.shape[0]
-    RUN: tl.constexpr = mx_bf16.pairs_in_a_run(8)
-    runs = tl.reshape(pairs, (ROWS, pairs.shape[1] // 4, 4, 8 // RUN, 2 * RUN))
-    return tl.reshape(tl.permute(runs, (0, 1, 3, 2, 4)), (ROWS, pairs.shape[1] * GROUP))
-
-
-@triton.jit
 def accumulate_widened(acc: tl.tensor, a: tl.tensor, weights: tl.tuple) -> tl.tensor:
     words, scales = weights[0], _as_e4m3(weights[1])
     GROUPS: tl.constexpr = scales.shape[1]
@@ -74,4 +65,4 @@ def accumulate_widened(acc: tl.tensor, a: tl.tensor, weights: tl.tuple) -> tl.te
     # A pair is columns i and i + 4 of a word's eight.
     a = tl.permute(tl.reshape(a, (a.shape[0], GROUPS * 2, 2, 4)), (0, 1, 3, 2))
     a = tl.reshape(a, (a.shape[0], GROUPS, 8, 2))
-    return tl.dot(_by_thread(w).to(a.dtype), tl.trans(_by_thread(a)), acc)
+    return mx_bf16.dot_by_thread(acc, a, w, NARROWEST_LOAD=8)

@@ -52,7 +52,7 @@ class Plan(NamedTuple):
         if not self.block_scaled_mma or self.m * self.k < 128 * 128:
             return plan
         # Activations in 16 bits leave no room for such a stage. A scale may span 128 columns.
-        return plan._replace(m=min(64, self.m), k=128)
+        return plan._replace(m=min(64, self.m), k=min(128, self.k))
 
     def multiplies(self, format: WeightFormat) -> WeightFormat:
         return format.in_bf16 if format.microscaled and not self.block_scaled_mma else format
@@ -143,7 +143,7 @@ def _single_token(spec: LinearSpec, device: Device) -> Plan:
     lanes = min(16, _most_lanes(spec))
     while lanes > 4 and _strips(spec, 64 // lanes) > 6 * device.sm_count:
         lanes //= 2
-    if _is_fp4_in_bf16(spec, device):
+    if _is_unpacked_to_bf16(spec, device):
         lanes = min(8, _most_lanes(spec))
     elif _is_in_bf16(spec, device):
         lanes = max(1, lanes // 2)
@@ -156,10 +156,11 @@ def _narrow(spec: LinearSpec, tokens: int, device: Device) -> Plan:
         plan = Plan(min(16, 32 // lanes), 64 // lanes, 128, 4, 5, lanes)
         if _programs(plan, spec, tokens) <= 2 * device.sm_count:
             break
-    if _is_fp4_in_bf16(spec, device) and lanes < 4:
+    if _is_unpacked_to_bf16(spec, device) and lanes < 4:
         # Lanes would reread more activations than there are weights.
-        plan = Plan(16, 128, 128, 4, 3) if spec.format.global_scale else Plan(16, 64, 256, 4, 3)
-        return _in_parts(plan, spec, tokens, device, programs_an_sm=4)
+        if spec.format.global_scale:
+            return _in_parts(Plan(16, 128, 128, 4, 3), spec, tokens, device, programs_an_sm=3)
+        return _in_parts(Plan(16, 64, 256, 4, 3), spec, tokens, device, programs_an_sm=4)
     if _is_in_bf16(spec, device) and lanes < 4:
         plan = plan._replace(stages=3)
     return _in_parts(plan, spec, tokens, device)
@@ -167,6 +168,8 @@ def _narrow(spec: LinearSpec, tokens: int, device: Device) -> Plan:
 
 def _alone_on_an_sm(spec: LinearSpec, tokens: int, device: Device) -> Plan:
     plan = Plan(64, 64, 256, 4, 4) if _has_room(spec) else _square(spec)
+    if _is_unpacked_to_bf16(spec, device) and tokens <= 64:
+        return _in_parts(plan._replace(stages=3), spec, tokens, device, programs_an_sm=3)
     plan = _in_parts(plan, spec, tokens, device)
     if 2 * _programs(plan, spec, tokens) <= device.sm_count:
         return plan._replace(n=32, stages=4 if spec.format.microscaled else 5)
@@ -177,7 +180,8 @@ def _in_parts(
     plan: Plan, spec: LinearSpec, tokens: int, device: Device, programs_an_sm: int = 1
 ) -> Plan:
     steps = ceil_div(spec.k, plan.k * plan.lanes)
-    room = programs_an_sm * device.sm_count // _programs(plan, spec, tokens)
+    fitting = min(programs_an_sm, max(1, device.shared_bytes // (plan.stage_bytes(spec) or 1)))
+    room = fitting * device.sm_count // _programs(plan, spec, tokens)
     parts = max(1, min(_MOST_PARTS, room, steps // _FEWEST_STEPS_A_PART))
     return plan._replace(parts=parts) if steps - steps // parts >= _STEPS_OF_A_SUM else plan
 
@@ -209,9 +213,9 @@ def _is_in_bf16(spec: LinearSpec, device: Device) -> bool:
     return spec.format.microscaled and not device.block_scaled_mma
 
 
-def _is_fp4_in_bf16(spec: LinearSpec, device: Device) -> bool:
-    """Widening the weights then outlasts reading them, unless an SM has several programs."""
-    return spec.format.bits == 4 and _is_in_bf16(spec, device)
+def _is_unpacked_to_bf16(spec: LinearSpec, device: Device) -> bool:
+    """Widening such weights outlasts reading them, unless an SM has several programs."""
+    return spec.format.bits < 8 and _is_in_bf16(spec, device)
 
 
 def _most_lanes(spec: LinearSpec) -> int:

@@ -135,15 +135,17 @@ def _plain_mx_table(spec: MoeSpec, device: Device) -> list[Rung]:
 
 def _nvfp4_table(spec: MoeSpec, device: Device) -> list[Rung]:
     """Tiles like the MX formats', with twice the groups."""
+    has_fp4_mma = device.block_scaled_mma and spec.format.may_use_scaled_mma
     sweep, decode_down = _sweep(spec, 64, device, longest=4), _mx_decode_down(spec)
-    down = Tile(8, 64, _line(spec, spec.inner), 4, 3, 2 * sweep, groups=4)
+    short_sweep = _sweep(spec, 64, device, longest=8 if spec.inner <= 256 else 4)
+    down = Tile(8, 64, _line(spec, spec.inner), 4, 3, short_sweep, groups=4)
     rungs: list[Rung] = [
-        (0.5, (_mx(8, 8, 128, 4, stages=4), decode_down._replace(n=max(8, decode_down.n // 2)))),
+        (0.25, (_mx(8, 16, 128, 4, stages=4), decode_down._replace(n=max(8, decode_down.n // 2)))),
         (4, (_mx(8, 64, 256, 4, stages=4), down)),
         (12, bf16_tiles(16)),
-        (26, bf16_tiles(32)),
+        (26 if has_fp4_mma else 48, bf16_tiles(32)),
     ]
-    if device.block_scaled_mma and spec.format.may_use_scaled_mma:
+    if has_fp4_mma:
         (load, (wide, down)), (_, (tall, tall_down)) = _mx_table(spec, device)[-2:]
         # A short loop is unrolled, and would then spill with longer products or the tall tile.
         wide = wide._replace(groups=4)

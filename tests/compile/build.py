@@ -51,9 +51,12 @@ def build(model, capability, plain_mma=False):
 def build_linear(shape, capability, fused_epilogue=False, packed=False, plain_mma=False):
     """Every kernel of every reachable plan."""
     device = _card(capability, plain_mma)
+    plans = linear_plans(shape, device)
+    if plain_mma:
+        plans = [*plans, *(plan.fallback() for plan in linear_plans(shape, _card(capability)))]
     return [
         _inspect(launch, plan)
-        for plan in linear_plans(shape, device)
+        for plan in dict.fromkeys(plans)
         for launch in linear_launches(*_linear_call(shape, 4, fused_epilogue, packed), plan, device)
     ]
 

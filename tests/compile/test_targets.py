@@ -264,6 +264,13 @@ def test_four_and_six_bit_linear_kernels_fit(compiler, layer, capability):
         assert_fit_and_use(kernels, mma_of(capability) if is_native else ["bf16.bf16"], 4)
 
 
+@pytest.mark.exhaustive
+@pytest.mark.parametrize("layer", PACKED_LINEARS)
+def test_they_fit_without_the_block_scaled_mmas_too(compiler, layer):
+    kernels = compiler(build_linear, PACKED_LINEARS[layer], (12, 0), False, False, True)
+    assert_fit_and_use(kernels, ["bf16.bf16"], fewest_gemms=4)
+
+
 def test_the_all_reduces_kernels_move_whole_vectors_and_do_not_spill(compiler):
     built = compiler(build_all_reduce, 8)
     assert len(built) == 3 and not any(kernel.stack_bytes for kernel, _ in built)

@@ -95,8 +95,11 @@ def test_the_public_call(name):
     assert mx_linear(x[:0], **given).shape == (0, 3, 96)
 
 
-@pytest.mark.parametrize("name", ["nvfp4", "mxfp6_e3m2"])
-@pytest.mark.parametrize("plan", on_each_mma([TILE], NVFP4), ids=str)
+@pytest.mark.parametrize(
+    ("name", "plan"),
+    [(n, plan) for n in ("nvfp4", "mxfp6_e3m2") for plan in on_each_mma([TILE], PACKED_FORMATS[n])],
+    ids=str,
+)
 def test_zeros_give_no_nan_and_a_nan_stays_in_its_row(name, plan):
     call = exact_call(LinearSpec(64, 256, PACKED_FORMATS[name]), 5)
     call.x[0], call.x[1, :, 32:64] = 0, 0

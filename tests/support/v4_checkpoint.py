@@ -16,13 +16,13 @@ from tests.formats import write_format
 from tests.support.checkpoints import VOCABULARY, fp8_blocks, mxfp4, write_tokenizer
 from tests.support.real_sizes import CONFIGS
 
-# SGLang's FlashMLA takes no fewer heads.
-_RANK, _HEADS, _HEAD, _INDEX_HEAD, _GROUPS, _STREAMS = 1024, 64, 512, 128, 8, 4
+_RANK, _HEAD, _HEADS_A_GROUP, _INDEX_HEAD, _STREAMS = 1024, 512, 8, 128, 4
 _EXPERTS, _TOP_K, _INNER = 32, 6, 256
 
 
 class _Weights:
-    def __init__(self, hidden, query_rank, index_heads):
+    def __init__(self, hidden, query_rank, index_heads, heads=16):
+        self.heads, self.groups = heads, heads // _HEADS_A_GROUP
         self.hidden, self.query_rank, self.index_heads = hidden, query_rank, index_heads
         self.generator, self.tensors = torch.Generator().manual_seed(0), {}
         self.tensors["embed.weight"] = (self.normal(VOCABULARY, hidden) * hidden**0.5).bfloat16()
@@ -63,13 +63,13 @@ class _Weights:
             self.add_mixer(f"{layer}.{name}", (2 + _STREAMS) * _STREAMS, 3)
         self.add_plain(f"{layer}.ffn.gate", _EXPERTS)
         self.tensors[f"{layer}.ffn.gate.bias"] = torch.zeros(_EXPERTS)
-        self.tensors[f"{layer}.attn.attn_sink"] = torch.zeros(_HEADS)
+        self.tensors[f"{layer}.attn.attn_sink"] = torch.zeros(self.heads)
         sizes = {
             "attn.wq_a": (rank, hidden),
             "attn.wkv": (_HEAD, hidden),
-            "attn.wq_b": (_HEADS * _HEAD, rank),
-            "attn.wo_a": (_GROUPS * _RANK, _HEADS * _HEAD // _GROUPS),
-            "attn.wo_b": (hidden, _GROUPS * _RANK),
+            "attn.wq_b": (self.heads * _HEAD, rank),
+            "attn.wo_a": (self.groups * _RANK, _HEADS_A_GROUP * _HEAD),
+            "attn.wo_b": (hidden, self.groups * _RANK),
         }
         if has_indexer:
             self.add_plain(f"{layer}.attn.indexer.weights_proj", self.index_heads)
@@ -102,9 +102,9 @@ class _Weights:
         return write_tokenizer(folder)
 
 
-def write_v4_checkpoint(folder):
+def write_v4_checkpoint(folder, heads=16):
     # Sliding-window only, compressed with an indexer, and compressed further without one.
-    weights, ratios = _Weights(4096, _RANK, 64), (0, 4, 128)
+    weights, ratios = _Weights(4096, _RANK, 64, heads), (0, 4, 128)
     weights.add_mixer("hc_head", _STREAMS, 1)
     for index, ratio in enumerate(ratios):
         layer = f"layers.{index}"
@@ -123,8 +123,8 @@ def write_v4_checkpoint(folder):
         hidden_size=weights.hidden,
         intermediate_size=_INNER,
         q_lora_rank=_RANK,
-        num_attention_heads=_HEADS,
-        o_groups=_GROUPS,
+        num_attention_heads=heads,
+        o_groups=weights.groups,
         num_hidden_layers=len(ratios),
         compress_ratios=ratios,
         compress_rope_theta=160_000,
@@ -140,11 +140,11 @@ def write_v41_checkpoint(folder, as_blocks=False):
     """`as_blocks` stores the same values in FP8 blocks of 128, for which Hopper has kernels."""
     config = copy.deepcopy(CONFIGS["v4.1-flash"])
     text = config["text_config"]
-    text |= dict(vocab_size=VOCABULARY, num_attention_heads=_HEADS, o_groups=_GROUPS)
+    weights = _Weights(text["hidden_size"], text["q_lora_rank"], text["index_n_heads"])
+    text |= dict(vocab_size=VOCABULARY, num_attention_heads=weights.heads, o_groups=weights.groups)
     text |= dict(n_routed_experts=_EXPERTS, moe_intermediate_size=_INNER)
     if as_blocks:
         config["quantization_config"] |= dict(weight_block_size=[128, 128], expert_dtype="fp8")
-    weights = _Weights(text["hidden_size"], text["q_lora_rank"], text["index_n_heads"])
     kinds = [functools.partial(f, as_blocks=as_blocks) for f in (weights.blocks_of_32, weights.fp4)]
     for index, ratio in enumerate(text["compress_ratios"]):
         layer = f"layers.{index}"

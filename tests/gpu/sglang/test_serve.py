@@ -65,7 +65,8 @@ def test_an_int8_all_reduce_costs_little_accuracy(trained_model, tmp_path):
 
 
 def test_deepseek_v4_is_as_close_to_float32_as_on_stock(tmp_path):
-    model, flags = write_v4_checkpoint(tmp_path), ("--attention-backend", "dsv4")
+    model = write_v4_checkpoint(tmp_path, heads=64)  # Its FlashMLA takes no fewer.
+    flags = "--attention-backend", "dsv4"
     servers = {
         "stock": Sglang(model, tmp_path / "stock.log", *flags, "--moe-runner-backend", "marlin"),
         "ours": Sglang(model, tmp_path / "ours.log", *flags, "--plugin", "sm12x", **v4.ALL_OURS),
