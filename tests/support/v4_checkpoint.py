@@ -109,10 +109,10 @@ def write_v4_checkpoint(folder, heads=16):
     for index, ratio in enumerate(ratios):
         layer = f"layers.{index}"
         weights.add_layer(layer, weights.blocks_of_128, weights.fp4, has_indexer=ratio == 4)
-        heads = {"compressor": _HEAD, "indexer.compressor": _INDEX_HEAD}
-        for name in {0: [], 4: heads, 128: ["compressor"]}[ratio]:
-            width = heads[name] * (2 if ratio == 4 else 1)  # At a ratio of 4, the windows overlap.
-            weights.add_compressor(f"{layer}.attn.{name}", heads[name], width)
+        sizes = {"compressor": _HEAD, "indexer.compressor": _INDEX_HEAD}
+        for name in {0: [], 4: sizes, 128: ["compressor"]}[ratio]:
+            width = sizes[name] * (2 if ratio == 4 else 1)  # At a ratio of 4, the windows overlap.
+            weights.add_compressor(f"{layer}.attn.{name}", sizes[name], width)
             weights.tensors[f"{layer}.attn.{name}.ape"] = weights.normal(ratio, width)
     del weights.tensors["layers.0.ffn.gate.bias"]
     hashed = weights.normal(VOCABULARY, _EXPERTS).topk(_TOP_K).indices
