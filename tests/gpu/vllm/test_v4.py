@@ -7,11 +7,12 @@ import pytest
 
 from tests.gpu import v4
 from tests.gpu.judge import MOST_ERROR, Judge
-from tests.gpu.serving import distance
+from tests.gpu.serving import NEW_TOKENS, distance
 from tests.gpu.vllm.server import Vllm
 from tests.support.v4_checkpoint import write_v4_checkpoint, write_v41_checkpoint
 
 ON = "--plugin", "sm12x"
+ON_OUR_EXPERTS = "MXFP4 MoE .* runs on Sm12xExperts"
 FLAGS = "--kv-cache-dtype", "fp8", "--tokenizer-mode", "hf"
 FLAGS += ("--kernel-config.enable_jit_warmup=false",)
 
@@ -33,7 +34,7 @@ def test_v4_is_as_close_to_float32_as_on_stock(start, tmp_path):
     servers = {"stock": start("stock", model), "ours": start("ours", model, *ON, **v4.ALL_OURS)}
     assert max(v4.in_float32(model).ratios_to_stock(servers)("ours")) <= MOST_ERROR
     assert_long_prompts_decode_as_they_prefill(servers["ours"])
-    servers["ours"].assert_log_shows("MXFP4 MoE .* runs on Sm12x", "runs on Sm12xLinearKernel")
+    servers["ours"].assert_log_shows(ON_OUR_EXPERTS, "runs on Sm12xLinearKernel")
 
 
 def test_v41_is_as_close_to_16_bit_activations_as_stocks_fp8_kernels(start, tmp_path):
@@ -49,13 +50,14 @@ def test_v41_is_as_close_to_16_bit_activations_as_stocks_fp8_kernels(start, tmp_
     exact.wait_until_ready()
     ratios = Judge(v4.texts(), exact.prompt_scores).ratios_to_stock(servers)
     assert max(ratios("ours")) <= MOST_ERROR
-    servers["ours"].assert_log_shows("MXFP4 MoE .* runs on Sm12x", "MXFP8 linear .* runs on the")
+    servers["ours"].assert_log_shows(ON_OUR_EXPERTS, "MXFP8 linear .* runs on the")
 
 
 def assert_long_prompts_decode_as_they_prefill(server):
     # The last is long enough for the indexer to drop some of the compressed keys.
     prompts = v4.texts([3, 140, 600, 3000])
     decoded = server.generate(prompts)
+    assert [len(text) for text in decoded] == [NEW_TOKENS] * len(prompts)
     # Unrelated log-probabilities would differ by more than their spread.
     spread = statistics.stdev(value for text in decoded for _, value in text)
     assert distance(decoded, server.score(prompts, decoded)) < spread / 4
