@@ -26,11 +26,11 @@ class Judge:
 
         return cls(texts, lambda texts: list(map(scores, texts)))
 
-    def errors(self, server, decoding=(2, 16)):
-        """The mean error of a log-probability: in prefill, and with so many requests decoding."""
+    def errors(self, server):
+        """The mean error of a log-probability: for each of the kernels' ranges of batch sizes."""
         errors = {"prefill": self.error(self.texts, server.prompt_scores(self.texts))}
         prompts = [text[:_PROMPT] for text in self.texts]
-        for at_once in decoding:
+        for at_once in (2, 16):
             groups = (prompts[at : at + at_once] for at in range(0, len(prompts), at_once))
             sampled = [tail for group in groups for tail in server.sample(group, _SAMPLED)]
             texts = [
@@ -47,12 +47,12 @@ class Judge:
             for (_, true), (_, served) in zip(exact[-len(tail) :], tail, strict=True)
         )
 
-    def ratios_to_stock(self, servers, **options):
+    def ratios_to_stock(self, servers):
         """A function that gives a server's errors as multiples of those of the one named stock."""
 
         def errors_of(name):
             servers[name].wait_until_ready()
-            errors = self.errors(servers[name], **options)
+            errors = self.errors(servers[name])
             print(f"{name}:", ", ".join(f"{kind} {error:.4f}" for kind, error in errors.items()))
             return errors.values()
 
