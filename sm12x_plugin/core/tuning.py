@@ -66,9 +66,14 @@ class Timing(NamedTuple):
         return self.layer in keys and self[1:4] == (layer.format.name, engine, backend)
 
     @property
+    def is_moe(self) -> bool:
+        return self.layer.startswith("moe ")
+
+    @property
     def format_1_key(self) -> str:
-        is_moe = self.layer.startswith("moe ")
-        layer = f"{self.layer.partition(' blocks=')[0]} {self.format}" if is_moe else self.layer
+        layer = (
+            f"{self.layer.partition(' blocks=')[0]} {self.format}" if self.is_moe else self.layer
+        )
         return f"{self.engine} {self.release} {self.backend}: {layer}"
 
 
@@ -147,16 +152,28 @@ def why_unused(path: Path) -> str | None:
 
 
 def verdicts(timings: Iterable[Timing]) -> list[tuple[str, str, str, str, float]]:
-    """Those that decide how a layer's weights are laid out."""
-    whole = (t for t in timings if t.layer.startswith("moe ") and not t.shared)
+    """Those that decide how a layer's weights are laid out. Format 1 had none for dense layers."""
+    whole = (t for t in timings if (t.is_moe or t.tokens) and not t.shared)
     return sorted((*t[:4], t.speedup) for t in whole)
 
 
 def fingerprint() -> str:
     """Of every card's `verdicts`, for the keys of an engine's caches. Needs no GPU."""
     paths = sorted(settings.cache_folder().glob("sm*-triton*.json"))
-    found = [verdict for path in paths for verdict in verdicts(read(path).timings)]
+    found = [verdict for path in paths for verdict in _verdicts_in(path, _bytes_of(path))]
     return hashlib.sha256(repr(found).encode()).hexdigest()[:16]
+
+
+def _bytes_of(path: Path) -> bytes | None:
+    with contextlib.suppress(OSError):  # `read` says why.
+        return path.read_bytes()
+    return None
+
+
+@functools.lru_cache(maxsize=16)
+def _verdicts_in(path: Path, _content: bytes | None) -> list[tuple[str, str, str, str, float]]:
+    """Every layer of a model asks, and parsing the file for each would take seconds."""
+    return verdicts(read(path).timings)
 
 
 def check_writable(path: Path) -> None:

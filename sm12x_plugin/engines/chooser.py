@@ -56,19 +56,18 @@ class Chooser:
         return select.is_due(layer, self._card(index), options, baseline, self.timings(index))
 
     def race_before_loading(
-        self, layer: LayerSpec, baselines: Sequence[Baseline], index: int | None
+        self, pairs: Sequence[race.Pair], index: int | None, own: Baseline | None = None
     ) -> None:
-        """The first baseline is the engine's own choice."""
+        """`own` is the engine's own choice, unless that is the first pair's."""
 
-        def is_due(baseline: Baseline) -> bool:
-            return self.is_due(layer, baseline, index)
+        def is_due(pair: race.Pair) -> bool:
+            return self.is_due(*pair, index)
 
-        failures = race.before_loading(layer, baselines, gpu(index), self.serving(), is_due)
-        for baseline, reason in failures:
-            default = self.choose(layer, baselines[0], index).why
-            self.log(logging.WARNING, race.without_verdict(layer, baseline, reason, default))
-        for baseline in baselines:
-            race.results.add(self.finding(layer, baseline, index))
+        for layer, rival, reason in race.before_loading(pairs, gpu(index), self.serving(), is_due):
+            default = self.choose(layer, own or pairs[0][1], index).why
+            self.log(logging.WARNING, race.without_verdict(layer, rival, reason, default))
+        for pair in pairs:
+            race.results.add(self.finding(*pair, index))
 
     def timings(self, index: int | None) -> Sequence[Timing]:
         if not has_fp8(self.capability(index)):

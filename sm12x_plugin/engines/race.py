@@ -6,6 +6,7 @@ import logging
 import os
 import time
 from collections.abc import Callable, Iterator, Sequence
+from functools import partial
 from pathlib import Path
 from typing import NamedTuple
 
@@ -28,6 +29,8 @@ from sm12x_plugin.runtime.schedules import powers_of_2
 _SECONDS_FOR_A_TURN = 900
 _SECONDS_FOR_A_RIVAL = 180
 _STARTED = time.time()
+
+Pair = tuple[LayerSpec, Baseline]
 
 
 class Serving(NamedTuple):
@@ -76,10 +79,10 @@ class Turn:
             yield
 
     def run(
-        self, layer: LayerSpec, baseline: Baseline, measure: Callable[[], Timing]
+        self, layer: LayerSpec, baseline: Baseline, measure: Callable[[], Timing], scope: str = ""
     ) -> str | None:
-        """Stores the result, or else says why there is none."""
-        key = f"{layer.key} {layer.format.name} {baseline.backend}"
+        """Stores the result, or else says why there is none, for the layer or all in its scope."""
+        key = f"{scope or layer.key} {layer.format.name} {baseline.backend}"
         if reason := self._obstacle or self._read_notes().get(key):
             return reason
         try:
@@ -101,38 +104,34 @@ class Turn:
 
 
 def before_loading(
-    layer: LayerSpec,
-    baselines: Sequence[Baseline],
-    where: torch.device,
-    serving: Serving,
-    is_due: Callable[[Baseline], bool],
-) -> Iterator[tuple[Baseline, str]]:
-    """Races a made-up layer, as the kernels lay weights out differently. Gives each failure.
+    pairs: Sequence[Pair], where: torch.device, serving: Serving, is_due: Callable[[Pair], bool]
+) -> Iterator[tuple[LayerSpec, Baseline, str]]:
+    """Races made-up layers, as the kernels lay weights out differently. Gives each failure.
 
     That takes a process of its own: an engine's settings are global, and a rival may crash.
     """
-    if not any(map(is_due, baselines)):
+    if not any(map(is_due, pairs)):
         return
     index, visible = where.index or 0, os.environ.get("CUDA_VISIBLE_DEVICES")
     gpu = {"CUDA_VISIBLE_DEVICES": visible.split(",")[index] if visible else str(index)}
-    has_remote = getattr(layer, "global_experts", None)
+    has_remote = any(getattr(layer, "global_experts", None) for layer, _ in pairs)
     turn = Turn(where, "a made-up layer has no experts on other ranks" if has_remote else None)
 
+    def measure(layer: LayerSpec, baseline: Baseline) -> Timing:
+        # A kernel that is not known yet may turn out to share the weights.
+        by_size = baseline.same_weights or baseline.name is None
+        sizes = (serving if by_size else serving._replace(graph_sizes=())).sizes
+        arguments = layer, baseline.engine, baseline.backend, sizes
+        result = worker.call(jobs.race_baseline, *arguments, seconds=_SECONDS_FOR_A_RIVAL)
+        if isinstance(result, Failure):
+            raise NoVerdictError(result.reason)
+        return result
+
     with turn.held(), contextlib.closing(Worker(jobs.ENVIRONMENT | gpu)) as worker:
-        for baseline in filter(is_due, baselines):
-
-            def measure(baseline: Baseline = baseline) -> Timing:
-                # A kernel that is not known yet may turn out to share the weights.
-                by_size = baseline.same_weights or baseline.name is None
-                sizes = (serving if by_size else serving._replace(graph_sizes=())).sizes
-                arguments = layer, baseline.engine, baseline.backend, sizes
-                result = worker.call(jobs.race_baseline, *arguments, seconds=_SECONDS_FOR_A_RIVAL)
-                if isinstance(result, Failure):
-                    raise NoVerdictError(result.reason)
-                return result
-
-            if reason := turn.run(layer, baseline, measure):
-                yield baseline, reason
+        for layer, baseline in filter(is_due, pairs):
+            # A rival that hangs is to cost a start one wait, and not one for each shape.
+            if reason := turn.run(layer, baseline, partial(measure, layer, baseline), layer.op):
+                yield layer, baseline, reason
 
 
 def without_verdict(layer: LayerSpec, baseline: Baseline, reason: str, default: str) -> str:

@@ -4,7 +4,7 @@ import enum
 import itertools
 import math
 import sys
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from typing import NamedTuple
 
 from sm12x_plugin.core import settings
@@ -131,16 +131,19 @@ def is_due(
     return timing is None or (timing.release, timing.plugin) != (baseline.release, plugin_build())
 
 
-def outruns(baseline: Baseline, own: Timing | None, other: Timing | None) -> bool:
-    """Whether another backend beats the best of the engine's own choice and our kernels."""
-    if other and baseline.wastes_memory:
-        return other.speedup > LEAST_GAIN
-    if own is None or other is None:
-        return False
-    best = max(1, own.speedup)
-    if own.shared:
-        best = mean_speedup(own.tokens, own.plugin_microseconds, own.engine_microseconds, least=1)
-    return other.speedup > best * LEAST_GAIN
+def fastest(
+    layer: LayerSpec, baseline: Baseline, others: Iterable[Baseline], timings: Sequence[Timing]
+) -> Baseline | None:
+    """Of other backends, if it beats the best of the engine's own choice and our kernels."""
+    best = 1.0
+    if not baseline.wastes_memory:
+        if (own := finding(layer, baseline, timings)) is None:
+            return None
+        times = own.tokens, own.plugin_microseconds, own.engine_microseconds
+        best = mean_speedup(*times, least=1) if own.shared else max(1, own.speedup)
+    speedups = {other: t.speedup for other in others if (t := finding(layer, other, timings))}
+    winners = (other for other, speedup in speedups.items() if speedup > best * LEAST_GAIN)
+    return max(winners, key=speedups.__getitem__, default=None)
 
 
 def why_off(op: str, capability: Capability, options: Options) -> str | None:

@@ -91,13 +91,15 @@ def test_the_fingerprint_changes_only_with_a_timing_that_decides_a_layout():
 
     empty = fingerprint()
     tuning.save_plans(path_here(), {"a layer": []})
-    record(LinearSpec(128, 128), THEIRS)
-    record(V3_TP8, THEIRS._replace(backend="triton", same_weights=True))
+    for layer in (LinearSpec(128, 128), V3_TP8):
+        record(layer, THEIRS._replace(backend="triton", same_weights=True))
     assert fingerprint() == empty
     record(V3_TP8, THEIRS)
     slower = fingerprint()
     record(V3_TP8, THEIRS, (0.5, 0.5))
-    assert len({empty, slower, fingerprint()}) == 3
+    faster = fingerprint()
+    record(LinearSpec(128, 128), THEIRS)
+    assert len({empty, slower, faster, fingerprint()}) == 4
 
 
 def test_each_kind_of_card_and_each_triton_has_a_file(monkeypatch):

@@ -8,12 +8,15 @@ from tests.gpu import trained
 from tests.gpu.judge import MOST_ERROR
 
 
+def racing_in(folder):
+    return {"SM12X_DISABLE": "", "SM12X_CACHE_DIR": str(folder / "cache")}
+
+
 def assert_both_are_as_close_as_stock(engine, model, folder):
     """`engine` is a class of server. Returns the second one's log. The card has to be idle."""
 
     def start(name, *flags):
-        variables = {"SM12X_DISABLE": "", "SM12X_CACHE_DIR": str(folder / "cache")}
-        servers[name] = engine(model, folder / f"{name}.log", *flags, **variables)
+        servers[name] = engine(model, folder / f"{name}.log", *flags, **racing_in(folder))
         stack.callback(servers[name].close)
         return servers[name]
 

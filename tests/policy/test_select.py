@@ -1,7 +1,5 @@
 """Who runs a layer, from the baseline's properties and from measurements."""
 
-import functools
-
 import pytest
 
 from sm12x_plugin.core.capability import Card
@@ -9,7 +7,7 @@ from sm12x_plugin.core.formats import FP8_BLOCK, MXFP4, MXFP6_E2M3
 from sm12x_plugin.core.layers import LinearSpec, MoeSpec
 from sm12x_plugin.core.settings import Options
 from sm12x_plugin.engines.vllm.compat import ENGINE
-from sm12x_plugin.policy.select import ANY_SIZE, Baseline, Use, is_due, outruns, select
+from sm12x_plugin.policy.select import ANY_SIZE, Baseline, Use, fastest, is_due, select
 from tests.support.tunings import timing_of
 
 DENSE, FP8, MX = LinearSpec(256, 512), MoeSpec(8, 2, 256, 64), MoeSpec(8, 2, 256, 64, MXFP4)
@@ -141,9 +139,14 @@ def test_a_default_that_turns_out_to_read_our_weights_gets_batches_and_not_the_l
 
 
 def test_a_third_backend_has_to_beat_the_better_of_the_two_at_each_size():
+    third, fourth = (NATIVE._replace(backend=name) for name in ("third", "fourth"))
     shared, whole = (timing_of(MX, baseline, (0.5, 2)) for baseline in (SHARING, NATIVE))
-    good, best = (timing_of(MX, NATIVE, (ratio, ratio)) for ratio in (1.2, 1.5))
-    beats = functools.partial(outruns, Baseline("DeepGEMM"))
-    assert beats(whole, good) and not beats(shared, good) and beats(shared, best)
-    assert not beats(None, best) and not beats(shared, None)
-    assert outruns(Baseline("DeepGEMM", padding=1.33), None, best)
+    good, best = timing_of(MX, third, (1.2, 1.2)), timing_of(MX, fourth, (1.5, 1.5))
+
+    def winner(own, *timings):
+        return fastest(MX, own, [third, fourth], timings)
+
+    assert winner(NATIVE, whole, good) == third and winner(NATIVE, whole, best, good) == fourth
+    assert winner(SHARING, shared, good) is None and winner(SHARING, shared, best) == fourth
+    assert winner(NATIVE, best) is winner(SHARING, shared) is None
+    assert winner(NATIVE._replace(padding=1.33), good) == third

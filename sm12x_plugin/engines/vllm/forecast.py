@@ -13,7 +13,7 @@ from sm12x_plugin.checkpoint.quantization import targets_layer
 from sm12x_plugin.core import formats
 from sm12x_plugin.core.capability import is_sm12x
 from sm12x_plugin.core.formats import MXFP8, WeightFormat
-from sm12x_plugin.core.layers import LinearSpec, MoeSpec
+from sm12x_plugin.core.layers import LayerSpec, LinearSpec, MoeSpec
 from sm12x_plugin.engines import source, toolkit
 from sm12x_plugin.engines.choices import recorded
 from sm12x_plugin.engines.vllm import (
@@ -39,7 +39,7 @@ from sm12x_plugin.policy.deployment import (
     Trap,
 )
 from sm12x_plugin.policy.gates import cutlass_takes
-from sm12x_plugin.policy.select import Baseline, finding, outruns
+from sm12x_plugin.policy.select import Baseline, fastest
 
 ENGINE, FEATURES = compat.ENGINE, features.ALL
 NAME, PACKAGE = ENGINE.title, ENGINE.package
@@ -54,7 +54,7 @@ VARIABLES = (
 _CUTLASS, _DEEP_GEMM, _FLASHINFER, _MARLIN = (
     ENGINE.kernels[part].name or part for part in ("cutlass", "deepgemm", "flashinfer", "marlin")
 )
-_B12X = ENGINE.baseline("b12x", "b12x")
+_FASTEST = "it was the fastest on this card"
 _MXFP4_PADDING = 128
 _E8M0 = "VLLM_USE_DEEP_GEMM_E8M0"
 _EXPERT_FEATURES = {
@@ -176,9 +176,8 @@ def _experts(deployment: Deployment, experts: Experts) -> Pick:
     if choice.takes and spec.format.has_fallback:
         shared = deployment.select([(spec, ENGINE.sharing("triton"))])
         choice, theirs = shared, theirs if shared.takes or theirs == NONE else "Triton"
-    both = (finding(spec, each, deployment.tuning.timings) for each in (baseline, _B12X))
-    if not deployment.options.named and outruns(baseline, *both):
-        return Pick("moe", without, "b12x", "it was the fastest on this card")
+    if spec.format.name == "mxfp4" and (winner := _unasked(deployment, spec, baseline)):
+        return Pick("moe", without, winner, _FASTEST)
     reason = None if choice.takes else choice.why
     if spec.format.global_scale and theirs == _FLASHINFER and not is_sm12x(deployment.capability):
         reason = reason or "the plugin does not read the layout of this card's kernel"
@@ -190,6 +189,12 @@ def _experts(deployment: Deployment, experts: Experts) -> Pick:
     if reason or theirs == NONE:
         return Pick("moe", without, theirs, reason or "vLLM refuses these experts")
     return Pick("moe", without, OURS, choice.why)
+
+
+def _unasked(deployment: Deployment, spec: LayerSpec, baseline: Baseline) -> str | None:
+    rivals = mx_selection.UNASKED if spec.op == "moe" else [mx_selection.B12X]
+    winner = fastest(spec, baseline, rivals, deployment.tuning.timings)
+    return winner.name if winner and not deployment.options.named else None
 
 
 def _shares_with_deep_gemm(deployment: Deployment) -> bool:
@@ -249,7 +254,12 @@ def _dense(deployment: Deployment) -> Pick:
             backend = "deep_gemm"
         return ENGINE.sharing(backend)
 
-    choice = deployment.select((spec, baseline(spec)) for spec in deployment.dense_specs())
+    specs = deployment.dense_specs()
+    choice = deployment.select((spec, baseline(spec)) for spec in specs)
+    if lost := [spec.key for spec in specs if _unasked(deployment, spec, baseline(spec))]:
+        if len(lost) == len(specs):
+            return Pick("dense", without, "b12x", _FASTEST)
+        choice = choice._replace(why=f"{choice.why}; b12x was the fastest for {', '.join(lost)}")
     reason = selection.LINEAR.why_off(deployment.software.rereads) if choice.takes else choice.why
     if not reason and format.block and format.block[0] != format.block[1]:
         reason = "vLLM groups the input by a block's rows, not its columns"

@@ -8,7 +8,7 @@ import torch
 import torch.distributed as dist
 
 from sm12x_plugin.checkpoint.fields import CheckpointError
-from sm12x_plugin.checkpoint.model import describe
+from sm12x_plugin.checkpoint.model import Model, describe
 from sm12x_plugin.core import formats, tuning
 from sm12x_plugin.core.formats import BLOCK_SIZES, WeightFormat
 from sm12x_plugin.core.layers import Activation, MoeSpec
@@ -57,7 +57,7 @@ choose = chooser.choose
 def race_before_loading(moe_config: Any, layer: MoeSpec, *baselines: Baseline) -> None:
     """Not where ranks exchange tokens, as they have compared their findings already."""
     if moe_config.dp_size == 1:
-        chooser.race_before_loading(layer, baselines, index_of(moe_config))
+        chooser.race_before_loading([(layer, each) for each in baselines], index_of(moe_config))
         note_machine()
 
 
@@ -140,15 +140,24 @@ def format_of(weight_key: Any, activation_key: Any) -> WeightFormat | None:
     return formats.FP8_CHANNEL if weights == shapes.PER_CHANNEL and by_row else None
 
 
-def has_ue8m0_scales() -> bool:
-    """Whether the checkpoint that is being loaded says so."""
+def current_model() -> Model | None:
+    """That which is being loaded."""
     model = getattr(compat.get_current_vllm_config_or_none(), "model_config", None)
     if (hf_config := getattr(model, "hf_config", None)) is None:
-        return False
+        return None
     try:
-        return describe(hf_config.to_dict()).dense.scale == "ue8m0"
+        return describe(hf_config.to_dict())
     except CheckpointError:
-        return False
+        return None
+
+
+def has_ue8m0_scales() -> bool:
+    return (model := current_model()) is not None and model.dense.scale == "ue8m0"
+
+
+def accepts(kernel: type, config: Any) -> bool:
+    """Whether one of vLLM's linear kernels can run a layer on this card."""
+    return compat.is_supported_and_can_implement_kernel(kernel, config, None)[0]
 
 
 @functools.cache
@@ -193,9 +202,8 @@ def _disagreement(moe_config: Any, options: Options) -> str | None:
 def _compare(index: int | None, options: Options) -> str | None:
     """Once, as vLLM asks about a layer again on single ranks."""
     capability, group = own_capability(index), compat.get_ep_group()
-    winners = [
-        (*which, we_win(speedup)) for *which, speedup in tuning.verdicts(chooser.timings(index))
-    ]
+    experts = (timing for timing in chooser.timings(index) if timing.is_moe)
+    winners = [(*which, we_win(speedup)) for *which, speedup in tuning.verdicts(experts)]
     own = {"capability": capability, "settings": options, "tuning": winners}
     everyone: list[Any] = [None] * group.world_size
     dist.all_gather_object(everyone, own, group.cpu_group)

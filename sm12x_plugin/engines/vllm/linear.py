@@ -9,7 +9,7 @@ from sm12x_plugin.core.formats import FP8_BLOCKS, fp8_blocks
 from sm12x_plugin.core.layers import LinearSpec
 from sm12x_plugin.engines.dispatch import CheckedPlans
 from sm12x_plugin.engines.proof import Names
-from sm12x_plugin.engines.vllm import compat, layers
+from sm12x_plugin.engines.vllm import compat, layers, unasked
 from sm12x_plugin.engines.vllm.card import own_capability
 from sm12x_plugin.engines.vllm.compat import log_once
 from sm12x_plugin.linear.args import Batch, LinearArgs
@@ -34,13 +34,7 @@ class Sm12xLinearKernel(compat.Fp8BlockLinearKernel):
         super().__init__(config)
         self.block = list(self.weight_group_shape)
         self.cutlass = None
-        # Before 0.36, vLLM accepts shapes that its kernel then rejects.
-        fits = not gates.cutlass_block_fp8_refusal(config.weight_shape, own_capability())
-        if (
-            self.block == [128, 128]
-            and fits
-            and accepts(compat.CutlassFp8BlockLinearKernel, config)
-        ):
+        if _has_cutlass(config):
             self.cutlass = compat.CutlassFp8BlockLinearKernel(config)
             self.quant_fp8 = self.cutlass.quant_fp8
 
@@ -54,9 +48,7 @@ class Sm12xLinearKernel(compat.Fp8BlockLinearKernel):
 
     def process_weights_after_loading(self, layer: Any) -> None:
         if getattr(layer, "is_bmm", False):
-            # DeepSeek-V4 hands wo_a's weights straight to DeepGEMM, which has its own layout.
-            if accepts(deep_gemm := compat.DeepGemmFp8BlockLinearKernel, self.config):
-                deep_gemm(self.config).process_weights_after_loading(layer)
+            _lay_out_wo_a(self.config, layer)
             return
         super().process_weights_after_loading(layer)
         name = scale_name(layer)
@@ -94,8 +86,21 @@ def scale_name(layer: Any) -> str:
     return "weight_scale_inv" if has_inverse else "weight_scale"
 
 
-def accepts(kernel: type, config: Any) -> bool:
-    return compat.is_supported_and_can_implement_kernel(kernel, config, None)[0]
+def _has_cutlass(config: Any) -> bool:
+    # Before 0.36, vLLM accepts shapes that its kernel then rejects.
+    fits = not gates.cutlass_block_fp8_refusal(config.weight_shape, own_capability())
+    return fits and _accepts(compat.CutlassFp8BlockLinearKernel, config)
+
+
+def _accepts(kernel: type, config: Any) -> bool:
+    blocks = tuple(config.weight_quant_key.scale.group_shape)
+    return blocks == _BLOCK and layers.accepts(kernel, config)
+
+
+def _lay_out_wo_a(config: Any, layer: Any) -> None:
+    """DeepSeek-V4 hands its weights straight to DeepGEMM, which has its own layout."""
+    if _accepts(deep_gemm := compat.DeepGemmFp8BlockLinearKernel, config):
+        deep_gemm(config).process_weights_after_loading(layer)
 
 
 def _block_linear(
@@ -176,13 +181,28 @@ class Sm12xDeepGemmLinearKernel(compat.DeepGemmFp8BlockLinearKernel):
         return _deep_gemm_op(A, B, Bs)
 
 
-def suits_deep_gemm(config: Any) -> bool:
-    blocks = tuple(config.weight_quant_key.scale.group_shape)
-    return (
-        blocks == _BLOCK
-        and layers.has_ue8m0_scales()
-        and accepts(compat.DeepGemmFp8BlockLinearKernel, config)
-    )
+class Sm12xB12xLinearKernel(compat.B12xFp8BlockLinearKernel):
+    """vLLM chooses a layer's kernel before it knows whether the layer is a wo_a."""
+
+    def process_weights_after_loading(self, layer: Any) -> None:
+        if getattr(layer, "is_bmm", False):
+            _lay_out_wo_a(self.config, layer)
+        else:
+            super().process_weights_after_loading(layer)
+
+
+def class_for(config: Any) -> type:
+    """For a layer that `why_unsupported` has no reason against."""
+    ours: type = Sm12xLinearKernel
+    theirs, is_ue8m0 = _CUTLASS if _has_cutlass(config) else _TRITON, layers.has_ue8m0_scales()
+    if is_ue8m0 and _accepts(compat.DeepGemmFp8BlockLinearKernel, config):
+        ours, theirs = Sm12xDeepGemmLinearKernel, _DEEP_GEMM
+    (n, k), (rows, columns) = config.weight_shape, config.weight_quant_key.scale.group_shape
+    spec = LinearSpec(n, k, fp8_blocks((rows, columns), is_ue8m0))
+    if unasked.b12x_wins(config, spec, theirs):
+        log_once(logging.INFO, f"vLLM's b12x kernel runs {spec}: it was the fastest on this card")
+        return Sm12xB12xLinearKernel
+    return ours
 
 
 def _try_ours(x: torch.Tensor, weight: torch.Tensor, scale: torch.Tensor) -> torch.Tensor | None:

@@ -13,13 +13,16 @@ from sm12x_plugin.engines.vllm import compat
 from sm12x_plugin.engines.vllm.compat import log_once
 from sm12x_plugin.engines.vllm.enable import current_options
 from sm12x_plugin.engines.vllm.selection import EXPERTS, experts_class
-from sm12x_plugin.policy.select import Baseline, outruns
+from sm12x_plugin.policy.select import Baseline
 
 # Subclasses whose constructors leave our choice alone. Another's might undo half of it.
 _HARMLESS = ("MarlinMxfp4MoEMethod", "INCMxfp4MoEMethod")
 _SHARING = "Mxfp4MoEMethod"
 _APPLY = "self", "layer", "x", "topk_weights", "topk_ids", "shared_experts", "shared_experts_input"
 COMPRESSED = "compressed_tensors.compressed_tensors_moe.compressed_tensors_moe_w4a4"
+B12X, _FLASHINFER = (compat.ENGINE.baseline(name, name) for name in ("b12x", "flashinfer_cutlass"))
+# With their names in vLLM's oracle.
+UNASKED = {B12X: "B12X_MXFP4_MXFP8", _FLASHINFER: "FLASHINFER_CUTLASS_MXFP4_MXFP8"}
 
 
 def why_unsupported(config: Any, format: WeightFormat, experts: Any) -> str | None:
@@ -58,7 +61,7 @@ def takes_whole(config: Any, format: WeightFormat, theirs: Baseline | None) -> b
 def _offer_mxfp4(
     owner: str, original: Callable[..., None], self: Any, moe: Any, *args: Any, **kwargs: Any
 ) -> None:
-    from sm12x_plugin.engines.vllm import layers
+    from sm12x_plugin.engines.vllm import layers, unasked
 
     original(self, moe, *args, **kwargs)
     format, backend = formats.MXFP4, self.mxfp4_backend
@@ -79,16 +82,19 @@ def _offer_mxfp4(
         and not theirs.wastes_memory
     )
     theirs = compat.ENGINE.sharing("deep_gemm") if shares else theirs
-    if experts := _faster_b12x(moe, theirs):
-        leave(format, "its b12x kernel was the fastest on this card", logging.INFO)
+    spec, is_free = layers.spec_of(moe, format), moe.moe_backend == "auto" and moe.dp_size == 1
+    if is_free and (winner := unasked.for_experts(moe, spec, theirs, owner == _SHARING)):
+        leave(format, f"its {winner.name} kernel was the fastest on this card", logging.INFO)
+        self.mxfp4_backend = type(backend)[UNASKED[winner]]
+        (self.experts_cls,) = compat.backend_to_kernel_cls(self.mxfp4_backend)
     elif shares:
         self.shares_with_sm12x = True
         return
     else:
-        layers.race_before_loading(moe, layers.spec_of(moe, format), theirs)
+        layers.race_before_loading(moe, spec, theirs)
         if not takes_whole(moe, format, theirs):
             return
-    self.mxfp4_backend, self.experts_cls = backend.B12X_MXFP4_MXFP8, experts or experts_class()
+        self.mxfp4_backend, self.experts_cls = backend.B12X_MXFP4_MXFP8, experts_class()
     self.use_cutlass_mxfp4 = False
 
 
@@ -98,23 +104,6 @@ def may_share(config: Any) -> bool:
     is_asked_for = config.moe_backend != "auto" or options is None or options.named
     is_alone = config.dp_size == 1 and not parallel.use_all2all_kernels
     return is_alone and not is_asked_for
-
-
-def _faster_b12x(config: Any, theirs: Baseline) -> Any:
-    """Its class, if it beats both. vLLM never chooses it unasked."""
-    from sm12x_plugin.engines.vllm import layers
-
-    spec, index = layers.spec_of(config, formats.MXFP4), layers.index_of(config)
-    chooser, b12x = layers.chooser, compat.ENGINE.baseline("b12x", "b12x")
-    is_free = config.moe_backend == "auto" and config.dp_size == 1
-    if not (is_free and (chooser.is_due(spec, b12x, index) or chooser.finding(spec, b12x, index))):
-        return None
-    (experts,) = compat.backend_to_kernel_cls(compat.Mxfp4MoeBackend.B12X_MXFP4_MXFP8)
-    if why_unsupported(config, formats.MXFP4, experts):
-        return None
-    layers.race_before_loading(config, spec, theirs, b12x)
-    own, other = (chooser.finding(spec, each, index) for each in (theirs, b12x))
-    return experts if outruns(theirs, own, other) else None
 
 
 def sharing_hook(method: str, try_ours: Callable[..., Any], reason: str) -> Hook:

@@ -68,9 +68,7 @@ def _offer_linear(
     if reason := linear.why_unsupported(config):
         log_once(logging.INFO, f"vLLM's own kernel runs this block-FP8 linear layer: {reason}")
     else:
-        ours: Any = linear.Sm12xLinearKernel
-        if linear.suits_deep_gemm(config):
-            ours = linear.Sm12xDeepGemmLinearKernel
+        ours = linear.class_for(config)
         possible_kernels = {
             platform: [ours, *kernels] for platform, kernels in possible_kernels.items()
         }
@@ -120,6 +118,7 @@ LINEAR = Feature(
     needs=tuple(compat.LINEAR),
     subclasses={
         f"{__package__}.linear:Sm12xLinearKernel": "Fp8BlockLinearKernel",
+        f"{__package__}.linear:Sm12xB12xLinearKernel": "B12xFp8BlockLinearKernel",
         f"{__package__}.linear:Sm12xDeepGemmLinearKernel": "DeepGemmFp8BlockLinearKernel",
     },
 )

@@ -13,13 +13,13 @@ from vllm.utils import deep_gemm
 from sm12x_plugin.core import tuning
 from sm12x_plugin.core.formats import MXFP4
 from sm12x_plugin.core.layers import Activation, MoeSpec
-from sm12x_plugin.engines.vllm import baselines, compat, layers, moe
+from sm12x_plugin.engines.vllm import baselines, layers, moe
 from sm12x_plugin.moe.args import Batch
 from sm12x_plugin.moe.reference import reference_moe
 from tests.layers import assert_rows_match, exact_case
 from tests.measuring import fake_race
 from tests.support.self_check import skipping_the_self_check
-from tests.support.tunings import path_here, record
+from tests.support.tunings import path_here
 from tests.support.vllm_layers import config_of_at_most, load, moe_config
 
 pytestmark = pytest.mark.usefixtures("worker", "cache")
@@ -83,18 +83,6 @@ def test_they_race_at_vllms_own_sizes(beside_deep_gemm, monkeypatch):
     is_ours = beside_deep_gemm()
     assert [is_ours(tokens) for tokens in (1, 2, 3, 4)] == [False, False, True, False]
     assert clock.sizes == [4, 3, 2, 1]
-
-
-@pytest.mark.parametrize(("b12x", "expected"), [(1.5, "B12xExperts"), (1.2, "DeepGemmFP4Experts")])
-def test_b12x_gets_a_layer_that_it_runs_fastest(monkeypatch, cache, b12x, expected):
-    for experts in (B12xExperts, deep_gemm_moe.DeepGemmFP4Experts):
-        monkeypatch.setattr(experts, "_supports_current_device", lambda: True)
-    layer = MoeSpec(256, 8, 7168, 2048, MXFP4)
-    record(layer, compat.ENGINE.sharing("deep_gemm"), (0.5, 2))
-    record(layer, compat.ENGINE.baseline("b12x", "b12x"), (b12x, b12x))
-    cache()
-    with set_current_vllm_config(VllmConfig()):
-        assert Mxfp4MoEMethod(moe_config()).experts_cls.__name__ == expected
 
 
 @pytest.mark.parametrize(("theirs", "expected"), [(5.0, "MarlinExperts"), (20.0, "Sm12xExperts")])
