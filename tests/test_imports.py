@@ -19,7 +19,7 @@ FOLDERS = [
     ["measure"],
     ["policy"],
     ["checkpoint"],
-    ["moe", "linear", "all_reduce"],
+    ["moe", "linear", "mhc", "all_reduce"],
     ["verify"],
     ["kernels"],
     ["runtime"],

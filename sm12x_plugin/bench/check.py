@@ -11,7 +11,7 @@ from typing import Any, NamedTuple
 
 from sm12x_plugin.core import tuning
 from sm12x_plugin.core.formats import formats_of
-from sm12x_plugin.core.layers import Activation, LayerSpec, LinearSpec, MoeSpec
+from sm12x_plugin.core.layers import Activation, LayerSpec, LinearSpec, MhcSpec, MoeSpec
 from sm12x_plugin.measure.worker import Failure, Worker
 
 # DeepSeek-V3's experts, first projection and shared expert at TP 8, and DeepSeek-V4's wo_a.
@@ -57,6 +57,8 @@ def usual_cases(on_gpu: bool) -> dict[str, Case]:
         "fp16": Case(experts, "float16"),
         "clamp": Case(experts._replace(activation=Activation(limit=7.0))),
         "expert-map": Case(experts._replace(global_experts=2 * experts.experts)),
+        "mhc": Case(MhcSpec(4096 if on_gpu else 64)),
+        "mhc-delayed": Case(MhcSpec(5120 if on_gpu else 64, delayed=True)),
     }
 
 

@@ -137,6 +137,7 @@ NVFP4 = MXFP4._replace(
     kernel="nvfp4",
 )
 UNQUANTIZED = WeightFormat("unquantized", "unquantized", "bf16", 16)
+MHC = UNQUANTIZED._replace(title="hyper-connections")
 
 FORMATS = {
     format.name: format

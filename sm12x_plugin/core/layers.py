@@ -2,7 +2,7 @@
 
 from typing import NamedTuple
 
-from sm12x_plugin.core.formats import BLOCK_SIZES, FP8_BLOCK, Block, WeightFormat
+from sm12x_plugin.core.formats import BLOCK_SIZES, FP8_BLOCK, MHC, Block, WeightFormat
 
 # The MoE kernels hold a row, or one count an expert, in a single program.
 MAX_WIDTH = 65536
@@ -13,6 +13,10 @@ MAX_ROUTES = 2**24
 # A linear layer's N, K and row stride: offsets within a tile of weights are 32-bit.
 MAX_LINEAR_WIDTH = 2**22
 MAX_LINEAR_ROWS = 2**24
+
+# Hyper-connections: one program holds a token's streams, and large batches gain nothing.
+MHC_STREAMS, MHC_COLUMNS = 4, 64
+MAX_MHC_WIDTH, MAX_MHC_TOKENS = 8192, 128
 
 ACTIVATIONS = ("silu", "gelu", "gelu_tanh")
 # SGLang's other clamp, on the gate once it is activated. The public call does not offer it.
@@ -120,7 +124,40 @@ class LinearSpec(NamedTuple):
         return None
 
 
-LayerSpec = MoeSpec | LinearSpec
+class MhcSpec(NamedTuple):
+    """DeepSeek-V4's hyper-connections between two sublayers."""
+
+    hidden: int
+    # As in V4.1, where a sublayer's input is mixed by the weights of the one before.
+    delayed: bool = False
+
+    def __str__(self) -> str:
+        return f"mHC (H={self.hidden}{', delayed' * self.delayed})"
+
+    @property
+    def op(self) -> str:
+        return "mhc"
+
+    @property
+    def key(self) -> str:
+        return f"mhc H={self.hidden}{' delayed' * self.delayed}"
+
+    @property
+    def format(self) -> WeightFormat:
+        return MHC
+
+    @property
+    def most_tokens(self) -> int:
+        return MAX_MHC_TOKENS
+
+    def why_unsupported(self) -> str | None:
+        if self.hidden > MAX_MHC_WIDTH or self.hidden % MHC_COLUMNS:
+            expected = f"a multiple of {MHC_COLUMNS}, up to {MAX_MHC_WIDTH}"
+            return f"the hidden size is {self.hidden}, and the kernels take {expected}"
+        return None
+
+
+LayerSpec = MoeSpec | LinearSpec | MhcSpec
 
 
 def _named(name: str, block: Block | None) -> str:

@@ -13,7 +13,7 @@ DISABLE = "SM12X_DISABLE"
 ALL_REDUCE = "SM12X_ALL_REDUCE"
 VARIABLES = (PLUGIN, FORCE, OPS, PREFER, CACHE_DIR, DISABLE, ALL_REDUCE)
 
-ALL_OPS = ("moe", "linear")
+ALL_OPS = ("moe", "linear", "mhc")
 KERNEL_SWITCHES = SCALED_MMA, PDL = "block-scaled-mma", "dependent-launch"
 RACE, LINK_CHECK = "race", "link-check"
 SWITCHES = (*KERNEL_SWITCHES, RACE, LINK_CHECK)
@@ -31,6 +31,11 @@ def is_on(variable: str) -> bool:
 
 def disabled() -> tuple[str, ...]:
     return _names_in(DISABLE, SWITCHES) or ()
+
+
+def without(op: str) -> str:
+    """The setting that leaves one op to the engine."""
+    return f"{OPS}={','.join(other for other in ALL_OPS if other != op)}"
 
 
 def cache_folder() -> Path:

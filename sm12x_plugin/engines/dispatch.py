@@ -11,7 +11,7 @@ from typing import Any
 import torch
 
 from sm12x_plugin.core import settings
-from sm12x_plugin.core.formats import WeightFormat
+from sm12x_plugin.core.formats import MHC, WeightFormat
 from sm12x_plugin.core.layers import MoeSpec
 from sm12x_plugin.engines.chooser import Chooser, gpu
 from sm12x_plugin.engines.proof import (
@@ -26,6 +26,9 @@ from sm12x_plugin.engines.proof import (
 from sm12x_plugin.linear import op as linear
 from sm12x_plugin.linear.args import LinearArgs
 from sm12x_plugin.linear.validate import validate as validate_linear
+from sm12x_plugin.mhc import op as mhc
+from sm12x_plugin.mhc.args import MhcWeights, Streams
+from sm12x_plugin.mhc.args import validate as validate_mhc
 from sm12x_plugin.moe import op as moe
 from sm12x_plugin.moe.args import Batch, MoeWeights
 from sm12x_plugin.moe.validate import validate as validate_moe
@@ -37,10 +40,10 @@ from sm12x_plugin.runtime.schedules import plan_at
 
 class CannotRunError(RuntimeError):
     def __init__(self, why: object, op: str = "moe", level: int = logging.ERROR) -> None:
-        what, other = ("experts", "linear") if op == "moe" else ("dense weights", "moe")
+        what = "experts" if op == "moe" else "dense weights"
         super().__init__(
             f"sm12x: cannot run a layer of microscaled {what}: {why}. No kernel of the engine's "
-            f"reads them as the plugin keeps them. Start again with {settings.OPS}={other}."
+            f"reads them as the plugin keeps them. Start again with {settings.without(op)}."
         )
         self.why, self.level = str(why), level
 
@@ -101,6 +104,21 @@ class CheckedPlans:
         out, grouped = call.new_output(dtype) if out is None else out, call.as_grouped()
         linear.execute(grouped, out.view(tokens, grouped.x.shape[1], -1), plan)
         return out
+
+    def try_mhc(
+        self, weights: MhcWeights, batch: Streams, baseline: Baseline, rival: Rival
+    ) -> Streams | None:
+        """The result, or None if the engine's kernels are to compute it."""
+
+        def describe() -> Op:
+            validate_mhc(weights, batch)
+            if not (choice := self.chooser.choose(batch.spec, None, x.device.index)).takes:
+                raise DeclinedError(choice.why, logging.INFO)
+            return mhc.MhcOp(weights, batch.spec)
+
+        key, x = mhc.signature(weights, batch), batch.x
+        plan = len(x) and self._plan(key, describe, MHC, x, len(x), baseline, rival)
+        return mhc.execute(weights, batch, plan) if plan else None
 
     def takes_whole(
         self,

@@ -28,7 +28,7 @@ from sm12x_plugin.verify.selfcheck import self_check
 Table = Schedule[tuple[Plan | None, Use]]
 TO_THE_ENGINE: Table = ((ANY_SIZE, (None, Use.NEVER)),)
 # The engine's kernel, as a function of an op's weights and batch.
-Rival = Callable[[Any, Any], torch.Tensor]
+Rival = Callable[[Any, Any], Any]
 
 _TOKENS_TO_COMPARE = 4
 

@@ -12,12 +12,13 @@ import torch
 from sm12x_plugin.core.layers import LayerSpec
 from sm12x_plugin.linear.op import LinearOp
 from sm12x_plugin.measure import card
+from sm12x_plugin.mhc.op import MhcOp
 from sm12x_plugin.moe.op import MoeOp
 from sm12x_plugin.runtime.launch import ceil_div
 from sm12x_plugin.runtime.op import Op, Work
 from sm12x_plugin.verify.selfcheck import worst_row_error
 
-_OPS: dict[str, Callable[..., Op]] = {"moe": MoeOp.of, "linear": LinearOp.of}
+_OPS: dict[str, Callable[..., Op]] = {"moe": MoeOp.of, "linear": LinearOp.of, "mhc": MhcOp.of}
 
 
 @functools.cache

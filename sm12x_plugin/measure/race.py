@@ -10,6 +10,7 @@ from sm12x_plugin.core.tuning import LEAST_GAIN
 from sm12x_plugin.measure import card
 from sm12x_plugin.measure.layer_bench import Kernel, LayerBench
 from sm12x_plugin.measure.worker import one_line
+from sm12x_plugin.runtime.op import tensors_in
 
 # Between the quartiles of the two times' ratio. The second holds where both give one verdict.
 _MOST_SPREAD, _MOST_CLEAR_SPREAD = 0.05, 0.15
@@ -53,18 +54,22 @@ def why_differ(
     bench: LayerBench, ours: Kernel, theirs: Kernel, tokens: int, may_fail: bool = False
 ) -> str | None:
     batch = bench.batches(tokens, "uniform")[0]
-    expected = ours[0](batch)
+    expected = tensors_in(ours[0](batch))
     try:
-        actual = theirs[0](batch).reshape(expected.shape)
-        distance = (actual - expected).norm(dtype=torch.float32).item()
+        pairs = zip(tensors_in(theirs[0](batch)), expected, strict=True)
+        agree = all(_norm(a.reshape(b.shape) - b) <= bench.error_limit * _norm(b) for a, b in pairs)
     except torch.OutOfMemoryError:
         raise
     except Exception as error:  # The engines' kernels fail with errors of every type.
         failure = f"the engine's kernel failed at {tokens} tokens: {one_line(error)}"
         return None if may_fail else failure
-    if distance <= bench.error_limit * expected.norm(dtype=torch.float32).item():
+    if agree:
         return None
     return f"the two kernels' results differ by over {bench.error_limit:.0%} at {tokens} tokens"
+
+
+def _norm(tensor: torch.Tensor) -> float:
+    return tensor.norm(dtype=torch.float32).item()
 
 
 def _medians(clock: card.Clock, turns: list[list[card.Call]]) -> tuple[float, float] | None:

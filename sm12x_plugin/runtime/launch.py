@@ -30,18 +30,23 @@ class Launch(NamedTuple):
         return self.kernel.warmup(grid=(self.programs,), **self.arguments)
 
 
-def chain(launches: Sequence[Launch], device: Device) -> list[Launch]:
+def chain(
+    launches: Sequence[Launch], device: Device, may_start_early: bool = False
+) -> list[Launch]:
     """Let each launch but the first start while the one before it is still running.
 
     Every kernel calls `await_previous` before it touches scratch memory. It may read the
     caller's tensors earlier, because the first launch starts only once they are complete. The last
     never calls `release_next`: an engine's kernel may read its output before it waits.
+
+    With `may_start_early` the first overlaps too, and all read only weights before they wait.
     """
     overlap = device.dependent_launch
     # From 3.10 on, Triton fuses a multiplication with an addition only on request.
     options = {"PDL": overlap, "enable_fp_fusion": True}
+    first = 0 if may_start_early else 1
     return [
-        Launch(kernel, programs, {**arguments, **options, "launch_pdl": overlap and index > 0})
+        Launch(kernel, programs, {**arguments, **options, "launch_pdl": overlap and index >= first})
         for index, (kernel, programs, arguments) in enumerate(launches)
     ]
 

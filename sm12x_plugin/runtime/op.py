@@ -1,4 +1,4 @@
-"""What an op provides for the self-check, `bench` and `tune`, and what both ops do alike."""
+"""What an op provides for the self-check, `bench` and `tune`, and what all ops do alike."""
 
 from collections.abc import Callable, Hashable, Iterator
 from typing import Any, NamedTuple, Protocol, Self
@@ -9,6 +9,9 @@ from sm12x_plugin.core.layers import LayerSpec
 from sm12x_plugin.runtime.device import Device, device_of
 from sm12x_plugin.runtime.launch import Launch, on_device
 from sm12x_plugin.runtime.schedules import Schedule, plans_in
+
+# A batch or a result: a tensor with a row for each token, or a named tuple of those and of None.
+Rows = Any
 
 
 class Plan(Protocol):
@@ -54,9 +57,9 @@ class Op(Protocol):
     def launches(self, plan: Any, device: Device) -> list[Launch]:
         """Only to be compiled."""
 
-    def run(self, weights: Any, batch: Any, plan: Any, out: Any = None) -> torch.Tensor: ...
+    def run(self, weights: Any, batch: Any, plan: Any, out: Any = None) -> Rows: ...
 
-    def reference(self, weights: Any, batch: Any, plan: Any = None) -> torch.Tensor:
+    def reference(self, weights: Any, batch: Any, plan: Any = None) -> Rows:
         """The plan matters to NVFP4 alone, whose activations only the FP4 MMA needs rounded."""
 
     def exact_weights(self, generator: torch.Generator) -> Any:
@@ -76,9 +79,18 @@ class Op(Protocol):
     def work(self, batch: Any) -> Work: ...
 
 
-def rows_of(batch: Any, rows: torch.Tensor) -> Any:
-    """A batch is a named tuple of tensors that have a row for each token, or of None."""
-    return batch._make(None if tensor is None else tensor[rows] for tensor in batch)
+def tensors_in(rows: Rows) -> list[torch.Tensor]:
+    return [rows] if isinstance(rows, torch.Tensor) else [t for t in rows if t is not None]
+
+
+def for_each(rows: Rows, change: Callable[[torch.Tensor], torch.Tensor]) -> Rows:
+    if isinstance(rows, torch.Tensor):
+        return change(rows)
+    return rows._make(None if tensor is None else change(tensor) for tensor in rows)
+
+
+def rows_of(rows: Rows, chosen: torch.Tensor) -> Rows:
+    return for_each(rows, lambda tensor: tensor[chosen])
 
 
 # `torch.library.custom_op` costs tens of microseconds a call; a plain definition does not.

@@ -45,12 +45,11 @@ def on_record(spec: LayerSpec, variant: Plan, card: Device) -> str | None:
 
 
 def remedy(spec: LayerSpec, variant: Plan, card: Device) -> str:
-    other = next(op for op in settings.ALL_OPS if op != spec.op)
     used = {settings.SCALED_MMA: variant.block_scaled_mma, settings.PDL: card.dependent_launch}
     if switch := next((name for name, is_used in used.items() if is_used), None):
         switches = ",".join(sorted({*settings.disabled(), switch}))
-        return f"{settings.DISABLE}={switches} avoids it, or else {settings.OPS}={other}."
-    return f"{settings.OPS}={other} avoids it."
+        return f"{settings.DISABLE}={switches} avoids it, or else {settings.without(spec.op)}."
+    return f"{settings.without(spec.op)} avoids it."
 
 
 def wait(device: torch.device) -> None:

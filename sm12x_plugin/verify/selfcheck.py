@@ -4,13 +4,13 @@ import contextlib
 import os
 from collections.abc import Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import torch
 
 from sm12x_plugin.runtime.device import device_of, interpreting
 from sm12x_plugin.runtime.launch import Launch, on_device
-from sm12x_plugin.runtime.op import Op, Plan, rows_of
+from sm12x_plugin.runtime.op import Op, Plan, Rows, for_each, rows_of, tensors_in
 from sm12x_plugin.runtime.schedules import plans_in
 from sm12x_plugin.verify import faults
 
@@ -90,8 +90,8 @@ class Probe:
         """Raises GpuFaultError, or an error of memory or of files, which is not the variant's."""
         error = 0.0
         for batch, expected in self._cases(variant):
-            out = torch.full_like(expected, torch.nan)
-            if out.is_cuda:  # An earlier fault is not to be blamed on this variant.
+            out = for_each(expected, lambda tensor: torch.full_like(tensor, torch.nan))
+            if self.device.type == "cuda":  # An earlier fault is not to be blamed on this variant.
                 torch.cuda.synchronize(self.device)
             try:
                 actual = self.op.run(self.weights, batch, variant, out)
@@ -101,10 +101,10 @@ class Probe:
             except Exception as problem:  # Triton's compiler and launcher share no exception type.
                 reason = faults.explain(problem, self.op.spec, variant, self.device)
                 return CheckResult(variant, torch.inf, reason)
-            error = max(error, worst_row_error(actual, expected))
+            error = max(error, *map(worst_row_error, tensors_in(actual), tensors_in(expected)))
         return CheckResult(variant, error)
 
-    def _cases(self, variant: Plan) -> Iterator[tuple[Any, torch.Tensor]]:
+    def _cases(self, variant: Plan) -> Iterator[tuple[Rows, Rows]]:
         """A batch that tries a tile's edges, and then the least and most tokens that it serves.
 
         A large batch repeats those rows in a random order, so every row of it has a reference.
@@ -114,13 +114,13 @@ class Probe:
         expected = self.op.reference(self.weights, batch, variant)
         yield batch, expected
         for tokens in self._ends(variant):
-            rows = torch.randperm(tokens, generator=generator, device=self.device) % len(expected)
+            rows = torch.randperm(tokens, generator=generator, device=self.device) % len(batch.x)
             drawn = rows_of(batch, rows)
             # Fewer rows may have another tensor-wide scale.
-            if tokens < len(expected):
+            if tokens < len(batch.x):
                 yield drawn, self.op.reference(self.weights, drawn, variant)
             else:
-                yield drawn, expected[rows]
+                yield drawn, rows_of(expected, rows)
 
     def _ends(self, variant: Plan) -> list[int]:
         ends, fewest = set(), 1

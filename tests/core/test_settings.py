@@ -17,7 +17,12 @@ def test_a_switch_that_is_neither_on_nor_off_is_refused(monkeypatch):
 
 @pytest.mark.parametrize(
     ("value", "ops"),
-    [("", ("moe", "linear")), ("Linear, moe", ("moe", "linear")), ("moe", ("moe",)), ("none", ())],
+    [
+        ("", ("moe", "linear", "mhc")),
+        ("Linear, moe", ("moe", "linear")),
+        ("moe", ("moe",)),
+        ("none", ()),
+    ],
 )
 def test_the_choice_of_ops(monkeypatch, value, ops):
     monkeypatch.setenv("SM12X_OPS", value)

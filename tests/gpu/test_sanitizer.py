@@ -11,7 +11,7 @@ import pytest
 import torch
 
 from sm12x_plugin.core.formats import FP8_BLOCKS, MXFP4, NVFP4, formats_of
-from sm12x_plugin.core.layers import LinearSpec, MoeSpec
+from sm12x_plugin.core.layers import LinearSpec, MhcSpec, MoeSpec
 from sm12x_plugin.measure.layer_bench import op_for
 from sm12x_plugin.moe.op import MoeOp
 from sm12x_plugin.runtime.schedules import plans_in
@@ -28,6 +28,8 @@ LAYERS = {
     "ragged": MoeSpec(32, 3, 544, 160, FP8_BLOCKS[32, 32], global_experts=64),
     "wide": EXPERTS._replace(hidden=256, inner=2304),
     "wide-mxfp4": EXPERTS._replace(hidden=256, inner=2304, format=MXFP4),
+    "mhc": MhcSpec(4096),
+    "mhc-delayed": MhcSpec(5120, delayed=True),
     "linear": LinearSpec(2112, 1024),
     "linear-narrow": LinearSpec(128, 7168, groups=2),
     **{
@@ -36,7 +38,7 @@ LAYERS = {
         if format.microscaled
     },
 }
-OURS = "quantize_ live_maxima sort_kernel decode_ prefill_ combine_ linear_kernel sum_parts"
+OURS = "quantize_ live_maxima sort_kernel decode_ prefill_ combine_ linear_kernel sum_parts mhc_"
 
 
 def run_every_variant(name, cache):

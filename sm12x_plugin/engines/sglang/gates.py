@@ -180,7 +180,7 @@ def choose_mx_runner(view: ServerArgsView) -> None:
         spec, card, index = view.experts_spec(experts), view.capability, view.resolved.base_gpu_id
         baseline = None if launch_shape_refusal(view) else mx_baseline(runner, card)
         if baseline:
-            launchers_chooser.race_before_loading(spec, [baseline], index)
+            launchers_chooser.race_before_loading([(spec, baseline)], index)
         choice = launchers_chooser.choose(spec, baseline, index)
         reason = None if choice.takes else choice.why
         results.show(log_once)

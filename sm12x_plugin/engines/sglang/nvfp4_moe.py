@@ -77,7 +77,7 @@ def choose(method: Any, layer: Any) -> Served | None:
     if needed := _why_needed(layer, format.weight_only, is_marlin):
         log_once(logging.INFO, f"the plugin runs these NVFP4 experts at every size: {needed}")
     elif is_marlin:
-        card.chooser.race_before_loading(spec, [theirs := _MARLIN], None)
+        card.chooser.race_before_loading([(spec, theirs := _MARLIN)], None)
     elif not Options.from_environment().named:
         return Served(settings, True, nvfp4.experts_largest_input(layer))
     if not (choice := card.choose(spec, theirs)).takes:

@@ -73,6 +73,8 @@ def describe(layer: LayerSpec, backend: str, kernel: str) -> Baseline:
     reads_ours: str | None = {"mxfp4": "DeepGEMM", "mxfp8": ""}.get(layer.format.name, "Triton")
     if layer.op == "linear":
         reads_ours = "FlashInfer" if layer.format.microscaled else baseline.name
+    if baseline.name == "b12x":  # vLLM's own class runs it, with its own warm-up.
+        reads_ours = ""
     return baseline._replace(same_weights=baseline.name == reads_ours)
 
 

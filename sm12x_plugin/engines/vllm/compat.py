@@ -26,7 +26,7 @@ _SHARED = {
     **names_in(
         "vllm.config",
         CompilationConfig="cudagraph_capture_sizes",
-        ParallelConfig="data_parallel_size enable_elastic_ep",
+        ParallelConfig="data_parallel_size enable_elastic_ep tensor_parallel_size",
         SchedulerConfig="max_num_batched_tokens",
         VllmConfig="additional_config compilation_config kernel_config model_config "
         "parallel_config scheduler_config",
@@ -74,7 +74,7 @@ MXFP4 = {
     **names_in(
         f"{_MOE}.oracle.mxfp4",
         "backend_to_kernel_cls",
-        Mxfp4MoeBackend="B12X_MXFP4_MXFP8 DEEPGEMM_MXFP4 NONE",
+        Mxfp4MoeBackend="B12X_MXFP4_MXFP8 DEEPGEMM_MXFP4 FLASHINFER_CUTLASS_MXFP4_MXFP8 NONE",
     ),
     **names_in(f"{LAYERS}.quantization.mxfp4", Mxfp4MoEMethod="maybe_roundup_sizes"),
     **names_in("vllm.v1.worker.workspace", "current_workspace_manager"),
@@ -91,6 +91,7 @@ LINEAR = {
         name: Name(f"{LINEAR_KERNELS}:{name}", members, f"{LINEAR_KERNELS}:{former}")
         for name, former, members in (
             ("Fp8BlockLinearKernel", "Fp8BlockScaledMMLinearKernel", "weight_group_shape"),
+            ("B12xFp8BlockLinearKernel", "B12xFp8BlockScaledMMKernel", ""),
             ("CutlassFp8BlockLinearKernel", "CutlassFp8BlockScaledMMKernel", "input_quant_key"),
             ("DeepGemmFp8BlockLinearKernel", "DeepGemmFp8BlockScaledMMKernel", "apply_input_quant"),
             (
@@ -169,6 +170,7 @@ _KERNELS = {
     "b12x": Baseline("b12x", requantizes=False),
     **dict.fromkeys(("flashinfer", "trtllm"), Baseline("FlashInfer", requantizes=False)),
     "cutlass": Baseline("CUTLASS", requantizes=False),
+    "tilelang": Baseline("TileLang", requantizes=False),
     "triton": Baseline("Triton", native=False, requantizes=False),
 }
 _NAMES = BASICS | _ARGUMENTS | COMPILER | LINKS | ALL_REDUCE | MEMORY | _FOR_LAYERS

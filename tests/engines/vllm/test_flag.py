@@ -47,7 +47,12 @@ def test_the_flag_marks_the_config_and_keeps_the_users_own(configure, flags):
     config = configure(*flags, "--additional-config", json.dumps({"mine": 2}))
     assert config.additional_config == {
         "mine": 2,
-        "sm12x": {"version": __version__, "force": False, "ops": ["moe", "linear"], "named": False}
+        "sm12x": {
+            "version": __version__,
+            "force": False,
+            "ops": ["moe", "linear", "mhc"],
+            "named": False,
+        }
         | {"prefer": [], "disabled": [], "machine": enable.machine()},
     }
 

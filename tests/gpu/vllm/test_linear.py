@@ -8,7 +8,6 @@ from concurrent.futures import ProcessPoolExecutor
 import pytest
 import torch
 
-from sm12x_plugin.core import tuning
 from sm12x_plugin.core.formats import MXFP8, fp8_blocks
 from sm12x_plugin.core.layers import LinearSpec
 from sm12x_plugin.engines.vllm import compat, layers, register
@@ -19,7 +18,6 @@ from sm12x_plugin.linear.reference import reference_linear
 from sm12x_plugin.runtime.dtypes import scale_values
 from tests.layers import mean_relative_error
 from tests.support.linears import as_deep_gemm_packs, normal_call
-from tests.support.tunings import path_here
 from tests.support.vllm_layers import config_of_at_most
 from tests.support.vllm_linears import load, project
 
@@ -106,19 +104,6 @@ def test_deep_gemm_packs_scales_as_the_other_tests_do(blocks):
     scale = torch.randint(100, 140, (3, blocks), dtype=torch.uint8, device="cuda")
     real, ours = pack(scale_values(scale).repeat_interleave(128, dim=0)), as_deep_gemm_packs(scale)
     assert torch.equal(real, ours) and (blocks <= 4 or real.stride() == ours.stride())
-
-
-@pytest.fixture
-def raced(cache, monkeypatch):
-    """Gives the one timing that a start has stored. The card has to be idle."""
-    monkeypatch.setenv("SM12X_DISABLE", "")
-
-    def timing():
-        (found,) = tuning.read(path_here()).timings
-        print(found)
-        return found
-
-    return timing
 
 
 def test_an_mxfp8_layer_races_vllms_kernel(raced, monkeypatch):

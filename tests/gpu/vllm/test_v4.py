@@ -34,7 +34,7 @@ def test_v4_is_as_close_to_float32_as_on_stock(start, tmp_path):
     servers = {"stock": start("stock", model), "ours": start("ours", model, *ON, **v4.ALL_OURS)}
     assert max(v4.in_float32(model).ratios_to_stock(servers)("ours")) <= MOST_ERROR
     assert_long_prompts_decode_as_they_prefill(servers["ours"])
-    servers["ours"].assert_log_shows(ON_OUR_EXPERTS, "runs on Sm12xLinearKernel")
+    servers["ours"].assert_log_shows(ON_OUR_EXPERTS, "runs on Sm12xLinearKernel", "mHC .* runs on")
 
 
 def test_v41_is_as_close_to_16_bit_activations_as_stocks_fp8_kernels(start, tmp_path):

@@ -1,0 +1,91 @@
+"""DeepSeek-V4's hyper-connections as its model calls them, against vLLM's own in plain torch."""
+
+import pytest
+import torch
+from vllm.model_executor.kernels.mhc.torch import (
+    mhc_post_torch,
+    mhc_pre_delayed_torch,
+    mhc_pre_torch,
+)
+
+from sm12x_plugin.core.layers import MAX_MHC_TOKENS, MhcSpec
+from sm12x_plugin.engines.vllm import mhc
+from sm12x_plugin.engines.vllm.mhc_selection import _post_pre
+from tests.measuring import fake_race
+from tests.support.mhc import assert_results_match, case, in_vllms_terms
+
+V4, V41 = MhcSpec(64), MhcSpec(64, delayed=True)
+
+
+@pytest.fixture(autouse=True)
+def _worker(enabled, cache, monkeypatch):
+    monkeypatch.setattr(mhc.plans, "tables", {})
+
+
+@pytest.fixture
+def stock():
+    def stock(x, residual, post, comb, *rest, norm_weight, norm_eps, **options):
+        stock.sizes.append(len(x))
+        residual = mhc_post_torch(x, residual, post, comb)
+        if "pre_mix" in options:
+            *mixes, x, pre = mhc_pre_delayed_torch(residual, *rest, options["pre_mix"])
+            more = pre, x[:0]
+        else:
+            (*mixes, x), more = mhc_pre_torch(residual, *rest), ()
+        return residual, *mixes, torch.rms_norm(x, x.shape[1:], norm_weight, norm_eps), *more
+
+    stock.sizes = []
+    return stock
+
+
+def test_v4s_model_reaches_our_kernels(stock, log):
+    from vllm.models.deepseek_v4.nvidia import model
+
+    args, options = in_vllms_terms(*case(V4, 3))
+    names = [name for name in vars(model) if name.startswith("mhc_fused_post_pre")]
+    for name in names:
+        actual = getattr(model, name)(*args, n_splits=1, tile_n=1, **options)
+        assert_results_match(actual, stock(*args, **options))
+    assert names and ["mHC (H=64) runs on the plugin's" in line for line in log()] == [True]
+
+
+def test_so_does_v41s(stock):
+    from vllm.models.deepseek_v41.nvidia.ops.mhc import mhc_shifted_post_pre
+
+    args, options = in_vllms_terms(*case(V41, 3))
+    assert_results_match(mhc_shifted_post_pre(*args, **options), stock(*args, **options))
+
+
+@pytest.mark.parametrize("spec", [V4, V41], ids=str)
+def test_each_size_goes_to_the_faster(stock, monkeypatch, spec):
+    fake_race(monkeypatch).theirs = lambda tokens: 20.0 if tokens == 2 else 5.0
+    for tokens in (4, 2, 1):
+        args, options = in_vllms_terms(*case(spec, tokens))
+        _post_pre(stock, *args, **options)
+    assert stock.sizes[-2:] == [4, 1] and mhc.layers.chooser.timings(None)[0].tokens == [1, 2, 4]
+
+
+@pytest.mark.parametrize(
+    ("spec", "tokens", "change", "reason"),
+    [
+        (V4, MAX_MHC_TOKENS + 1, {}, "at 1 to 128 tokens"),
+        (MhcSpec(96), 1, {}, "the hidden size is 96"),
+        (V4, 1, dict(norm_weight=None), "needs norm_weight"),
+        (V4, 1, dict(norm_weight=torch.ones(64)), "norm has dtype torch.float32"),
+        (V41, 1, dict(pre_mix=None), "needs pre_mix"),
+        (V41, 1, dict(capture_aux=True), "a draft model"),
+        (V4, 1, dict(newer=0), "the parameter newer"),
+    ],
+)
+def test_vllm_keeps_what_we_do_not_compute(spec, tokens, change, reason, log):
+    args, options = in_vllms_terms(*case(spec, tokens))
+    assert _post_pre(lambda *_, **given: given.keys(), *args, **options | change) >= change.keys()
+    assert reason in log()[-1]
+
+
+@pytest.mark.parametrize("setting", ["SM12X_OPS=moe,linear", "VLLM_BATCH_INVARIANT=1"])
+def test_and_all_if_the_user_asks(stock, monkeypatch, setting):
+    monkeypatch.setenv(*setting.split("="))
+    args, options = in_vllms_terms(*case(V4, 1))
+    _post_pre(stock, *args, **options)
+    assert stock.sizes == [1]
