@@ -1,5 +1,10 @@
 """`vllm serve --plugin sm12x` on random weights in other formats, with CUDA graphs on."""
 
+import collections
+import contextlib
+import re
+
+from sm12x_plugin.core import tuning
 from tests.gpu import int8, raced
 from tests.gpu.serving import assert_servers_agree
 from tests.gpu.vllm.server import Vllm, two_ranks
@@ -11,6 +16,39 @@ ON = "--plugin", "sm12x"
 def test_a_race_and_a_handover_change_no_accuracy(trained_model, tmp_path):
     log = raced.assert_both_are_as_close_as_stock(Vllm, trained_model, tmp_path)
     assert "Directly load" in log, "the second start compiled the model again"
+
+
+def test_two_ranks_race_in_turns(trained_model, tmp_path):
+    """The card has to be idle."""
+    ranks = two_ranks(trained_model, tmp_path / "ours.log", *ON, **raced.racing_in(tmp_path))
+    with contextlib.ExitStack() as stack:
+        for rank in ranks:
+            stack.callback(rank.close)
+        ranks[0].wait_until_ready()
+    logs = "".join(rank.log.read_text() for rank in ranks)
+    choices = collections.Counter(re.findall(r"sm12x: (.* runs .*)", logs))
+    assert set(choices.values()) == {2} and "was not raced" not in logs, choices
+    (path,) = (tmp_path / "cache").glob("sm*.json")
+    layers = {timing.layer for timing in tuning.read(path).timings}
+    assert len(layers) >= sum("runs on" in choice for choice in choices) > 2, "entries were lost"
+
+
+def test_the_check_and_the_race_take_nothing_from_the_kv_cache(trained_model, tmp_path):
+    """No other process may take or free memory on the card."""
+
+    def tokens(name, *flags):
+        flags += "--enforce-eager", "--kv-cache-memory-bytes", "None"
+        server = Vllm(trained_model, tmp_path / f"{name}.log", *flags, **raced.racing_in(tmp_path))
+        with contextlib.closing(server):
+            server.wait_until_ready()
+        found = re.search(r"KV cache size: ([\d,]+) tokens", server.log.read_text())
+        return int(found[1].replace(",", ""))
+
+    first, later, stock = tokens("first", *ON), tokens("later", *ON), tokens("stock")
+    print(f"Tokens in the KV cache: {first} after a race, {later} later, and {stock} on stock")
+    assert "as measured on this card" in (tmp_path / "first.log").read_text()
+    # The driver's memory for the kernels that were loaded counts too.
+    assert first >= 0.99 * max(later, stock)
 
 
 def test_scales_by_channel_agree_with_stock(tmp_path):
