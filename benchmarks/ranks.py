@@ -1,12 +1,14 @@
 """A few layers of one rank of a DeepSeek, as a model of its own, with random weights in vLLM."""
 
 import json
+import sys
 import zlib
 
 import torch
 from vllm.model_executor.model_loader import register_model_loader
 from vllm.model_executor.model_loader.dummy_loader import DummyModelLoader
 
+from sm12x_plugin.engines.installer import when_imported
 from tests.support.real_sizes import CONFIGS
 
 LOAD_FORMAT = "random"
@@ -37,6 +39,12 @@ def write_rank(folder, name, layers):
         text["compress_ratios"] = [0, *[2] * (half - 1), *[1] * (layers - half)]
         text["kv_source_layer_ids"] = text["index_source_layer_ids"] = [1, half]
     (folder / "config.json").write_text(json.dumps(config))
+
+
+def leave_out_hoppers_mhc():
+    """For V4.1, vLLM has hyper-connection kernels that sm_12x never gets. It runs TileLang's."""
+    name = "vllm.models.deepseek_v41.nvidia.ops.mhc"
+    when_imported(name, lambda: setattr(sys.modules[name], "ampere_mhc_max_tokens", lambda: 0))
 
 
 @register_model_loader(LOAD_FORMAT)

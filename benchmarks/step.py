@@ -1,10 +1,11 @@
 """A whole step of vLLM, with the plugin and without: the GPU's time, the clock's, and the profile.
 
-    python -m benchmarks.step {v4-flash,v4.1-flash,v3} [--layers 4] [vLLM's engine flags]
+    python -m benchmarks.step {v4-flash,v4.1-flash,v3} [--layers 4] [--apart] [vLLM's engine flags]
 
 The model is one rank's share of some layers, with random weights and no communication. The two
 engines load side by side, about 1.7 GB a layer each, and then take turns. Overlapping kernels are
-charged for what they add. With few layers, the clock waits for the host's CPU.
+charged for what they add. With few layers, the clock waits for the host's CPU; `--apart` has
+room for twice as many.
 """
 
 import argparse
@@ -16,6 +17,7 @@ import tempfile
 import time
 from pathlib import Path
 
+SPAWN = multiprocessing.get_context("spawn")
 SIDES = {"stock": "0", "plugin": "1"}
 # Requests, and the tokens in each one's prompt.
 DECODES = {"1 request": (1, 4096), "4 requests": (4, 2048), "16 requests": (16, 512)}
@@ -33,10 +35,11 @@ class Engine:
         from vllm import LLM, EngineArgs
         from vllm.utils.argparse_utils import FlexibleArgumentParser
 
-        from benchmarks.ranks import LOAD_FORMAT
+        from benchmarks.ranks import LOAD_FORMAT, leave_out_hoppers_mhc
 
         words = ["--model", folder, "--load-format", LOAD_FORMAT, *FLAGS.split(), *flags]
         arguments = EngineArgs.add_cli_args(FlexibleArgumentParser()).parse_args(words)
+        leave_out_hoppers_mhc()
         self.llm = LLM.from_engine_args(EngineArgs.from_cli_args(arguments))
 
     def request(self, requests, length, tokens, **options):
@@ -155,26 +158,33 @@ def report(results):
                 print(f"{microseconds:9.1f} µs {launches[name]:5.1f} x  {name}")
 
 
+def run(sides, folder, flags, results):
+    shared = SPAWN.Barrier(len(sides)), SPAWN.Lock(), results
+    processes = [SPAWN.Process(target=serve, args=(s, folder, flags, *shared)) for s in sides]
+    for process in processes:
+        process.start()
+    multiprocessing.connection.wait([process.sentinel for process in processes])
+    shared[0].abort()  # If one ended early, the other must not wait for it.
+    for process in processes:
+        process.join()
+    if not all(side in results for side in sides):
+        raise SystemExit("An engine failed; its error is above.")
+
+
 def main():
     from benchmarks.ranks import RANKS, write_rank
 
     parser = argparse.ArgumentParser(description=__doc__.partition("\n")[0])
     parser.add_argument("model", choices=RANKS)
     parser.add_argument("--layers", type=int, default=4)
+    parser.add_argument("--apart", action="store_true", help="one engine after the other")
     options, flags = parser.parse_known_args()
-    context, flags = multiprocessing.get_context("spawn"), [*RANKS[options.model][1], *flags]
-    with tempfile.TemporaryDirectory() as folder, context.Manager() as manager:
+    flags = [*RANKS[options.model][1], *flags]
+    with tempfile.TemporaryDirectory() as folder, SPAWN.Manager() as manager:
         write_rank(Path(folder), options.model, options.layers)
-        shared = context.Barrier(len(SIDES)), context.Lock(), (results := manager.dict())
-        processes = [context.Process(target=serve, args=(s, folder, flags, *shared)) for s in SIDES]
-        for process in processes:
-            process.start()
-        multiprocessing.connection.wait([process.sentinel for process in processes])
-        shared[0].abort()  # If one ended early, the other must not wait for it.
-        for process in processes:
-            process.join()
-        if len(results) < len(SIDES):
-            raise SystemExit("An engine failed; its error is above.")
+        results = manager.dict()
+        for sides in [[side] for side in SIDES] if options.apart else [SIDES]:
+            run(sides, folder, flags, results)
         report(dict(results))
 
 
