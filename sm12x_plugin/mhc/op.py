@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 
 import torch
 
-from sm12x_plugin.core.layers import MAX_MHC_TOKENS, MHC_STREAMS, MhcSpec
+from sm12x_plugin.core.layers import MAX_MHC_TOKENS, MHC_COLUMNS, MHC_STREAMS, MhcSpec
 from sm12x_plugin.mhc import kernels
 from sm12x_plugin.mhc.args import (
     LOGITS,
@@ -22,16 +22,13 @@ from sm12x_plugin.runtime import replay
 from sm12x_plugin.runtime.device import Device
 from sm12x_plugin.runtime.launch import Launch, ceil_div, chain
 from sm12x_plugin.runtime.op import Work, for_each, tensors_in
-from sm12x_plugin.runtime.schedules import Schedule
+from sm12x_plugin.runtime.schedules import Schedule, plans_in
 
 
 class Plan(NamedTuple):
-    """The projection's tile and warps, and the warps of the kernel that follows it."""
+    """The tokens in a tile of the projection. With more than one, it runs on the 16-bit MMA."""
 
     tokens: int
-    columns: int = 32
-    warps: int = 4
-    mix_warps: int = 4
 
     @property
     def block_scaled_mma(self) -> bool:
@@ -41,7 +38,7 @@ class Plan(NamedTuple):
         return self
 
     def is_sound(self, spec: MhcSpec, device: Device, most_tokens: int) -> bool:
-        return spec.hidden % self.columns == 0
+        return self in plans_in(_SCHEDULE)
 
     def stage_bytes(self, spec: MhcSpec) -> int:
         return 0
@@ -50,18 +47,20 @@ class Plan(NamedTuple):
         return f"mhc-{self.tokens}"
 
 
-_SCHEDULE = (2, Plan(1)), (MAX_MHC_TOKENS, Plan(16))
+_SCHEDULE = (8, Plan(1)), (MAX_MHC_TOKENS, Plan(16))
+# One for each of an SM's schedulers, as every warp repeats Sinkhorn's scalar steps.
+_WARPS = 4
 
 
 def execute(weights: MhcWeights, batch: Streams, plan: Plan, out: Any = None) -> Streams:
     out = out or for_each(batch, torch.empty_like)
-    replay.run(_launches, out.x.device, plan, _partials(batch, plan), *weights, *batch, *out)
+    replay.run(_launches, out.x.device, plan, _partials(batch), *weights, *batch, *out)
     return out
 
 
-def _partials(batch: Streams, plan: Plan) -> torch.Tensor:
+def _partials(batch: Streams) -> torch.Tensor:
     tokens, hidden = batch.x.shape
-    return batch.post.new_empty(tokens, kernels.SUMS.value, hidden // plan.columns)
+    return batch.post.new_empty(tokens, kernels.SUMS.value, hidden // MHC_COLUMNS)
 
 
 def _launches(device: Device, plan: Plan, partials: torch.Tensor, *fields: Any) -> list[Launch]:
@@ -70,14 +69,14 @@ def _launches(device: Device, plan: Plan, partials: torch.Tensor, *fields: Any) 
     given |= {name.upper(): value for name, value in given["constants"]._asdict().items()}
     (tokens, hidden), parts = given["x"].shape, partials.shape[-1]
     given |= dict(partials=partials, tokens=tokens, H=hidden, PARTS=parts)
-    given |= dict(BLOCK_T=plan.tokens, BLOCK_H=plan.columns)
+    given |= dict(BLOCK_T=plan.tokens, BLOCK_H=MHC_COLUMNS)
 
-    def launch(kernel: Any, programs: int, warps: int) -> Launch:
+    def launch(kernel: Any, programs: int) -> Launch:
         arguments = {name: given[name] for name in kernel.arg_names if name != "PDL"}
-        return Launch(kernel, programs, arguments | {"num_warps": warps})
+        return Launch(kernel, programs, arguments | {"num_warps": _WARPS})
 
-    project = launch(kernels.mhc_project_kernel, parts * ceil_div(tokens, plan.tokens), plan.warps)
-    mix = launch(kernels.mhc_mix_kernel, 3 * tokens, plan.mix_warps)
+    project = launch(kernels.mhc_project_kernel, parts * ceil_div(tokens, plan.tokens))
+    mix = launch(kernels.mhc_mix_kernel, 3 * tokens)
     return chain([project, mix], device, may_start_early=True)
 
 
@@ -109,7 +108,7 @@ class MhcOp:
 
     def launches(self, plan: Plan, device: Device) -> list[Launch]:
         batch = Streams(**_on_meta(batch_layouts(self.spec, 1)))
-        return _launches(device, plan, _partials(batch, plan), *self.pattern, *batch, *batch)
+        return _launches(device, plan, _partials(batch), *self.pattern, *batch, *batch)
 
     def run(self, weights: MhcWeights, batch: Streams, plan: Plan, out: Any = None) -> Streams:
         return execute(weights, batch, plan, out)

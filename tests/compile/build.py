@@ -15,11 +15,13 @@ from sm12x_plugin.all_reduce import int8
 from sm12x_plugin.bench.tune.compiler import AbsentCard
 from sm12x_plugin.linear.pipeline import launches as linear_launches
 from sm12x_plugin.linear.synthetic import meta_layer as linear_meta_layer
+from sm12x_plugin.mhc.op import MhcOp
 from sm12x_plugin.moe.args import Batch
 from sm12x_plugin.moe.pipeline import Pipeline
 from sm12x_plugin.moe.synthetic import meta_layer
 from sm12x_plugin.runtime.device import describe
 from sm12x_plugin.runtime.launch import Launch
+from sm12x_plugin.runtime.schedules import plans_in
 from tests.support import sm120_on_hopper
 from tests.support.models import swizzled_like, with_packed_scales
 from tests.support.plans import reachable_plans
@@ -85,6 +87,12 @@ def _linear_call(shape, tokens, fused_epilogue, packed=False):
         empty = call.x.new_empty
         call = call._replace(bias=empty(shape.groups, shape.n), row_scale=empty(call.x.shape[:2]))
     return call, call.new_output(call.x.dtype)
+
+
+def build_mhc(spec):
+    op, device = MhcOp.of(spec), _card((12, 0))
+    plans = plans_in(op.schedule(device))
+    return [_inspect(launch, plan) for plan in plans for launch in op.launches(plan, device)]
 
 
 def build_all_reduce(ranks):

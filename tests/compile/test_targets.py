@@ -12,12 +12,13 @@ import triton
 
 from sm12x_plugin.core.capability import emulates_fp8
 from sm12x_plugin.core.formats import BLOCK_SIZES, FP8_BLOCKS
-from sm12x_plugin.core.layers import MoeSpec
+from sm12x_plugin.core.layers import MAX_MHC_WIDTH, MhcSpec, MoeSpec
 from tests.compile.build import (
     build,
     build_all_reduce,
     build_for_hopper,
     build_linear,
+    build_mhc,
     builds_by_batch_size,
     linear_builds_by_batch_size,
 )
@@ -269,6 +270,16 @@ def test_four_and_six_bit_linear_kernels_fit(compiler, layer, capability):
 def test_they_fit_without_the_block_scaled_mmas_too(compiler, layer):
     kernels = compiler(build_linear, PACKED_LINEARS[layer], (12, 0), False, False, True)
     assert_fit_and_use(kernels, ["bf16.bf16"], fewest_gemms=4)
+
+
+_MHC = {"v4": MhcSpec(4096), "v4.1": MhcSpec(5120, delayed=True), "widest": MhcSpec(MAX_MHC_WIDTH)}
+
+
+@pytest.mark.parametrize("name", tiered(_MHC, always=["v4.1"]))
+def test_the_hyper_connections_kernels_fit(compiler, name):
+    kernels = compiler(build_mhc, _MHC[name])
+    assert_fit_and_use(kernels, [], fewest_gemms=0)
+    assert [bool(kernel.mma_instructions) for kernel in kernels] == [False, False, True, False]
 
 
 def test_the_all_reduces_kernels_move_whole_vectors_and_do_not_spill(compiler):
