@@ -176,6 +176,10 @@ _KERNELS = {
 _NAMES = BASICS | _ARGUMENTS | COMPILER | LINKS | ALL_REDUCE | MEMORY | _FOR_LAYERS
 ENGINE = Engine("vLLM", "vllm", TESTED, _NAMES, _KERNELS)
 
+B12X, _FLASHINFER = (ENGINE.baseline(name, name) for name in ("b12x", "flashinfer_cutlass"))
+# What vLLM runs MXFP4 experts on only when asked, with each one's name in its oracle.
+UNASKED = {B12X: "B12X_MXFP4_MXFP8", _FLASHINFER: "FLASHINFER_CUTLASS_MXFP4_MXFP8"}
+
 
 def __getattr__(name: str) -> Any:
     return ENGINE.load(name)

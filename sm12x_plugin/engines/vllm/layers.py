@@ -82,6 +82,13 @@ def why_unsupported(moe_config: Any) -> str | None:
     return None
 
 
+def why_declined(experts: Any, moe_config: Any, format: WeightFormat) -> str | None:
+    """By one of vLLM's classes of experts, or by ours."""
+    keys = *keys_of(format), experts.activation_format()
+    supported, reason = experts.is_supported_config(experts, moe_config, *keys)
+    return None if supported else reason or "kernel does not support it"
+
+
 def why_not_linear(scheme: str, dtype: torch.dtype) -> str | None:
     """`scheme` is vLLM's name for the layer's format."""
     if (config := last_config()) is not None:

@@ -20,18 +20,6 @@ _HARMLESS = ("MarlinMxfp4MoEMethod", "INCMxfp4MoEMethod")
 _SHARING = "Mxfp4MoEMethod"
 _APPLY = "self", "layer", "x", "topk_weights", "topk_ids", "shared_experts", "shared_experts_input"
 COMPRESSED = "compressed_tensors.compressed_tensors_moe.compressed_tensors_moe_w4a4"
-B12X, _FLASHINFER = (compat.ENGINE.baseline(name, name) for name in ("b12x", "flashinfer_cutlass"))
-# With their names in vLLM's oracle.
-UNASKED = {B12X: "B12X_MXFP4_MXFP8", _FLASHINFER: "FLASHINFER_CUTLASS_MXFP4_MXFP8"}
-
-
-def why_unsupported(config: Any, format: WeightFormat, experts: Any) -> str | None:
-    from sm12x_plugin.engines.vllm import layers
-
-    # Layers in any other activation format have a parallel config that we decline.
-    keys = *layers.keys_of(format), experts_class().activation_format()
-    supported, reason = experts.is_supported_config(experts, config, *keys)
-    return None if supported else reason or "kernel does not support it"
 
 
 def leave(format: WeightFormat, reason: str, level: int = logging.WARNING) -> None:
@@ -68,7 +56,7 @@ def _offer_mxfp4(
     # NONE marks weights that only pass through, to be requantized.
     if backend.name == "NONE":
         return
-    if reason := why_unsupported(moe, format, experts_class()) or _why_not_method(self, owner):
+    if reason := layers.why_declined(experts_class(), moe, format) or _why_not_method(self, owner):
         leave(format, reason)
         return
     name = "CUTLASS" if getattr(self, "use_cutlass_mxfp4", False) else backend.name
@@ -85,7 +73,7 @@ def _offer_mxfp4(
     spec, is_free = layers.spec_of(moe, format), moe.moe_backend == "auto" and moe.dp_size == 1
     if is_free and (winner := unasked.for_experts(moe, spec, theirs, owner == _SHARING)):
         leave(format, f"its {winner.name} kernel was the fastest on this card", logging.INFO)
-        self.mxfp4_backend = type(backend)[UNASKED[winner]]
+        self.mxfp4_backend = type(backend)[compat.UNASKED[winner]]
         (self.experts_cls,) = compat.backend_to_kernel_cls(self.mxfp4_backend)
     elif shares:
         self.shares_with_sm12x = True
@@ -155,7 +143,7 @@ def _offer_mxfp8(original: Callable[..., Any], backend: Any, config: Any) -> Any
     format, theirs = formats.MXFP8, compat.ENGINE.baseline(backend.name, "auto")
     if theirs.native:
         original(backend, config)  # One that cannot run the layer is no baseline.
-    if reason := why_unsupported(config, format, experts_class()):
+    if reason := layers.why_declined(experts_class(), config, format):
         leave(format, reason)
         return original(backend, config)
     # This may not be the backend that vLLM would end on.

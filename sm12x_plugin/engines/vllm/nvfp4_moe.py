@@ -39,7 +39,7 @@ def choose(method: Any, layer: Any) -> None:
     """For a layer whose weights are as they were loaded."""
     config, format, backend = method.moe, _format_of(method), method.nvfp4_backend.name
     method.on_sm12x_kernels = method.shares_with_sm12x = False
-    reason = mx_selection.why_unsupported(config, format, moe.Sm12xExperts)
+    reason = layers.why_declined(moe.Sm12xExperts, config, format)
     if not reason and backend not in _BACKENDS:
         reason = f"the plugin does not take NVFP4 experts from {backend}"
     if not reason and nvfp4.global_scale(layer, "w13").dim() == 1:

@@ -9,8 +9,8 @@ from sm12x_plugin.core.layers import LayerSpec, LinearSpec, MoeSpec
 from sm12x_plugin.core.tuning import LEAST_GAIN
 from sm12x_plugin.engines.contract import version_of
 from sm12x_plugin.engines.vllm import compat, layers
+from sm12x_plugin.engines.vllm.compat import B12X, UNASKED
 from sm12x_plugin.engines.vllm.enable import last_config, note_machine
-from sm12x_plugin.engines.vllm.mx_selection import B12X, UNASKED, why_unsupported
 from sm12x_plugin.policy.select import Baseline, fastest
 
 _BLOCK = 128
@@ -21,7 +21,7 @@ def for_experts(config: Any, spec: MoeSpec, theirs: Baseline, may_repack: bool) 
 
     def can_run(rival: Baseline) -> bool:
         (experts,) = compat.backend_to_kernel_cls(compat.Mxfp4MoeBackend[UNASKED[rival]])
-        return not why_unsupported(config, spec.format, experts)
+        return not layers.why_declined(experts, config, spec.format)
 
     rivals = [B12X]
     # FlashInfer would pad other sizes, and takes nvcc longer to build than a race may wait.
