@@ -6,7 +6,14 @@ from collections.abc import Iterator
 from sm12x_plugin.checkpoint.fields import CheckpointError, Fields
 from sm12x_plugin.checkpoint.model import Experts, Model
 from sm12x_plugin.core.formats import WeightFormat
-from sm12x_plugin.core.layers import MAX_LINEAR_WIDTH, Activation, LinearSpec, MoeSpec
+from sm12x_plugin.core.layers import (
+    MAX_LINEAR_WIDTH,
+    MHC_STREAMS,
+    Activation,
+    LinearSpec,
+    MhcSpec,
+    MoeSpec,
+)
 
 # The MoE op's names for them. "swigluoai" has an alpha and a limit.
 _ACTIVATIONS = {"swish": "silu", "swigluoai": "silu", "gelu_pytorch_tanh": "gelu_tanh"}
@@ -44,6 +51,14 @@ def with_shared_expert(model: Model, spec: MoeSpec) -> MoeSpec | None:
     if experts and experts.inner in model.mlp_widths and experts.format == model.dense:
         return spec._replace(experts=spec.experts + 1, top_k=spec.top_k + 1)
     return None
+
+
+def mhc_spec(model: Model) -> MhcSpec | None:
+    """Its hyper-connections, if the plugin's kernels take them."""
+    if not (model.is_v4 and model.hidden and model.config.count("hc_mult") == MHC_STREAMS):
+        return None
+    spec = MhcSpec(model.hidden, delayed=model.is_v41)
+    return None if spec.why_unsupported() else spec
 
 
 def dense_specs(model: Model, ranks: int) -> dict[LinearSpec, str]:

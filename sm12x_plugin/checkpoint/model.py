@@ -40,6 +40,10 @@ class Model(NamedTuple):
         """DeepSeek-V4, or a later model of its line."""
         return self.model_type.startswith("deepseek_v4")
 
+    @property
+    def is_v41(self) -> bool:
+        return self.model_type.startswith("deepseek_v41")
+
     def with_formats(self, dense: WeightFormat, experts: WeightFormat) -> "Model":
         return self._replace(
             dense=dense, experts=self.experts and self.experts._replace(format=experts)

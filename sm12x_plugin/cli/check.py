@@ -6,6 +6,7 @@ import sys
 from sm12x_plugin.bench import check, links
 from sm12x_plugin.checkpoint import files
 from sm12x_plugin.checkpoint.fields import CheckpointError
+from sm12x_plugin.checkpoint.layers import mhc_spec
 from sm12x_plugin.checkpoint.presets import PRESETS
 from sm12x_plugin.cli import options
 
@@ -52,6 +53,9 @@ def _cases_of(arguments: argparse.Namespace) -> dict[str, check.Case]:
     found = workload.find(arguments.model, arguments.tp)
     for reason in found.left_out:
         print(f"Left out: {reason}")
-    is_half = found.ranks and files.find(arguments.model).model.dtype == "float16"
-    dtype = "float16" if is_half else "bfloat16"
-    return {f"{layer.key} {layer.format.name}": check.Case(layer, dtype) for layer in found.layers}
+    model = files.find(arguments.model).model if found.ranks else None
+    dtype = "float16" if model and model.dtype == "float16" else "bfloat16"
+    cases = {f"{layer.key} {layer.format.name}": check.Case(layer, dtype) for layer in found.layers}
+    if model and (mhc := mhc_spec(model)):
+        cases[mhc.key] = check.Case(mhc)
+    return cases

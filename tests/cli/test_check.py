@@ -1,3 +1,4 @@
+import json
 import os
 import re
 import subprocess
@@ -11,7 +12,7 @@ import torch
 from sm12x_plugin.bench import check
 from sm12x_plugin.cli import main
 from sm12x_plugin.core.formats import FP8_BLOCKS
-from sm12x_plugin.core.layers import Activation, MoeSpec
+from sm12x_plugin.core.layers import Activation, MhcSpec, MoeSpec
 from sm12x_plugin.measure import card
 from sm12x_plugin.measure.card import why_not_the_gpu
 from sm12x_plugin.moe import op as moe_op
@@ -20,6 +21,7 @@ from sm12x_plugin.verify.selfcheck import self_check
 from tests.conftest import ON_GPU
 from tests.layers import DEVICE
 from tests.measuring import InThisProcess, small_model
+from tests.support.real_sizes import CONFIGS
 from tests.support.tunings import path_here
 
 
@@ -111,3 +113,6 @@ def test_check_takes_a_models_own_layers(in_this_process, monkeypatch, tmp_path,
     assert main(["check", model]) == 0
     experts = MoeSpec(8, 2, 256, 64, FP8_BLOCKS[64, 64], activation=Activation(limit=10))
     assert checked[0] == check.Case(experts, "float16") and checked[-1].layer.op == "linear"
+    for name, last in (("v4-flash", MhcSpec(4096)), ("v4.1-flash", MhcSpec(5120, delayed=True))):
+        (tmp_path / "config.json").write_text(json.dumps(CONFIGS[name]))
+        assert main(["check", str(tmp_path)]) == 0 and checked[-1] == check.Case(last)

@@ -192,7 +192,7 @@ def _experts(deployment: Deployment, experts: Experts) -> Pick:
 
 
 def _unasked(deployment: Deployment, spec: LayerSpec, baseline: Baseline) -> str | None:
-    rivals = mx_selection.UNASKED if spec.op == "moe" else [mx_selection.B12X]
+    rivals = compat.UNASKED if spec.op == "moe" else [compat.B12X]
     winner = fastest(spec, baseline, rivals, deployment.tuning.timings)
     return winner.name if winner and not deployment.options.named else None
 
@@ -289,7 +289,7 @@ def _microscaled_dense(
 
 def dense_as_loaded(model: Model) -> WeightFormat:
     """vLLM spreads the scales of DeepSeek-V4.1's blocks over their rows, which makes MXFP8."""
-    is_v41 = model.model_type.startswith("deepseek_v41") and model.producer == "native"
+    is_v41 = model.is_v41 and model.producer == "native"
     is_mx = (model.dense.block, model.dense.scale) == ((32, 32), "ue8m0")
     return MXFP8 if is_v41 and is_mx else model.dense
 
