@@ -3,12 +3,24 @@
 import contextlib
 import re
 
+import torch
+
 from tests.gpu import int8, raced, trained, v4
 from tests.gpu.judge import MOST_ERROR
 from tests.gpu.serving import assert_servers_agree
 from tests.gpu.sglang.server import Sglang, two_ranks
 from tests.support.checkpoints import write_checkpoint
 from tests.support.v4_checkpoint import write_v4_checkpoint
+
+# What SGLang sets for DeepSeek-V4 on that card.
+AS_ON_SM120 = dict(
+    OPT_USE_TILELANG_INDEXER="1",
+    FP8_PAGED_MQA_LOGITS_TORCH="1",
+    OPT_FP8_WO_A_GEMM="0",
+    OPT_USE_TOPK_V2="0",
+    OPT_USE_TILELANG_MHC_PRE="0",
+    OPT_DEEPGEMM_HC_PRENORM="0",
+)
 
 
 def assert_as_close_to_float32_as_stock(model, root, format, stock_flags=(), **variables):
@@ -64,7 +76,10 @@ def test_an_int8_all_reduce_costs_little_accuracy(trained_model, tmp_path):
     int8.assert_it_is_nearly_as_close(two_ranks, trained_model, tmp_path)
 
 
-def test_deepseek_v4_is_as_close_to_float32_as_on_stock(tmp_path):
+def test_deepseek_v4_is_as_close_to_float32_as_on_stock(tmp_path, monkeypatch):
+    if torch.cuda.get_device_capability() == (9, 0):
+        for name, value in AS_ON_SM120.items():
+            monkeypatch.setenv(f"SGLANG_{name}", value)
     model = write_v4_checkpoint(tmp_path, heads=64)  # Its FlashMLA takes no fewer.
     flags = "--attention-backend", "dsv4"
     servers = {
