@@ -41,6 +41,7 @@ def test_a_loaded_checkpoint_is_served_in_its_own_size(layers, name, log):
     assert sum(held.nbytes for held in layer.parameters()) == sum(t.numel() for t in stored)
 
 
+@pytest.mark.newest
 @pytest.mark.parametrize("name", FORMATS)
 def test_two_ranks_sum_to_the_whole_layer(layers, name):
     whole, batch = case(name, inner=256)

@@ -94,6 +94,7 @@ def test_one_process_races_b12x_on_every_dense_shape_that_it_takes(dense, cache)
         cache()
 
 
+@pytest.mark.newest
 @pytest.mark.parametrize(("cutlass", "wins"), [(1.1, True), (1.18, False)])
 def test_b12x_has_to_beat_vllms_own_choice_too(dense, cutlass, wins):
     dense.speeds, unraced = {"b12x": 1.2, "cutlass": cutlass}, tuning.fingerprint()
@@ -110,6 +111,7 @@ def test_vllm_warms_b12x_up_and_wo_a_stays_deep_gemms(dense, monkeypatch):
     assert [hasattr(layer, "b12x_warmup_provider") for layer in laid_out] == [False]
 
 
+@pytest.mark.newest
 def test_a_b12x_that_fails_is_tried_once_a_start(dense, log):
     dense.speeds = {"b12x": 0}
     assert {type(kernel_for(shape)) for shape in (DENSE, ANOTHER)} == {linear.Sm12xLinearKernel}
