@@ -23,7 +23,7 @@ MACHINES = {
     "8.9": dict(FAKE_DEEP_GEMM=""),
     "10.0": dict(FAKE_DEEP_GEMM="capable"),
 }
-CARDS = tiered(MACHINES, always=["12.0"], newest=["12.1", "8.9"])
+CARDS = tiered(MACHINES, always=("12.0", "12.1", "8.9"))
 LLAMA = dict(model_type="llama", architectures=["LlamaForCausalLM"], n_routed_experts=None)
 GPT_OSS = dict(
     model_type="gpt_oss",
@@ -247,7 +247,7 @@ def test_wo_a_is_left_at_its_global_default_rather_than_set(on):
     assert WO_A not in on("12.0")["fp8 wo_a", True].variables
 
 
-@pytest.mark.parametrize("card", CARDS[:3])
+@pytest.mark.parametrize("card", ["12.0", "12.1", "8.9"])
 def test_doctor_predicts_the_resolution(on, launches, card, monkeypatch, capsys):
     capable = MACHINES[card].get("FAKE_DEEP_GEMM") == "capable"
     monkeypatch.setattr(forecast, "_deep_gemm_exports", lambda *names: capable)
