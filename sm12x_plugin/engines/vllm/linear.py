@@ -75,10 +75,14 @@ def why_unsupported(config: Any) -> str | None:
         return f"kernel does not support the quantization scheme {weights} x {inputs}"
     if inputs.scale.group_shape != (1, weights.scale.group_shape.col):
         return "the input's groups are not as wide as the weight's blocks"
-    (n, k), (rows, columns) = config.weight_shape, weights.scale.group_shape
     # The op chooses between the two kernels, by batch size.
-    choice = layers.choose(LinearSpec(n, k, fp8_blocks((rows, columns))), None)
+    choice = layers.choose(_spec_of(config), None)
     return None if choice.takes else choice.why
+
+
+def _spec_of(config: Any, is_ue8m0: bool = False) -> LinearSpec:
+    (n, k), (rows, columns) = config.weight_shape, config.weight_quant_key.scale.group_shape
+    return LinearSpec(n, k, fp8_blocks((rows, columns), is_ue8m0))
 
 
 def scale_name(layer: Any) -> str:
@@ -197,8 +201,7 @@ def class_for(config: Any) -> type:
     theirs, is_ue8m0 = _CUTLASS if _has_cutlass(config) else _TRITON, layers.has_ue8m0_scales()
     if is_ue8m0 and _accepts(compat.DeepGemmFp8BlockLinearKernel, config):
         ours, theirs = Sm12xDeepGemmLinearKernel, _DEEP_GEMM
-    (n, k), (rows, columns) = config.weight_shape, config.weight_quant_key.scale.group_shape
-    spec = LinearSpec(n, k, fp8_blocks((rows, columns), is_ue8m0))
+    spec = _spec_of(config, is_ue8m0)
     if unasked.b12x_wins(config, spec, theirs):
         log_once(logging.INFO, f"vLLM's b12x kernel runs {spec}: it was the fastest on this card")
         return Sm12xB12xLinearKernel
