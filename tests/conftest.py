@@ -2,8 +2,8 @@
 
 import importlib.util
 import os
+import sys
 import tempfile
-import time
 
 import pytest
 import torch
@@ -66,6 +66,16 @@ def pytest_configure(config):
         sm120_on_hopper.install(config.cache.mkdir("sm120-on-hopper"))
 
 
+@pytest.fixture(autouse=True)
+def _new_start():
+    """What one test's server has agreed on or put off is not the next one's."""
+    yield
+    if chooser := sys.modules.get("sm12x_plugin.engines.chooser"):
+        chooser._agreed.clear()
+    if autotuning := sys.modules.get("sm12x_plugin.engines.autotuning"):
+        autotuning.postponed = autotuning.Postponed()
+
+
 @pytest.fixture
 def tracing(monkeypatch):
     """A fresh torch.compile, which would ask an engine's fake card for its random state."""
@@ -78,15 +88,15 @@ def tracing(monkeypatch):
 def cache(tmp_path, monkeypatch):
     """An empty cache folder, and a function after which tuning is read as by a new process."""
     from sm12x_plugin.core import tuning
-    from sm12x_plugin.engines import race
+    from sm12x_plugin.engines import autotuning, chooser
     from sm12x_plugin.runtime import device
 
     def restart():
         device.device_of.cache_clear()
         tuning.load.cache_clear()
         tuning.why_unused.cache_clear()
-        monkeypatch.setattr(race, "_timings", {})
-        monkeypatch.setattr(race, "_STARTED", time.time())
+        chooser._agreed.clear()
+        monkeypatch.setattr(autotuning, "postponed", autotuning.Postponed())
 
     monkeypatch.setenv("SM12X_CACHE_DIR", str(tmp_path / "cache"))
     restart()

@@ -10,7 +10,7 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from sm12x_plugin.core import tuning
-from sm12x_plugin.core.formats import formats_of
+from sm12x_plugin.core.formats import MXFP4, formats_of
 from sm12x_plugin.core.layers import Activation, LayerSpec, LinearSpec, MhcSpec, MoeSpec
 from sm12x_plugin.measure.worker import Failure, Worker
 
@@ -54,6 +54,7 @@ def usual_cases(on_gpu: bool) -> dict[str, Case]:
             for format in formats_of("linear")
             if format.microscaled
         },
+        "mxfp4-weights": Case(experts._replace(format=MXFP4._replace(weight_only=True))),
         "fp16": Case(experts, "float16"),
         "clamp": Case(experts._replace(activation=Activation(limit=7.0))),
         "expert-map": Case(experts._replace(global_experts=2 * experts.experts)),

@@ -4,15 +4,24 @@ import argparse
 import re
 import sys
 from collections.abc import Sequence
+from typing import NoReturn
 
 from sm12x_plugin import __version__
 from sm12x_plugin.cli import bench, check, compare, doctor
+from sm12x_plugin.core.secrets import Secrets
 
 _COMMAND = re.compile(r" (serve|-m) ")
 
 
 def main(argv: Sequence[str] | None = None) -> int:
-    parser = argparse.ArgumentParser(prog="sm12x", description="FP8 kernels for sm_120 and sm_121.")
+    words = list(sys.argv[1:] if argv is None else argv)
+
+    class Parser(argparse.ArgumentParser):
+        def error(self, message: str) -> NoReturn:
+            """Its messages quote the arguments, which may be a serve command's."""
+            super().error(Secrets.of(words).scrub(message))
+
+    parser = Parser(prog="sm12x", description="FP8 kernels for sm_120 and sm_121.")
     parser.add_argument("--version", action="version", version=f"%(prog)s {__version__}")
     commands = parser.add_subparsers(required=True, metavar="COMMAND")
     for name, configure, summary in (
@@ -27,7 +36,6 @@ def main(argv: Sequence[str] | None = None) -> int:
         ("tune", bench.configure_tune, "find the fastest kernels for a model on this GPU"),
     ):
         configure(commands.add_parser(name, help=summary, description=summary))
-    words = list(sys.argv[1:] if argv is None else argv)
     end = words.index("--") if words[:1] == ["doctor"] and "--" in words else len(words)
     # A lone word after it is a model, unless it is a whole command in quotes.
     is_command = len(words) > end + 2 or any(map(_COMMAND.search, words[end + 1 :]))
@@ -35,5 +43,5 @@ def main(argv: Sequence[str] | None = None) -> int:
     arguments, flags = parser.parse_known_args(words[:end] if serve else words)
     if flags and not getattr(arguments, "takes_flags", False):
         parser.error(f"unrecognized arguments: {' '.join(flags)}")
-    arguments.serve, arguments.flags = serve, flags
+    arguments.words, arguments.serve, arguments.flags = words, serve, flags
     return int(arguments.run(arguments))

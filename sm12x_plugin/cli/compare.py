@@ -18,7 +18,6 @@ _REFUSED = {
     **dict.fromkeys(("--plugin", "--host", "--port", "--uds"), "the command sets that itself"),
     **dict.fromkeys(("--api-key", "--admin-api-key"), "its servers listen only on this machine"),
     **dict.fromkeys(("--headless", "--nnodes"), "it starts servers on one machine"),
-    "--hf-token": "the report would show it; set HF_TOKEN",
     "--skip-tokenizer-init": "it compares the servers on text",
 }
 

@@ -10,6 +10,7 @@ from collections.abc import Iterator
 from sm12x_plugin.checkpoint import files
 from sm12x_plugin.checkpoint.presets import PRESETS
 from sm12x_plugin.cli import options
+from sm12x_plugin.core.secrets import Secrets
 from sm12x_plugin.core.settings import Options
 from sm12x_plugin.doctor import machine, own_command, report
 from sm12x_plugin.policy.deployment import Launch
@@ -47,7 +48,7 @@ def run(arguments: argparse.Namespace) -> int:
             software = machine.find_software()._replace(rereads=arguments.verbose)
             found = report.build(question, software, wanted)
     except ValueError as error:
-        print(f"sm12x doctor: {error}", file=sys.stderr)
+        print(f"sm12x doctor: {Secrets.of(arguments.words).scrub(str(error))}", file=sys.stderr)
         return 1
     if arguments.json:
         print(json.dumps(found, indent=2))

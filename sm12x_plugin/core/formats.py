@@ -76,7 +76,8 @@ class WeightFormat(NamedTuple):
     @property
     def in_bf16(self) -> "WeightFormat":
         """A microscaled format, as a card without the block-scaled MMA multiplies it."""
-        return self._replace(kernel=f"{self.kernel}_bf16")
+        is_unrounded = self.is_mx and self.weight_only
+        return self._replace(kernel=f"{self.kernel}{'_a16' * is_unrounded}_bf16")
 
     @property
     def is_in_bf16(self) -> bool:
@@ -85,12 +86,25 @@ class WeightFormat(NamedTuple):
     @property
     def keeps_activations(self) -> bool:
         """Whether the product takes them unquantized, in either 16-bit type."""
-        return self.kernel == "nvfp4_bf16"
+        return self.kernel in ("nvfp4_bf16", "mxfp4_a16_bf16")
 
     @property
     def may_use_scaled_mma(self) -> bool:
-        """The FP4 MMA would round the activations of a weight-only checkpoint to four bits."""
-        return not (self.global_scale and self.weight_only)
+        """Whether the activations may be rounded to the eight or four bits that it takes."""
+        return not (self.microscaled and self.weight_only)
+
+    @property
+    def may_keep_activations(self) -> bool:
+        """Whether some of the kernels for experts read their activations in 16 bits."""
+        return self.global_scale or (self.weight_only and self.name == "mxfp4")
+
+    @property
+    def has_batch_scale(self) -> bool:
+        """Whether a batch's tokens set one scale between them.
+
+        In the engines' kernels, one token's infinity then turns every row into NaN.
+        """
+        return self.activations == "tensor" and not self.static
 
     @property
     def has_float_blocks(self) -> bool:

@@ -170,8 +170,8 @@ def _tags(format: WeightFormat) -> str:
 
 def _why_no_kernel(layer: LayerSpec, noun: str) -> str | None:
     format = layer.format
-    # MX checkpoints are served with FP8 activations by the engines' native kernels too.
-    if layer.op not in format.ops or (format.weight_only and not format.microscaled):
+    keeps_activations = format.may_keep_activations if layer.op == "moe" else format.global_scale
+    if layer.op not in format.ops or (format.weight_only and not keeps_activations):
         return f"the plugin has no kernel for {noun} in {format}"
     if format.block and not (format.microscaled or set(format.block) <= set(BLOCK_SIZES)):
         return f"the plugin has no kernel for scale blocks of {format.block[0]}x{format.block[1]}"

@@ -34,8 +34,9 @@ def disabled() -> tuple[str, ...]:
 
 
 def without(op: str) -> str:
-    """The setting that leaves one op to the engine."""
-    return f"{OPS}={','.join(other for other in ALL_OPS if other != op)}"
+    """Return the setting that leaves this op to the engine, beside those left to it already."""
+    others = (other for other in Options.from_environment().ops if other != op)
+    return f"{OPS}={','.join(others) or 'none'}"
 
 
 def cache_folder() -> Path:
@@ -49,9 +50,7 @@ class Options(NamedTuple):
     force: bool
     # Without any, only the gates and config rules act.
     ops: tuple[str, ...] = ALL_OPS
-    # The user named those ops, which overrules measurements and native MX kernels.
-    named: bool = False
-    # The ops that take every layer and batch size that has not been measured.
+    # The ops that run on our kernels at every batch size, untimed.
     prefer: tuple[str, ...] = ()
     disabled: tuple[str, ...] = ()
     # The lossy format that large all-reduces send, if any.
@@ -61,7 +60,7 @@ class Options(NamedTuple):
     def from_environment(cls) -> "Options":
         ops, prefer = _names_in(OPS, ALL_OPS), _names_in(PREFER, ALL_OPS) or ()
         lists = prefer, disabled(), _names_in(ALL_REDUCE, ("int8",)) or ()
-        return cls(is_on(FORCE), ALL_OPS if ops is None else ops, ops is not None, *lists)
+        return cls(is_on(FORCE), ALL_OPS if ops is None else ops, *lists)
 
     @classmethod
     def if_enabled(cls) -> "Options | None":

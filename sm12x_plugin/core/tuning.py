@@ -11,7 +11,7 @@ import os
 import reprlib
 import tempfile
 import warnings
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, NamedTuple, TypeVar
@@ -151,29 +151,13 @@ def why_unused(path: Path) -> str | None:
     return None
 
 
-def verdicts(timings: Iterable[Timing]) -> list[tuple[str, str, str, str, float]]:
-    """Those that decide how a layer's weights are laid out. Format 1 had none for dense layers."""
-    whole = (t for t in timings if (t.is_moe or t.tokens) and not t.shared)
-    return sorted((*t[:4], t.speedup) for t in whole)
-
-
 def fingerprint() -> str:
-    """Of every card's `verdicts`, for the keys of an engine's caches. Needs no GPU."""
+    """Return a digest of every card's timings that decide how a layer's weights are laid out."""
     paths = sorted(settings.cache_folder().glob("sm*-triton*.json"))
-    found = [verdict for path in paths for verdict in _verdicts_in(path, _bytes_of(path))]
-    return hashlib.sha256(repr(found).encode()).hexdigest()[:16]
-
-
-def _bytes_of(path: Path) -> bytes | None:
-    with contextlib.suppress(OSError):  # `read` says why.
-        return path.read_bytes()
-    return None
-
-
-@functools.lru_cache(maxsize=16)
-def _verdicts_in(path: Path, _content: bytes | None) -> list[tuple[str, str, str, str, float]]:
-    """Every layer of a model asks, and parsing the file for each would take seconds."""
-    return verdicts(read(path).timings)
+    timings = (timing for path in paths for timing in read(path).timings)
+    # Format 1 had none such for dense layers.
+    whole = sorted((*t[:4], t.speedup) for t in timings if (t.is_moe or t.tokens) and not t.shared)
+    return hashlib.sha256(repr(whole).encode()).hexdigest()[:16]
 
 
 def check_writable(path: Path) -> None:

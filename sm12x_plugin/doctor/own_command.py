@@ -8,12 +8,14 @@ from collections.abc import Sequence
 from types import ModuleType
 from typing import NamedTuple
 
+from sm12x_plugin.core.secrets import Secrets
 from sm12x_plugin.doctor.report import ENGINES
 from sm12x_plugin.engines.command import Asked
 
 
 class OwnCommand(NamedTuple):
     engine: ModuleType
+    # With references in place of its flags' secrets.
     asked: Asked
 
 
@@ -25,7 +27,7 @@ def read(words: Sequence[str]) -> OwnCommand:
     program, *rest = words[len(prefix) :] or [""]
     for engine, length in itertools.product(ENGINES, (1, 2)):
         if engine.COMMAND.PROGRAM.fullmatch(" ".join([os.path.basename(program), *rest[:length]])):
-            asked = engine.COMMAND.read(rest[length:])
+            asked = engine.COMMAND.read(Secrets().hide_flags(rest[length:]))
             launch = asked.launch._replace(variables=variables)
             return OwnCommand(engine, asked._replace(launch=launch))
     raise ValueError("it begins with neither vllm serve nor sglang serve")

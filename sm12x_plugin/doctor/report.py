@@ -1,7 +1,6 @@
 """The report, as the data that `--json` prints."""
 
 import os
-import shlex
 from collections.abc import Iterable, Iterator, Sequence
 from types import ModuleType
 from typing import Any, NamedTuple
@@ -9,7 +8,7 @@ from typing import Any, NamedTuple
 from sm12x_plugin import __version__
 from sm12x_plugin.checkpoint.files import Checkpoint
 from sm12x_plugin.checkpoint.weights import with_dense_as_stored
-from sm12x_plugin.core import settings
+from sm12x_plugin.core import secrets, settings
 from sm12x_plugin.core.capability import dotted
 from sm12x_plugin.core.settings import Options
 from sm12x_plugin.core.tuning import LEAST_GAIN, Tuning
@@ -201,8 +200,8 @@ def _commands(engine: ModuleType, plan: Plan) -> Iterator[str]:
     if not engine.allows_plugin(allowed := os.environ.get(engine.ALLOW_LIST, "sm12x")):
         others = filter(None, map(str.strip, allowed.split(",")))
         variables[engine.ALLOW_LIST] = ",".join(dict.fromkeys([*others, "sm12x"]))
-    prefix = ["env"] * bool(variables) + [f"{name}={value}" for name, value in variables.items()]
-    return (shlex.join([*prefix, *words]) for words in plan.commands())
+    prefix = ["env"] * bool(variables) + secrets.Secrets().hide_variables(variables)
+    return (secrets.join([*prefix, *words]) for words in plan.commands())
 
 
 def _memory(plan: Plan) -> Report | None:

@@ -14,6 +14,7 @@ from sm12x_plugin.doctor.machine import Cards
 from sm12x_plugin.engines import source, toolkit
 from sm12x_plugin.links import result
 from sm12x_plugin.policy.deployment import NONE, Deployment, Severity, Software, Trap
+from sm12x_plugin.policy.gates import E5M2_REMEDY, e5m2_refusal
 
 REMOTE_CODE = "needs-remote-code"
 # By the major version of the CUDA runtime: the first driver that runs it on sm_12x.
@@ -93,13 +94,8 @@ def of_checkpoint(checkpoint: Checkpoint) -> Iterator[Trap]:
     if model.dense == UNFETCHED:
         problem = f"The format is {UNFETCHED}, so kernels and memory are not forecast."
         yield Trap("file-not-fetched", problem, "Run doctor once with the Hub in reach.")
-    if "e5m2" in str(quantization.get("fmt")).lower():
-        yield Trap(
-            "e5m2-weights",
-            "Neither engine reads fmt. They convert the E5M2 weights to E4M3 as they load, which "
-            "cannot hold values over 448, so the answers may be wrong.",
-            "Use a checkpoint in E4M3.",
-        )
+    if refusal := e5m2_refusal(model):
+        yield Trap("e5m2-weights", refusal, E5M2_REMEDY, Severity.FATAL)
     activation = model.config.text("hidden_act") or "silu"
     if _ONLY_SILU.match(model.model_type) and activation != "silu":
         problem = f"Its hidden_act is {activation!r}, and the engines build it only with 'silu'."

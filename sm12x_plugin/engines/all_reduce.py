@@ -1,18 +1,15 @@
 """Whether a group of ranks sends INT8, and from what size. They decide as one, as they start."""
 
-import contextlib
-import datetime
-import json
 import logging
 from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
 
 import torch
-import torch.distributed as dist
 
 from sm12x_plugin.all_reduce import int8
 from sm12x_plugin.engines.contract import Log
+from sm12x_plugin.engines.group import gather
 from sm12x_plugin.links.probe import seconds
 from sm12x_plugin.measure.worker import one_line
 from sm12x_plugin.runtime.arguments import ACTIVATION_DTYPES
@@ -80,18 +77,9 @@ def set_up(
 
 
 def _agree(group: Any, step: str, own: object) -> list[Any]:
-    """Every rank's answer. One without the plugin or the setting would hang a collective.
-
-    So they meet in the store, and the first to stop waiting writes the list that all go by.
-    """
-    store = dist.PrefixStore(f"sm12x/{step}", group.get_group_store())
-    keys = list(map(str, range(group.size())))
-    store.set(keys[group.rank()], json.dumps(own))
-    with contextlib.suppress(dist.DistError, RuntimeError):
-        store.wait(keys, datetime.timedelta(seconds=SECONDS_FOR_THE_OTHERS))
+    """Return every rank's answer. A rank may lack the plugin or the setting, and give none."""
     silence = "the plugin did not answer, and may be missing or set otherwise"
-    answers = [json.loads(store.get(key)) if store.check([key]) else silence for key in keys]
-    return json.loads(store.compare_set("all", "", json.dumps(answers)))
+    return gather(group, step, own, SECONDS_FOR_THE_OTHERS, silence)
 
 
 def _why_kernels_fail(ranks: int, device: torch.device) -> str | None:

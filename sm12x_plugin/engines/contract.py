@@ -1,8 +1,10 @@
 """What the plugin relies on in an engine, as data. Each engine's compat.py fills it in."""
 
 import ast
+import base64
 import contextlib
 import functools
+import hashlib
 import importlib
 import logging
 from collections.abc import Callable, Mapping
@@ -11,7 +13,7 @@ from importlib import metadata
 from typing import Any, NamedTuple
 
 from packaging.specifiers import SpecifierSet
-from packaging.version import Version
+from packaging.version import InvalidVersion, Version
 
 from sm12x_plugin.engines import source
 from sm12x_plugin.policy.select import Baseline
@@ -27,8 +29,9 @@ def version_of(distribution: str) -> str | None:
     return None
 
 
-def installed_versions() -> dict[str, str]:
-    return {name: version for name in DISTRIBUTIONS if (version := version_of(name))}
+def installed_versions(*names: str) -> dict[str, str]:
+    """Return the versions of those that are installed, by default among DISTRIBUTIONS."""
+    return {name: version for name in names or DISTRIBUTIONS if (version := version_of(name))}
 
 
 def once_a_process(logger_name: str) -> Log:
@@ -78,12 +81,27 @@ class Engine:
 
     def is_tested(self, version: str) -> bool:
         """A post-release or a build for another CUDA has the same code. A pre-release has not."""
-        parsed = Version(version)
-        return not parsed.is_prerelease and parsed.base_version in self.tested
+        parsed = _parsed(version)
+        return bool(parsed and not parsed.is_prerelease and parsed.base_version in self.tested)
+
+    def is_as_tested(self) -> bool:
+        """Return whether the engine is a tested release, with its source as it was installed."""
+        return self.is_tested(self.version() or "") and _is_unedited(self.package)
+
+    def digests(self) -> dict[str, str]:
+        """Return the digest of each of the engine's Python files, by its path."""
+        return _digests(self.package)
 
     def is_among(self, releases: str) -> bool:
-        """`releases` is a specifier. An engine that is not installed counts as the newest."""
-        return Version(self.version() or self.tested[-1]).base_version in SpecifierSet(releases)
+        """Return whether the version meets a specifier. Prefer asking the source, where that tells.
+
+        A build without a tag is numbered like 0.1.dev5. It counts as the newest release, as does an
+        engine that is not installed.
+        """
+        version = _parsed(self.version() or "")
+        if version is None or (version.is_devrelease and version < Version(self.tested[0])):
+            version = Version(self.tested[-1])
+        return version.base_version in SpecifierSet(releases)
 
     def baseline(self, kernel: str | None, backend: str, **known: Any) -> Baseline:
         name = (kernel or "").lower().replace("_", "")
@@ -141,6 +159,28 @@ class Engine:
             if isinstance(method, ast.FunctionDef) and source.parameters(method) != wanted:
                 return f"{base}.{name} now takes ({', '.join(wanted)})"
         return None
+
+
+def _parsed(version: str) -> Version | None:
+    with contextlib.suppress(InvalidVersion):
+        return Version(version)
+    return None
+
+
+@functools.cache
+def _digests(package: str) -> dict[str, str]:
+    """In the form that a wheel's record has them."""
+    folder, found = source.package_folder(package), {}
+    for file in sorted(folder.rglob("*.py")) if folder else ():
+        digest = base64.urlsafe_b64encode(hashlib.sha256(file.read_bytes()).digest())
+        found[f"{package}{str(file).removeprefix(str(folder))}"] = digest.decode().rstrip("=")
+    return found
+
+
+@functools.cache
+def _is_unedited(package: str) -> bool:
+    recorded = {str(file): file.hash.value for file in metadata.files(package) or () if file.hash}
+    return _digests(package).items() <= recorded.items()
 
 
 def _last_word(expression: ast.expr) -> str:

@@ -1,13 +1,14 @@
 """`--plugin sm12x`, for either engine's parser."""
 
 import argparse
+import functools
 import logging
 import os
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from typing import Any
 
 from sm12x_plugin.core import settings
-from sm12x_plugin.engines import toolkit
+from sm12x_plugin.engines import source, toolkit
 from sm12x_plugin.engines.contract import Engine, Log
 from sm12x_plugin.engines.feature import Feature, Hook
 
@@ -42,11 +43,52 @@ def results_feature(engine: Engine, target: str, log: Log) -> Feature:
     """`target` is a method that a worker has run once it is warm."""
 
     def show_afterwards(original: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+        from sm12x_plugin.engines.chooser import end_the_start
         from sm12x_plugin.engines.race import results
 
         value = original(*args, **kwargs)
+        end_the_start()
         results.show(log)
         return value
 
     hook = Hook(target, ("self",), show_afterwards, "logs each layer's kernel by batch size")
     return Feature(engine, "the table of kernels", (hook,))
+
+
+def merged_nvfp4_feature(engine: Engine, products: Mapping[str, str]) -> Feature:
+    """`products` has each class that loads NVFP4 dense layers, and its forward function's name."""
+
+    def process(product: str, original: Callable[..., None], self: Any, layer: Any) -> None:
+        from sm12x_plugin.engines import merged_nvfp4
+
+        merged_nvfp4.process(original, self, layer, product)
+
+    hooks = tuple(
+        Hook(
+            f"{method}.process_weights_after_loading",
+            ("self", "layer"),
+            functools.partial(process, product),
+            "all parts of a merged NVFP4 layer get one global scale",
+            functools.partial(source.has, f"{method}.{product}"),
+        )
+        for method, product in products.items()
+    )
+    return Feature(engine, "each part's global scale in merged NVFP4 layers", hooks)
+
+
+def autotuning_feature(engine: Engine, target: str) -> Feature:
+    """`target` is the part of a worker's warm-up in which FlashInfer tunes its kernels."""
+
+    def race_afterwards(original: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+        import torch
+
+        from sm12x_plugin.engines.autotuning import postponed
+
+        value = original(*args, **kwargs)
+        postponed.is_over = True
+        with torch.inference_mode():
+            postponed.run()
+        return value
+
+    hook = Hook(target, (), race_afterwards, "FlashInfer's kernels race once they are tuned")
+    return Feature(engine, "the race after FlashInfer's autotuning", (hook,))

@@ -21,14 +21,11 @@ class Hook:
     # Called in the target's place, with the original function and then the arguments.
     around: Callable[..., Any]
     reason: str
-    # False once the engine has its own fix. Reads source, so that doctor can ask it too.
+    # False once the engine has its own fix, or where another hook takes this one's place. It reads
+    # the source, as a fork's version number says nothing, and so that doctor can ask it too.
     still_needed: Callable[[], bool] = lambda: True
     # Further parameters that `around` finds by name.
     keywords: tuple[str, ...] = ()
-    # A version specifier, for a hook that another replaces in other releases.
-    releases: str = ""
-    # It passes our kernel off as one of the engine's backends, whose duties no list can foresee.
-    borrows_name: bool = False
 
     @property
     def module(self) -> str:
@@ -87,16 +84,12 @@ def wrap(site: Site, around: Callable[..., Any]) -> None:
 class Feature:
     engine: Engine
     name: str
-    all_hooks: tuple[Hook, ...]
+    hooks: tuple[Hook, ...]
     # Names from the engine's compat.py.
     needs: tuple[str, ...] = ()
     # The target of each class of ours, and its base's name in compat.py.
     subclasses: dict[str, str] = field(default_factory=dict)
     builds_on: "Feature | None" = None
-
-    @property
-    def hooks(self) -> list[Hook]:
-        return [hook for hook in self.all_hooks if self.engine.is_among(hook.releases)]
 
     def why_off(self, reread: bool = True) -> str | None:
         """Both the server and doctor go by this. An engine that is not installed has no reason.
@@ -108,12 +101,6 @@ class Feature:
         engine, needed = self.engine, [hook for hook in self.hooks if hook.still_needed()]
         if not (needed and source.package_folder(engine.package)):
             return None
-        borrows = any(hook.borrows_name for hook in needed)
-        if borrows and (version := engine.version()) and not engine.is_tested(version):
-            return (
-                f"it takes the place of a backend of {engine.title}'s, and {version} has not been "
-                f"tested (the newest that has is {engine.tested[-1]})"
-            )
         reasons = (
             self.builds_on and self.builds_on.why_off(),
             *(hook.why_moved() for hook in needed),

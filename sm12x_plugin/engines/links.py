@@ -4,6 +4,7 @@ import contextlib
 import logging
 import os
 from collections.abc import Collection, Sequence
+from pathlib import Path
 from typing import NamedTuple
 
 from filelock import FileLock
@@ -11,11 +12,13 @@ from filelock import FileLock
 from sm12x_plugin.core import settings
 from sm12x_plugin.core.capability import Capability, is_sm12x
 from sm12x_plugin.engines.contract import Log
-from sm12x_plugin.links import check, result
+from sm12x_plugin.links import check, nccl, result
 from sm12x_plugin.links.result import Links
+from sm12x_plugin.measure.worker import Failure
 
-# The groups that FlashInfer's PCIe all-reduce takes.
-_PCIE_RANKS = 2, 4, 8
+# The groups in which FlashInfer's PCIe all-reduce takes the place of NCCL's. Two ranks have the
+# engine's own kernel, which we cannot time outside the engine.
+_PCIE_RANKS = 4, 8
 
 
 class Server(NamedTuple):
@@ -32,8 +35,14 @@ def prepare(server: Server, log: Log) -> bool:
     has_links = len(server.indices) > 1 and all(map(is_sm12x, server.capabilities))
     if settings.LINK_CHECK in settings.disabled() or not has_links:
         return False
+    if setting := nccl.forbids_peer_to_peer():
+        # The engines' own all-reduce kernels read other cards' memory, whatever NCCL is told.
+        log(logging.INFO, f"you set {setting}, so this start has {result.NO_CUSTOM_ALL_REDUCE}")
+        return True
     try:
         links = _known_or_checked(server.indices, log)
+        if links.verdict == result.SOUND and not _try_pcie(server, log):
+            links = _checked(server.indices, result.folder(), log)
     except OSError as error:
         log(logging.WARNING, f"the links between the cards are unchecked: {error}")
         return False
@@ -41,18 +50,36 @@ def prepare(server: Server, log: Log) -> bool:
         return _avoid_peer_to_peer(links, log)
     if links.verdict == result.UNUSABLE:
         log(logging.ERROR, f"{links.summary}, so this start may hang. Run sm12x check --links.")
-    variable = server.pcie_variable
-    is_free = variable not in os.environ and server.ranks in _PCIE_RANKS
-    is_wanted = os.environ.get("NCCL_P2P_DISABLE") != "1"
-    if variable and is_free and is_wanted and links.verdict == result.SOUND:
-        os.environ[variable] = "1"
-        log(logging.INFO, f"{links.summary}, so {variable} is 1.")
     return False
 
 
+def _try_pcie(server: Server, log: Log) -> bool:
+    """Turn the PCIe all-reduce on if it works and is faster. False if the links may have broken.
+
+    No result is kept: one from before a change of ACS would hang the server.
+    """
+    variable, ranks = server.pcie_variable, server.ranks
+    is_free = variable not in os.environ and not nccl.limits_peer_to_peer()
+    if not (variable and is_free and ranks in _PCIE_RANKS):
+        return True
+    from sm12x_plugin.links import pcie, probe
+
+    log(logging.INFO, f"trying the PCIe all-reduce ({variable}=0 skips this)")
+    groups = (server.indices[at : at + ranks] for at in range(0, len(server.indices), ranks))
+    found = next(filter(None, (pcie.why_not(group, probe) for group in groups)), None)
+    if isinstance(found, Failure):
+        log(logging.WARNING, f"the PCIe all-reduce failed its trial, and stays off: {found.reason}")
+    elif found:
+        log(logging.INFO, f"the PCIe all-reduce stays off: {found}")
+    else:
+        os.environ[variable] = "1"
+        log(logging.INFO, f"the PCIe all-reduce works and beats NCCL's, so {variable} is 1")
+    return not isinstance(found, Failure)
+
+
 def _avoid_peer_to_peer(links: Links, log: Log) -> bool:
-    own = [name for name in links.variables if os.environ.get(name, "1") != "1"]
-    if own := own or [*os.environ.keys() & {"NCCL_P2P_LEVEL"}]:
+    own = [name for name in links.variables if nccl.setting(name) not in (None, "1")]
+    if own := own or [nccl.LEVEL] * (nccl.setting(nccl.LEVEL) is not None):
         advice = f"Your {own[0]} stands; if the start hangs, {links.remedy}."
         log(logging.WARNING, f"{links.summary}. {advice}")
         return False
@@ -67,20 +94,22 @@ def _known_or_checked(indices: Sequence[int], log: Log) -> Links:
     where = result.folder()
     if links := result.find(indices, where):
         return links
-    from sm12x_plugin.links import probe
-
     with contextlib.ExitStack() as held:
         # An engine may have several launchers. A read-only cache is no reason to risk a hang.
         with contextlib.suppress(OSError):
             where.mkdir(parents=True, exist_ok=True)
             held.enter_context(FileLock(where / "lock"))
-        if links := result.find(indices, where):
-            return links
-        switch = f"{settings.DISABLE}={settings.LINK_CHECK}"
-        log(logging.INFO, f"checking the links between the cards, once ({switch} skips this)")
-        links = check.check(indices, probe)
-        try:
-            result.save(links, where)
-        except OSError as error:
-            log(logging.WARNING, f"the links' result could not be kept for the next start: {error}")
+        return result.find(indices, where) or _checked(indices, where, log)
+
+
+def _checked(indices: Sequence[int], where: Path, log: Log) -> Links:
+    from sm12x_plugin.links import probe
+
+    switch = f"{settings.DISABLE}={settings.LINK_CHECK}"
+    log(logging.INFO, f"checking the links between the cards, once ({switch} skips this)")
+    links = check.check(indices, probe)
+    try:
+        result.save(links, where)
+    except OSError as error:
+        log(logging.WARNING, f"the links' result could not be kept for the next start: {error}")
     return links

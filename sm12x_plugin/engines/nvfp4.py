@@ -5,10 +5,11 @@ from typing import Any
 import torch
 
 from sm12x_plugin.core.formats import WeightFormat
+from sm12x_plugin.core.layers import MoeSpec
 from sm12x_plugin.moe.args import MoeWeights
+from sm12x_plugin.policy.gates import nvfp4_shape_refusal
 from sm12x_plugin.runtime.dtypes import FP4_MAX, FP8_MAX, from_swizzled
 
-MERGED = "gate and up have two global scales, and the engine's kernel would use one for both"
 _MATRICES = "w13", "w2"
 
 
@@ -39,9 +40,14 @@ def keep_global_scales(layer: Any) -> None:
         keep(layer, f"{matrix}_sm12x_scale", global_scale(layer, matrix))
 
 
-def has_two_global_scales(layer: Any) -> bool:
+def why_needed(layer: Any, spec: MoeSpec, on_flashinfer: bool) -> str | None:
+    """Return why the engine's kernel would be less exact for these experts, or fail on them."""
     gate, up = global_scale(layer, "w13").unbind(1)
-    return not gate.is_meta and not torch.equal(gate, up)
+    if not gate.is_meta and not torch.equal(gate, up):
+        return "gate and up have two global scales, and the engine's kernel would use one for both"
+    if on_flashinfer and spec.format.weight_only:
+        return "FlashInfer would round a weight-only checkpoint's activations to four bits"
+    return nvfp4_shape_refusal(spec.hidden, spec.inner) if on_flashinfer else None
 
 
 def largest_input(input_scale: torch.Tensor) -> float | None:

@@ -2,6 +2,7 @@
 
 import contextlib
 import functools
+import itertools
 import logging
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
@@ -11,12 +12,12 @@ import torch
 
 from sm12x_plugin.core import settings, tuning
 from sm12x_plugin.core.formats import WeightFormat
-from sm12x_plugin.engines import race
-from sm12x_plugin.engines.chooser import Chooser
-from sm12x_plugin.measure import card, jobs
+from sm12x_plugin.engines import autotuning, race
+from sm12x_plugin.engines.chooser import Chooser, name_of
+from sm12x_plugin.measure import jobs
 from sm12x_plugin.measure.layer_bench import LayerBench
+from sm12x_plugin.measure.race import DisagreementError, NoVerdictError, compare
 from sm12x_plugin.measure.race import race as time_both
-from sm12x_plugin.measure.race import why_differ
 from sm12x_plugin.policy.select import ANY_SIZE, Baseline, Choice, Use
 from sm12x_plugin.runtime.device import device_of, interpreting, tuning_path
 from sm12x_plugin.runtime.op import Op, Plan
@@ -29,8 +30,13 @@ Table = Schedule[tuple[Plan | None, Use]]
 TO_THE_ENGINE: Table = ((ANY_SIZE, (None, Use.NEVER)),)
 # The engine's kernel, as a function of an op's weights and batch.
 Rival = Callable[[Any, Any], Any]
+# For a layer that has no rival: why we would not read it as the engine loads it, or None.
+Trial = Callable[[], str | None]
+# By batch size, whether a rank has a variant that passed.
+Usable = list[tuple[int, bool]]
 
 _TOKENS_TO_COMPARE = 4
+_POOLED = "the engine keeps its memory in a pool of its own, so run sm12x tune"
 
 
 class DeclinedError(Exception):
@@ -63,6 +69,8 @@ class Names(NamedTuple):
 
 
 class Proof:
+    """Takes a kind of layer from its first call to a table of what runs each batch size."""
+
     def __init__(
         self,
         op: Op,
@@ -71,29 +79,56 @@ class Proof:
         names: Names,
         baseline: Baseline | None,
         rival: Rival | None,
+        trial: Trial | None = None,
     ) -> None:
         self.op, self.spec, self.where, self.device = op, op.spec, where, device_of(where)
         self.chooser, self.log, self.names = chooser, chooser.log, names
-        self.baseline, self.rival = baseline, rival
+        self.baseline, self.rival, self.trial = baseline, rival, trial
         self.schedule, self.serving = op.schedule(self.device), chooser.serving()
+        self.name = name_of(self.spec, baseline)
+        # For each plan, the variant that passed on this rank; or why none may run.
+        self.passed: dict[Plan, Plan] = {}
+        self.problem: tuple[str, int] | None = None
 
-    def table(self, tokens: int) -> Table:
-        """For a layer whose first call has this many. Raises DeclinedError."""
+    def check(self, tokens: int) -> None:
+        """Run the self-check, for a layer whose first call has this many tokens.
+
+        It calls no kernel of the engine's and waits for no other rank, so it is safe at any time.
+        """
         largest = min(max(self.serving.largest, tokens), self.spec.most_tokens)
         self.serving = self.serving._replace(largest=largest)
+        choice = Choice.of(Use.ALWAYS, "to be timed") if self._is_due() else self._choice()
         with self._sparing_memory():
-            passed = self._check_and_race() if self._is_due() else self._check(self._choice())
-            choice = self._choice()
-            race.results.add(self.chooser.finding(self.spec, self.baseline, self.where.index))
-            if not choice.takes:
-                raise DeclinedError(choice.why, logging.INFO)
-            self._compare_layouts(passed)
-        rows = self._rows(choice)
-        table = [(most, (passed.get(plan) if use else None, use)) for most, plan, use in rows]
+            try:
+                self.passed = self._check(choice)
+            except DeclinedError as error:
+                self.problem = str(error), error.level
+
+    def must_wait(self) -> bool:
+        """Return whether `table` would disturb FlashInfer's autotuning, or time it untuned."""
+        if not (self.rival and has_fallback(self.spec.format, self.baseline)):
+            return False
+        is_ahead = self.serving.autotunes and not autotuning.postponed.is_over
+        is_untuned = is_ahead and autotuning.tunes(self.baseline)
+        return autotuning.is_running() or (is_untuned and self._is_due())
+
+    def table(self) -> Table:
+        """Compare, race and choose, as one with the other ranks. Raises DeclinedError."""
+        with self._sparing_memory():
+            usable = self._agree()
+            if self._is_due():
+                self._race(usable)
+        choice = self._choice()
+        race.results.add(self.chooser.finding(self.spec, self.baseline, self.where.index))
+        if not choice.takes:
+            raise DeclinedError(choice.why, logging.INFO)
+        table = [
+            (most, (self.passed.get(plan) if use and _all_run(usable, most) else None, use))
+            for most, plan, use in self._rows(choice, *usable)
+        ]
         if variants := ", ".join(dict.fromkeys(str(plan) for _, (plan, _) in table if plan)):
             message = f"{self.spec} runs on {self.names.ours}{choice.when}; self-check passed for"
             self.log(logging.INFO, f"{message} {variants}")
-        self._show_rivals_memory(table)
         return (*table, *TO_THE_ENGINE)
 
     def _choice(self) -> Choice:
@@ -102,8 +137,37 @@ class Proof:
     def _is_due(self) -> bool:
         return bool(self.rival) and self.chooser.is_due(self.spec, self.baseline, self.where.index)
 
-    def _rows(self, choice: Choice) -> list[tuple[int, Plan, Use]]:
-        ends = {min(most, self.spec.most_tokens) for most, _ in (*self.schedule, *choice.sizes)}
+    def _agree(self) -> list[Usable]:
+        """Return each rank's usable batch sizes. Raises DeclinedError if any has a problem."""
+
+        def report() -> tuple[tuple[str, int] | None, Usable]:
+            if self.passed and (reason := self._why_engine_disagrees()):
+                self.problem = reason, logging.ERROR
+            sizes = [(most, plan in self.passed) for most, plan in self.schedule]
+            return self.problem, [*sizes, (ANY_SIZE, False)]
+
+        agreed = self.chooser.agreed(self.where.index)
+        # They meet once for a kind of layer: another layout of its inputs may reach one rank alone.
+        if self.name in agreed.checked:
+            report()
+        else:
+            agreed.checked[self.name] = agreed.group.run(f"the check of {self.name}", report) or []
+        reports = agreed.checked[self.name]
+        if self.problem and not reports and not has_fallback(self.spec.format, self.baseline):
+            raise RuntimeError(
+                f"sm12x: {self.spec} cannot run on this rank: {self.problem[0]}. The other ranks "
+                f"cannot be told, so start again with {settings.without(self.spec.op)}."
+            )
+        if self.problem:
+            raise DeclinedError(*self.problem)
+        for rank, (problem, _) in enumerate(reports):
+            if problem:
+                raise DeclinedError(f"on rank {rank}, {problem[0]}", problem[1])
+        return [usable for _, usable in reports]
+
+    def _rows(self, choice: Choice, *others: Usable) -> list[tuple[int, Plan, Use]]:
+        steps = itertools.chain(self.schedule, choice.sizes, *others)
+        ends = {min(most, self.spec.most_tokens) for most, _ in steps}
         return [(n, plan_at(self.schedule, n), plan_at(choice.sizes, n)) for n in sorted(ends)]
 
     def _check(self, choice: Choice) -> dict[Plan, Plan]:
@@ -141,30 +205,28 @@ class Proof:
                 )
         return passed
 
-    def _check_and_race(self) -> dict[Plan, Plan]:
-        """The check is within the turn too, as ranks may share a card."""
-        assert self.baseline is not None
-        pooled = "the engine keeps its memory in a pool of its own, so run sm12x tune"
-        turn = race.Turn(self.where, pooled if self.serving.is_pooled else None)
-        with turn.held():
-            if not self._is_due():
-                return self._check(self._choice())
-            passed = self._check(Choice.of(Use.ALWAYS, "to be timed"))
-            sizes = [n for n in self.serving.sizes if plan_at(self.schedule, n) in passed]
-            baseline = self.baseline
+    def _race(self, usable: list[Usable]) -> None:
+        baseline, sizes = self.baseline, [n for n in self.serving.sizes if _all_run(usable, n)]
+        assert baseline is not None
 
-            def measure() -> tuning.Timing:
+        def plan_for(tokens: int) -> Plan:
+            return self.passed[plan_at(self.schedule, tokens)]
+
+        def measure() -> tuning.Timing:
+            if self.serving.is_pooled:
+                raise NoVerdictError(_POOLED)
+            try:
                 bench, theirs = self._bench()
-                times = time_both(bench, lambda n: passed[plan_at(self.schedule, n)], theirs, sizes)
-                return jobs.timing_of(self.spec, baseline, baseline.name or "", *times)
+                times = time_both(bench, plan_for, theirs, sizes)
+            except torch.OutOfMemoryError as error:
+                raise NoVerdictError("too little of the GPU's memory is free") from error
+            except NoVerdictError as error:
+                self._raise_if_gpu_is_lost(str(error))
+                raise
+            return jobs.timing_of(self.spec, baseline, baseline.name or "", *times)
 
-            if reason := sizes and turn.run(self.spec, baseline, measure):
-                self._raise_if_gpu_is_lost(reason)
-                default = self._choice().why
-                self.log(
-                    logging.WARNING, race.without_verdict(self.spec, baseline, reason, default)
-                )
-        return passed
+        if sizes:
+            self.chooser.race(self.spec, baseline, self.where.index, measure)
 
     def _bench(self, cold: bool = True) -> tuple[LayerBench, list[Callable[[Any], torch.Tensor]]]:
         rival = self.rival
@@ -176,31 +238,27 @@ class Proof:
     def _raise_if_gpu_is_lost(self, reason: str) -> None:
         if faults.is_lost(self.where):
             raise RuntimeError(
-                f"sm12x: the GPU failed in the race for {self.spec}: {reason}. "
-                f"{settings.DISABLE}={settings.RACE} skips the race."
+                f"sm12x: the GPU failed as both kernels ran {self.spec}: {reason}. "
+                f"{settings.without(self.spec.op)} leaves the layer to the engine."
             )
 
-    def _compare_layouts(self, passed: dict[Plan, Plan]) -> None:
-        """The self-check cannot tell whether we read the engine's repacked scales as it does."""
-        plan = next(iter(passed.values()), None)
-        if plan and self.rival and not self.spec.format.has_fallback:
-            bench, theirs = self._bench(cold=False)
-            # A layer that is ours alone is no worse off if the engine's kernel cannot run.
-            is_alone = not has_fallback(self.spec.format, self.baseline)
-            kernels = bench.ours(plan), theirs
-            if difference := why_differ(bench, *kernels, _TOKENS_TO_COMPARE, may_fail=is_alone):
-                raise DeclinedError(difference)
-
-    def _show_rivals_memory(self, table: list[tuple[int, tuple[Plan | None, Use]]]) -> None:
-        """An engine sizes its workspaces by its largest batch, which may run on our kernels."""
-        largest, starts = self.serving.largest, [0, *(most for most, _ in table)]
-        rows = zip(starts, table, strict=False)
-        theirs = [
-            min(most, largest) for after, (most, (plan, _)) in rows if after < largest and not plan
-        ]
-        if theirs and self.rival and self.op.is_routed and not card.why_not_the_gpu():
-            generator = torch.Generator(self.where).manual_seed(0)
-            self.rival(self.op.pattern, next(self.op.batches(theirs[-1], "uniform", generator)))
+    def _why_engine_disagrees(self) -> str | None:
+        """The self-check cannot tell whether we read a layer and compute it as the engine does."""
+        if self.rival is None:
+            return self.trial and self.trial()
+        is_alone = not has_fallback(self.spec.format, self.baseline)
+        # Weights that stay as they were loaded are no worse off if the engine's kernel cannot run.
+        may_fail = is_alone or not (self.baseline and self.baseline.native)
+        bench, theirs = self._bench(cold=False)
+        ours = bench.ours(next(iter(self.passed.values())))
+        try:
+            compare(bench, ours, theirs, _TOKENS_TO_COMPARE)
+        except torch.OutOfMemoryError:
+            return "too little of the GPU's memory is free to compare the two kernels"
+        except NoVerdictError as error:
+            self._raise_if_gpu_is_lost(str(error))
+            return None if may_fail and not isinstance(error, DisagreementError) else str(error)
+        return None
 
     @contextlib.contextmanager
     def _sparing_memory(self) -> Iterator[None]:
@@ -211,12 +269,14 @@ class Proof:
         peak = torch.cuda.max_memory_allocated(self.where)
         try:
             yield
-        except DeclinedError as error:
-            # Its traceback holds the probes.
-            error.__traceback__ = error.__context__ = error.__cause__ = None
+        except DeclinedError:
             _forget_memory_since(peak, self.where)
             raise
         _forget_memory_since(peak, self.where)
+
+
+def _all_run(usable: list[Usable], tokens: int) -> bool:
+    return all(plan_at(sizes, tokens) for sizes in usable)
 
 
 def _forget_memory_since(peak: int, where: torch.device) -> None:

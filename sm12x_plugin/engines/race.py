@@ -1,36 +1,26 @@
-"""The race at a layer's first start: whose turn it is, what is kept of it, and its table."""
+"""The race at a layer's first start: its batch sizes, how its result is kept, and its table."""
 
 import contextlib
-import json
 import logging
-import os
-import time
-from collections.abc import Callable, Iterator, Sequence
-from functools import partial
-from pathlib import Path
+from collections.abc import Callable
 from typing import NamedTuple
 
 import torch
 import torch.distributed as dist
-from filelock import FileLock
 
 from sm12x_plugin.core import settings, tuning
-from sm12x_plugin.core.layers import LayerSpec
+from sm12x_plugin.core.layers import LayerSpec, MoeSpec
 from sm12x_plugin.core.tuning import Timing
 from sm12x_plugin.engines.contract import Log
 from sm12x_plugin.measure import jobs
-from sm12x_plugin.measure.race import NoVerdictError
-from sm12x_plugin.measure.worker import Failure, Worker
+from sm12x_plugin.measure.race import DisagreementError, NoVerdictError
+from sm12x_plugin.measure.worker import Failure, Worker, only_gpu
 from sm12x_plugin.policy import findings
 from sm12x_plugin.policy.select import Baseline
 from sm12x_plugin.runtime.device import device_of, tuning_path
 from sm12x_plugin.runtime.schedules import powers_of_2
 
-_SECONDS_FOR_A_TURN = 900
 _SECONDS_FOR_A_RIVAL = 180
-_STARTED = time.time()
-
-Pair = tuple[LayerSpec, Baseline]
 
 
 class Serving(NamedTuple):
@@ -40,6 +30,8 @@ class Serving(NamedTuple):
     largest: int = 0
     # It allocates from a pool of its own, in which torch can neither free nor capture.
     is_pooled: bool = False
+    # It has FlashInfer tune its kernels during the warm-up.
+    autotunes: bool = False
 
     @property
     def sizes(self) -> list[int]:
@@ -47,91 +39,52 @@ class Serving(NamedTuple):
         return sorted(size for size in sizes if 0 < size <= self.largest)
 
 
-# By tuning file, as it was when this process last had its turn.
-_timings: dict[Path, Sequence[Timing]] = {}
+class Outcome(NamedTuple):
+    """What came of a race, in a form that JSON can carry to the other ranks."""
+
+    # A `Timing`'s fields, or else why there is none.
+    timing: list | None = None
+    reason: str = ""
+    # The reason is that the two kernels gave different results.
+    differs: bool = False
 
 
-def timings_of(where: torch.device) -> Sequence[Timing]:
-    device = device_of(where)
-    return _timings.get(tuning_path(device), device.tuning.timings)
+def run(
+    layer: LayerSpec, baseline: Baseline, where: torch.device, measure: Callable[[], Timing]
+) -> Outcome:
+    """Take a measurement, and store it in the tuning file."""
+    path = tuning_path(device_of(where))
+    try:
+        tuning.check_writable(path)
+        timing = measure()
+        tuning.save_timing(path, layer, baseline.engine, baseline.backend, timing)
+    except NoVerdictError as error:
+        return Outcome(None, str(error), isinstance(error, DisagreementError))
+    except (OSError, tuning.NewerFormatError) as error:
+        return Outcome(None, f"its result could not be kept ({error})")
+    return Outcome(list(timing))
 
 
-class Turn:
-    """A rank's turn to measure. The first to have one measures, and the others read its result."""
+def on_a_made_up_layer(
+    layer: MoeSpec, baseline: Baseline, where: torch.device, serving: Serving
+) -> Timing:
+    """Time two kernels that lay the weights out differently. Raises NoVerdictError.
 
-    def __init__(self, where: torch.device, obstacle: str | None) -> None:
-        self._where, self._obstacle = where, obstacle
-        self._path = tuning_path(device_of(where))
-        self._notes = self._path.with_suffix(".given-up")
-
-    @contextlib.contextmanager
-    def held(self) -> Iterator[None]:
-        # A collective in flight may be waiting for a rank that waits for this turn.
-        if self._where.type == "cuda":
-            torch.cuda.synchronize(self._where)
-        with contextlib.ExitStack() as stack:
-            try:
-                tuning.check_writable(self._path)
-                stack.enter_context(FileLock(self._path.with_suffix(".race"), _SECONDS_FOR_A_TURN))
-                _timings[self._path] = tuning.read(self._path).timings
-            except (OSError, tuning.NewerFormatError) as error:
-                self._obstacle = f"its result could not be kept ({error})"
-            yield
-
-    def run(
-        self, layer: LayerSpec, baseline: Baseline, measure: Callable[[], Timing], scope: str = ""
-    ) -> str | None:
-        """Stores the result, or else says why there is none, for the layer or all in its scope."""
-        key = f"{scope or layer.key} {layer.format.name} {baseline.backend}"
-        if reason := self._obstacle or self._read_notes().get(key):
-            return reason
-        try:
-            timing = measure()
-            tuning.save_timing(self._path, layer, baseline.engine, baseline.backend, timing)
-        except (NoVerdictError, OSError) as error:
-            with contextlib.suppress(OSError):
-                self._notes.write_text(json.dumps(self._read_notes() | {key: str(error)}))
-            return str(error)
-        _timings[self._path] = tuning.read(self._path).timings
-        return None
-
-    def _read_notes(self) -> dict[str, str]:
-        """Of this start only, so that its other ranks neither try in turn nor choose otherwise."""
-        with contextlib.suppress(OSError, ValueError):
-            if self._notes.stat().st_mtime > _STARTED:
-                return json.loads(self._notes.read_text())
-        return {}
-
-
-def before_loading(
-    pairs: Sequence[Pair], where: torch.device, serving: Serving, is_due: Callable[[Pair], bool]
-) -> Iterator[tuple[LayerSpec, Baseline, str]]:
-    """Races made-up layers, as the kernels lay weights out differently. Gives each failure.
-
-    That takes a process of its own: an engine's settings are global, and a rival may crash.
+    That takes a process of its own: an engine's settings are global, and its kernel may crash.
     """
-    if not any(map(is_due, pairs)):
-        return
-    index, visible = where.index or 0, os.environ.get("CUDA_VISIBLE_DEVICES")
-    gpu = {"CUDA_VISIBLE_DEVICES": visible.split(",")[index] if visible else str(index)}
-    has_remote = any(getattr(layer, "global_experts", None) for layer, _ in pairs)
-    turn = Turn(where, "a made-up layer has no experts on other ranks" if has_remote else None)
-
-    def measure(layer: LayerSpec, baseline: Baseline) -> Timing:
-        # A kernel that is not known yet may turn out to share the weights.
-        by_size = baseline.same_weights or baseline.name is None
-        sizes = (serving if by_size else serving._replace(graph_sizes=())).sizes
-        arguments = layer, baseline.engine, baseline.backend, sizes
+    if layer.global_experts:
+        raise NoVerdictError("a made-up layer has no experts on other ranks")
+    # A kernel that is not known yet may turn out to share the weights.
+    by_size = baseline.same_weights or baseline.name is None
+    sizes = (serving if by_size else serving._replace(graph_sizes=())).sizes
+    arguments = layer, f"{__package__}.{baseline.engine}.baselines", baseline.backend, sizes
+    with contextlib.closing(Worker(jobs.ENVIRONMENT | only_gpu(where.index))) as worker:
         result = worker.call(jobs.race_baseline, *arguments, seconds=_SECONDS_FOR_A_RIVAL)
-        if isinstance(result, Failure):
-            raise NoVerdictError(result.reason)
-        return result
-
-    with turn.held(), contextlib.closing(Worker(jobs.ENVIRONMENT | gpu)) as worker:
-        for layer, baseline in filter(is_due, pairs):
-            # A rival that hangs is to cost a start one wait, and not one for each shape.
-            if reason := turn.run(layer, baseline, partial(measure, layer, baseline), layer.op):
-                yield layer, baseline, reason
+    if isinstance(result, Failure):
+        raise NoVerdictError(result.reason)
+    if isinstance(result, NoVerdictError):
+        raise result
+    return result
 
 
 def without_verdict(layer: LayerSpec, baseline: Baseline, reason: str, default: str) -> str:

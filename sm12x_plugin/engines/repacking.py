@@ -18,18 +18,23 @@ Process = Callable[[Any, Any], None]
 Apply = Callable[[Any, Any, torch.Tensor], torch.Tensor]
 
 
+def processed_copy(kernel: Any, layer: Any, process: Process, weight: torch.Tensor) -> Any:
+    """Return copies of the kernel and of a layer with this weight, as the engine processes them."""
+    twin, its_kernel = copy.copy(layer), copy.copy(kernel)
+    twin._buffers, twin._parameters = dict(layer._buffers), {"bias": None}
+    for name, tensor in (layer._parameters | {"weight": weight}).items():
+        if name != "bias" and tensor is not None:
+            twin._parameters[name] = torch.nn.Parameter(tensor.clone(), requires_grad=False)
+    process(its_kernel, twin)
+    return its_kernel, twin
+
+
 def rival_on_copies(kernel: Any, layer: Any, process: Process, apply: Apply) -> Rival:
     """For the race, which must leave the layer as it was loaded."""
 
     @functools.cache
     def repacked(weight: torch.Tensor) -> tuple[Any, Any]:
-        twin, its_kernel = copy.copy(layer), copy.copy(kernel)
-        twin._buffers, twin._parameters = dict(layer._buffers), {"bias": None}
-        for name, tensor in (layer._parameters | {"weight": weight[0]}).items():
-            if name != "bias" and tensor is not None:
-                twin._parameters[name] = torch.nn.Parameter(tensor.clone(), requires_grad=False)
-        process(its_kernel, twin)
-        return its_kernel, twin
+        return processed_copy(kernel, layer, process, weight[0])
 
     def rival(weights: LinearArgs, batch: Batch) -> torch.Tensor:
         return apply(*repacked(weights.weight), batch.x[:, 0])

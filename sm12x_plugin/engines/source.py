@@ -26,6 +26,12 @@ def definition(target: str) -> ast.AST | None:
     return found.node if found else None
 
 
+def has(target: str) -> bool:
+    """Return whether the target is defined. A package that is not installed has everything."""
+    is_installed = package_folder(_package(target.partition(":")[0])) is not None
+    return not is_installed or definition(target) is not None
+
+
 def members(target: str) -> dict[str, ast.AST]:
     """A class's methods and attributes, with those that it inherits within its own package."""
     found = _find(target)

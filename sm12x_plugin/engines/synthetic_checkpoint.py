@@ -31,18 +31,22 @@ _V4 = dict(
 )
 
 
-def write_config(folder: Path, layer: LayerSpec) -> Path:
-    """Only its op and its format matter: a layer is given its own sizes."""
+def write_config(folder: Path, layer: LayerSpec, producer: str = "") -> Path:
+    """Write the config of a model with such layers, as its usual producer or this one would.
+
+    Only the op and the format matter: a layer is given its own sizes.
+    """
     format = layer.format
-    is_dense_mx = layer.op == "linear" and format.is_mx and format.bits < 8
+    # No other producer has dense layers in these formats, or weight-only MXFP4.
+    is_rare = format.is_mx and format.bits < 8 and (layer.op == "linear" or format.weight_only)
     config: dict[str, Any] = dict(
-        model_type="deepseek_v3",
-        architectures=["DeepseekV3ForCausalLM"],
-        dtype="bfloat16",
-        quantization_config=microscaled(format) if is_dense_mx else quantization_config(format),
+        model_type="deepseek_v3", architectures=["DeepseekV3ForCausalLM"], dtype="bfloat16"
     )
-    if format.name == "mxfp4" and not is_dense_mx:
-        config |= _V4
+    if is_rare or producer == "compressed-tensors":
+        config["quantization_config"] = microscaled(format, format.weight_only)
+    else:
+        config["quantization_config"] = quantization_config(format)
+        config |= _V4 if format.name == "mxfp4" else {}
     (folder / "config.json").write_text(json.dumps(config))
     return folder
 

@@ -24,6 +24,7 @@ from packaging.version import Version
 from sm12x_plugin.core import settings
 from sm12x_plugin.engines import source
 from sm12x_plugin.engines.contract import Log
+from sm12x_plugin.policy.memory import UNIFIED_COMPILE_JOBS
 
 Release = tuple[int, int]
 
@@ -115,6 +116,14 @@ def use_wheels() -> tuple[int, str] | None:
         remedy = f"For FlashInfer's MoE and sampling kernels, run pip install {_RANDOM}"
         return logging.WARNING, f"{message}. {remedy}"
     return logging.INFO, message
+
+
+def limit_jobs(log: Log) -> None:
+    """Cap the compilers that run at once, unless the user has. For a GPU that shares its memory."""
+    if "MAX_JOBS" not in os.environ:
+        os.environ["MAX_JOBS"] = str(UNIFIED_COMPILE_JOBS)
+        why = "as the compilers and the model share this machine's memory"
+        log(logging.INFO, f"MAX_JOBS is {UNIFIED_COMPILE_JOBS}, {why}")
 
 
 def report(log: Log) -> None:

@@ -40,7 +40,7 @@ def load_activations(
 ) -> tuple[tl.tensor, tl.tensor]:
     """One step's values, and their scales if those change along K."""
     k = k + a.lane * BLOCK_K
-    if FORMAT == "fp8_row" or FORMAT == "nvfp4_bf16":
+    if FORMAT == "fp8_row" or FORMAT == "nvfp4_bf16" or FORMAT == "mxfp4_a16_bf16":
         return load_tile(a.rows, a.live, k, K, BLOCK_K, EVEN_K), 1.0
     elif FORMAT == "nvfp4":
         values = nvfp4.load_packed(a, k, K, BLOCK_K, EVEN_K)
@@ -75,7 +75,7 @@ def load_weights(
         values = mxfp6.load_words(w, k, K, BLOCK_K, EVEN_K)
         if not has(FORMAT, "bf16"):
             values = mxfp6.widen(values, FORMAT)
-    elif FORMAT == "nvfp4_bf16":
+    elif FORMAT == "nvfp4_bf16" or FORMAT == "mxfp4_a16_bf16":
         values = mxfp4.load_words(w, k, K, BLOCK_K, EVEN_K)
     elif FORMAT == "nvfp4":
         values = nvfp4.load_packed(w, k, K, BLOCK_K, EVEN_K)
@@ -113,6 +113,9 @@ def accumulate(
     elif FORMAT == "nvfp4_bf16":
         tl.static_assert(WEIGHTS_FIRST)
         return nvfp4.accumulate_widened(acc, a[0], w)
+    elif FORMAT == "mxfp4_a16_bf16":
+        tl.static_assert(WEIGHTS_FIRST)
+        return mx_bf16.accumulate_unrounded(acc, a[0], w)
     elif has(FORMAT, "mxfp6") and has(FORMAT, "bf16"):
         tl.static_assert(WEIGHTS_FIRST)
         return mxfp6.accumulate_in_bf16(acc, a[0], w, FORMAT)

@@ -122,3 +122,21 @@ def dot_by_thread(
     """Both are [rows, sixteens of columns, 8 pairs, 2]. Each sixteen stays in one MMA thread."""
     RUN: tl.constexpr = pairs_in_a_run(NARROWEST_LOAD)
     return tl.dot(_by_thread(w, RUN).to(a.dtype), tl.trans(_by_thread(a, RUN)), acc)
+
+
+@triton.jit
+def as_fp4_pairs(a: tl.tensor) -> tl.tensor:
+    """Order activations as `tiny_pairs` orders weights: a pair is columns i and i + 4 of eight."""
+    ROWS: tl.constexpr = a.shape[0]
+    pairs = tl.permute(tl.reshape(a, (ROWS, a.shape[1] // 8, 2, 4)), (0, 1, 3, 2))
+    return tl.reshape(pairs, (ROWS, a.shape[1] // 16, 8, 2))
+
+
+@triton.jit
+def accumulate_unrounded(acc: tl.tensor, a: tl.tensor, weights: tl.tuple) -> tl.tensor:
+    """Add the product of MXFP4 weights with activations that stay in their own 16-bit type."""
+    words = weights[0]
+    w = tl.reshape(halves_of(tiny_pairs(words)), (words.shape[0], words.shape[1] * 8))
+    w = scaled(times(w, tl.full((), PAIRS_TOO_SMALL_BY, tl.float32).to(tl.bfloat16)), weights[1])
+    w = tl.reshape(w, (words.shape[0], words.shape[1] // 2, 8, 2))
+    return dot_by_thread(acc, as_fp4_pairs(a), w, NARROWEST_LOAD=16)

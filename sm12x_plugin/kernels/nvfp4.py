@@ -62,7 +62,4 @@ def accumulate_widened(acc: tl.tensor, a: tl.tensor, weights: tl.tuple) -> tl.te
     w = tl.reshape(mx_bf16.halves_of(mx_bf16.tiny_pairs(words)), (words.shape[0], GROUPS, 8, 2))
     factors = scales.to(tl.float32) * (mx_bf16.PAIRS_TOO_SMALL_BY / WIDENED_TOO_SMALL_BY)
     w = mx_bf16.times(w, factors.to(tl.bfloat16)[:, :, None, None])
-    # A pair is columns i and i + 4 of a word's eight.
-    a = tl.permute(tl.reshape(a, (a.shape[0], GROUPS * 2, 2, 4)), (0, 1, 3, 2))
-    a = tl.reshape(a, (a.shape[0], GROUPS, 8, 2))
-    return mx_bf16.dot_by_thread(acc, a, w, NARROWEST_LOAD=8)
+    return mx_bf16.dot_by_thread(acc, mx_bf16.as_fp4_pairs(a), w, NARROWEST_LOAD=8)

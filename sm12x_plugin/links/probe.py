@@ -1,14 +1,15 @@
 """What a process is asked to do on the links. Any of it may hang, or return wrong data."""
 
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
+from functools import partial
 
 import torch
 import torch.distributed as dist
 
 # A token's activations, and those of a prefill.
 _SMALL_BYTES, _LARGE_BYTES = 2**14, 2**26
-_REPEATS = 5
+_REPEATS, _CALLS_IN_A_GRAPH = 5, 32
 
 
 class CorruptionError(Exception):
@@ -70,7 +71,7 @@ def _pattern(size: int, device: str) -> torch.Tensor:
 
 def _expect(actual: torch.Tensor, expected: torch.Tensor) -> None:
     if wrong := int((actual != expected).sum()):
-        raise CorruptionError(f"{wrong} of {len(expected)} words arrived wrong")
+        raise CorruptionError(f"{wrong} of {expected.numel()} words arrived wrong")
 
 
 def seconds(work: Callable[[], object], *devices: str) -> float:
@@ -83,3 +84,50 @@ def seconds(work: Callable[[], object], *devices: str) -> float:
             torch.cuda.synchronize(device)
         moments.append(time.perf_counter())
     return (moments[1] - moments[0]) / _REPEATS
+
+
+def build_pcie() -> None:
+    """Compile FlashInfer's PCIe all-reduce, which may take minutes and uses no link."""
+    from flashinfer.comm.pcie_ipc_ar import get_pcie_ipc_comm_module
+
+    get_pcie_ipc_comm_module()
+
+
+def time_pcie(
+    device: str, rank: int, ranks: int, meeting: str, sizes: Sequence[int], hidden: int
+) -> list[tuple[float, float]]:
+    """Return the microseconds of that kernel and of NCCL's, for each count of tokens.
+
+    The kernel is set up and tuned as the engines do it. Raises CorruptionError on a wrong sum.
+    """
+    from flashinfer.comm import PcieIpcAllReduceWorkspace
+
+    join(device, rank, ranks, meeting)
+    workspace = PcieIpcAllReduceWorkspace(
+        dist.group.WORLD, max(sizes) * hidden, tune_batches=sizes, tune_cache=f"{meeting}.json"
+    )
+    workspace.tune([hidden], tune_group=dist.new_group(backend="gloo"))
+    times = []
+    for tokens in sizes:
+        # Small integers, whose sums are exact. They change, so that stale data shows too.
+        for turn in range(_REPEATS):
+            x = (_pattern(4 * tokens * hidden, device) >> turn + 8).remainder(16).view(tokens, -1)
+            total = workspace.all_reduce((x + rank).bfloat16())
+            _expect(total, (x * ranks + sum(range(ranks))).bfloat16())
+        x = x.bfloat16()
+        calls = partial(workspace.all_reduce, x), partial(dist.all_reduce, x)
+        own, nccl = (_microseconds_in_a_graph(call, device) for call in calls)
+        times.append((own, nccl))
+    return times
+
+
+def _microseconds_in_a_graph(call: Callable[[], object], device: str) -> float:
+    """Outside a graph, the host would take longer over either call than the card does."""
+    call()
+    if device == "cpu":
+        return seconds(call) * 1e6
+    graph = torch.cuda.CUDAGraph()
+    with torch.cuda.graph(graph, capture_error_mode="thread_local"):
+        for _ in range(_CALLS_IN_A_GRAPH):
+            call()
+    return seconds(graph.replay, device) * 1e6 / _CALLS_IN_A_GRAPH

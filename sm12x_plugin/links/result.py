@@ -35,6 +35,10 @@ class Links(NamedTuple):
         return [card["index"] for card in self.cards]
 
     @property
+    def identities(self) -> set[object]:
+        return {card.get("uuid", card["index"]) for card in self.cards}
+
+    @property
     def summary(self) -> str:
         return {
             SOUND: "Peer-to-peer copies between the cards work",
@@ -60,9 +64,9 @@ def folder() -> Path:
 def save(links: Links, where: Path) -> None:
     """One that found nothing to work is dropped, as its cause may lie outside the links."""
     where.mkdir(parents=True, exist_ok=True)
-    # Any result for two of the same cards may no longer hold.
-    for file, earlier in _stored(where).items():
-        if links.verdict != earlier.verdict and len({*links.indices} & {*earlier.indices}) > 1:
+    # Any result for two of the same cards may no longer hold, whichever numbers they had in it.
+    for file, earlier in _stored(where.parent, "*/*.json").items():
+        if links.verdict != earlier.verdict and len(links.identities & earlier.identities) > 1:
             file.unlink(missing_ok=True)
     if links.verdict != UNUSABLE:
         (where / f"{'-'.join(map(str, links.indices))}.json").write_text(links.as_json())
@@ -77,13 +81,13 @@ def find(indices: Sequence[int], where: Path) -> Links | None:
     return None
 
 
-def _stored(where: Path) -> dict[Path, Links]:
+def _stored(where: Path, pattern: str = "*.json") -> dict[Path, Links]:
     """A damaged file counts as none, as the check can be run again."""
     found = {}
-    for file in sorted(where.glob("*.json")):
+    for file in sorted(where.glob(pattern)):
         with contextlib.suppress(OSError, ValueError, LookupError, TypeError, AttributeError):
             content = json_file.read_object(file)
             links = Links(*(content[name] for name in Links._fields))
-            if set(links.indices) and links.summary and links.remedy:
+            if links.identities and set(links.indices) and links.summary and links.remedy:
                 found[file] = links
     return found

@@ -3,14 +3,15 @@
 import gc
 import importlib
 from collections.abc import Callable, Sequence
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, TypeVar
 
 import torch
 
 from sm12x_plugin.core import settings, tuning
 from sm12x_plugin.core.layers import ACTIVATIONS, Activation, LayerSpec, MoeSpec
+from sm12x_plugin.measure import card
 from sm12x_plugin.measure.layer_bench import Kernel, LayerBench, bench_for
-from sm12x_plugin.measure.race import NoVerdictError, race
+from sm12x_plugin.measure.race import NoVerdictError, expect_idle, race
 from sm12x_plugin.measure.worker import Failure, failure_of
 from sm12x_plugin.policy import findings
 from sm12x_plugin.policy.select import Baseline
@@ -25,6 +26,7 @@ ENVIRONMENT = {settings.PLUGIN: "1", settings.OPS: "none"}
 # Seconds after a batch size, for each microsecond that its call took, and at most.
 _REST_EACH, _MOST_REST = 0.001, 0.2
 
+Spec = TypeVar("Spec", bound=LayerSpec)
 # A batch size and a routing.
 Point = tuple[int, str]
 
@@ -77,15 +79,15 @@ def time_baseline(
 
 
 def race_baseline(
-    layer: LayerSpec, engine: str, backend: str, sizes: Sequence[int]
-) -> tuning.Timing | Failure:
-    """The layer is checked again, as the engine has it, before it serves."""
-    baselines = importlib.import_module(f"sm12x_plugin.engines.{engine}.baselines")
+    layer: LayerSpec, module: str, backend: str, sizes: Sequence[int]
+) -> tuning.Timing | NoVerdictError:
+    """Race a made-up layer. A server checks its own layer again before that serves."""
+    baselines = importlib.import_module(module)
     bench = bench_for(with_plain_activation(layer))
     passed = self_check(bench.op, bench.device).passed
     schedule = bench.op.schedule(device_of(bench.device))
     if any(plan_at(schedule, size) not in passed for size in sizes):
-        return Failure("a variant of the plugin's failed its self-check")
+        return NoVerdictError("a variant of the plugin's failed its self-check")
     gc.collect()
     names, theirs = zip(*baselines.load(layer, bench.copies, backend), strict=True)
     try:
@@ -93,11 +95,19 @@ def race_baseline(
             times = race(bench, lambda size: passed[plan_at(schedule, size)], theirs, sizes)
     except NoVerdictError as error:
         _raise_if_context_is_spoiled(bench)
-        return Failure(str(error))
+        return error
     return timing_of(layer, baselines.describe(layer, backend, names[0]), names[0], *times)
 
 
-def with_plain_activation(layer: LayerSpec) -> LayerSpec:
+def why_busy() -> str | None:
+    try:
+        expect_idle(card.Clock(card.torch_device()))
+    except NoVerdictError as error:
+        return str(error)
+    return None
+
+
+def with_plain_activation(layer: Spec) -> Spec:
     """The engines' made-up layers take a name and a limit, and the rest costs no time."""
     if isinstance(layer, MoeSpec):
         name, limit, *_ = layer.activation

@@ -33,7 +33,7 @@ Kernel = Sequence[Callable[[Any], torch.Tensor]]
 _MOST_CALLS = 256
 # A row's relative error. Keeping 16-bit activations gives up to 0.09 and requantizing the weights
 # up to 0.15. A misread scale or layout gives about 1.
-_ERROR_LIMIT = 0.2
+ERROR_LIMIT = 0.2
 # Four-bit activations give about 0.17, and two kernels may round them differently.
 _FP4_ERROR_LIMIT = 0.4
 
@@ -49,7 +49,7 @@ class LayerBench:
     ) -> None:
         """Without weights, it makes some up. `spread` is the inputs' standard deviation."""
         self.op, self.device, self._spread = op, device, spread
-        self.error_limit = _FP4_ERROR_LIMIT if op.spec.format.global_scale else _ERROR_LIMIT
+        self.error_limit = _FP4_ERROR_LIMIT if op.spec.format.global_scale else ERROR_LIMIT
         # This much is read between two reads of a weight.
         self._cold_bytes = 2 * card.describe(device).l2_bytes if cold else 1
         generator = torch.Generator(device).manual_seed(0)

@@ -24,22 +24,29 @@ class NoVerdictError(Exception):
     """Says why, and is never stored."""
 
 
+class EngineKernelError(NoVerdictError):
+    """The engine's kernel cannot be used beside ours, however idle the card is."""
+
+
+class DisagreementError(EngineKernelError):
+    """Both kernels ran, and gave different results."""
+
+
 def race(
     bench: LayerBench, plan_for: Callable[[int], Any], theirs: Kernel, sizes: Sequence[int]
 ) -> tuple[list[int], list[float], list[float]]:
     """The sizes, and our microseconds and theirs. A few whose times vary too much are left out."""
     clock, times = card.Clock(bench.device), {}
     try:
-        _expect_idle(clock)
+        expect_idle(clock)
         # The largest first, as the others then find their memory in the allocator's cache.
         for tokens in sorted(sizes, reverse=True):
             ours = bench.ours(plan_for(tokens))
-            if difference := why_differ(bench, ours, theirs, tokens):
-                raise NoVerdictError(difference)
+            compare(bench, ours, theirs, tokens)
             turns = [bench.calls(kernel, tokens, "uniform") for kernel in (ours, theirs)]
             times[tokens] = _medians(clock, turns)
             bench.forget_batches()
-        _expect_idle(clock)
+        expect_idle(clock)
     except torch.OutOfMemoryError as error:
         raise NoVerdictError("too little of the GPU's memory is free") from error
     except RuntimeError as error:  # A kernel that cannot be captured, or that faults in a graph.
@@ -50,22 +57,28 @@ def race(
     return list(called), [t[0] for t in called.values()], [t[1] for t in called.values()]
 
 
-def why_differ(
-    bench: LayerBench, ours: Kernel, theirs: Kernel, tokens: int, may_fail: bool = False
-) -> str | None:
+def compare(bench: LayerBench, ours: Kernel, theirs: Kernel, tokens: int) -> None:
+    """Run both kernels on one batch. Raises NoVerdictError unless their results agree."""
     batch = bench.batches(tokens, "uniform")[0]
     expected = tensors_in(ours[0](batch))
     try:
-        pairs = zip(tensors_in(theirs[0](batch)), expected, strict=True)
-        agree = all(_norm(a.reshape(b.shape) - b) <= bench.error_limit * _norm(b) for a, b in pairs)
+        actual = tensors_in(theirs[0](batch))
     except torch.OutOfMemoryError:
         raise
     except Exception as error:  # The engines' kernels fail with errors of every type.
         failure = f"the engine's kernel failed at {tokens} tokens: {one_line(error)}"
-        return None if may_fail else failure
-    if agree:
+        raise EngineKernelError(failure) from error
+    if difference := why_differ(expected, actual, bench.error_limit):
+        raise DisagreementError(f"{difference} at {tokens} tokens")
+
+
+def why_differ(ours: list[torch.Tensor], theirs: list[torch.Tensor], limit: float) -> str | None:
+    """Say so if two kernels' outputs are further apart than the limit. A NaN is."""
+    is_alike = [a.numel() for a in ours] == [b.numel() for b in theirs]
+    pairs = zip(ours, theirs, strict=True)
+    if is_alike and all(_norm(b.reshape(a.shape) - a) <= limit * _norm(a) for a, b in pairs):
         return None
-    return f"the two kernels' results differ by over {bench.error_limit:.0%} at {tokens} tokens"
+    return f"the two kernels' results differ by over {limit:.0%}"
 
 
 def _norm(tensor: torch.Tensor) -> float:
@@ -87,6 +100,6 @@ def _medians(clock: card.Clock, turns: list[list[card.Call]]) -> tuple[float, fl
     return None
 
 
-def _expect_idle(clock: card.Clock) -> None:
+def expect_idle(clock: card.Clock) -> None:
     if clock.is_shared():
         raise NoVerdictError("another process is busy on the GPU")

@@ -66,6 +66,12 @@ class Worker:
         return group, ours
 
 
+def only_gpu(index: int | None) -> dict[str, str]:
+    """Return the variable with which a worker sees just this GPU of ours."""
+    index, visible = index or 0, os.environ.get("CUDA_VISIBLE_DEVICES")
+    return {"CUDA_VISIBLE_DEVICES": visible.split(",")[index] if visible else str(index)}
+
+
 def serve(descriptor: int) -> None:
     pipe = Connection(descriptor)
     while True:

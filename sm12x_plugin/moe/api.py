@@ -55,7 +55,7 @@ def fused_moe(
             NVFP4: the scales are e4m3, and H and I are multiples of 16. Its activations keep
             their 16 bits, except in a large batch on a card with the FP4 MMA.
         per_token: Without `block_shape`, whether a dynamic scale covers a token or the batch.
-            One infinity in a routed token makes a batch's scale, and so every row, NaN.
+            A token that is not finite gets NaN, and has no part in the batch's scale.
         a1_scale, a2_scale: One float32 each: a static scale for the input of w13, or of w2.
         activation: "silu", "gelu" or "gelu_tanh".
         swiglu_limit, swiglu_alpha, swiglu_beta: For "silu", h = g * sigmoid(alpha * g) *

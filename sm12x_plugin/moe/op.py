@@ -41,8 +41,8 @@ def execute(
 
 
 def readable(layer: MoeWeights, batch: Batch) -> Batch:
-    """NVFP4's GEMMs may read x itself, whose rows they take to be dense."""
-    return batch._replace(x=batch.x.contiguous()) if layer.format.global_scale else batch
+    """Return the batch with dense rows, if the GEMMs may read x itself."""
+    return batch._replace(x=batch.x.contiguous()) if layer.format.may_keep_activations else batch
 
 
 def _launches(

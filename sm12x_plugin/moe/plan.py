@@ -46,7 +46,7 @@ class Plan(NamedTuple):
 
     def multiplies(self, format: WeightFormat, tile: Tile) -> WeightFormat:
         """The format as one of the plan's two products takes it."""
-        is_wide = format.global_scale or (not self.decode and tile.m >= BF16_ROWS)
+        is_wide = format.may_keep_activations or (not self.decode and tile.m >= BF16_ROWS)
         return (
             format.in_bf16
             if format.microscaled and is_wide and not self.block_scaled_mma

@@ -29,8 +29,9 @@ class Scratch(NamedTuple):
     route_outputs: torch.Tensor
     h_values: torch.Tensor
     h_scales: torch.Tensor
-    # NVFP4's: those of x's rows and then of h's, and h where the down product reads it as it is.
+    # NVFP4's: those of x's rows, and then of h's.
     global_scales: torch.Tensor
+    # h, where the down product reads it as it is.
     kept_h: torch.Tensor
     maxima: torch.Tensor
     order: torch.Tensor
@@ -95,7 +96,7 @@ def _layout(spec: MoeSpec, tokens: int, dtype: torch.dtype) -> list[_Region]:
     h_values = after((routes, inner), value_dtype, h, route_outputs)
     h_scales = after((routes, groups(spec.inner, spec.down_format)), scale_dtype, h_values)
     narrower = after((_outputs_at_once(spec._replace(format=spec.format.in_bf16), routes),), dtype)
-    kept_h = after((routes * is_nvfp4, spec.inner), dtype, narrower)
+    kept_h = after((routes * spec.format.may_keep_activations, spec.inner), dtype, narrower)
     global_scales = after((routes * is_nvfp4,), torch.float32, h_scales)
     maxima = after((min(routes, MAX_MAXIMA),), torch.float32, global_scales, kept_h)
     order = after((routes,), torch.int32, maxima)

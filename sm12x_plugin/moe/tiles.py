@@ -56,7 +56,7 @@ class Tile(NamedTuple):
             return False
         if not mx:
             return self.m >= 8
-        if format.global_scale:
+        if format.may_keep_activations:
             return self.m >= 8 and self.groups * (format.group or 0) <= self.k
         # The plain MMA gives each group of a row a column, in its narrow operand.
         return self.m >= (8 if block_scaled_mma else 2) and self.groups * _MX_GROUP <= self.k
@@ -72,8 +72,8 @@ Rung = tuple[float, tuple[Tile, Tile]]
 
 def tile_table(spec: MoeSpec, device: Device) -> list[Rung]:
     """The first rung is for the decode kernels, and the last has no bound."""
-    if spec.format.global_scale:
-        return _nvfp4_table(spec, device)
+    if spec.format.may_keep_activations:
+        return _four_bit_table(spec, device)
     if spec.format.microscaled:
         return (_mx_table if device.block_scaled_mma else _plain_mx_table)(spec, device)
     if spec.down_block:
@@ -133,8 +133,8 @@ def _plain_mx_table(spec: MoeSpec, device: Device) -> list[Rung]:
     ]
 
 
-def _nvfp4_table(spec: MoeSpec, device: Device) -> list[Rung]:
-    """Tiles like the MX formats', with twice the groups."""
+def _four_bit_table(spec: MoeSpec, device: Device) -> list[Rung]:
+    """For NVFP4 and weight-only MXFP4, whose activations stay in 16 bits on the plain MMA."""
     has_fp4_mma = device.block_scaled_mma and spec.format.may_use_scaled_mma
     sweep, decode_down = _sweep(spec, 64, device, longest=4), _mx_decode_down(spec)
     short_sweep = _sweep(spec, 64, device, longest=8 if spec.inner <= 256 else 4)
@@ -156,10 +156,11 @@ def _nvfp4_table(spec: MoeSpec, device: Device) -> list[Rung]:
         rungs += (load, (wide, down)), (math.inf, tallest)
     else:
         rungs.append((math.inf, bf16_tiles(64, sweep)))
-    return [
-        (load, (gate_up._replace(groups=2 * gate_up.groups), down._replace(groups=2 * down.groups)))
-        for load, (gate_up, down) in rungs
-    ]
+
+    def regrouped(tile: Tile) -> Tile:
+        return tile._replace(groups=tile.groups * _MX_GROUP // (spec.format.group or _MX_GROUP))
+
+    return [(load, (regrouped(gate_up), regrouped(down))) for load, (gate_up, down) in rungs]
 
 
 def bf16_tiles(rows: int, sweep: int = 1) -> tuple[Tile, Tile]:

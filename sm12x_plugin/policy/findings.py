@@ -15,14 +15,12 @@ def we_win(speedup: float) -> bool:
     return speedup * LEAST_GAIN < 1
 
 
-def mean_speedup(
-    tokens: Sequence[int], ours: Sequence[float], theirs: Sequence[float], least: float = 0
-) -> float:
+def mean_speedup(tokens: Sequence[int], ours: Sequence[float], theirs: Sequence[float]) -> float:
     """Graph sizes crowd together, so each counts for the ratio between its neighbours."""
     logs = [math.log(size) for size in tokens]
     gaps = [b - a for a, b in itertools.pairwise(logs)]
     weights = [a + b for a, b in itertools.pairwise([*gaps[:1], *gaps, *gaps[-1:]])] or [1]
-    ratios = [math.log(max(least, a / b)) for a, b in zip(ours, theirs, strict=True)]
+    ratios = [math.log(a / b) for a, b in zip(ours, theirs, strict=True)]
     return round(math.exp(statistics.fmean(ratios, weights)), 3)
 
 

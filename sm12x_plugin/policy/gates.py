@@ -6,8 +6,11 @@ instructions that the others lack.
 
 from dataclasses import dataclass
 
+from sm12x_plugin.checkpoint.model import Model
 from sm12x_plugin.core.capability import Capability, dotted
 from sm12x_plugin.core.layers import LinearSpec
+
+E5M2_REMEDY = "Use a checkpoint in E4M3."
 
 _DATACENTER_BLACKWELL = ((10, 0), (10, 3), (10, 7))
 _SM12X = ((12, 0), (12, 1))
@@ -93,3 +96,21 @@ def cutlass_block_fp8_refusal(shape: tuple[int, int], capability: Capability) ->
 def cutlass_takes(layer: LinearSpec) -> bool:
     """On sm_12x. For other layers, the plugin falls back on the engine's Triton kernel."""
     return layer.n % 128 == layer.k % 128 == 0 and layer.format.block == (128, 128)
+
+
+def nvfp4_shape_refusal(hidden: int, inner: int) -> str | None:
+    """Return why FlashInfer rejects NVFP4 experts whose share on a rank has these sizes."""
+    if hidden % 64 or inner % 64:
+        sizes = f"{hidden} x {inner}"
+        return f"flashinfer_cutlass needs experts in multiples of 64, and a rank's are {sizes}"
+    return None
+
+
+def e5m2_refusal(model: Model) -> str | None:
+    """Return why a checkpoint whose FP8 weights are E5M2 cannot be served."""
+    if "e5m2" not in str(model.quantization.get("fmt")).lower():
+        return None
+    return (
+        "The config's fmt says that the weights are E5M2. Neither engine reads that field: they "
+        "convert the weights to E4M3, which cannot hold values over 448."
+    )

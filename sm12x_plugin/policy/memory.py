@@ -9,6 +9,8 @@ GIB = 2**30
 SMALLEST_RESERVE = 4 * GIB
 # Of memory that the CPU shares. The system hangs, rather than the server, if it runs out.
 UNIFIED_SHARE = 0.85
+# In what that leaves, nvcc may run this many times at once. One of FlashInfer's takes several GiB.
+UNIFIED_COMPILE_JOBS = 2
 
 # Bytes of an FP8 entry with its scales: DeepSeek-V3.2's latent, V4's, and an indexer's key.
 _SPARSE_LATENT, _COMPRESSED, _INDEX_KEY = 656, 584, 132

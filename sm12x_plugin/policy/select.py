@@ -4,15 +4,15 @@ import enum
 import itertools
 import math
 import sys
-from collections.abc import Iterable, Sequence
+from collections.abc import Sequence
 from typing import NamedTuple
 
 from sm12x_plugin.core import settings
 from sm12x_plugin.core.capability import Capability, Card, dotted, emulates_fp8, has_fp8, is_sm12x
 from sm12x_plugin.core.layers import LayerSpec, LinearSpec, MoeSpec
 from sm12x_plugin.core.settings import Options
-from sm12x_plugin.core.tuning import LEAST_GAIN, Timing, plugin_build
-from sm12x_plugin.policy.findings import mean_speedup, we_win
+from sm12x_plugin.core.tuning import Timing, plugin_build
+from sm12x_plugin.policy.findings import we_win
 
 ANY_SIZE = sys.maxsize
 # Unless it was measured, a native kernel that can share a layer gets the larger batches.
@@ -102,10 +102,11 @@ def select(
 
 
 def goes_by_speed(layer: LayerSpec, card: Card, options: Options, baseline: Baseline) -> bool:
-    # No speed is worth requantizing.
-    is_lossy = baseline.requantizes and layer.format.has_float_blocks
+    """Return whether a timing decides the layer. No speed is worth worse numbers."""
+    requantizes = baseline.requantizes and layer.format.has_float_blocks
     is_off = why_off(layer.op, card.capability, options) or layer.why_unsupported()
-    return not (is_off or is_lossy or baseline.wastes_memory or options.named)
+    is_ours = layer.op in options.prefer or layer.format.has_batch_scale
+    return not (is_off or is_ours or requantizes or baseline.wastes_memory)
 
 
 def finding(layer: LayerSpec, baseline: Baseline, timings: Sequence[Timing]) -> Timing | None:
@@ -131,21 +132,6 @@ def is_due(
     return timing is None or (timing.release, timing.plugin) != (baseline.release, plugin_build())
 
 
-def fastest(
-    layer: LayerSpec, baseline: Baseline, others: Iterable[Baseline], timings: Sequence[Timing]
-) -> Baseline | None:
-    """Of other backends, if it beats the best of the engine's own choice and our kernels."""
-    best = 1.0
-    if not baseline.wastes_memory:
-        if (own := finding(layer, baseline, timings)) is None:
-            return None
-        times = own.tokens, own.plugin_microseconds, own.engine_microseconds
-        best = mean_speedup(*times, least=1) if own.shared else max(1, own.speedup)
-    speedups = {other: t.speedup for other in others if (t := finding(layer, other, timings))}
-    winners = (other for other, speedup in speedups.items() if speedup > best * LEAST_GAIN)
-    return max(winners, key=speedups.__getitem__, default=None)
-
-
 def why_off(op: str, capability: Capability, options: Options) -> str | None:
     """Why the plugin runs none of an op's layers on this card."""
     card = f"this GPU has capability {dotted(capability)}"
@@ -165,7 +151,7 @@ def _unmeasured(
 ) -> Choice:
     format = layer.format
     taken = Choice.of(Use.ALWAYS, f"the plugin takes {format.title} on this card")
-    if baseline is None or layer.op in options.prefer:
+    if baseline is None or layer.op in options.prefer or format.has_batch_scale:
         return taken
     if baseline.wastes_memory and isinstance(layer, MoeSpec):
         weights = 3 * layer.experts * layer.hidden * layer.inner
@@ -177,7 +163,7 @@ def _unmeasured(
         which = "eager batches and those" if use is Use.IN_GRAPHS else "batches"
         rest = f"{which} over {HANDOVER} tokens go to {baseline.name}"
         return Choice(((HANDOVER, use), (ANY_SIZE, Use.NEVER)), f"{taken.why}; {rest}")
-    if options.named or format.name in _AHEAD_OF_NATIVE:
+    if format.name in _AHEAD_OF_NATIVE:
         return taken
     remedy = f"(until a race has timed both; {settings.PREFER}={layer.op} asks for the plugin's)"
     if baseline.native:

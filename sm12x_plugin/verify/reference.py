@@ -26,7 +26,10 @@ def to_fp8(
     if static is not None:
         scale = static.reshape(())
     else:
-        amax = groups.abs().max() if tensor_wide else groups.abs().amax(-1, keepdim=True)
+        amax = groups.abs().amax(-1, keepdim=True)
+        if tensor_wide:  # A row that is not finite becomes NaN, and has no part in the scale.
+            groups = groups.where(amax.isfinite(), torch.nan)
+            amax = amax.nan_to_num(0, 0).max()
         # CUDA divides by a Python number through its reciprocal, which rounds differently.
         scale = amax.clamp(min=SMALLEST_AMAX) / amax.new_full((), FP8_MAX)
     if format.activation_scale == "ue8m0":

@@ -39,7 +39,8 @@ def test_check_passes_and_says_where_it_ran():
     formats = ["block", "block-ue8m0", "channel", "mxfp4", "mxfp8", "nvfp4", "static", "tensor"]
     assert passed[:9] == [*formats, "linear"]
     dense = "grouped", "fp16", "mxfp4", "mxfp6_e2m3", "mxfp6_e3m2", "mxfp8", "nvfp4"
-    assert passed[-10:] == [*(f"linear-{name}" for name in dense), "fp16", "clamp", "expert-map"]
+    others = "mxfp4-weights", "fp16", "clamp", "expert-map", "mhc", "mhc-delayed"
+    assert passed[-13:] == [*(f"linear-{name}" for name in dense), *others]
 
 
 def test_check_uses_a_gpu_only_if_it_has_fp8(monkeypatch):

@@ -56,6 +56,18 @@ def test_a_model_that_starts_only_with_the_plugin_is_still_timed(model, capsys):
         assert "no kernel image" in text and "125 (62 to 125)" in text
 
 
+def test_no_secret_reaches_the_report_or_the_logs_that_stay(model, capsys, monkeypatch):
+    monkeypatch.setenv("HF_TOKEN", "hunter0")
+    flags = ["--ssl-keyfile-password", "hunter1", "--hf-tok=hunter2", "--api-k", "hunter3"]
+    flags += ["--model-loader-extra-config", '{"s3_id": "hunter4"}', "--needs-plugin"]
+    assert main(["compare", str(model), "--json", *flags]) == 1
+    files = [path.read_text() for path in Path().rglob("*") if path.suffix in (".md", ".log")]
+    printed = capsys.readouterr()
+    assert "hunter" not in "".join([*printed, *files])
+    assert any('--hf-tok="$HF_TOKEN_2" --api-k "$API_KEY"' in text for text in files)
+    assert "'$SSL_KEYFILE_PASSWORD'" in json.loads(printed.out)["stock"]["problem"]
+
+
 def test_an_interrupt_leaves_no_process(model, monkeypatch):
     def interrupt(*_):
         raise KeyboardInterrupt
@@ -69,7 +81,7 @@ def test_an_interrupt_leaves_no_process(model, monkeypatch):
     ("flags", "status", "words"),
     [
         (["--port=1"], 2, "leave out --port"),
-        (["--hf_token", "secret"], 2, "set HF_TOKEN"),
+        (["--api_key", "secret"], 2, "leave out --api-key"),
         (["--report", "no/such/folder.md"], 1, "No such file"),
         (["--report", "."], 1, "Is a directory"),
     ],

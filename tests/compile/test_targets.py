@@ -11,7 +11,7 @@ import torch
 import triton
 
 from sm12x_plugin.core.capability import emulates_fp8
-from sm12x_plugin.core.formats import BLOCK_SIZES, FP8_BLOCKS
+from sm12x_plugin.core.formats import BLOCK_SIZES, FP8_BLOCKS, MXFP4
 from sm12x_plugin.core.layers import MAX_MHC_WIDTH, MhcSpec, MoeSpec
 from tests.compile.build import (
     build,
@@ -245,6 +245,18 @@ def test_nvfp4_experts_fit_and_prefill_on_the_fp4_mma(compiler, model, capabilit
 )
 def test_nvfp4_experts_fit_without_the_fp4_mma_too(compiler, model):
     assert_fit_and_use(compiler(build, NVFP4[model], (12, 0), True), ["bf16.bf16"])
+
+
+WEIGHT_ONLY = {
+    f"{name}-mxfp4-weights": Model(shape._replace(format=MXFP4._replace(weight_only=True)), "mxfp4")
+    for name, shape in (NVFP4_EXPERTS | {"short-loops": MoeSpec(32, 8, 1024, 512)}).items()
+    if shape.inner % 32 == 0
+}
+
+
+@pytest.mark.parametrize(("model", "capability"), on_targets(sm_120=WEIGHT_ONLY))
+def test_weight_only_mxfp4_experts_fit_and_multiply_in_16_bits(compiler, model, capability):
+    assert_fit_and_use(compiler(build, WEIGHT_ONLY[model], capability), ["bf16.bf16"])
 
 
 _PACKED_O = [name for name in PACKED_LINEARS if name.startswith("o-")]

@@ -46,10 +46,12 @@ def test_the_ways_to_write_one(ask, command):
 
 
 def test_the_other_words_are_kept_and_extras_only_advised(ask):
-    engine, _ = ask(f"env SM12X_PREFER=moe 'A=b c' {VLLM} -tp 2 --api-key 'a $(b)' --port=80")
+    engine, _ = ask(
+        f"env SM12X_PREFER=moe 'NCCL_A=b c' {VLLM} -tp 2 --root-path 'a $(b)' --port=80"
+    )
     words = shlex.split(engine["command"])
-    assert words[:3] == ["env", "SM12X_PREFER=moe", "A=b c"]
-    assert words[-3:] == ["--api-key", "a $(b)", "--port=80"]
+    assert words[:3] == ["env", "SM12X_PREFER=moe", "NCCL_A=b c"]
+    assert words[-3:] == ["--root-path", "a $(b)", "--port=80"]
     assert engine["layers"][0]["with_plugin"] == "sm12x" and "SM12X_PREFER" not in os.environ
     advice = [trap["remedy"] for trap in engine["traps"] if trap["name"] == "missing-flag"]
     assert len(advice) == 3 and "--speculative-config" in advice[0]

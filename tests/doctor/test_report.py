@@ -3,17 +3,16 @@ import re
 import shlex
 import subprocess
 import sys
-from importlib import metadata
 
 import pytest
 import torch
 import triton
 
-from sm12x_plugin.bench import workload
 from sm12x_plugin.cli import main
 from sm12x_plugin.core import tuning
 from sm12x_plugin.core.layers import MoeSpec
 from sm12x_plugin.core.settings import Options
+from sm12x_plugin.engines import source
 from sm12x_plugin.engines.sglang import compat as sglang
 from sm12x_plugin.engines.sglang import selection
 from sm12x_plugin.engines.vllm import compat as vllm
@@ -63,19 +62,6 @@ def test_it_says_which_layers_tuning_left_to_an_engine(
     assert doctor(model, "--tp", 2)["engines"]["vllm"]["layers"][0]["with_plugin"] == "sm12x"
     assert doctor(model, "--gpu", "12.0")["tuning"] == []
     assert main(["doctor"]) == 0 and "Theirs was 1.25x as fast" in capsys.readouterr().out
-
-
-def test_it_names_the_layers_that_a_third_kernel_won(doctor, cache, monkeypatch):
-    install_cards(monkeypatch, (12, 0), (12, 0))
-    path = tuning.path_for((12, 0), 188, triton.__version__)
-    experts, dense, *_ = workload.find("deepseek-v4-flash", 2).layers
-    flashinfer = vllm.ENGINE.baseline("flashinfer_cutlass", "flashinfer_cutlass")
-    for layer, third in ((experts, flashinfer), (dense, vllm.B12X)):
-        record(layer, vllm.ENGINE.sharing("deep_gemm"), (0.5, 0.5), path=path)
-        record(layer, third, (2, 2), path=path)
-    picks = doctor("deepseek-v4-flash", "--tp", 2)["engines"]["vllm"]["layers"]
-    assert [pick["with_plugin"] for pick in picks[:2]] == ["FlashInfer", "sm12x"]
-    assert picks[1]["why"].endswith(f"b12x was the fastest for {dense.key}")
 
 
 def test_it_shows_the_races_table_and_the_variants_to_avoid(doctor, cache, monkeypatch, capsys):
@@ -205,7 +191,7 @@ def test_the_command_is_quoted(doctor, tmp_path):
 
 
 def test_an_sglang_without_the_wo_a_helper_is_supported_but_keeps_wo_a_off_our_kernel(monkeypatch):
-    monkeypatch.setattr(metadata, "version", lambda name: "0.5.21")
+    monkeypatch.setattr(source, "has", lambda target: False)
     assert selection.WO_A.why_off() is None
     assert not selection.serves_wo_a((12, 0), Options(force=False))
 

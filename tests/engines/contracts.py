@@ -1,9 +1,13 @@
 """What must hold of each engine's compat.py, beside a real release."""
 
 import ast
+from importlib import metadata
 from pathlib import Path
 
 from sm12x_plugin.engines import source
+
+# A nightly, a later release, a build without tags, and a fork whose number is none.
+UNSEEN_VERSIONS = "0.36.1rc1.dev5", "2.37.0", "0.1.dev20904+g179dd0fa9", "my-fork"
 
 
 def assert_the_release_keeps_the_contract(compat, features):
@@ -28,3 +32,18 @@ def assert_only_listed_names_are_used(compat):
 
 def files_parsed():
     return source._parse.cache_info().misses
+
+
+def as_version(engine, version, monkeypatch):
+    real = metadata.version
+    monkeypatch.setattr(metadata, "version", lambda n: version if n == engine.package else real(n))
+
+
+def assert_it_turns_nothing_off(compat, features, version, monkeypatch):
+    def acting():
+        on = (feature for feature in features.ALL if not feature.why_off())
+        return [hook.target for feature in on for hook in feature.hooks if hook.still_needed()]
+
+    as_released = acting()
+    as_version(compat.ENGINE, version, monkeypatch)
+    assert acting() == as_released and not compat.ENGINE.is_as_tested()

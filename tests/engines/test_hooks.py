@@ -147,17 +147,8 @@ def test_a_hook_that_the_engine_swallowed_turns_its_feature_off(engine):
     assert engine.function(1) == 1 and "Platform.static did not take" in lines[0]
 
 
-@pytest.mark.parametrize("version", ["2.1", "2.0rc1", "1.5"])
-def test_a_borrowed_name_is_only_for_tested_releases(monkeypatch, version):
-    borrowing = feature(plus_one(borrows_name=True))
-    assert borrowing.why_off() is None
-    monkeypatch.setattr(metadata, "version", lambda name: version)
-    assert f"{version} has not been tested" in borrowing.why_off()
-    assert feature(plus_one()).why_off() is None
-
-
-@pytest.mark.parametrize("why", [dict(still_needed=lambda: False), dict(releases="<2")])
-def test_a_hook_that_this_release_does_not_need_stays_out(engine, why):
+def test_a_hook_that_this_release_does_not_need_stays_out(engine):
+    why = dict(still_needed=lambda: False)
     lines = install(feature(plus_one(**why), plus_one("an_engine:gone", **why)))
     assert engine.function(1) == 1 and lines == []
 

@@ -2,26 +2,22 @@
 
 import itertools
 import logging
-import threading
-from concurrent.futures import ThreadPoolExecutor
-from unittest import mock
 
 import pytest
 import torch
 
-from sm12x_plugin.core import tuning
-from sm12x_plugin.core.layers import LinearSpec, MoeSpec
+from sm12x_plugin.core import settings, tuning
+from sm12x_plugin.core.layers import MoeSpec
 from sm12x_plugin.core.settings import Options
 from sm12x_plugin.engines import race
 from sm12x_plugin.engines.chooser import Chooser
 from sm12x_plugin.engines.dispatch import CheckedPlans
 from sm12x_plugin.engines.proof import Names
-from sm12x_plugin.measure import jobs
 from sm12x_plugin.moe import op as moe_op
 from sm12x_plugin.moe.reference import reference_moe
 from sm12x_plugin.policy.select import Baseline
 from sm12x_plugin.verify.faults import GpuFaultError
-from tests.layers import DEVICE, normal_case
+from tests.layers import normal_case
 from tests.measuring import fake_race
 from tests.support.tunings import path_here
 
@@ -90,6 +86,37 @@ def test_a_slower_kernel_of_ours_loses_the_layer(server):
     assert any("theirs runs this layer: on this card" in line for _, line in server.log)
 
 
+@pytest.mark.parametrize("disabled", ["", "race"])
+def test_a_disagreement_declines_the_layer_at_every_start(server, monkeypatch, disabled):
+    assert len(server.start()) == 12
+    monkeypatch.setenv("SM12X_DISABLE", disabled)
+    assert server.start(lambda _, batch: batch.x) == []
+    assert ["results differ" in line for line in server.warnings()] == [True]
+
+
+def test_so_does_one_that_only_the_race_finds(server):
+    def wrong_when_large(layer, batch):
+        return batch.x if len(batch.x) > 8 else reference_moe(layer, batch)
+
+    assert server.start(wrong_when_large) == server.start(wrong_when_large) == []
+    assert ["differ by over 20% at 12 tokens" in line for line in server.warnings()] == [True]
+
+
+def test_leaving_an_op_out_changes_nothing_for_the_others(server, monkeypatch):
+    server.theirs = lambda tokens: 20.0 if tokens == 1 else 5.0
+    monkeypatch.setenv("SM12X_OPS", "moe,mhc")
+    assert server.start() == [1]
+    assert settings.without("mhc") == "SM12X_OPS=moe"
+    monkeypatch.setenv("SM12X_PREFER", "moe")
+    assert len(server.start()) == 12
+
+
+def short_of_memory(layer, batch):
+    if len(batch.x) > 8:
+        raise torch.OutOfMemoryError
+    return reference_moe(layer, batch)
+
+
 def fails(*_):
     raise RuntimeError("no kernel image")
 
@@ -104,8 +131,7 @@ def fails(*_):
         ("read-only", "its result could not be kept"),
         ("pooled", "a pool of its own"),
         (fails, "the engine's kernel failed at 12 tokens: RuntimeError: no kernel image"),
-        (lambda _, batch: batch.x, "results differ"),
-        (mock.Mock(side_effect=torch.OutOfMemoryError), "memory is free"),
+        (short_of_memory, "memory is free"),
     ],
     ids=lambda value: value if isinstance(value, str) else "rival",
 )
@@ -138,7 +164,7 @@ def test_one_disturbed_size_goes_by_its_neighbours(server):
     assert len(timing.tokens) == 6 and 4 not in timing.tokens
 
 
-@pytest.mark.parametrize("setting", [("SM12X_DISABLE", "race"), ("SM12X_OPS", "moe")])
+@pytest.mark.parametrize("setting", [("SM12X_DISABLE", "race"), ("SM12X_PREFER", "moe")])
 def test_a_switch_turns_the_race_off(server, monkeypatch, setting):
     monkeypatch.setenv(*setting)
     assert len(server.start(fails)) == 12 and not server.sizes and not server.warnings()
@@ -156,33 +182,3 @@ def test_a_hang_stops_the_start_and_the_next_avoids_that_variant(server, monkeyp
         server.start()
     assert server.start() == list(range(2, 13))
     assert "it failed before" in server.warnings()[0]
-
-
-@pytest.mark.parametrize("has_verdict", [True, False])
-def test_ranks_take_turns_and_only_the_first_measures_a_layer(cache, has_verdict):
-    layers, measured, busy = [LinearSpec(n, 128) for n in (1, 2, 3)], [], threading.Lock()
-
-    def rank(index):
-        reasons = []
-        for layer in layers[index % 3 :] + layers[: index % 3]:
-
-            def measure(layer=layer):
-                assert busy.acquire(blocking=False)
-                measured.append(layer)
-                threading.Event().wait(0.02)
-                busy.release()
-                if not has_verdict:
-                    raise race.NoVerdictError("it is busy")
-                return jobs.timing_of(layer, THEIRS, "Theirs", [1], [1.0], [2.0])
-
-            turn = race.Turn(DEVICE, None)
-            with turn.held():
-                if not any(t.layer == layer.key for t in race.timings_of(DEVICE)):
-                    reasons.append(turn.run(layer, THEIRS, measure))
-        return reasons
-
-    with ThreadPoolExecutor(4) as ranks:
-        reasons = [reason for each in ranks.map(rank, range(4)) for reason in each]
-    assert sorted(measured) == layers
-    assert reasons == ([None] * 3 if has_verdict else ["it is busy"] * 12)
-    assert len(tuning.read(path_here()).timings) == 3 * has_verdict

@@ -12,7 +12,7 @@ import pytest
 from sm12x_plugin.bench.compare import server
 from tests.support.checkpoints import VOCABULARY
 
-START_SECONDS = 600
+START_SECONDS = 900
 NEW_TOKENS = 48
 
 

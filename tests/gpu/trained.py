@@ -22,7 +22,7 @@ from tests.layers import DEVICE
 from tests.support.checkpoints import VOCABULARY, fp8_blocks, nvfp4, write_config
 
 # For NVFP4, beside Marlin, which has them too.
-WITH_16_BIT_ACTIVATIONS = dict(SM12X_OPS="moe,linear", SM12X_DISABLE="block-scaled-mma")
+WITH_16_BIT_ACTIVATIONS = dict(SM12X_PREFER="moe,linear", SM12X_DISABLE="block-scaled-mma")
 _BLOCK, _INNER = (128, 128), 512
 _CONTEXT = 512
 

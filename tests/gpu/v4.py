@@ -24,6 +24,7 @@ def texts(lengths=(512,) * 32):
 def in_float32(folder):
     """V4's very weights, in transformers."""
     tensors = load_file(folder / "model.safetensors", str(DEVICE))
+    tensors = {name: tensor for name, tensor in tensors.items() if not name.startswith("mtp.")}
     for name in [name for name in tensors if name.endswith(".scale")]:
         scale, key = tensors.pop(name), name.removesuffix("scale") + "weight"
         if ".experts." in name:

@@ -3,6 +3,7 @@
 import json
 import os
 import time
+from unittest import mock
 
 import pytest
 
@@ -12,6 +13,7 @@ from sm12x_plugin.links import result, topology
 from tests.support import fake_links
 
 NO_P2P = {"NCCL_P2P_DISABLE": "1"}
+FOUR = 0, 1, 2, 3
 PCIE = fake_links.SET_BY_THE_PLUGIN[-1]
 
 
@@ -94,9 +96,8 @@ def launch(indices=(0, 1), capability=(12, 0)):
 
 def test_a_start_checks_once_for_each_driver_and_set_of_cards(cards, monkeypatch):
     cards()
-    assert "checking" in launch((0, 1, 2))[1] and PCIE not in os.environ  # It takes 2, 4 or 8.
-    assert launch() == (False, f"Peer-to-peer copies between the cards work, so {PCIE} is 1.")
-    assert os.environ[PCIE] == "1"
+    assert "checking" in launch((0, 1, 2))[1] and launch() == (False, "")
+    assert PCIE not in os.environ  # It is only for 4 or 8.
     for variable, value in (("FAKE_DRIVER", "590.2"), ("CUDA_VISIBLE_DEVICES", "2,1")):
         monkeypatch.setenv(variable, value)
         assert "checking" in launch()[1] and "checking" not in launch()[1]
@@ -120,11 +121,54 @@ def test_a_cache_that_cannot_be_written_still_spares_the_hang(cards, monkeypatch
 
 
 def test_a_new_fault_overrules_what_was_sound(cards, monkeypatch, capsys):
+    def launch_on_two_of_them():
+        with mock.patch.dict(os.environ, CUDA_VISIBLE_DEVICES="0,1"):
+            return launch()
+
     cards()
-    launch()
+    assert not launch_on_two_of_them()[0]
     monkeypatch.setenv("FAKE_LINKS", "direct:crashes")
     main(["check", "--links"])
-    assert launch()[0]
+    assert launch_on_two_of_them()[0]
+
+
+@pytest.mark.parametrize(
+    ("trouble", "words"),
+    [
+        ("", "works and beats NCCL's"),
+        ("slow", "it takes 30 µs for 64 tokens, where NCCL takes 20"),
+        ("build:no compiler", "could not be built"),
+        ("pcie:hangs", "failed its trial, and stays off: it did not finish in 1 s"),
+        ("pcie:words arrived wrong", "failed its trial, and stays off: RuntimeError: words"),
+    ],
+)
+def test_the_pcie_all_reduce_goes_on_only_once_it_has_worked_and_won(trouble, words, cards):
+    processes = cards(trouble)
+    disables, log = launch(FOUR)
+    assert words in log and not disables
+    assert os.environ.get(PCIE) == (None if trouble else "1")
+    assert_gone(processes())
+
+
+def test_a_stale_result_turns_nothing_on(cards, monkeypatch):
+    cards()
+    launch(FOUR)
+    del os.environ[PCIE]
+    monkeypatch.setenv("FAKE_LINKS", "pcie direct:crashes")  # As after a change of ACS.
+    assert launch(FOUR)[0] and PCIE not in os.environ and os.environ["NCCL_P2P_DISABLE"] == "1"
+
+
+@pytest.mark.parametrize("in_a_file", [False, True])
+@pytest.mark.parametrize("setting", ["DISABLE=1", "LEVEL=LOC", "LEVEL=0", "LEVEL=nvl"])
+def test_each_way_of_saying_no_peer_to_peer_is_honoured(
+    setting, in_a_file, cards, monkeypatch, tmp_path
+):
+    processes = cards()
+    (file := tmp_path / "nccl.conf").write_text(f"# A comment\r\nNCCL_P2P_{setting}\r\n")
+    variable = ("NCCL_CONF_FILE", str(file)) if in_a_file else f"NCCL_P2P_{setting}".split("=")
+    monkeypatch.setenv(*variable)
+    disables, log = launch(FOUR)
+    assert disables and setting in log and PCIE not in os.environ and not processes()
 
 
 @pytest.mark.parametrize("content", ["", "[]", '{"verdict": "sound"}'])
@@ -139,7 +183,7 @@ def test_a_damaged_result_is_checked_again(content, cards):
     ("trouble", "variable", "value"),
     [
         ("", PCIE, "0"),
-        ("", "NCCL_P2P_DISABLE", "1"),
+        ("", "NCCL_P2P_LEVEL", "PIX"),
         ("direct:crashes", "NCCL_P2P_DISABLE", "0"),
         ("direct:crashes", "NCCL_P2P_LEVEL", "PIX"),
     ],
@@ -148,7 +192,7 @@ def test_a_users_own_setting_wins(trouble, variable, value, cards, monkeypatch):
     cards(trouble)
     monkeypatch.setenv(variable, value)
     before = dict(os.environ)
-    assert not launch()[0] and os.environ == before
+    assert not launch(FOUR)[0] and os.environ == before
 
 
 def test_nothing_is_checked_where_it_is_not_wanted(cards, monkeypatch):

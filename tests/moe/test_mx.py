@@ -28,6 +28,7 @@ from tests.layers import (
     run_every_plan,
     run_poisoned,
     seeded,
+    worst_row_error,
 )
 
 # From the OCP Microscaling Formats specification.
@@ -225,3 +226,16 @@ def test_a_wrong_argument_is_named(spoil, message):
     layer, batch = exact_case(MoeSpec(2, 1, 128, 64), "mxfp4", 1)
     with pytest.raises((TypeError, ValueError), match=message):
         call(layer, batch, **spoil(arguments(layer, batch)))
+
+
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16], ids=str)
+def test_weight_only_mxfp4_keeps_its_activations_on_every_plan(dtype):
+    shape = MoeSpec(2, 2, 160, 96, MXFP4._replace(weight_only=True))
+    layer, batch = normal_case(shape, "mxfp4", 3, dtype)
+    rounded = reference_moe(dataclasses.replace(layer, format=MXFP4), batch)
+    plans = plans_of(layer, batch)
+    assert not any(plan.block_scaled_mma for plan in plans)
+    for plan in plans if ON_GPU or dtype == torch.bfloat16 else plans[:1]:
+        out = run_poisoned(layer, batch, plan)
+        assert worst_row_error(out, reference_moe(layer, batch)) < 0.01, plan
+        assert worst_row_error(out, rounded) > 0.02, plan

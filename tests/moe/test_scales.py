@@ -17,7 +17,10 @@ from tests.layers import (
     assert_rows_match,
     call,
     exact_case,
+    normal_case,
+    one_plan_of_each_path,
     run_every_plan,
+    run_poisoned,
     seeded,
 )
 
@@ -124,3 +127,18 @@ def test_zeros_give_no_nan(format):
     expected = assert_every_plan_matches(layer, batch)
     assert expected.any(dim=1).tolist() == [False, True, True]
     assert not call(layer, batch._replace(x=torch.zeros_like(batch.x))).any()
+
+
+@pytest.mark.parametrize("poison", [torch.inf, -torch.inf, torch.nan])
+def test_a_token_that_is_not_finite_has_no_part_in_the_batchs_scale(poison):
+    layer, batch = normal_case(MoeSpec(4, 2, 128, 32), "tensor", 3)
+    without = batch._replace(
+        topk_ids=batch.topk_ids.index_fill(0, batch.topk_ids.new_ones(1).long(), -1)
+    )
+    batch.x[1] *= 1000
+    batch.x[1, 5] = poison
+    for plan in one_plan_of_each_path(layer, batch):
+        out = run_poisoned(layer, batch, plan)
+        assert out[1].isnan().all()
+        assert torch.equal(out[::2], run_poisoned(layer, without, plan)[::2])
+    assert reference_moe(layer, batch).isnan().any(1).tolist() == [False, True, False]

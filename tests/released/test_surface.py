@@ -260,8 +260,8 @@ def test_the_variables_keep_their_meaning(card, environment, taken, report, monk
         assert [row["layer"] for row in engine["layers"] if row["with_plugin"] == "sm12x"] == taken
 
 
-def test_naming_the_ops_takes_mx_experts_from_a_native_kernel(report, monkeypatch, tmp_path):
-    monkeypatch.setenv("SM12X_OPS", "moe,linear")
+def test_preferring_the_ops_takes_mx_experts_from_a_native_kernel(report, monkeypatch, tmp_path):
+    monkeypatch.setenv("SM12X_PREFER", "moe,linear")
     found = report("doctor", write_format(tmp_path, "v4-flash"), "--gpu", "12.0")
     assert {engine["layers"][0]["with_plugin"] for engine in found["engines"].values()} == {"sm12x"}
 

@@ -6,7 +6,7 @@ import time
 from pathlib import Path
 
 import sm12x_plugin.links
-from sm12x_plugin.links import check
+from sm12x_plugin.links import check, pcie
 
 SET_BY_THE_PLUGIN = (
     "NCCL_P2P_DISABLE",
@@ -15,7 +15,7 @@ SET_BY_THE_PLUGIN = (
     "SGLANG_ENABLE_PCIE_IPC_ALLREDUCE",
 )
 _NVIDIA_SMI = """#!/bin/sh
-for n in 0 1 2; do echo "GPU-$n, A card, ${FAKE_DRIVER:-580.1}, 00000000:FF:0$n.7, 5, 16"; done
+for n in 0 1 2 3; do echo "GPU-$n, A card, ${FAKE_DRIVER:-580.1}, 00000000:FF:0$n.7, 5, 16"; done
 """
 
 
@@ -34,6 +34,7 @@ def install(monkeypatch, folder, trouble=""):
     monkeypatch.setattr(sm12x_plugin.links, "probe", sys.modules[__name__], raising=False)
     for deadline in ("SECONDS_A_COPY", "SECONDS_AN_ALL_REDUCE"):
         monkeypatch.setattr(check, deadline, 1.0)
+    monkeypatch.setattr(pcie, "SECONDS_TO_RUN", 1.0)
     return lambda: set(map(int, started.read_text().split()))
 
 
@@ -63,6 +64,17 @@ def all_reduce(device, rank, ranks, meeting):
     if rank == 1:
         _suffer(way if os.environ.get("NCCL_P2P_DISABLE") == "1" else "direct")
     return 20.0, 10.0
+
+
+def build_pcie():
+    _suffer("build")
+
+
+def time_pcie(device, rank, ranks, meeting, sizes, hidden):
+    if rank == 1:
+        _suffer("pcie")
+    is_slow = os.environ["FAKE_LINKS"] == "slow"
+    return [(30.0 if is_slow and tokens == max(sizes) else 10.0, 20.0) for tokens in sizes]
 
 
 def _suffer(step):

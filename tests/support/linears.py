@@ -4,8 +4,10 @@ import torch
 
 import sm12x_plugin
 from sm12x_plugin.core.formats import MXFP8
+from sm12x_plugin.core.layers import LinearSpec
 from sm12x_plugin.linear import synthetic
 from sm12x_plugin.linear.op import execute
+from sm12x_plugin.linear.reference import reference_linear
 from sm12x_plugin.runtime.device import describe, device_of
 from sm12x_plugin.verify.reference import dequantize, to_fp8
 from tests.layers import DEVICE, seeded
@@ -61,6 +63,12 @@ def as_deep_gemm_packs(scale):
     return padded.view(torch.int32).repeat_interleave(128, dim=0).T.contiguous().T
 
 
+def multiply_as_deep_gemm(x, weight, packed):
+    """`packed` is as DeepGEMM has it, and read here as DeepGEMM reads it."""
+    scales = packed.contiguous().view(torch.float8_e8m0fnu).float().repeat_interleave(128, dim=1)
+    return x.float() @ (weight.float() * scales[:, : weight.shape[1]]).T
+
+
 def swizzled(scale):
     """MX scales as NVIDIA's cuBLAS manual lays them out. Rows past the last are NaN."""
     pad, (n, columns) = torch.nn.functional.pad, scale.shape
@@ -83,3 +91,19 @@ def multiply_as_flashinfer(a, b, a_scale, b_scale, out_dtype, **_):
         return dequantize(values, rows.flatten(1), MXFP8.block)
 
     return (widened(a, a_scale) @ widened(b.T, b_scale).T).to(out_dtype)
+
+
+def merged_nvfp4_case(format, tokens):
+    """A call with a bias, and its result once `into_two_parts` has changed its global scale."""
+    call = normal_call(LinearSpec(128, 128, format), tokens)
+    product = reference_linear(call, torch.float32)[:, 0]
+    product[:, 96:] /= 4
+    return call._replace(bias=call.x[0]), (product + call.x[0]).bfloat16()
+
+
+def into_two_parts(layer):
+    """As if the layer had been merged from two, and the second had a quarter of the scale."""
+    is_modelopts = hasattr(layer, "weight_scale_2")
+    scale = layer.weight_scale_2 if is_modelopts else layer.weight_global_scale
+    scale.data = scale.data * scale.new_tensor([1, 0.25 if is_modelopts else 4])
+    layer.logical_widths = [96, 32]

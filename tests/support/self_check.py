@@ -16,7 +16,7 @@ def running_no_dense_kernel():
     proof = "sm12x_plugin.engines.proof.Proof"
     with (
         mock.patch(f"{proof}._check", lambda self, _: {plan: plan for _, plan in self.schedule}),
-        mock.patch(f"{proof}._compare_layouts"),
+        mock.patch(f"{proof}._why_engine_disagrees", return_value=None),
         mock.patch("sm12x_plugin.linear.op.execute"),
     ):
         yield

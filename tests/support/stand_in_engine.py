@@ -19,6 +19,7 @@ def serve(model, *flags):
     child = subprocess.Popen(["sleep", "600"])
     with Path(model, "pids").open("a") as pids:
         print(os.getpid(), child.pid, file=pids)
+    print("arguments:", flags, os.environ.get("HF_TOKEN"), flush=True)  # As the engines log theirs.
     if "--needs-plugin" in flags and not has_plugin:
         sys.exit("no kernel image is available")
     print("INFO sm12x: plugin is enabled" * has_plugin, flush=True)

@@ -38,6 +38,9 @@ class _Weights:
     def add_plain(self, name, rows, columns=None):
         self.tensors[f"{name}.weight"] = self.normal(rows, columns or self.hidden).bfloat16()
 
+    def add_blocks(self, name, *size):
+        self.tensors[f"{name}.weight"], self.tensors[f"{name}.scale"] = self.blocks_of_128(size)
+
     def add_mixer(self, name, outputs, scales):
         self.tensors[f"{name}_fn"] = self.normal(outputs, _STREAMS * self.hidden)
         self.tensors[f"{name}_base"] = torch.zeros(outputs)
@@ -102,7 +105,34 @@ class _Weights:
         return write_tokenizer(folder)
 
 
-def write_v4_checkpoint(folder, heads=16):
+def _add_mtp(weights):
+    """Returns the drafter's fields of the config, and its count of layers."""
+    weights.add_layer("mtp.0", weights.blocks_of_128, weights.fp4, has_indexer=False)
+    weights.add_mixer("mtp.0.hc_head", _STREAMS, 1)
+    for name in ("enorm", "hnorm", "norm"):
+        weights.add_norm(f"mtp.0.{name}", weights.hidden)
+    for name in ("e_proj", "h_proj"):
+        weights.add_blocks(f"mtp.0.{name}", weights.hidden, weights.hidden)
+    return dict(num_nextn_predict_layers=1), 1
+
+
+def _add_dspark(weights):
+    targets, rank = [0, 1, 2], 256
+    for index in range(3):
+        weights.add_layer(f"mtp.{index}", weights.blocks_of_128, weights.fp4, has_indexer=False)
+    weights.add_blocks("mtp.0.main_proj", weights.hidden, len(targets) * weights.hidden)
+    weights.add_mixer("mtp.2.hc_head", _STREAMS, 1)
+    for name in ("mtp.0.main_norm", "mtp.2.norm"):
+        weights.add_norm(name, weights.hidden)
+    for name in ("markov_w1", "markov_w2"):
+        weights.add_plain(f"mtp.2.markov_head.{name}", VOCABULARY, rank)
+    weights.add_plain("mtp.2.confidence_head.proj", 1, weights.hidden + rank)
+    fields = dict(block_size=5, noise_token_id=2, target_layer_ids=targets, markov_rank=rank)
+    return {f"dspark_{k}": v for k, v in fields.items()} | dict(num_nextn_predict_layers=1), 3
+
+
+def write_v4_checkpoint(folder, heads=16, drafter=None):
+    """The model's own weights are the same with either drafter, "mtp" or "dspark", or none."""
     # Sliding-window only, compressed with an indexer, and compressed further without one.
     weights, ratios = _Weights(4096, _RANK, 64, heads), (0, 4, 128)
     weights.add_mixer("hc_head", _STREAMS, 1)
@@ -117,6 +147,8 @@ def write_v4_checkpoint(folder, heads=16):
     del weights.tensors["layers.0.ffn.gate.bias"]
     hashed = weights.normal(VOCABULARY, _EXPERTS).topk(_TOP_K).indices
     weights.tensors["layers.0.ffn.gate.tid2eid"] = hashed
+    add_drafter = {"mtp": _add_mtp, "dspark": _add_dspark, None: lambda _: ({}, 0)}[drafter]
+    fields, drafts = add_drafter(weights)
     folder = write_format(
         folder,
         "v4-flash",
@@ -126,12 +158,13 @@ def write_v4_checkpoint(folder, heads=16):
         num_attention_heads=heads,
         o_groups=weights.groups,
         num_hidden_layers=len(ratios),
-        compress_ratios=ratios,
+        compress_ratios=(*ratios, *[0] * drafts),
         compress_rope_theta=160_000,
         num_hash_layers=1,
         num_experts_per_tok=_TOP_K,
         hc_mult=_STREAMS,
         routed_scaling_factor=1.5,
+        **fields,
     )
     return weights.save(folder)
 

@@ -6,6 +6,7 @@ from collections.abc import Iterator
 
 from sm12x_plugin.bench.compare.run import Report
 from sm12x_plugin.bench.table import markdown_table
+from sm12x_plugin.core import secrets
 
 _SIDES = {"stock": "Without the plugin", "plugin": "With it"}
 
@@ -22,7 +23,7 @@ def render(report: Report) -> str:
         "",
         *(f"- {count} x {card}" for card, count in cards.items()),
         "- " + ", ".join(f"{name} {version}" for name, version in report["versions"].items()),
-        *_block([" ".join([*variables, shlex.join(report["command"])])]),
+        *_block([" ".join([*variables, secrets.join(report["command"])])]),
         "",
         summary(report),
         "",

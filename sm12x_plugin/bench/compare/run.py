@@ -7,7 +7,7 @@ import os
 import re
 import statistics
 import sys
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from pathlib import Path
 from types import ModuleType
 from typing import Any
@@ -18,6 +18,7 @@ from sm12x_plugin import __version__
 from sm12x_plugin.bench.compare.server import Server, ServerError
 from sm12x_plugin.core import settings
 from sm12x_plugin.core.process import ProcessGroup, ask_nvidia_smi
+from sm12x_plugin.core.secrets import Secrets
 from sm12x_plugin.engines.command import Load
 from sm12x_plugin.engines.contract import installed_versions
 
@@ -60,15 +61,17 @@ def cards() -> list[dict[str, str]]:
 
 def compare(engine: ModuleType, model: str, flags: Sequence[str], logs: Path) -> Report:
     """`engine` is its `command` module. A server that fails has a problem in place of results."""
+    secrets = Secrets()
+    secrets.note_environment()
     report: Report = {
         "schema_version": SCHEMA_VERSION,
         "cards": cards(),
         "versions": {"sm12x-plugin": __version__} | installed_versions(),
-        "command": [*engine.SERVE, model, *flags],
+        "command": secrets.hide_flags([*engine.SERVE, model, *flags]),
         "variables": {name: os.environ[name] for name in settings.VARIABLES if name in os.environ},
     }
     scores = {}
-    with tqdm(total=2 * (len(_LOADS) + 2), unit="step") as progress:
+    with _scrubbed(logs, secrets), tqdm(total=2 * (len(_LOADS) + 2), unit="step") as progress:
         for side, more in (("stock", ()), ("plugin", ("--plugin", "sm12x"))):
             report[side] = {"problem": None, "loads": {}}
             progress.set_description(f"{side}: starting")
@@ -90,10 +93,20 @@ def compare(engine: ModuleType, model: str, flags: Sequence[str], logs: Path) ->
                     scores[side] = _scores(server, served["id"])
                     progress.update()
                 except ServerError as error:
-                    report[side]["problem"] = str(error)
+                    report[side]["problem"] = secrets.scrub(str(error))
     report["log_probabilities"] = _differences(**scores) if len(scores) == 2 else None
     report["plugin"]["log"] = _plugins_lines(logs / "plugin.log")
     return report
+
+
+@contextlib.contextmanager
+def _scrubbed(logs: Path, secrets: Secrets) -> Iterator[None]:
+    """The engines log their arguments, and their logs stay behind after a failure."""
+    try:
+        yield
+    finally:
+        for log in logs.iterdir():
+            log.write_text(secrets.scrub(log.read_text(errors="replace")))
 
 
 def _environment() -> dict[str, str]:

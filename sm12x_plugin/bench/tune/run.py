@@ -6,7 +6,6 @@ import functools
 import hashlib
 import time
 from collections.abc import Sequence
-from dataclasses import replace
 from types import ModuleType
 
 from sm12x_plugin import __version__
@@ -21,7 +20,6 @@ from sm12x_plugin.core.settings import Options
 from sm12x_plugin.measure import jobs
 from sm12x_plugin.measure.worker import Failure
 from sm12x_plugin.policy.select import HANDOVER, select
-from sm12x_plugin.runtime.device import Device
 from sm12x_plugin.runtime.schedules import knobs_of
 
 _SECONDS_A_BASELINE = 120
@@ -31,6 +29,8 @@ def tune(workload: Workload, runner: GpuRunner) -> bool:
     """Whether every layer was tuned. Raises OSError or ValueError if results cannot be stored."""
     started, path = time.monotonic(), runner.tuning_path
     tuning.check_writable(path)
+    if isinstance(busy := runner.worker.call(jobs.why_busy), str):
+        raise OSError(f"{busy}, so its times would be wrong")
     print(f"Tuning {title(workload.name, workload.ranks)} on {runner.card}", flush=True)
     for reason in workload.left_out:
         print(f"Left out: {reason}")
@@ -51,13 +51,13 @@ def tune(workload: Workload, runner: GpuRunner) -> bool:
     plans = {layer.key: _steps(found) for layer, found in by_layer.items()}
     tuning.save_plans(path, plans)
 
-    device = replace(runner.untuned, tuning=tuning.Tuning(path, plans))
+    runner.worker.close()  # The next one reads the new plans.
     print(f"\nSpeed against the untuned plan at {', '.join(map(str, SIZES))} tokens:")
     for layer, found in by_layer.items():
         print(f"\n{workload.layers[layer]}: {layer.key}\n  {_gains(found)}", flush=True)
         for engine in workload.engines:
             for backend in engine.displaced(layer):
-                if _compare(runner, device, layer, engine, backend):
+                if _compare(runner, layer, engine, backend):
                     break
     if not trials.unfinished:
         journal.discard()
@@ -65,34 +65,24 @@ def tune(workload: Workload, runner: GpuRunner) -> bool:
     return layers == list(workload.layers) and all(contest.gain for contest in contests)
 
 
-def _compare(
-    runner: GpuRunner, device: Device, layer: LayerSpec, engine: ModuleType, backend: str
-) -> bool:
-    """Stores both kernels' times, or withdraws earlier ones. False asks for the next backend."""
-    sizes = sorted({*SIZES, HANDOVER})
-    points = [(size, "uniform") for size in sizes]
+def _compare(runner: GpuRunner, layer: LayerSpec, engine: ModuleType, backend: str) -> bool:
+    """Race the two kernels as a first start does, and store the result.
+
+    False asks for the next backend. Only one that cannot run loses its earlier timing.
+    """
     save = functools.partial(tuning.save_timing, runner.tuning_path, layer, engine.PACKAGE, backend)
-    theirs = runner.time_baseline(layer, engine, backend, points, _SECONDS_A_BASELINE)
-    if isinstance(theirs, Failure):
-        print(f"  {engine.NAME}'s {backend} was not timed: {theirs.reason}", flush=True)
-        if not theirs.transient:
+    timing = runner.race(layer, engine, backend, sorted({*SIZES, HANDOVER}), _SECONDS_A_BASELINE)
+    if isinstance(timing, Failure):
+        print(f"  {engine.NAME}'s {backend} was not timed: {timing.reason}", flush=True)
+        if not timing.transient:
             save()
-        return theirs.transient
-    ours = runner.worker.call(jobs.time_ours, layer, device, points)
-    if isinstance(ours, Failure):
-        print(f"  the plugin's kernels were not timed: {ours.reason}", flush=True)
-        if not ours.transient:
-            save()
-        return True
-    baseline = engine.describe(layer, backend, theirs.kernel)
-    timing = jobs.timing_of(
-        layer, baseline, theirs.kernel, sizes, ours.microseconds, theirs.microseconds
-    )
+        return timing.transient
     save(timing)
+    baseline = engine.describe(layer, backend, timing.kernel)
     choice = select(layer, runner.card, Options(force=True), baseline, [timing])
     outcome = f"runs this layer{choice.when}" if choice.takes else "leaves it this layer"
     print(
-        f"  {engine.NAME}'s {theirs.kernel} is {timing.speedup:.2f}x as fast; the plugin {outcome}"
+        f"  {engine.NAME}'s {timing.kernel} is {timing.speedup:.2f}x as fast; the plugin {outcome}"
     )
     return True
 

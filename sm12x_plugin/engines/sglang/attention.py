@@ -35,6 +35,8 @@ def why_unsupported(model: Model, ranks: int) -> str | None:
         return f"it takes at most {_MOST_HEADS} heads a rank, not {heads}"
     if config.get("learnable_sink"):
         return "it has no attention sinks"
+    if (pool := config.count("index_kpool") or 1) > 1:
+        return f"it does not take the pooled keys of an index_kpool of {pool}"
     return None
 
 
@@ -51,19 +53,30 @@ def _flag_remedy(view: ServerArgsView) -> str | None:
     return None
 
 
+def _is_sparse(view: ServerArgsView) -> bool:
+    """Return whether either phase uses sparse attention. The user may have chosen a dense kind."""
+    flags = view.resolved
+    phases = flags.prefill_attention_backend, flags.decode_attention_backend
+    return any((own or flags.attention_backend) in (None, "dsa", "nsa") for own in phases)
+
+
 def _check_backends(view: ServerArgsView) -> None:
     chosen = {field: getattr(view.resolved, field) or "" for field in _FIELDS}
     wrong = [field for field, backend in chosen.items() if backend.startswith(_NOT_ON_SM12X)]
     # DeepSeek-V4 has attention kernels of its own.
     is_used = view.model.has_indexer and view.model.config.count("kv_lora_rank")
-    if not (wrong and is_used and is_sm12x(view.capability)):
+    if not (is_used and _is_sparse(view) and is_sm12x(view.capability)):
+        return
+    reason = why_unsupported(view.model, view.attention_ranks)
+    if reason and (wrong or BACKEND in chosen.values()):
+        raise ValueError(
+            f"sm12x: SGLang's sparse attention backend for sm_12x, {BACKEND}, cannot serve this "
+            f"model: {reason}. Try --dsa-prefill-backend tilelang --dsa-decode-backend tilelang, "
+            "or vLLM."
+        )
+    if not wrong:
         return
     refusal = f"the sparse attention backend {chosen[wrong[0]]} cannot run on sm_12x"
-    if reason := why_unsupported(view.model, view.attention_ranks):
-        raise ValueError(
-            f"sm12x: {refusal}. Nor can {BACKEND} serve this model: {reason}. "
-            "Try --dsa-prefill-backend tilelang --dsa-decode-backend tilelang, or vLLM."
-        )
     if remedy := _flag_remedy(view):
         raise ValueError(f"sm12x: {refusal}. {remedy}, so that {BACKEND} can take its place.")
     if asked := [field for field in wrong if getattr(view.raw, field)]:

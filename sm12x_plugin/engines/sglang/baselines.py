@@ -68,10 +68,15 @@ def describe(layer: LayerSpec, backend: str, kernel: str) -> Baseline:
     return compat.ENGINE.baseline(backend, backend, same_weights=same_weights)
 
 
-def load(layer: LayerSpec, copies: Sequence[Any], backend: str) -> list[Loaded]:
-    """For each copy of the weights."""
+def ours(layer: LayerSpec) -> str:
+    """Return the backend under which the layer is offered to the plugin."""
+    return "triton" if layer.format.is_mx else "auto"
+
+
+def load(layer: LayerSpec, copies: Sequence[Any], backend: str, producer: str = "") -> list[Loaded]:
+    """Load each copy of the weights, from a checkpoint by the usual producer or by this one."""
     with tempfile.TemporaryDirectory() as root:
-        folder = write_config(Path(root), layer)
+        folder = write_config(Path(root), layer, producer)
         become_scheduler(folder, _flag_of(layer), backend)
         quantization = quantization_of(folder)
     loader: Any = {"moe": _experts, "linear": _linear}[layer.op]

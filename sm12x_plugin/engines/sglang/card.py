@@ -1,6 +1,7 @@
 """What a scheduler process knows of its own card and settings."""
 
 import dataclasses
+from typing import Any
 
 import torch
 
@@ -9,6 +10,7 @@ from sm12x_plugin.engines.chooser import Chooser
 from sm12x_plugin.engines.race import Serving
 from sm12x_plugin.engines.sglang import compat
 from sm12x_plugin.engines.sglang.compat import log_once
+from sm12x_plugin.engines.sglang.enable import AUTOTUNING, installer
 
 
 def _serving() -> Serving:
@@ -24,14 +26,20 @@ def _serving() -> Serving:
     largest = max(chunk if chunk > 0 else schedule.max_prefill_tokens, *sizes, 1)
     # The experts get the tokens of every attention rank.
     ranks = compat.get_parallel().attn_dp_size
-    return Serving(sizes, ranks * largest, settings.features.enable_memory_saver)
+    autotunes = not (settings.kernel.disable_flashinfer_autotune or installer.why_off(AUTOTUNING))
+    return Serving(sizes, ranks * largest, settings.features.enable_memory_saver, autotunes)
+
+
+def _process_group() -> Any:
+    has_group = compat.model_parallel_is_initialized()
+    return getattr(compat.get_parallel().tp_group, "cpu_group", None) if has_group else None
 
 
 def _capability(index: int | None) -> tuple[int, int]:
     return torch.cuda.get_device_capability(index)
 
 
-chooser = Chooser(log_once, _capability, Options.from_environment, _serving)
+chooser = Chooser(log_once, _capability, Options.from_environment, _serving, _process_group)
 choose = chooser.choose
 # The launcher chooses a runner before it has settled the batch sizes.
 launchers_chooser = dataclasses.replace(chooser, serving=lambda: Serving(largest=8192))

@@ -25,13 +25,15 @@ _WORKER = {
         f"{_FIELDS}.spec",
         Spec="speculative_algorithm speculative_moe_runner_backend speculative_num_draft_tokens",
     ),
+    **names_in("sglang.srt.distributed.parallel_state", "model_parallel_is_initialized"),
     **names_in("sglang.srt.environ", "envs", Envs="SGLANG_OPT_MOE_QUANT_ONCE"),
     **names_in(
         f"{_FIELDS}.exec_",
         ExecFeatures="enable_memory_saver",
         ExecGraph="cuda_graph_config",
-        ExecKernel="dsa_decode_backend dsa_prefill_backend fp4_gemm_runner_backend "
-        "fp8_gemm_runner_backend",
+        ExecKernel="attention_backend decode_attention_backend disable_flashinfer_autotune "
+        "dsa_decode_backend dsa_prefill_backend prefill_attention_backend "
+        "fp4_gemm_runner_backend fp8_gemm_runner_backend",
     ),
 }
 EXPERTS = {
@@ -102,7 +104,7 @@ LAUNCHER = {
         f"{_FIELDS}.exec_",
         ExecComm="disable_custom_all_reduce enable_symm_mem",
         ExecDeterministic="enable_deterministic_inference",
-        ExecMoe="moe_a2a_backend moe_runner_backend",
+        ExecMoe="disable_shared_experts_fusion moe_a2a_backend moe_runner_backend",
     ),
     **names_in(f"{_FIELDS}.lora", Lora="enable_lora lora_paths"),
     **names_in(f"{_FIELDS}.model", Model="download_dir kv_cache_dtype load_format quantization"),

@@ -8,7 +8,7 @@ from sm12x_plugin import __version__
 from sm12x_plugin.core import settings
 from sm12x_plugin.core.settings import Options
 from sm12x_plugin.engines import toolkit
-from sm12x_plugin.engines.enable import flag_feature, results_feature
+from sm12x_plugin.engines.enable import autotuning_feature, flag_feature, results_feature
 from sm12x_plugin.engines.feature import Feature, Hook
 from sm12x_plugin.engines.installer import Installer
 from sm12x_plugin.engines.sglang import compat
@@ -26,6 +26,9 @@ def _announce(original: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
 FLAG = flag_feature(compat.ENGINE, "sglang.srt.server_args:ServerArgs.add_cli_args", log_once)
 RESULTS = results_feature(
     compat.ENGINE, "sglang.srt.managers.scheduler:Scheduler.get_init_info", log_once
+)
+AUTOTUNING = autotuning_feature(
+    compat.ENGINE, "sglang.srt.model_executor.runner.base_runner:BaseRunner.warmup"
 )
 REPORT = Feature(
     compat.ENGINE,

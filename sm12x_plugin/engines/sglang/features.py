@@ -1,9 +1,10 @@
 """All that the plugin adds to SGLang."""
 
 from sm12x_plugin.core import settings
-from sm12x_plugin.engines import toolkit
+from sm12x_plugin.engines import shared_memory, toolkit
 from sm12x_plugin.engines.sglang import (
     attention,
+    compat,
     config_rules,
     enable,
     gates,
@@ -17,6 +18,7 @@ from sm12x_plugin.engines.sglang.enable import installer
 ALL = (
     enable.FLAG,
     enable.REPORT,
+    enable.AUTOTUNING,
     enable.RESULTS,
     selection.EXPERTS,
     selection.LINEAR,
@@ -25,7 +27,10 @@ ALL = (
     selection.MX_EXPERTS,
     nvfp4_selection.EXPERTS,
     nvfp4_selection.LINEAR,
+    # After that one, so that it is the outer of their hooks on one method.
+    nvfp4_selection.MERGED,
     gates.FEATURE,
+    shared_memory.feature(compat.ENGINE, compat.log_once),
     config_rules.FEATURE,
     attention.FEATURE,
     memory.FEATURE,

@@ -161,7 +161,9 @@ def _experts(deployment: Deployment, experts: Experts) -> Pick:
     refusal = theirs in gates.MOE_RUNNERS and gates.MOE_RUNNERS[theirs].refusal(theirs, capability)
     runner = gates.working_runner(spec.format, capability) or NONE if refusal else theirs
     if misfit := gates.shape_refusal(runner, deployment.model, capability, spec.inner):
-        return Pick("moe", NONE, NONE, misfit)
+        is_off = nvfp4_selection.EXPERTS.why_off(deployment.software.rereads)
+        is_ours = not is_off and deployment.select([(spec, None)]).takes
+        return Pick("moe", NONE, OURS if is_ours else NONE, misfit)
     if spec.format.global_scale and runner in _NVFP4_KERNELS:
         return _nvfp4(deployment, "moe", [spec], theirs, runner, refusal or None)
     if refusal:
@@ -209,7 +211,7 @@ def _nvfp4(
     """`theirs` is the kernel once the gates have spoken, and `refusal` what they said."""
     baseline: Baseline | None = ENGINE.baseline(theirs, theirs, same_weights=theirs != "marlin")
     is_needed = specs[0].format.weight_only or not deployment.software.with_plugin().nvcc
-    if layer == "moe" and theirs != "marlin" and (is_needed or deployment.options.named):
+    if layer == "moe" and theirs != "marlin" and (is_needed or "moe" in deployment.options.prefer):
         baseline = None
     choice = deployment.select((spec, baseline) for spec in specs)
     feature = nvfp4_selection.EXPERTS if layer == "moe" else nvfp4_selection.LINEAR

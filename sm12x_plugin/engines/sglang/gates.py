@@ -4,10 +4,14 @@ import functools
 import logging
 import os
 
+from sm12x_plugin.checkpoint.fields import CheckpointError
 from sm12x_plugin.checkpoint.model import Model
+from sm12x_plugin.checkpoint.weights import unquantized_matrices
 from sm12x_plugin.core import formats
-from sm12x_plugin.core.capability import Capability, is_sm12x
+from sm12x_plugin.core.capability import Capability, Card, is_sm12x
 from sm12x_plugin.core.formats import WeightFormat
+from sm12x_plugin.core.layers import MoeSpec
+from sm12x_plugin.engines.contract import version_of
 from sm12x_plugin.engines.feature import Feature
 from sm12x_plugin.engines.sglang import compat
 from sm12x_plugin.engines.sglang.compat import log_once
@@ -18,7 +22,7 @@ from sm12x_plugin.engines.sglang.server_args import (
     at_step,
 )
 from sm12x_plugin.policy import gates
-from sm12x_plugin.policy.select import Baseline
+from sm12x_plugin.policy.select import Baseline, select
 
 FP4_GEMMS = {
     "flashinfer_cutlass": gates.CUTLASS_FP4_GEMM,
@@ -64,6 +68,25 @@ def _expert_format(model: Model, quantization: str | None) -> WeightFormat | Non
     """--quantization overrides the checkpoint, and names the format of older ModelOpt exports."""
     named = {"mxfp8": formats.MXFP8, "modelopt_fp4": formats.NVFP4}
     return model.experts and named.get(quantization or "", model.experts.format)
+
+
+def check_weights(view: ServerArgsView) -> None:
+    if refusal := gates.e5m2_refusal(view.model):
+        raise ValueError(f"sm12x: {refusal} {gates.E5M2_REMEDY}")
+
+
+def keep_shared_expert_apart(view: ServerArgsView) -> None:
+    """SGLang would load a 16-bit shared expert into the slot of a quantized one, and give NaN."""
+    experts = view.model.experts
+    if not (experts and experts.format.bits < 16) or view.resolved.disable_shared_experts_fusion:
+        return
+    try:
+        in_16_bits = unquantized_matrices(view.model, 1)
+    except CheckpointError:
+        return
+    if any("shared_expert" in name for name in in_16_bits):
+        view.declare(disable_shared_experts_fusion=True)
+        log_once(logging.INFO, f"gate: the 16-bit shared expert is not fused into {experts.format}")
 
 
 def check_fp4_gemm(view: ServerArgsView) -> None:
@@ -122,15 +145,12 @@ def shape_refusal(runner: str, model: Model, capability: Capability, width: int)
     if model.experts is None or not is_sm12x(capability) or model.model_type == "gpt_oss":
         return None  # GPT-OSS's own method pads its experts.
     kind, hidden = model.experts.format.name, model.hidden or 0
-    if kind == "mxfp4" and runner == "flashinfer_mxfp4":
-        side = 128
-    elif kind == "nvfp4" and runner in ("auto", "flashinfer_cutlass"):
-        # It pads only those without a gate.
-        runner, side = "flashinfer_cutlass", 1 if "relu2" in model.experts.activation else 64
-    else:
-        return None
-    if hidden % side or width % side:
-        return f"{runner} needs experts in multiples of {side}, and a rank's are {hidden} x {width}"
+    # FlashInfer pads only the NVFP4 experts that have no gate.
+    is_gated_nvfp4 = kind == "nvfp4" and "relu2" not in model.experts.activation
+    if is_gated_nvfp4 and runner in ("auto", "flashinfer_cutlass"):
+        return gates.nvfp4_shape_refusal(hidden, width)
+    if kind == "mxfp4" and runner == "flashinfer_mxfp4" and (hidden % 128 or width % 128):
+        return f"{runner} needs experts in multiples of 128, and a rank's are {hidden} x {width}"
     return None
 
 
@@ -143,7 +163,9 @@ def launch_shape_refusal(view: ServerArgsView) -> str | None:
 def check_expert_shapes(view: ServerArgsView) -> None:
     """For the runner that the launch has ended on."""
     flags, experts = view.resolved, view.model.experts
-    if refusal := launch_shape_refusal(view):
+    is_nvfp4 = experts and experts.format.global_scale
+    # The plugin takes such NVFP4 experts whole, behind that same runner.
+    if (refusal := launch_shape_refusal(view)) and not (is_nvfp4 and view.plugin_takes_nvfp4()):
         raise ValueError(f"sm12x: {refusal}. Use --ep-size {flags.tp_size}.")
     is_mxfp4 = experts and experts.format.name == "mxfp4" and view.model.producer == "native"
     on_triton = flags.moe_runner_backend == "triton" and is_sm12x(view.capability)
@@ -173,22 +195,31 @@ def choose_mx_runner(view: ServerArgsView) -> None:
     is_default = view.raw.moe_runner_backend == "auto" and runner in MOE_RUNNERS
     if not (is_default and experts and experts.format.is_mx):
         return
-    if not (reason := view.why_no_mx()):
-        from sm12x_plugin.engines.race import results
-        from sm12x_plugin.engines.sglang.card import launchers_chooser
-
-        spec, card, index = view.experts_spec(experts), view.capability, view.resolved.base_gpu_id
-        baseline = None if launch_shape_refusal(view) else mx_baseline(runner, card)
-        if baseline:
-            launchers_chooser.race_before_loading([(spec, baseline)], index)
-        choice = launchers_chooser.choose(spec, baseline, index)
-        reason = None if choice.takes else choice.why
-        results.show(log_once)
+    reason = view.why_no_mx() or _why_theirs_is_better(view, view.experts_spec(experts), runner)
     if reason:
         log_once(logging.INFO, f"SGLang's own kernel runs the MX experts: {reason}")
     else:
         view.declare(moe_runner_backend="triton")
         log_once(logging.INFO, f"the plugin's kernels run the MX experts, in place of {runner}")
+
+
+def _why_theirs_is_better(view: ServerArgsView, spec: MoeSpec, runner: str) -> str | None:
+    from sm12x_plugin.engines import race, trial
+    from sm12x_plugin.engines.sglang.card import launchers_chooser as chooser
+
+    card, index = view.capability, view.resolved.base_gpu_id
+    baseline = None if launch_shape_refusal(view) else mx_baseline(runner, card)
+    if view.resolved.nnodes > 1:
+        # Each node has a launcher and a tuning file, and the launchers cannot ask each other.
+        choice = select(spec, Card(card, version_of("triton")), view.options, baseline)
+    else:
+        if baseline:
+            chooser.race_before_loading(spec, baseline, index)
+        choice = chooser.choose(spec, baseline, index)
+        race.results.show(log_once)
+    if not choice.takes:
+        return choice.why
+    return trial.why_fails(compat.ENGINE, chooser, spec, "native", index)
 
 
 FEATURE = Feature(
@@ -199,6 +230,8 @@ FEATURE = Feature(
         at_step(
             MODEL_DEFAULTS,
             "FP4 GEMM and MoE backends are not checked against the card",
+            check_weights,
+            keep_shared_expert_apart,
             check_fp4_gemm,
             check_moe_runner,
             check_draft_runner,

@@ -8,24 +8,25 @@ import logging
 
 from sm12x_plugin.checkpoint.fields import CheckpointError
 from sm12x_plugin.checkpoint.weights import draft_bytes, weights_of
-from sm12x_plugin.core.capability import is_sm12x
+from sm12x_plugin.core.capability import is_sm12x, is_spark
+from sm12x_plugin.engines import toolkit
 from sm12x_plugin.engines.feature import Feature
 from sm12x_plugin.engines.sglang import compat
 from sm12x_plugin.engines.sglang.compat import log_once
 from sm12x_plugin.engines.sglang.server_args import ENVIRONMENT, ServerArgsView, at_step
-from sm12x_plugin.policy.memory import GIB, SMALLEST_RESERVE, context_bytes
+from sm12x_plugin.policy.memory import GIB, SMALLEST_RESERVE, UNIFIED_SHARE, context_bytes
 
 _SMALLEST_CACHE = GIB
 # How far the weights may be from their estimate.
 _ERROR = 0.02
 
 
-def fraction_for(weights: int, total: int, ranks: int, default: float) -> float:
+def fraction_for(weights: int, total: int, ranks: int, default: float, most: float = 1) -> float:
     """The default if it will do. Raises ValueError if the weights surely leave no room."""
     usable = total - context_bytes(ranks)
     if default * usable >= weights * (1 + _ERROR) + _SMALLEST_CACHE:
         return default
-    fraction = max(default, halfway(weights, usable))
+    fraction = min(most, max(default, halfway(weights, usable)))
     if fraction * usable <= weights * (1 - _ERROR):
         raise ValueError(
             f"sm12x: the weights take about {weights / GIB:.1f} GiB a GPU, and at most "
@@ -56,6 +57,17 @@ def _weights(view: ServerArgsView) -> int | None:
     return sum(weights.values()) // flags.pp_size + drafts if weights else None
 
 
+def _spare_the_host(view: ServerArgsView) -> None:
+    """A Spark hangs, rather than the server, once the memory that they share runs out."""
+    if not is_spark(view.capability):
+        return
+    toolkit.limit_jobs(log_once)
+    if view.raw.mem_fraction_static is None and view.resolved.mem_fraction_static > UNIFIED_SHARE:
+        view.declare(mem_fraction_static=UNIFIED_SHARE)
+        why = "as the system shares this GPU's memory"
+        log_once(logging.INFO, f"--mem-fraction-static is {UNIFIED_SHARE}, {why}")
+
+
 def _leave_room(view: ServerArgsView) -> None:
     flags = view.resolved
     if view.raw.mem_fraction_static is not None or not is_sm12x(view.capability):
@@ -64,7 +76,9 @@ def _leave_room(view: ServerArgsView) -> None:
     if weights is None or mebibytes is None:
         return
     default, total = flags.mem_fraction_static, int(mebibytes) * 2**20
-    if (fraction := fraction_for(weights, total, flags.tp_size * flags.pp_size, default)) > default:
+    most = UNIFIED_SHARE if is_spark(view.capability) else 1
+    fraction = fraction_for(weights, total, flags.tp_size * flags.pp_size, default, most)
+    if fraction > default:
         view.declare(mem_fraction_static=fraction)
         log_once(
             logging.WARNING,
@@ -77,6 +91,13 @@ def _leave_room(view: ServerArgsView) -> None:
 FEATURE = Feature(
     compat.ENGINE,
     "room for the KV cache",
-    (at_step(ENVIRONMENT, "the default memory fraction may not hold the weights", _leave_room),),
+    (
+        at_step(
+            ENVIRONMENT,
+            "the default memory fraction may not hold the weights, or may starve a Spark",
+            _spare_the_host,
+            _leave_room,
+        ),
+    ),
     needs=(*compat.LAUNCHER, *compat.MEMORY),
 )

@@ -11,6 +11,7 @@ import torch
 from sm12x_plugin.core import formats
 from sm12x_plugin.core.formats import WeightFormat
 from sm12x_plugin.core.layers import SILU_THEN_CLAMP, Activation, MoeSpec
+from sm12x_plugin.engines import trial
 from sm12x_plugin.engines.dispatch import CheckedPlans
 from sm12x_plugin.engines.proof import Names
 from sm12x_plugin.engines.sglang import card, compat
@@ -169,9 +170,17 @@ def takes_mx(layer: Any, format: WeightFormat) -> bool:
         reason = str(error)
     if reason:
         log_once(logging.INFO, f"SGLang's own kernel runs this MX MoE layer: {reason}")
-    elif failure := plans.why_check_fails(spec, config.params_dtype, None):
+    elif failure := why_check_fails(plans, spec, config, "native"):
         plans.decline(format, failure)  # SGLang's Triton runner has no kernel for them.
     return reason is None
+
+
+def why_check_fails(plans: CheckedPlans, spec: MoeSpec, config: Any, producer: str) -> str | None:
+    """Check experts that our kernels are about to take whole, from this producer's loader."""
+    try_loader = functools.partial(
+        trial.why_fails, compat.ENGINE, card.chooser, spec, producer, None
+    )
+    return plans.why_check_fails(spec, config.params_dtype, None, try_loader)
 
 
 def _why_no_mx(config: Any) -> str | None:

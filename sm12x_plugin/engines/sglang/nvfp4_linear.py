@@ -27,7 +27,7 @@ def process(original: Process, method: Any, layer: Any) -> None:
     method.sm12x = None
     format = NVFP4._replace(weight_only="A16" in type(method).__name__)
     backend = "marlin" if format.weight_only else compat.get_fp4_gemm_runner_backend().value
-    # As SGLang's own kernels do, of the parts of a fused layer.
+    # `merged_nvfp4` has given all parts of a merged layer the same one.
     call = one_token(layer, format, layer.weight_scale_2.max().float())
     choice = card.choose(call.as_grouped().spec, None)
     if reason := _why_unsupported(method, layer, backend) if choice.takes else choice.why:

@@ -74,15 +74,20 @@ def choose(method: Any, layer: Any) -> Served | None:
 
     nvfp4.keep_global_scales(layer)
     theirs: Baseline | None = None
-    if needed := _why_needed(layer, format.weight_only, is_marlin):
+    own = nvfp4.why_needed(layer, spec, on_flashinfer=not is_marlin)
+    if not (own or is_marlin or toolkit.has_nvcc()):
+        own = "FlashInfer has no nvcc to build with"
+    # Under expert parallelism, one rank's experts may need us and another's not.
+    if needed := card.chooser.agreed().group.first("a look at NVFP4 experts", own):
         log_once(logging.INFO, f"the plugin runs these NVFP4 experts at every size: {needed}")
     elif is_marlin:
-        card.chooser.race_before_loading([(spec, theirs := _MARLIN)], None)
-    elif not Options.from_environment().named:
+        card.chooser.race_before_loading(spec, theirs := _MARLIN, None)
+    elif "moe" not in Options.from_environment().prefer:
         return Served(settings, True, nvfp4.experts_largest_input(layer))
     if not (choice := card.choose(spec, theirs)).takes:
         return leave(choice.why)
-    if failure := plans.why_check_fails(spec, config.params_dtype, None):
+    producer = "modelopt" if hasattr(layer, "w13_weight_scale_2") else "compressed-tensors"
+    if failure := moe.why_check_fails(plans, spec, config, producer):
         return leave(failure, logging.ERROR)
     return Served(settings, False)
 
@@ -110,15 +115,6 @@ def _why_unsupported(method: Any, layer: Any, backend: str) -> str | None:
     if compat.should_use_flashinfer_cutlass_moe_fp4_allgather():
         return "the ranks send each other tokens that are already in four bits"
     return moe.why_not_in_place(config)
-
-
-def _why_needed(layer: Any, weight_only: bool, is_marlin: bool) -> str | None:
-    """Where SGLang's kernel would be less exact, or cannot be built."""
-    if nvfp4.has_two_global_scales(layer):
-        return nvfp4.MERGED
-    if weight_only and not is_marlin:
-        return "FlashInfer would round a weight-only checkpoint's activations to four bits"
-    return None if is_marlin or toolkit.has_nvcc() else "FlashInfer has no nvcc to build with"
 
 
 def leave(reason: str, level: int = logging.INFO) -> Any:

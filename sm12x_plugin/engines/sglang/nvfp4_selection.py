@@ -1,23 +1,28 @@
 """The places at which SGLang's NVFP4 layers reach our kernels."""
 
 from collections.abc import Callable
+from functools import partial
 from typing import Any
 
+from sm12x_plugin.engines import source
+from sm12x_plugin.engines.enable import merged_nvfp4_feature
 from sm12x_plugin.engines.feature import Feature, Hook
 from sm12x_plugin.engines.sglang import compat
 
 _MODELOPT = f"{compat.LAYERS}.quantization.modelopt_quant"
 _COMPRESSED = f"{compat.LAYERS}.quantization.compressed_tensors.schemes.compressed_tensors"
-# Each with its module, the name of its product and the releases that have it.
+# Older releases lack it.
+_WEIGHT_ONLY = "CompressedTensorsW4A16Nvfp4MoE"
+# Each with its module and the name of its product.
 METHODS = {
-    "ModelOptNvFp4FusedMoEMethod": (_MODELOPT, "apply", ""),
-    "CompressedTensorsW4A4Nvfp4MoE": (f"{_COMPRESSED}_w4a4_nvfp4_moe", "apply_weights", ""),
-    "CompressedTensorsW4A16Nvfp4MoE": (
-        f"{_COMPRESSED}_w4a16_nvfp4_moe",
-        "apply_weights",
-        ">=0.5.22",
-    ),
+    "ModelOptNvFp4FusedMoEMethod": (_MODELOPT, "apply"),
+    "CompressedTensorsW4A4Nvfp4MoE": (f"{_COMPRESSED}_w4a4_nvfp4_moe", "apply_weights"),
+    _WEIGHT_ONLY: (f"{_COMPRESSED}_w4a16_nvfp4_moe", "apply_weights"),
 }
+
+
+def _is_needed(method: str) -> bool:
+    return method != _WEIGHT_ONLY or source.has(f"{METHODS[method][0]}:{method}")
 
 
 def _process_experts(original: Callable[..., None], self: Any, layer: Any) -> None:
@@ -59,10 +64,8 @@ EXPERTS = Feature(
     compat.ENGINE,
     "NVFP4 experts",
     tuple(
-        Hook(
-            f"{module}:{method}.{name}", keys, around, reason, releases=releases, borrows_name=True
-        )
-        for method, (module, apply, releases) in METHODS.items()
+        Hook(f"{module}:{method}.{name}", keys, around, reason, partial(_is_needed, method))
+        for method, (module, apply) in METHODS.items()
         for name, keys, around, reason in (
             (
                 "process_weights_after_loading",
@@ -84,7 +87,7 @@ LINEAR = Feature(
     compat.ENGINE,
     "NVFP4 linear layers",
     tuple(
-        Hook(f"{_MODELOPT}:{method}.{name}", keys, around, reason, borrows_name=True)
+        Hook(f"{_MODELOPT}:{method}.{name}", keys, around, reason)
         for method in ("ModelOptFp4LinearMethod", "ModelOptNvFp4A16LinearMethod")
         for name, keys, around, reason in (
             (
@@ -102,4 +105,13 @@ LINEAR = Feature(
         )
     ),
     needs=tuple(compat.NVFP4_LINEAR),
+)
+MERGED = merged_nvfp4_feature(
+    compat.ENGINE,
+    {
+        f"{_MODELOPT}:ModelOptFp4LinearMethod": "apply",
+        f"{_MODELOPT}:ModelOptNvFp4A16LinearMethod": "apply",
+        f"{_COMPRESSED}_w4a4_nvfp4:CompressedTensorsW4A4Fp4": "apply_weights",
+        f"{_COMPRESSED}_w4a16_nvfp4:CompressedTensorsW4A16Fp4": "apply_weights",
+    },
 )

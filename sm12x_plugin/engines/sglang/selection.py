@@ -7,6 +7,7 @@ from sm12x_plugin.checkpoint.model import Model
 from sm12x_plugin.core import formats
 from sm12x_plugin.core.capability import Capability
 from sm12x_plugin.core.settings import Options
+from sm12x_plugin.engines import source
 from sm12x_plugin.engines.feature import Feature, Hook
 from sm12x_plugin.engines.sglang import compat
 from sm12x_plugin.policy.select import why_off
@@ -69,7 +70,7 @@ def _wo_a_einsum(
 
 def _has_wo_a_helper() -> bool:
     """Before 0.5.23 the model calls DeepGEMM inline, so nothing has moved and nothing is hooked."""
-    return compat.ENGINE.is_among(">=0.5.23")
+    return source.has(_WO_A.target)
 
 
 # Inside SGLang's custom op, and looked up at each call. The runner's own entry point is not:
@@ -183,7 +184,7 @@ MX_EXPERTS = Feature(
     compat.ENGINE,
     "MXFP4 and MXFP8 experts",
     tuple(
-        Hook(f"{_METHOD}.{method}", ("self", "layer"), around, reason, borrows_name=True)
+        Hook(f"{_METHOD}.{method}", ("self", "layer"), around, reason)
         for method, around, reason in (
             ("create_weights", _create_weights, "MX experts are offered to the plugin's kernels"),
             (

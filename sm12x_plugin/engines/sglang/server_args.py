@@ -14,8 +14,8 @@ from sm12x_plugin.checkpoint.model import Experts, Model, describe
 from sm12x_plugin.core.capability import Capability
 from sm12x_plugin.core.layers import MoeSpec
 from sm12x_plugin.core.settings import Options
-from sm12x_plugin.engines.feature import Hook
-from sm12x_plugin.engines.sglang import compat, selection
+from sm12x_plugin.engines.feature import Feature, Hook
+from sm12x_plugin.engines.sglang import compat, nvfp4_selection, selection
 from sm12x_plugin.engines.sglang.compat import log_once
 from sm12x_plugin.engines.sglang.enable import installer
 from sm12x_plugin.policy.select import why_off
@@ -103,11 +103,17 @@ class ServerArgsView:
 
     def why_no_mx(self) -> str | None:
         """Why the plugin's kernels would not take the checkpoint's experts as MX ones."""
-        flags, experts = self.resolved, self.model.experts
+        experts = self.model.experts
         if experts is None or not experts.format.is_mx:
             return "the checkpoint does not store its experts in that format"
-        if reason := selection.why_not_hooked(self.model):
-            return reason
+        return selection.why_not_hooked(self.model) or self._why_not(experts, selection.MX_EXPERTS)
+
+    def plugin_takes_nvfp4(self) -> bool:
+        experts = self.model.experts
+        return experts is not None and not self._why_not(experts, nvfp4_selection.EXPERTS)
+
+    def _why_not(self, experts: Experts, feature: Feature) -> str | None:
+        flags = self.resolved
         for flag, used in (
             ("--enable-deterministic-inference", flags.enable_deterministic_inference),
             ("--enable-lora", flags.enable_lora or flags.lora_paths),
@@ -120,7 +126,7 @@ class ServerArgsView:
         return (
             next(filter(None, reasons), None)
             or self.experts_spec(experts).why_unsupported()
-            or installer.why_off(selection.MX_EXPERTS)
+            or installer.why_off(feature)
         )
 
     def stored_wo_a_dtype(self) -> str | None:

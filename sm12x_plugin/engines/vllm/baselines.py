@@ -73,7 +73,7 @@ def describe(layer: LayerSpec, backend: str, kernel: str) -> Baseline:
     reads_ours: str | None = {"mxfp4": "DeepGEMM", "mxfp8": ""}.get(layer.format.name, "Triton")
     if layer.op == "linear":
         reads_ours = "FlashInfer" if layer.format.microscaled else baseline.name
-    if baseline.name == "b12x":  # vLLM's own class runs it, with its own warm-up.
+    if baseline.name == "b12x":  # It has a layout of its own.
         reads_ours = ""
     return baseline._replace(same_weights=baseline.name == reads_ours)
 
@@ -82,11 +82,16 @@ def _is_flashinfers_cutlass(kernel: str) -> bool:
     return kernel in ("FlashInferExperts", "FlashInferCutlassNvFp4LinearKernel")
 
 
-def load(layer: LayerSpec, copies: Sequence[Any], backend: str) -> list[Loaded]:
-    """For each copy of the weights."""
+def ours(layer: LayerSpec) -> str:
+    """Return the backend under which the layer is offered to the plugin."""
+    return "auto"
+
+
+def load(layer: LayerSpec, copies: Sequence[Any], backend: str, producer: str = "") -> list[Loaded]:
+    """Load each copy of the weights, from a checkpoint by the usual producer or by this one."""
     with tempfile.TemporaryDirectory() as folder:
         # With them all, a layer's quantization is one kernel and not plain torch.
-        config = config_of(write_config(Path(folder), layer), "all")
+        config = config_of(write_config(Path(folder), layer, producer), "all")
     setattr(config.kernel_config, f"{layer.op}_backend", backend)
     loader: Any = {"moe": _experts, "linear": _linear}[layer.op]
     return [loader(config, layer, weights) for weights in copies]

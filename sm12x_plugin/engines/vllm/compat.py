@@ -18,7 +18,8 @@ BASICS = {
     **names_in("vllm.platforms", "current_platform"),
 }
 _ARGUMENTS = names_in("vllm.engine.arg_utils", EngineArgs="additional_config moe_backend")
-_SHARED = {
+# For any layer.
+SHARED = {
     "envs": Name(
         "vllm.envs:",
         "VLLM_BATCH_INVARIANT VLLM_ENABLE_V1_MULTIPROCESSING VLLM_WORKER_MULTIPROC_METHOD is_set",
@@ -27,9 +28,17 @@ _SHARED = {
         "vllm.config",
         CompilationConfig="cudagraph_capture_sizes",
         ParallelConfig="data_parallel_size enable_elastic_ep tensor_parallel_size",
+        ModelConfig="is_moe original_max_model_len",
         SchedulerConfig="max_num_batched_tokens",
         VllmConfig="additional_config compilation_config kernel_config model_config "
         "parallel_config scheduler_config",
+    ),
+    **names_in("vllm.distributed", GroupCoordinator="cpu_group"),
+    **names_in(
+        "vllm.distributed.parallel_state",
+        "get_ep_group",
+        "get_tp_group",
+        "model_parallel_is_initialized",
     ),
     **names_in(
         f"{LAYERS}.quantization.utils.quant_utils",
@@ -44,7 +53,7 @@ _SHARED = {
     ),
 }
 EXPERTS = {
-    **_SHARED,
+    **SHARED,
     **names_in(
         f"{_MOE}.modular_kernel",
         FusedMoEActivationFormat="Standard",
@@ -67,17 +76,11 @@ EXPERTS = {
     **names_in(f"{_MOE}.experts.triton_moe", TritonExperts="moe_problem_size quant_dtype"),
     **names_in("vllm.utils.deep_gemm", "is_deep_gemm_e8m0_used"),
     **names_in(f"{_MOE}.utils", "moe_kernel_quantize_input"),
-    **names_in("vllm.distributed", GroupCoordinator="cpu_group world_size"),
-    **names_in("vllm.distributed.parallel_state", "get_ep_group", "model_parallel_is_initialized"),
+    **names_in("vllm.v1.worker.workspace", "current_workspace_manager"),
 }
 MXFP4 = {
-    **names_in(
-        f"{_MOE}.oracle.mxfp4",
-        "backend_to_kernel_cls",
-        Mxfp4MoeBackend="B12X_MXFP4_MXFP8 DEEPGEMM_MXFP4 FLASHINFER_CUTLASS_MXFP4_MXFP8 NONE",
-    ),
+    **names_in(f"{_MOE}.oracle.mxfp4", Mxfp4MoeBackend="B12X_MXFP4_MXFP8 DEEPGEMM_MXFP4 NONE"),
     **names_in(f"{LAYERS}.quantization.mxfp4", Mxfp4MoEMethod="maybe_roundup_sizes"),
-    **names_in("vllm.v1.worker.workspace", "current_workspace_manager"),
 }
 MXFP8 = names_in(f"{_MOE}.oracle.fp8", Fp8MoeBackend="TRITON_MXFP8")
 NVFP4 = {
@@ -86,12 +89,11 @@ NVFP4 = {
     **names_in(f"{_MOE}.routed_experts", RoutedExperts="_expert_routing_tables"),
 }
 LINEAR = {
-    **_SHARED,
+    **SHARED,
     **{
         name: Name(f"{LINEAR_KERNELS}:{name}", members, f"{LINEAR_KERNELS}:{former}")
         for name, former, members in (
             ("Fp8BlockLinearKernel", "Fp8BlockScaledMMLinearKernel", "weight_group_shape"),
-            ("B12xFp8BlockLinearKernel", "B12xFp8BlockScaledMMKernel", ""),
             ("CutlassFp8BlockLinearKernel", "CutlassFp8BlockScaledMMKernel", "input_quant_key"),
             ("DeepGemmFp8BlockLinearKernel", "DeepGemmFp8BlockScaledMMKernel", "apply_input_quant"),
             (
@@ -109,7 +111,7 @@ LINEAR = {
     **names_in(f"{LAYERS}.quantization.utils.fp8_utils", "w8a8_triton_block_scaled_mm"),
 }
 MXFP8_LINEAR = {
-    **_SHARED,
+    **SHARED,
     **names_in("vllm.config", KernelConfig="linear_backend"),
     **names_in(
         f"{LAYERS}.fusion.quant_activation",
@@ -120,9 +122,11 @@ MXFP8_LINEAR = {
 PACKED_LINEAR = MXFP8_LINEAR | names_in(
     f"{LAYERS}.quantization.utils.quant_utils", "kMxfp6E2M3Static", "kMxfp6E3M2Static"
 )
+O_PROJ = "vllm.models.deepseek_v4.nvidia.ops.o_proj"
+WO_A = {"o_proj": Name(f"{O_PROJ}:", "compute_fp8_einsum_recipe deep_gemm_fp8_o_proj")}
 COMPILER = {
     "flashinfer_utils": Name("vllm.utils.flashinfer:", "has_flashinfer"),
-    "envs": _SHARED["envs"],
+    "envs": SHARED["envs"],
 }
 LINKS = {
     **COMPILER,
@@ -133,14 +137,15 @@ LINKS = {
     ),
 }
 ALL_REDUCE = {
-    "envs": _SHARED["envs"],
+    "envs": SHARED["envs"],
     **names_in(
         "vllm.distributed.device_communicators.pynccl",
         PyNcclCommunicator="all_gather group_end group_start recv send",
     ),
 }
 MEMORY = {
-    **names_in("vllm.config", ModelConfig="original_max_model_len"),
+    "ModelConfig": SHARED["ModelConfig"],
+    **names_in("vllm.config", CacheConfig="gpu_memory_utilization kv_cache_memory_bytes"),
     **names_in("vllm.platforms.interface", Platform="is_device_capability_family"),
 }
 _WEIGHT_CACHE = {
@@ -173,12 +178,8 @@ _KERNELS = {
     "tilelang": Baseline("TileLang", requantizes=False),
     "triton": Baseline("Triton", native=False, requantizes=False),
 }
-_NAMES = BASICS | _ARGUMENTS | COMPILER | LINKS | ALL_REDUCE | MEMORY | _FOR_LAYERS
+_NAMES = BASICS | _ARGUMENTS | COMPILER | LINKS | ALL_REDUCE | MEMORY | WO_A | _FOR_LAYERS
 ENGINE = Engine("vLLM", "vllm", TESTED, _NAMES, _KERNELS)
-
-B12X, _FLASHINFER = (ENGINE.baseline(name, name) for name in ("b12x", "flashinfer_cutlass"))
-# What vLLM runs MXFP4 experts on only when asked, with each one's name in its oracle.
-UNASKED = {B12X: "B12X_MXFP4_MXFP8", _FLASHINFER: "FLASHINFER_CUTLASS_MXFP4_MXFP8"}
 
 
 def __getattr__(name: str) -> Any:

@@ -1,6 +1,7 @@
 """Changes to vLLM's config that let a model start, or keep its caches right."""
 
 import dataclasses
+import functools
 import logging
 import os
 import shlex
@@ -8,11 +9,18 @@ from collections.abc import Callable
 from typing import Any
 
 from sm12x_plugin import __version__
+from sm12x_plugin.checkpoint.fields import CheckpointError
+from sm12x_plugin.checkpoint.model import Model, describe
+from sm12x_plugin.core import tuning
+from sm12x_plugin.core.capability import is_spark
 from sm12x_plugin.engines import source, toolkit
+from sm12x_plugin.engines.contract import version_of
 from sm12x_plugin.engines.feature import Feature, Hook
-from sm12x_plugin.engines.vllm import compat
+from sm12x_plugin.engines.vllm import card, compat
 from sm12x_plugin.engines.vllm.compat import log_once
-from sm12x_plugin.engines.vllm.enable import current_options, machine
+from sm12x_plugin.engines.vllm.enable import current_options
+from sm12x_plugin.policy.gates import E5M2_REMEDY, e5m2_refusal
+from sm12x_plugin.policy.memory import UNIFIED_SHARE
 
 
 def _look_again(original: Callable[..., Any], self: Any, *args: Any, **kwargs: Any) -> Any:
@@ -46,11 +54,55 @@ def _fit_context(original: Callable[..., Any], self: Any, *args: Any, **kwargs: 
     return config
 
 
+def _refuse_e5m2(original: Callable[..., Any], self: Any, *args: Any, **kwargs: Any) -> Any:
+    config = original(self, *args, **kwargs)
+    if (model := model_of(config)) and (refusal := e5m2_refusal(model)):
+        raise ValueError(f"sm12x: {refusal} {E5M2_REMEDY}")
+    return config
+
+
+def model_of(config: Any) -> Model | None:
+    """Return the model that one of vLLM's configs is for, unless its config is too unusual."""
+    hf_config = getattr(getattr(config, "model_config", None), "hf_config", None)
+    try:
+        return None if hf_config is None else describe(hf_config.to_dict())
+    except CheckpointError:
+        return None
+
+
+def _spare_the_host(original: Callable[..., Any], self: Any, *args: Any, **kwargs: Any) -> Any:
+    """A Spark hangs, rather than the server, once the memory that they share runs out."""
+    if is_spark(card.own_capability()):
+        toolkit.limit_jobs(log_once)
+        # Older releases default to a number, which the user's own may equal but is not.
+        is_default = self.gpu_memory_utilization is compat.CacheConfig.gpu_memory_utilization
+        if is_default and self.kv_cache_memory_bytes is None:
+            self.gpu_memory_utilization = UNIFIED_SHARE
+            why = "as the system shares this GPU's memory"
+            log_once(logging.INFO, f"--gpu-memory-utilization is {UNIFIED_SHARE}, {why}")
+    return original(self, *args, **kwargs)
+
+
+def _limit_jobs(original: Callable[..., Any], self: Any, *args: Any, **kwargs: Any) -> Any:
+    """A Ray worker does not get the launcher's variables."""
+    result = original(self, *args, **kwargs)
+    if is_spark(card.own_capability()):
+        toolkit.limit_jobs(log_once)
+    return result
+
+
 def _mark_key(original: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
     """For `--load-format ipc_cache`. vLLM loads from disk if the daemon's key differs."""
     key, options = original(*args, **kwargs), current_options()
-    marked = f"{key.vllm_version} with sm12x {__version__} {options}, {machine()}"
+    # The key is made before any layer is decided, so it has all that could decide one.
+    decides = f"{options}, Triton {version_of('triton')}, tuning {tuning.fingerprint()}"
+    marked = f"{key.vllm_version} with sm12x {__version__} {decides}"
     return dataclasses.replace(key, vllm_version=marked)
+
+
+def _is_the_key(target: str) -> bool:
+    """Where it is in neither of its known places, the feature is off and says so."""
+    return compat.ENGINE.target_of("WeightCacheKey") in (target, None)
 
 
 def _on_config(name: str, around: Callable[..., Any], reason: str, needs: Any) -> Feature:
@@ -62,6 +114,23 @@ _NO_TOOLKIT = "vLLM turns FlashInfer off before the plugin can name a toolkit"
 _TOO_LONG = "the default context may not fit, which shows only after the weights load"
 TOOLKIT = _on_config("pip's CUDA toolkit for FlashInfer", _look_again, _NO_TOOLKIT, compat.COMPILER)
 CONTEXT = _on_config("a context that fits the KV cache", _fit_context, _TOO_LONG, compat.MEMORY)
+E5M2 = _on_config("the gate on E5M2", _refuse_e5m2, "E5M2 weights are loaded as E4M3", ())
+SPARK = Feature(
+    compat.ENGINE,
+    "safe defaults for a Spark's memory",
+    (
+        Hook(
+            compat.CREATE_CONFIG, ("self",), _spare_the_host, "vLLM takes all of a Spark's memory"
+        ),
+        Hook(
+            "vllm.v1.worker.gpu_worker:Worker.init_device",
+            ("self",),
+            _limit_jobs,
+            "FlashInfer starts a compiler for each of a Spark's cores",
+        ),
+    ),
+    tuple(compat.MEMORY),
+)
 WEIGHT_CACHE = Feature(
     compat.ENGINE,
     "the weight cache's key",
@@ -71,11 +140,9 @@ WEIGHT_CACHE = Feature(
             ("cls",),
             _mark_key,
             "cached weights are used only if they were laid out under the same settings",
-            releases=releases,
+            functools.partial(_is_the_key, target),
         )
-        for target, releases in zip(
-            compat.ENGINE.names["WeightCacheKey"].targets, (">=0.36", "<0.36"), strict=True
-        )
+        for target in compat.ENGINE.names["WeightCacheKey"].targets
     ),
     needs=("WeightCacheKey",),
 )

@@ -7,8 +7,6 @@ from typing import Any
 from sm12x_plugin.engines.feature import Feature, Hook
 from sm12x_plugin.engines.vllm import compat
 
-_O_PROJ = "vllm.models.deepseek_v4.nvidia.ops.o_proj"
-
 
 def _beside_flashinfer(original: Callable[..., None], self: Any, layer: Any) -> None:
     from sm12x_plugin.engines.vllm import mxfp8_linear
@@ -57,7 +55,7 @@ def _einsum(original: Callable[..., Any], equation: str, *tensors: Any, **option
 
 def _after_loading(kernel: str, around: Callable[..., None], reason: str) -> Hook:
     target = f"{compat.LINEAR_KERNELS}.{kernel}LinearKernel.process_weights_after_loading"
-    return Hook(target, ("self", "layer"), around, reason, borrows_name=True)
+    return Hook(target, ("self", "layer"), around, reason)
 
 
 MXFP8_LINEAR = Feature(
@@ -115,7 +113,7 @@ WO_A = Feature(
     "DeepSeek-V4's wo_a",
     (
         Hook(
-            f"{_O_PROJ}:fp8_einsum",
+            f"{compat.O_PROJ}:fp8_einsum",
             (),
             _einsum,
             "DeepSeek-V4's wo_a goes to the faster kernel at each batch size",
@@ -126,11 +124,11 @@ WO_A = Feature(
             "DeepSeek-V4.1's wo_a stays in FP8, on the plugin's kernels",
         ),
         Hook(
-            f"{_O_PROJ}:compute_fp8_einsum_recipe",
+            f"{compat.O_PROJ}:compute_fp8_einsum_recipe",
             ("block_size",),
             _recipe,
             "the input of DeepSeek-V4.1's wo_a is quantized to MXFP8 on every card",
         ),
     ),
-    needs=tuple(compat.MXFP8_LINEAR),
+    needs=(*compat.MXFP8_LINEAR, *compat.WO_A),
 )

@@ -3,7 +3,7 @@
 import logging
 
 from sm12x_plugin.core import settings
-from sm12x_plugin.engines import toolkit
+from sm12x_plugin.engines import shared_memory, toolkit
 from sm12x_plugin.engines.vllm import (
     compat,
     config_rules,
@@ -14,6 +14,7 @@ from sm12x_plugin.engines.vllm import (
     mhc_selection,
     mx_selection,
     nvfp4_selection,
+    routing_gates,
     selection,
 )
 from sm12x_plugin.engines.vllm.compat import log_once
@@ -28,8 +29,14 @@ _ON_CUDA = (
     mx_selection.MXFP4,
     mx_selection.MXFP8,
     nvfp4_selection.EXPERTS,
+    nvfp4_selection.MERGED,
+    enable.AUTOTUNING,
     enable.RESULTS,
     *gates.FEATURES,
+    *routing_gates.FEATURES,
+    shared_memory.feature(compat.ENGINE, log_once),
+    config_rules.E5M2,
+    config_rules.SPARK,
     config_rules.TOOLKIT,
     config_rules.CONTEXT,
     config_rules.WEIGHT_CACHE,

@@ -13,7 +13,7 @@ from sm12x_plugin.checkpoint.quantization import targets_layer
 from sm12x_plugin.core import formats
 from sm12x_plugin.core.capability import is_sm12x
 from sm12x_plugin.core.formats import MXFP8, WeightFormat
-from sm12x_plugin.core.layers import LayerSpec, LinearSpec, MoeSpec
+from sm12x_plugin.core.layers import LinearSpec, MoeSpec
 from sm12x_plugin.engines import source, toolkit
 from sm12x_plugin.engines.choices import recorded
 from sm12x_plugin.engines.vllm import (
@@ -38,8 +38,8 @@ from sm12x_plugin.policy.deployment import (
     Severity,
     Trap,
 )
-from sm12x_plugin.policy.gates import cutlass_takes
-from sm12x_plugin.policy.select import Baseline, fastest
+from sm12x_plugin.policy.gates import cutlass_takes, nvfp4_shape_refusal
+from sm12x_plugin.policy.select import Baseline
 
 ENGINE, FEATURES = compat.ENGINE, features.ALL
 NAME, PACKAGE = ENGINE.title, ENGINE.package
@@ -54,7 +54,6 @@ VARIABLES = (
 _CUTLASS, _DEEP_GEMM, _FLASHINFER, _MARLIN = (
     ENGINE.kernels[part].name or part for part in ("cutlass", "deepgemm", "flashinfer", "marlin")
 )
-_FASTEST = "it was the fastest on this card"
 _MXFP4_PADDING = 128
 _E8M0 = "VLLM_USE_DEEP_GEMM_E8M0"
 _EXPERT_FEATURES = {
@@ -169,15 +168,15 @@ def _experts(deployment: Deployment, experts: Experts) -> Pick:
     )
     if _shares_with_deep_gemm(deployment):
         baseline = ENGINE.sharing("deep_gemm")
-    if spec.format.global_scale and theirs == _FLASHINFER and not deployment.options.named:
+    if spec.format.global_scale and theirs == _FLASHINFER and not _is_preferred(deployment):
         baseline = ENGINE.sharing("flashinfer_cutlass")
     lacks_nvcc = spec.format.global_scale and theirs == _CUTLASS
-    choice = deployment.select([(spec, None if lacks_nvcc else baseline)])
+    is_rejected = theirs == _FLASHINFER and nvfp4_shape_refusal(spec.hidden, spec.inner)
+    is_needed = lacks_nvcc or (spec.format.global_scale and is_rejected)
+    choice = deployment.select([(spec, None if is_needed else baseline)])
     if choice.takes and spec.format.has_fallback:
         shared = deployment.select([(spec, ENGINE.sharing("triton"))])
         choice, theirs = shared, theirs if shared.takes or theirs == NONE else "Triton"
-    if spec.format.name == "mxfp4" and (winner := _unasked(deployment, spec, baseline)):
-        return Pick("moe", without, winner, _FASTEST)
     reason = None if choice.takes else choice.why
     if spec.format.global_scale and theirs == _FLASHINFER and not is_sm12x(deployment.capability):
         reason = reason or "the plugin does not read the layout of this card's kernel"
@@ -191,10 +190,8 @@ def _experts(deployment: Deployment, experts: Experts) -> Pick:
     return Pick("moe", without, OURS, choice.why)
 
 
-def _unasked(deployment: Deployment, spec: LayerSpec, baseline: Baseline) -> str | None:
-    rivals = compat.UNASKED if spec.op == "moe" else [compat.B12X]
-    winner = fastest(spec, baseline, rivals, deployment.tuning.timings)
-    return winner.name if winner and not deployment.options.named else None
+def _is_preferred(deployment: Deployment) -> bool:
+    return "moe" in deployment.options.prefer
 
 
 def _shares_with_deep_gemm(deployment: Deployment) -> bool:
@@ -202,7 +199,7 @@ def _shares_with_deep_gemm(deployment: Deployment) -> bool:
         return False
     theirs = _stock_experts(deployment.with_plugin(), experts, experts.format)
     baseline = Baseline(theirs, padding=_padding(deployment.experts_spec(experts), theirs))
-    return theirs == _DEEP_GEMM and not (deployment.options.named or baseline.wastes_memory)
+    return theirs == _DEEP_GEMM and not (_is_preferred(deployment) or baseline.wastes_memory)
 
 
 def _padding(spec: MoeSpec, kernel: str) -> float:
@@ -256,10 +253,6 @@ def _dense(deployment: Deployment) -> Pick:
 
     specs = deployment.dense_specs()
     choice = deployment.select((spec, baseline(spec)) for spec in specs)
-    if lost := [spec.key for spec in specs if _unasked(deployment, spec, baseline(spec))]:
-        if len(lost) == len(specs):
-            return Pick("dense", without, "b12x", _FASTEST)
-        choice = choice._replace(why=f"{choice.why}; b12x was the fastest for {', '.join(lost)}")
     reason = selection.LINEAR.why_off(deployment.software.rereads) if choice.takes else choice.why
     if not reason and format.block and format.block[0] != format.block[1]:
         reason = "vLLM groups the input by a block's rows, not its columns"

@@ -133,7 +133,7 @@ _SHAPES = Hook(
     ("cls", "config"),
     _whole_blocks_only,
     "CUTLASS is picked for block-FP8 shapes that it rejects on sm_12x",
-    releases="<0.36",
+    lambda: source.has(_CUTLASS),
 )
 _CUBLAS = Hook(
     # The name that vLLM imports. The function reads its own attributes under its first name.

@@ -5,23 +5,20 @@ import functools
 from typing import Any
 
 import torch
-import torch.distributed as dist
 
-from sm12x_plugin.checkpoint.fields import CheckpointError
-from sm12x_plugin.checkpoint.model import Model, describe
-from sm12x_plugin.core import formats, tuning
+from sm12x_plugin.checkpoint.model import Model
+from sm12x_plugin.core import formats
 from sm12x_plugin.core.formats import BLOCK_SIZES, WeightFormat
 from sm12x_plugin.core.layers import Activation, MoeSpec
-from sm12x_plugin.core.settings import Options
 from sm12x_plugin.engines.chooser import Chooser
 from sm12x_plugin.engines.enable import NAME
 from sm12x_plugin.engines.race import Serving
 from sm12x_plugin.engines.vllm import compat
 from sm12x_plugin.engines.vllm.card import own_capability
 from sm12x_plugin.engines.vllm.compat import log_once
-from sm12x_plugin.engines.vllm.enable import current_options, last_config, note_machine
+from sm12x_plugin.engines.vllm.config_rules import model_of
+from sm12x_plugin.engines.vllm.enable import AUTOTUNING, current_options, installer, last_config
 from sm12x_plugin.moe.validate import parse_activation
-from sm12x_plugin.policy.findings import we_win
 from sm12x_plugin.policy.select import Baseline
 from sm12x_plugin.runtime.arguments import (
     ACTIVATION_DTYPES,
@@ -47,18 +44,29 @@ def _serving() -> Serving:
     ranks = config.parallel_config.data_parallel_size
     is_pooled = any(getattr(model, f"enable_{n}", False) for n in ("sleep_mode", "cumem_allocator"))
     sizes = tuple(ranks * size for size in graphs or ())
-    return Serving(sizes, ranks * config.scheduler_config.max_num_batched_tokens, is_pooled)
+    largest = ranks * config.scheduler_config.max_num_batched_tokens
+    autotunes = getattr(config.kernel_config, "enable_flashinfer_autotune", False)
+    return Serving(sizes, largest, is_pooled, bool(autotunes) and not installer.why_off(AUTOTUNING))
 
 
-chooser = Chooser(log_once, own_capability, current_options, _serving)
+def _process_group() -> Any:
+    """Data-parallel ranks exchange tokens for their experts, so they too have to choose alike."""
+    if not compat.model_parallel_is_initialized() or (config := last_config()) is None:
+        return None
+    # A rank that joins later would wait for those that are serving.
+    is_fixed = not config.parallel_config.enable_elastic_ep
+    has_experts = config.model_config is not None and config.model_config.is_moe
+    return (compat.get_ep_group() if has_experts and is_fixed else compat.get_tp_group()).cpu_group
+
+
+chooser = Chooser(log_once, own_capability, current_options, _serving, _process_group)
 choose = chooser.choose
 
 
-def race_before_loading(moe_config: Any, layer: MoeSpec, *baselines: Baseline) -> None:
-    """Not where ranks exchange tokens, as they have compared their findings already."""
+def race_before_loading(moe_config: Any, layer: MoeSpec, baseline: Baseline) -> None:
+    """Not where ranks exchange tokens, which a made-up layer cannot do."""
     if moe_config.dp_size == 1:
-        chooser.race_before_loading([(layer, each) for each in baselines], index_of(moe_config))
-        note_machine()
+        chooser.race_before_loading(layer, baseline, index_of(moe_config))
 
 
 def index_of(moe_config: Any) -> int | None:
@@ -69,10 +77,8 @@ def why_unsupported(moe_config: Any) -> str | None:
     """Beyond the reasons that vLLM's own check and `select` find."""
     if moe_config.moe_backend not in ("auto", NAME):
         return f"--moe-backend {moe_config.moe_backend} was asked for"
-    if (wanted := current_options()) is None:
+    if current_options() is None:
         return "the plugin is not enabled"
-    if reason := _disagreement(moe_config, wanted):
-        return reason
     if moe_config.in_dtype not in ACTIVATION_DTYPES:
         return f"kernel does not support {moe_config.in_dtype} activations"
     try:
@@ -148,18 +154,23 @@ def format_of(weight_key: Any, activation_key: Any) -> WeightFormat | None:
 
 
 def current_model() -> Model | None:
-    """That which is being loaded."""
-    model = getattr(compat.get_current_vllm_config_or_none(), "model_config", None)
-    if (hf_config := getattr(model, "hf_config", None)) is None:
-        return None
-    try:
-        return describe(hf_config.to_dict())
-    except CheckpointError:
-        return None
+    """Return the model that is being loaded."""
+    return model_of(compat.get_current_vllm_config_or_none())
 
 
 def has_ue8m0_scales() -> bool:
     return (model := current_model()) is not None and model.dense.scale == "ue8m0"
+
+
+def is_weight_only(op: str) -> bool:
+    """Return whether the checkpoint leaves the activations of its MX layers in 16 bits."""
+    if (model := current_model()) is None:
+        return False
+    if model.producer in ("native", "modelopt", "compressed-tensors"):
+        return (model.experts.format if op == "moe" and model.experts else model.dense).weight_only
+    # For Quark, and for what the user has quantized as it loads, vLLM's own keys say.
+    has_keys = model.producer in ("quark", "none")
+    return not has_keys and (model.quantization.count("act_bits") or 16) > 8
 
 
 def accepts(kernel: type, config: Any) -> bool:
@@ -190,29 +201,3 @@ def is_plain_fp8(key: Any) -> bool:
         and key.scale.dtype in SCALE_DTYPES
         and key.scale2 is None
     )
-
-
-def _disagreement(moe_config: Any, options: Options) -> str | None:
-    """Why ranks that exchange tokens might not choose alike. Each asks before it looks at its card.
-
-    They send each other unquantized inputs for our kernels, and FP8 for most of vLLM's.
-    """
-    if moe_config.dp_size == 1 or not compat.model_parallel_is_initialized():
-        return None
-    config = compat.get_current_vllm_config_or_none()
-    if config is not None and config.parallel_config.enable_elastic_ep:
-        return None  # A rank that joins later would wait for the others for ever.
-    return _compare(index_of(moe_config), options)
-
-
-@functools.cache
-def _compare(index: int | None, options: Options) -> str | None:
-    """Once, as vLLM asks about a layer again on single ranks."""
-    capability, group = own_capability(index), compat.get_ep_group()
-    experts = (timing for timing in chooser.timings(index) if timing.is_moe)
-    winners = [(*which, we_win(speedup)) for *which, speedup in tuning.verdicts(experts)]
-    own = {"capability": capability, "settings": options, "tuning": winners}
-    everyone: list[Any] = [None] * group.world_size
-    dist.all_gather_object(everyone, own, group.cpu_group)
-    differing = [what for what in own if any(other[what] != own[what] for other in everyone)]
-    return f"the data-parallel ranks differ in {' and '.join(differing)}" if differing else None

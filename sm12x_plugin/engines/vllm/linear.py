@@ -9,7 +9,7 @@ from sm12x_plugin.core.formats import FP8_BLOCKS, fp8_blocks
 from sm12x_plugin.core.layers import LinearSpec
 from sm12x_plugin.engines.dispatch import CheckedPlans
 from sm12x_plugin.engines.proof import Names
-from sm12x_plugin.engines.vllm import compat, layers, unasked
+from sm12x_plugin.engines.vllm import compat, layers
 from sm12x_plugin.engines.vllm.card import own_capability
 from sm12x_plugin.engines.vllm.compat import log_once
 from sm12x_plugin.linear.args import Batch, LinearArgs
@@ -80,9 +80,9 @@ def why_unsupported(config: Any) -> str | None:
     return None if choice.takes else choice.why
 
 
-def _spec_of(config: Any, is_ue8m0: bool = False) -> LinearSpec:
+def _spec_of(config: Any) -> LinearSpec:
     (n, k), (rows, columns) = config.weight_shape, config.weight_quant_key.scale.group_shape
-    return LinearSpec(n, k, fp8_blocks((rows, columns), is_ue8m0))
+    return LinearSpec(n, k, fp8_blocks((rows, columns)))
 
 
 def scale_name(layer: Any) -> str:
@@ -185,27 +185,11 @@ class Sm12xDeepGemmLinearKernel(compat.DeepGemmFp8BlockLinearKernel):
         return _deep_gemm_op(A, B, Bs)
 
 
-class Sm12xB12xLinearKernel(compat.B12xFp8BlockLinearKernel):
-    """vLLM chooses a layer's kernel before it knows whether the layer is a wo_a."""
-
-    def process_weights_after_loading(self, layer: Any) -> None:
-        if getattr(layer, "is_bmm", False):
-            _lay_out_wo_a(self.config, layer)
-        else:
-            super().process_weights_after_loading(layer)
-
-
 def class_for(config: Any) -> type:
-    """For a layer that `why_unsupported` has no reason against."""
-    ours: type = Sm12xLinearKernel
-    theirs, is_ue8m0 = _CUTLASS if _has_cutlass(config) else _TRITON, layers.has_ue8m0_scales()
-    if is_ue8m0 and _accepts(compat.DeepGemmFp8BlockLinearKernel, config):
-        ours, theirs = Sm12xDeepGemmLinearKernel, _DEEP_GEMM
-    spec = _spec_of(config, is_ue8m0)
-    if unasked.b12x_wins(config, spec, theirs):
-        log_once(logging.INFO, f"vLLM's b12x kernel runs {spec}: it was the fastest on this card")
-        return Sm12xB12xLinearKernel
-    return ours
+    """Return our kernel class for a layer that `why_unsupported` has no reason against."""
+    has_deep_gemm = _accepts(compat.DeepGemmFp8BlockLinearKernel, config)
+    is_shared = has_deep_gemm and layers.has_ue8m0_scales()
+    return Sm12xDeepGemmLinearKernel if is_shared else Sm12xLinearKernel
 
 
 def _try_ours(x: torch.Tensor, weight: torch.Tensor, scale: torch.Tensor) -> torch.Tensor | None:

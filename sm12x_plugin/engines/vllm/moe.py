@@ -22,13 +22,14 @@ from sm12x_plugin.runtime.launch import ceil_div
 plans = CheckedPlans(layers.chooser, Names("Sm12xExperts", "vLLM's TritonExperts"))
 _beside_deep_gemm = CheckedPlans(layers.chooser, Names("the plugin's kernels", "vLLM's DeepGEMM"))
 _TRITON, _DEEP_GEMM = compat.ENGINE.sharing("triton"), compat.ENGINE.sharing("deep_gemm")
+_WEIGHT_ONLY = {f.name: f._replace(weight_only=True) for f in (formats.MXFP4, formats.NVFP4)}
 
 
 class Sm12xExperts(compat.FusedMoEExpertsModular):
     """Reads the layer's weights and scales at each call, so that vLLM may move or reload them."""
 
-    # vLLM's config for NVFP4 does not say whether activations may be rounded to four bits.
-    nvfp4: WeightFormat | None = None
+    # vLLM's config does not tell NVFP4 from MXFP4, nor whether activations may be rounded.
+    is_nvfp4, weight_only = False, False
 
     @staticmethod
     def is_supported_config(
@@ -177,14 +178,19 @@ class Sm12xExperts(compat.FusedMoEExpertsModular):
 
     @property
     def _format(self) -> WeightFormat:
-        if self.nvfp4:
-            return self.nvfp4
-        if self.quant_config.weight_quant_dtype == "mxfp4":
-            return formats.MXFP4
+        if self.is_nvfp4 or self.quant_config.weight_quant_dtype == "mxfp4":
+            packed = formats.NVFP4 if self.is_nvfp4 else formats.MXFP4
+            return _WEIGHT_ONLY[packed.name] if self.weight_only else packed
         if not self.block_shape:
             return parse_format(None, None, self.per_act_token_quant, self.a1_scale is not None)
         block = self.block_shape[0], self.block_shape[1]
         return formats.MXFP8 if block == formats.MXFP8.block else formats.fp8_blocks(block)
+
+
+class Sm12xWeightOnlyExperts(Sm12xExperts):
+    """For four-bit weights whose checkpoint keeps its activations in 16 bits."""
+
+    weight_only = True
 
 
 def _has_rivals(moe_config: Any, format: WeightFormat, activation: Activation) -> bool:
@@ -215,10 +221,7 @@ def try_beside_deep_gemm(
     def rival(_: Any, batch: Batch) -> torch.Tensor:
         return stock(method, module, *batch, None, None)
 
-    # The two kernels share a workspace, and DeepGEMM's need is the larger.
-    size = scratch_bytes(layer.spec(batch.topk_ids.shape[1]), len(batch.x), batch.x.dtype)
-    (memory,) = compat.current_workspace_manager().get_simultaneous(((size,), torch.uint8))
-    return try_beside(_beside_deep_gemm, _DEEP_GEMM, rival, layer, method, module, batch, memory)
+    return try_beside(_beside_deep_gemm, _DEEP_GEMM, rival, layer, method, module, batch)
 
 
 def try_beside(
@@ -229,8 +232,8 @@ def try_beside(
     method: Any,
     module: Any,
     batch: Batch,
-    memory: torch.Tensor | None,
 ) -> torch.Tensor | None:
+    """Run a batch on our kernels, from weights that vLLM's read too, or return None."""
     experts = method.moe_kernel.fused_experts
     try:
         if module.apply_router_weight_on_input:
@@ -239,6 +242,9 @@ def try_beside(
     except UnsupportedError as error:
         plans.decline(layer.format, error, baseline=theirs)
         return None
+    # The two kernels share a workspace. We ask for every batch, so that vLLM's warm-up sizes it.
+    size = scratch_bytes(layer.spec(batch.topk_ids.shape[1]), len(batch.x), batch.x.dtype)
+    (memory,) = compat.current_workspace_manager().get_simultaneous(((size,), torch.uint8))
     out = torch.empty_like(batch.x)
     return out if plans.try_moe(layer, batch, out, theirs, memory, rival) else None
 

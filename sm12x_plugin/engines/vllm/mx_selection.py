@@ -8,10 +8,11 @@ from typing import Any
 
 from sm12x_plugin.core import formats
 from sm12x_plugin.core.formats import WeightFormat
+from sm12x_plugin.engines import source
 from sm12x_plugin.engines.feature import Feature, Hook
 from sm12x_plugin.engines.vllm import compat
 from sm12x_plugin.engines.vllm.compat import log_once
-from sm12x_plugin.engines.vllm.enable import current_options
+from sm12x_plugin.engines.vllm.enable import current_options, note_taken
 from sm12x_plugin.engines.vllm.selection import EXPERTS, experts_class
 from sm12x_plugin.policy.select import Baseline
 
@@ -31,28 +32,35 @@ def takes_whole(config: Any, format: WeightFormat, theirs: Baseline | None) -> b
 
     So our class goes by the name of one that does not: b12x's for MXFP4, and Triton's for MXFP8.
     """
+    from sm12x_plugin.engines import trial
     from sm12x_plugin.engines.vllm import layers, moe
 
     spec, index = layers.spec_of(config, format), layers.index_of(config)
     if not (choice := layers.choose(spec, theirs, index)).takes:
         leave(format, choice.why, logging.INFO)
         return False
-    if failure := moe.plans.why_check_fails(spec, config.in_dtype, index):
-        if config.dp_size > 1:  # The other ranks may have passed, and would not follow.
-            moe.plans.decline(format, failure)
+
+    def try_loader() -> str | None:
+        producer = model.producer if (model := layers.current_model()) else ""
+        return trial.why_fails(compat.ENGINE, layers.chooser, spec, producer, index)
+
+    if failure := moe.plans.why_check_fails(spec, config.in_dtype, index, try_loader):
         leave(format, failure, logging.ERROR)
-    elif theirs and theirs.wastes_memory:
+        return False
+    if theirs and theirs.wastes_memory:
         log_once(logging.INFO, f"{spec} stays unpadded: {choice.why}")
-    return failure is None
+    note_taken(spec)
+    return True
 
 
 def _offer_mxfp4(
     owner: str, original: Callable[..., None], self: Any, moe: Any, *args: Any, **kwargs: Any
 ) -> None:
-    from sm12x_plugin.engines.vllm import layers, unasked
+    from sm12x_plugin.engines.vllm import layers
 
     original(self, moe, *args, **kwargs)
-    format, backend = formats.MXFP4, self.mxfp4_backend
+    format = formats.MXFP4._replace(weight_only=not _declares_activations(self))
+    backend = self.mxfp4_backend
     # NONE marks weights that only pass through, to be requantized.
     if backend.name == "NONE":
         return
@@ -67,29 +75,29 @@ def _offer_mxfp4(
         owner == _SHARING
         and name == "DEEPGEMM_MXFP4"
         and may_share(moe)
-        and not theirs.wastes_memory
+        and not (theirs.wastes_memory or format.weight_only)
     )
-    theirs = compat.ENGINE.sharing("deep_gemm") if shares else theirs
-    spec, is_free = layers.spec_of(moe, format), moe.moe_backend == "auto" and moe.dp_size == 1
-    if is_free and (winner := unasked.for_experts(moe, spec, theirs, owner == _SHARING)):
-        leave(format, f"its {winner.name} kernel was the fastest on this card", logging.INFO)
-        self.mxfp4_backend = type(backend)[compat.UNASKED[winner]]
-        (self.experts_cls,) = compat.backend_to_kernel_cls(self.mxfp4_backend)
-    elif shares:
+    if shares:
         self.shares_with_sm12x = True
         return
-    else:
-        layers.race_before_loading(moe, spec, theirs)
-        if not takes_whole(moe, format, theirs):
-            return
-        self.mxfp4_backend, self.experts_cls = backend.B12X_MXFP4_MXFP8, experts_class()
-    self.use_cutlass_mxfp4 = False
+    layers.race_before_loading(moe, layers.spec_of(moe, format), theirs)
+    if takes_whole(moe, format, theirs):
+        self.mxfp4_backend, self.experts_cls = backend.B12X_MXFP4_MXFP8, experts_class(format)
+        self.use_cutlass_mxfp4 = False
+
+
+def _declares_activations(method: Any) -> bool:
+    """Return whether the checkpoint has its experts' activations in eight bits or fewer."""
+    from sm12x_plugin.engines.vllm import layers
+
+    keys = getattr(method, "activation_key", None), getattr(method.moe, "qat_activation_key", None)
+    return any(keys) or not layers.is_weight_only("moe")
 
 
 def may_share(config: Any) -> bool:
-    """Ranks exchange tokens quantized for vLLM's kernel. Naming our kernels asks for all sizes."""
+    """Ranks exchange tokens quantized for vLLM's kernel. A preferred op needs no other kernel."""
     options, parallel = current_options(), config.moe_parallel_config
-    is_asked_for = config.moe_backend != "auto" or options is None or options.named
+    is_asked_for = config.moe_backend != "auto" or options is None or "moe" in options.prefer
     is_alone = config.dp_size == 1 and not parallel.use_all2all_kernels
     return is_alone and not is_asked_for
 
@@ -140,7 +148,8 @@ def _offer_mxfp8(original: Callable[..., Any], backend: Any, config: Any) -> Any
     """vLLM asks about its backends in turn, until one does not raise ValueError."""
     from sm12x_plugin.engines.vllm import layers
 
-    format, theirs = formats.MXFP8, compat.ENGINE.baseline(backend.name, "auto")
+    format = formats.MXFP8._replace(weight_only=layers.is_weight_only("moe"))
+    theirs = compat.ENGINE.baseline(backend.name, "auto")
     if theirs.native:
         original(backend, config)  # One that cannot run the layer is no baseline.
     if reason := layers.why_declined(experts_class(), config, format):
@@ -154,6 +163,12 @@ def _offer_mxfp8(original: Callable[..., Any], backend: Any, config: Any) -> Any
     if backend.name != "TRITON_MXFP8":
         raise ValueError("sm12x takes this layer")
     return experts_class()
+
+
+def _has_its_own_constructor(method: str) -> bool:
+    """Newer releases derive the other methods from DeepSeek's, by way of this class."""
+    packed = f"{compat.LAYERS}.quantization.mxfp4:PackedMxfp4MoEMethod"
+    return method == _SHARING or not source.has(packed)
 
 
 MXFP4 = Feature(
@@ -171,19 +186,16 @@ MXFP4 = Feature(
                 ("self", "moe"),
                 functools.partial(_offer_mxfp4, method),
                 f"MXFP4 experts in {layout} layout are offered to the plugin's kernels",
-                releases=releases,
-                borrows_name=True,
+                functools.partial(_has_its_own_constructor, method),
             )
-            # From 0.36 on, the other two methods are subclasses of the first.
-            for layout, module, method, releases in (
-                ("DeepSeek's", "mxfp4", "Mxfp4MoEMethod", ""),
+            for layout, module, method in (
+                ("DeepSeek's", "mxfp4", "Mxfp4MoEMethod"),
                 (
                     "compressed-tensors'",
                     f"{COMPRESSED}_mxfp4",
                     "CompressedTensorsW4A4Mxfp4MoEMethod",
-                    "<0.36",
                 ),
-                ("AutoRound's", "inc.schemes.inc_mxfp4_moe", "INCMxfp4MoEMethod", "<0.36"),
+                ("AutoRound's", "inc.schemes.inc_mxfp4_moe", "INCMxfp4MoEMethod"),
             )
         ),
     ),
@@ -200,7 +212,6 @@ MXFP8 = Feature(
             ("backend", "config"),
             _offer_mxfp8,
             "MXFP8 experts are offered to the plugin's kernels",
-            borrows_name=True,
         ),
     ),
     needs=tuple(compat.MXFP8),

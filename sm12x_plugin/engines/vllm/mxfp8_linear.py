@@ -26,7 +26,7 @@ from sm12x_plugin.engines.repacking import (
 )
 from sm12x_plugin.engines.vllm import compat, layers
 from sm12x_plugin.engines.vllm.compat import log_once
-from sm12x_plugin.engines.vllm.enable import note_machine
+from sm12x_plugin.engines.vllm.enable import note_taken
 from sm12x_plugin.linear.args import LinearArgs
 from sm12x_plugin.runtime.op import traced_only
 
@@ -45,7 +45,9 @@ def is_offered(kernel: Any, layer: Any, format: WeightFormat = MXFP8, groups: in
     if format.global_scale:
         scheme += "_w4a16" if format.weight_only else "_w4a4"
     reason = layers.why_not_linear(scheme, layer.params_dtype)
-    if getattr(kernel.config, "activation_quant_key", True) is None:
+    if getattr(kernel.config, "activation_quant_key", True) is None or (
+        format.is_mx and layers.is_weight_only("linear")
+    ):
         reason = "16-bit activations were asked for"
     if not (reason or (choice := layers.choose(spec, None)).takes):
         reason = choice.why
@@ -116,9 +118,9 @@ def in_place_of(
     call = one_token(layer, format, layer.weight_global_scale if format.global_scale else None)
     if is_ours and plans.takes_whole(call, layer.params_dtype, theirs, rival):
         kernel.apply_weights = apply
+        note_taken(call.as_grouped().spec)
     else:
         process(kernel, layer)
-    note_machine()
 
 
 _shared_op = traced_only("vllm_shared_mxfp8_linear", _shared_linear, fake_linear)

@@ -13,7 +13,7 @@ from sm12x_plugin.core.formats import NVFP4, WeightFormat
 from sm12x_plugin.engines import nvfp4
 from sm12x_plugin.engines.dispatch import CheckedPlans
 from sm12x_plugin.engines.proof import Calibrated, Names
-from sm12x_plugin.engines.vllm import compat, layers, moe, mx_selection
+from sm12x_plugin.engines.vllm import compat, layers, moe, mx_selection, selection
 from sm12x_plugin.engines.vllm.compat import log_once
 from sm12x_plugin.moe.args import Batch, MoeWeights
 from sm12x_plugin.policy.select import Baseline
@@ -49,9 +49,14 @@ def choose(method: Any, layer: Any) -> None:
         return
     nvfp4.keep_global_scales(layer)
     theirs: Baseline | None = compat.ENGINE.baseline(backend, "auto")
-    # Ranks that exchange tokens have to choose alike, whatever their own experts hold.
-    if config.dp_size == 1 and nvfp4.has_two_global_scales(layer):
-        log_once(logging.INFO, f"the plugin runs these NVFP4 experts at every size: {nvfp4.MERGED}")
+    spec, group = (
+        layers.spec_of(config, format),
+        layers.chooser.agreed(layers.index_of(config)).group,
+    )
+    # Under expert parallelism, one rank's experts may need us and another's not.
+    own = nvfp4.why_needed(layer, spec, on_flashinfer=backend == "FLASHINFER_CUTLASS")
+    if needed := group.first("a look at NVFP4 experts", own):
+        log_once(logging.INFO, f"the plugin runs these NVFP4 experts at every size: {needed}")
         theirs = None
     elif backend == "VLLM_CUTLASS":  # FlashInfer's would come first, given a compiler.
         theirs = None
@@ -60,7 +65,7 @@ def choose(method: Any, layer: Any) -> None:
         method.largest_input = nvfp4.experts_largest_input(layer)
         return
     if theirs:
-        layers.race_before_loading(config, layers.spec_of(config, format), theirs)
+        layers.race_before_loading(config, spec, theirs)
     method.on_sm12x_kernels = mx_selection.takes_whole(config, format, theirs)
 
 
@@ -74,7 +79,8 @@ def _build_kernel(method: Any, layer: Any) -> None:
     for name, weight in (("w13_weight", weights.w13), ("w2_weight", weights.w2)):
         if hasattr(layer, f"{name}_packed"):  # No parameter, or EPLB would move the bytes twice.
             setattr(layer, name, weight)
-    method.nvfp4_backend, method.experts_cls = type(method.nvfp4_backend).MARLIN, moe.Sm12xExperts
+    method.nvfp4_backend = type(method.nvfp4_backend).MARLIN
+    method.experts_cls = selection.experts_class(weights.format)
     method.moe_quant_config = compat.nvfp4_w4a16_moe_quant_config(
         weights.w13_global_scale, weights.w2_global_scale, weights.w13_scale, weights.w2_scale
     )
@@ -85,7 +91,7 @@ def _build_kernel(method: Any, layer: Any) -> None:
         method.nvfp4_backend,
         layer._expert_routing_tables(),
     )
-    method.moe_kernel.fused_experts.nvfp4 = weights.format
+    method.moe_kernel.fused_experts.is_nvfp4 = True
 
 
 def try_beside_flashinfer(
@@ -98,4 +104,4 @@ def try_beside_flashinfer(
 
     layer = nvfp4.weights_of(module, NVFP4, is_swizzled=True, up_first=True)
     rival = Calibrated(run, method.largest_input)
-    return moe.try_beside(plans, _FLASHINFER, rival, layer, method, module, batch, None)
+    return moe.try_beside(plans, _FLASHINFER, rival, layer, method, module, batch)

@@ -3,6 +3,7 @@
 from collections.abc import Callable
 from typing import Any
 
+from sm12x_plugin.engines.enable import merged_nvfp4_feature
 from sm12x_plugin.engines.feature import Feature, Hook
 from sm12x_plugin.engines.vllm import compat, mx_selection, selection
 
@@ -36,7 +37,6 @@ EXPERTS = Feature(
                 ("self", "layer"),
                 _process,
                 "NVFP4 experts are offered to the plugin's kernels",
-                borrows_name=True,
             ),
             mx_selection.sharing_hook(
                 method,
@@ -47,4 +47,14 @@ EXPERTS = Feature(
     ),
     needs=tuple(compat.NVFP4),
     builds_on=selection.EXPERTS,
+)
+_QUANTIZATION = f"{compat.LAYERS}.quantization"
+MERGED = merged_nvfp4_feature(
+    compat.ENGINE,
+    {
+        f"{_QUANTIZATION}.modelopt:ModelOptLinearMethod": "apply",
+        f"{_QUANTIZATION}.quark.schemes.quark_nvfp4:QuarkNVFP4": "apply_weights",
+        f"{_QUANTIZATION}.compressed_tensors.schemes.compressed_tensors_w4a4_nvfp4:"
+        "CompressedTensorsW4A4Fp4": "apply_weights",
+    },
 )

@@ -4,20 +4,23 @@ import logging
 from collections.abc import Callable
 from typing import Any
 
+from sm12x_plugin.core.formats import WeightFormat
+from sm12x_plugin.engines import source
 from sm12x_plugin.engines.enable import NAME
 from sm12x_plugin.engines.feature import Feature, Hook
 from sm12x_plugin.engines.vllm import compat
 from sm12x_plugin.engines.vllm.compat import log_once
 
+_REGISTRY = "vllm.platforms.interface:Platform.get_moe_backends"
 _ORACLE = f"{compat.LAYERS}.fused_moe.oracle.fp8"
 _DEEP_GEMM_SWITCHES = ("VLLM_USE_DEEP_GEMM", "VLLM_MOE_USE_DEEP_GEMM")
 
 
-def experts_class() -> Any:
-    """Importing it imports vLLM's layers, and Triton."""
-    from sm12x_plugin.engines.vllm.moe import Sm12xExperts
+def experts_class(format: WeightFormat | None = None) -> Any:
+    """Return our class of experts. Importing it imports vLLM's layers, and Triton."""
+    from sm12x_plugin.engines.vllm.moe import Sm12xExperts, Sm12xWeightOnlyExperts
 
-    return Sm12xExperts
+    return Sm12xWeightOnlyExperts if format and format.weight_only else Sm12xExperts
 
 
 def _offer(original: Callable[..., Any], cls: type) -> dict[str, Any]:
@@ -80,17 +83,11 @@ EXPERTS = Feature(
     compat.ENGINE,
     "FP8 experts",
     (
-        Hook(
-            "vllm.platforms.interface:Platform.get_moe_backends",
-            ("cls",),
-            _offer,
-            _FIRST,
-            releases=">=0.35",
-        ),
+        Hook(_REGISTRY, ("cls",), _offer, _FIRST, lambda: source.has(_REGISTRY)),
         # Older releases have no registry, so the class goes by the name of the Triton backend,
         # which leaves weights as they were loaded.
         *(
-            Hook(f"{_ORACLE}:{name}", keys, around, _FIRST, releases="<0.35", borrows_name=True)
+            Hook(f"{_ORACLE}:{name}", keys, around, _FIRST, lambda: not source.has(_REGISTRY))
             for name, keys, around in (
                 (
                     "_get_priority_backends",
@@ -118,7 +115,6 @@ LINEAR = Feature(
     needs=tuple(compat.LINEAR),
     subclasses={
         f"{__package__}.linear:Sm12xLinearKernel": "Fp8BlockLinearKernel",
-        f"{__package__}.linear:Sm12xB12xLinearKernel": "B12xFp8BlockLinearKernel",
         f"{__package__}.linear:Sm12xDeepGemmLinearKernel": "DeepGemmFp8BlockLinearKernel",
     },
 )

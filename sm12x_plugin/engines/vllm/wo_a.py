@@ -1,17 +1,25 @@
 """DeepSeek-V4's and V4.1's grouped output projection, which vLLM hands straight to DeepGEMM."""
 
 import functools
+import logging
 from collections.abc import Callable
 from typing import Any
 
 import torch
 
 from sm12x_plugin.core.formats import MXFP8, fp8_blocks
+from sm12x_plugin.core.layers import LinearSpec
 from sm12x_plugin.engines.dispatch import CheckedPlans
 from sm12x_plugin.engines.proof import Names
+from sm12x_plugin.engines.repacking import Process, processed_copy
 from sm12x_plugin.engines.vllm import compat, layers, mxfp8_linear
 from sm12x_plugin.engines.vllm.card import own_capability
+from sm12x_plugin.engines.vllm.compat import log_once
+from sm12x_plugin.engines.vllm.enable import note_taken
 from sm12x_plugin.linear.args import Batch, LinearArgs
+from sm12x_plugin.measure.layer_bench import ERROR_LIMIT
+from sm12x_plugin.measure.race import why_differ
+from sm12x_plugin.measure.worker import one_line
 from sm12x_plugin.runtime.dtypes import FP8, PACKED_SCALES
 from sm12x_plugin.runtime.launch import ceil_div
 
@@ -20,10 +28,13 @@ Scaled = tuple[torch.Tensor, torch.Tensor]
 plans = CheckedPlans(layers.chooser, Names("the plugin's kernels", "vLLM's own kernel"), "linear")
 _DEEP_GEMM = compat.ENGINE.sharing("deep_gemm")
 _BLOCK = fp8_blocks((128, 128), ue8m0=True)
-_WORD_COLUMNS = 128
+_WORD_COLUMNS, _MX_GROUP = 128, 32
+# The width of a head, and of its rotary part.
+_HEAD, _ROPE = 512, 64
+_differences: dict[LinearSpec, str | None] = {}
 
 
-def keep_in_fp8(widen: Callable[[Any, Any], None], kernel: Any, layer: Any) -> None:
+def keep_in_fp8(widen: Process, kernel: Any, layer: Any) -> None:
     """vLLM quantizes the input of a wo_a that it finds in FP8, but for Ampere's attention."""
     groups = kernel.config.bmm_batch_size
     is_wo_a = groups and layer.prefix.endswith("wo_a") and own_capability() >= (8, 9)
@@ -31,9 +42,57 @@ def keep_in_fp8(widen: Callable[[Any, Any], None], kernel: Any, layer: Any) -> N
         weight, k = layer.weight, layer.weight.shape[1]
         x = weight.new_zeros(1, groups, k, dtype=FP8)
         x_scale = weight.new_zeros(1, groups, ceil_div(k, _WORD_COLUMNS), dtype=PACKED_SCALES)
-        if plans.takes_whole(_mx_call((x, x_scale), (weight, layer.weight_scale)), torch.bfloat16):
+        call = _mx_call((x, x_scale), (weight, layer.weight_scale))
+        if plans.takes_whole(call, torch.bfloat16) and _agrees(call.spec, widen, kernel, layer):
+            note_taken(call.spec)
             return
     widen(kernel, layer)
+
+
+def _agrees(spec: LinearSpec, widen: Process, kernel: Any, layer: Any) -> bool:
+    """Return whether vLLM's projection gives the same with the layer in FP8 as with it widened.
+
+    That tries what the self-check cannot: the order in which vLLM packs the input's scales.
+    """
+    if spec not in _differences:
+        own = None if layer.weight.is_meta else _why_differ(spec, widen, kernel, layer)
+        _differences[spec] = layers.chooser.agreed().group.first(f"a look at {spec.key}", own)
+    if reason := _differences[spec]:
+        log_once(logging.ERROR, f"vLLM's own kernel runs {spec}: {reason}")
+    return reason is None
+
+
+def _why_differ(spec: LinearSpec, widen: Process, kernel: Any, layer: Any) -> str | None:
+    device, heads = layer.weight.device, spec.k // _HEAD
+    generator = torch.Generator(device).manual_seed(0)
+    size = 2, spec.groups * heads, _HEAD // _MX_GROUP, _MX_GROUP
+    # Each group of columns has a size of its own, so that a misplaced scale shows.
+    sizes = torch.rand((*size[:3], 1), generator=generator, device=device).mul(6).exp2()
+    o = (torch.randn(size, generator=generator, device=device) * sizes).flatten(2).bfloat16()
+    unturned = torch.eye(2, dtype=torch.float32, device=device)[:1].repeat_interleave(_ROPE // 2, 1)
+
+    def project(wo_a: Any) -> torch.Tensor:
+        recipe, is_aligned = compat.o_proj.compute_fp8_einsum_recipe(_MX_GROUP)
+        return compat.o_proj.deep_gemm_fp8_o_proj(
+            o,
+            o.new_zeros(len(o), dtype=torch.int64),
+            unturned,
+            wo_a,
+            torch.nn.Identity(),
+            n_groups=spec.groups,
+            heads_per_group=heads,
+            nope_dim=_HEAD - _ROPE,
+            rope_dim=_ROPE,
+            o_lora_rank=spec.n,
+            einsum_recipe=recipe,
+            tma_aligned_scales=is_aligned,
+        )
+
+    try:
+        theirs = project(processed_copy(kernel, layer, widen, layer.weight)[1])
+        return why_differ([project(layer)], [theirs], ERROR_LIMIT)
+    except Exception as error:  # vLLM's kernels fail with errors of every type.
+        return f"the two could not be compared: {one_line(error)}"
 
 
 def _mx_call(a: Scaled, b: Scaled) -> LinearArgs:

@@ -6,6 +6,8 @@ import triton.language as tl
 from sm12x_plugin.kernels.pdl import await_previous, release_next
 
 # Engines pass slices of these, and a new alignment must not mean a new compilation.
+_INFINITY = tl.constexpr(float("inf"))
+
 ROUTING_TENSORS = ["ids", "expert_map", "router_weights"]
 
 
@@ -45,11 +47,11 @@ def live_maxima_kernel(
     BLOCK_ROUTES: tl.constexpr,
     PDL: tl.constexpr,
 ) -> None:
-    """Each program's largest magnitude, over the rows that have a live route."""
+    """Each program's largest magnitude, over the rows that are finite and have a live route."""
     release_next(PDL)
     column = tl.arange(0, BLOCK_WIDTH)[None, :]
     slot = tl.arange(0, BLOCK_ROUTES)[None, :]
-    largest = tl.zeros((BLOCK_ROWS, BLOCK_WIDTH), tl.float32)
+    largest = tl.zeros((BLOCK_ROWS, 1), tl.float32)
     await_previous(PDL)
     for first in range(tl.program_id(0) * BLOCK_ROWS, rows, tl.num_programs(0) * BLOCK_ROWS):
         row = (first + tl.arange(0, BLOCK_ROWS))[:, None]
@@ -59,7 +61,9 @@ def live_maxima_kernel(
         live = tl.max(expert, axis=1, keep_dims=True) >= 0
         pointers = source + row.to(tl.int64) * source_stride + column
         x = tl.load(pointers, mask=(row < rows) & (column < WIDTH), other=0.0).to(tl.float32)
-        largest = tl.maximum(largest, tl.where(live, tl.abs(x), 0.0))
+        # A NaN fails both comparisons.
+        most = tl.max(tl.where(tl.abs(x) < _INFINITY, tl.abs(x), _INFINITY), axis=1, keep_dims=True)
+        largest = tl.maximum(largest, tl.where(live & (most < _INFINITY), most, 0.0))
     tl.store(maxima + tl.program_id(0), tl.max(largest))
 
 

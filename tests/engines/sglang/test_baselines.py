@@ -55,7 +55,7 @@ def timed(layer, backend="auto"):
 )
 def test_a_baseline_gets_the_very_layer_that_ours_does(layer, monkeypatch):
     """Ours is the one kernel that runs here, so it plays the baseline behind SGLang's loader."""
-    monkeypatch.setenv("SM12X_OPS", "moe,linear")
+    monkeypatch.setenv("SM12X_PREFER", "moe,linear")
     result = timed(layer)
     assert isinstance(result, jobs.Timed) and result.worst_error < 0.02, result
 
@@ -86,7 +86,7 @@ def test_experts_are_left_to_a_kernel_that_was_faster(cache, log, monkeypatch):
         timed(CHANNEL)
     assert any("on this card, Theirs was 1.25x as fast" in line for line in log())
     assert timed(EXPERTS).worst_error < 0.02
-    monkeypatch.setenv("SM12X_OPS", "moe")
+    monkeypatch.setenv("SM12X_PREFER", "moe")
     moe.plans.tables.clear()
     assert timed(CHANNEL).worst_error < 0.02
 

@@ -26,6 +26,11 @@ def test_the_adapters_reach_sglang_through_compat_alone():
     contracts.assert_only_listed_names_are_used(compat)
 
 
+@pytest.mark.parametrize("version", contracts.UNSEEN_VERSIONS)
+def test_a_version_number_turns_nothing_off(version, monkeypatch):
+    contracts.assert_it_turns_nothing_off(compat, features, version, monkeypatch)
+
+
 def _without_the_plugin(folder):
     become_scheduler(folder)
     return contracts.files_parsed()

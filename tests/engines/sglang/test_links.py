@@ -28,9 +28,9 @@ def _environment():
 @pytest.mark.parametrize("trouble", ["", "direct:crashes"])
 def test_the_launcher_acts_on_the_links(trouble, enabled, monkeypatch, tmp_path):
     fake_links.install(monkeypatch, tmp_path, trouble)
-    monkeypatch.setattr(torch.cuda, "device_count", lambda: 2)
+    monkeypatch.setattr(torch.cuda, "device_count", lambda: 4)
     monkeypatch.setattr(toolkit, "machines_nvcc", lambda: (13, 0))
-    resolved = resolve(write_format(tmp_path, "block"), "--tp-size", "2").resolved_dict()
+    resolved = resolve(write_format(tmp_path, "block"), "--tp-size", "4").resolved_dict()
     assert resolved["disable_custom_all_reduce"] is bool(trouble)
     assert [name for name in fake_links.SET_BY_THE_PLUGIN if name in os.environ] == [
         "NCCL_P2P_DISABLE" if trouble else PCIE

@@ -66,7 +66,7 @@ def launches(tmp_path_factory):
     for name, flags in MX_CASES.items():
         cases[name] = Launch(folders["mxfp8"], flags)
     cases["mxfp8 online"] = Launch(write_config(root / "bf16", None), "--quantization mxfp8")
-    asked = (("SM12X_OPS", "moe,linear"),)
+    asked = (("SM12X_PREFER", "moe,linear"),)
     cases["v4, ours asked for"] = Launch(folders["v4-flash"], "", asked)
     cases["v4, marlin asked for"] = Launch(
         folders["v4-flash"], "--moe-runner-backend marlin", asked

@@ -71,6 +71,8 @@ def _fresh_plugin(monkeypatch):
     from sm12x_plugin.engines.vllm.compat import log_once
 
     monkeypatch.setenv("SM12X_PLUGIN", "0")
+    for carried in ("SM12X_OPS", "SM12X_DISABLE"):  # A worker sets them from its config.
+        monkeypatch.setenv(carried, "")
     load_general_plugins()
     log_once.cache_clear()
     monkeypatch.setattr(enable, "_carried", None)
@@ -91,6 +93,7 @@ def worker(enabled, monkeypatch):
     from sm12x_plugin.engines.vllm import moe
 
     monkeypatch.setattr(moe.plans, "tables", {})
+    monkeypatch.setattr(moe.plans, "largest", {})
     monkeypatch.setattr(torch.accelerator, "empty_cache", lambda: None)
     workspace.init_workspace_manager(torch.device("cpu"))
     yield

@@ -4,7 +4,6 @@ import contextlib
 import os
 import re
 import tempfile
-from importlib import metadata
 from pathlib import Path
 from types import SimpleNamespace
 from unittest import mock
@@ -86,17 +85,6 @@ def _kernels(configs):
 
 def survey_without_the_plugin(folders):
     return survey(folders, settings=[False]), files_parsed()
-
-
-def survey_of_an_untested_release(folders):
-    """The installed one, under the number of a bug-fix release. Also returns the warnings."""
-    from sm12x_plugin.engines.vllm.enable import installer
-
-    real, lines = metadata.version, []
-    later = f"{real('vllm').rpartition('.')[0]}.99"
-    metadata.version = lambda name: later if name == "vllm" else real(name)
-    installer.log = lambda level, line: lines.append(line)
-    return survey(folders, settings=[True]), lines
 
 
 def _experts(config):

@@ -7,6 +7,7 @@ from vllm import _custom_ops
 from sm12x_plugin.core import tuning
 from sm12x_plugin.core.formats import FORMATS, FP8_BLOCKS, FP8_CHANNEL, FP8_STATIC, MXFP4, MXFP8
 from sm12x_plugin.core.layers import Activation, LinearSpec, MoeSpec
+from sm12x_plugin.engines import proof
 from sm12x_plugin.engines.vllm import baselines, compat, linear
 from sm12x_plugin.linear.args import Batch
 from sm12x_plugin.measure import jobs
@@ -56,7 +57,7 @@ def timed(layer, backend="auto"):
 )
 def test_a_baseline_gets_the_very_layer_that_ours_does(layer, monkeypatch):
     """Ours is the one kernel that runs here, so it plays the baseline behind vLLM's loader."""
-    monkeypatch.setenv("SM12X_OPS", "moe,linear")
+    monkeypatch.setenv("SM12X_PREFER", "moe,linear")
     monkeypatch.setattr(_custom_ops, "scaled_fp8_quant", _static_quant)
     result = timed(layer)
     assert result[0].startswith("Sm12x") and result.worst_error < 0.02, result
@@ -85,7 +86,7 @@ def test_a_backend_that_cannot_take_the_layer_gives_vllms_reason():
     assert "does not support" in timed(EXPERTS, "flashinfer_cutlass").reason
 
 
-@pytest.mark.parametrize("format", KEYS)
+@pytest.mark.parametrize("format", [format for format in KEYS if format != "tensor"])
 def test_experts_are_left_to_a_kernel_that_was_faster(format, cache, log, monkeypatch):
     monkeypatch.setitem(vars(compat), "is_deep_gemm_e8m0_used", lambda: False)
     record(V3._replace(format=FORMATS[format]), AUTO)
@@ -93,8 +94,14 @@ def test_experts_are_left_to_a_kernel_that_was_faster(format, cache, log, monkey
     assert [other for other in KEYS if chosen(other) != OURS] == [format]
     assert chosen(format, inner=1024) == OURS
     assert any("on this card, Theirs was 1.25x as fast" in line for line in log())
-    monkeypatch.setenv("SM12X_OPS", "moe")
+    monkeypatch.setenv("SM12X_PREFER", "moe")
     assert chosen(format) == OURS
+
+
+def test_not_where_one_tokens_infinity_would_reach_the_others(cache):
+    record(V3._replace(format=FORMATS["tensor"]), AUTO)
+    cache()
+    assert chosen("tensor") == OURS
 
 
 def test_not_where_vllm_would_then_requantize(cache, monkeypatch):
@@ -106,6 +113,7 @@ def test_not_where_vllm_would_then_requantize(cache, monkeypatch):
 
 def test_a_measurement_moves_a_dense_layers_handover(cache, monkeypatch):
     monkeypatch.setenv("VLLM_USE_DEEP_GEMM", "0")
+    monkeypatch.setattr(proof, "compare", lambda *_: None)  # Zeros mark CUTLASS's batches.
     monkeypatch.setattr(_custom_ops, "cutlass_scaled_mm", lambda a, *_: torch.zeros(len(a), 128))
     record(DENSE, compat.ENGINE.baseline("cutlass", "cutlass"), (2, 0.5), (1, 256))
     cache()
@@ -116,6 +124,7 @@ def test_a_measurement_moves_a_dense_layers_handover(cache, monkeypatch):
 
 def test_a_dense_layer_is_left_inside_the_op(cache, log, monkeypatch):
     monkeypatch.setenv("VLLM_USE_DEEP_GEMM", "0")
+    monkeypatch.setattr(proof, "compare", lambda *_: None)
     monkeypatch.setattr(_custom_ops, "cutlass_scaled_mm", lambda a, b, *_: torch.zeros(2, 128))
     record(DENSE, compat.ENGINE.baseline("cutlass", "cutlass"))
     tuning.save_plans(path_here(), {(other := DENSE._replace(k=128)).key: []})

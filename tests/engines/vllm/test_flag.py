@@ -51,22 +51,34 @@ def test_the_flag_marks_the_config_and_keeps_the_users_own(configure, flags):
             "version": __version__,
             "force": False,
             "ops": ["moe", "linear", "mhc"],
-            "named": False,
         }
-        | {"prefer": [], "disabled": [], "machine": enable.machine()},
+        | {"prefer": [], "disabled": [], "all_reduce": []},
     }
 
 
-def test_the_compile_caches_key_follows_a_workers_timings(configure, cache, monkeypatch):
-    config = configure("--plugin", "sm12x")
+def test_the_compile_caches_key_has_this_models_decisions_alone(configure, cache, monkeypatch):
+    config, layer = configure("--plugin", "sm12x"), MoeSpec(8, 2, 64, 64)
     factors = getattr(config, "compile_factors", None) or config.compute_hash
-    before = repr(factors())
-    record(MoeSpec(8, 2, 64, 64), compat.ENGINE.baseline("triton", "auto"))
-    cache()
-    monkeypatch.setattr(enable, "_carried", None)
-    with set_current_vllm_config(config):
-        enable.current_options()
+
+    def key_in_a_new_worker():
+        cache()
+        monkeypatch.setattr(enable, "_carried", None)
+        with set_current_vllm_config(config):
+            enable.current_options()
+        return repr(factors())
+
+    before = key_in_a_new_worker()
+    record(layer, compat.ENGINE.baseline("triton", "auto"))
+    assert key_in_a_new_worker() == before
+    enable.note_taken(layer)
     assert repr(factors()) != before
+
+
+@pytest.mark.skipif(compat.ENGINE.is_among("<0.35"), reason="it has no registry of backends")
+def test_naming_the_moe_backend_prefers_our_experts(configure):
+    config = configure("--plugin", "sm12x", "--moe-backend", "sm12x")
+    assert config.additional_config["sm12x"]["prefer"] == ["moe"]
+    assert config.kernel_config.moe_backend == "auto"
 
 
 def test_without_the_flag_the_config_is_untouched(configure, log):

@@ -17,7 +17,7 @@ MACHINES = {
     **{card: (card, {}) for card in ("7.5", "8.0", "8.9", "9.0", "10.0", "12.0", "12.1")},
     "10.0 without nvcc": ("10.0", NO_NVCC),
     "12.0 without nvcc": ("12.0", NO_NVCC),
-    "12.0, ours asked for": ("12.0", {"SM12X_OPS": "moe,linear"}),
+    "12.0, ours asked for": ("12.0", {"SM12X_PREFER": "moe,linear"}),
     "9.0, forced, DeepGEMM off": ("9.0", {"SM12X_FORCE": "1", "VLLM_USE_DEEP_GEMM": "0"}),
 }
 
@@ -45,7 +45,7 @@ def test_every_format_is_predicted(machine, tmp_path, monkeypatch, capsys):
     assert predicted.keys() == actual.keys()
     if card == "12.0":
         native = actual["v4-flash", "moe", False].startswith("DeepGemm")
-        shares = native and "SM12X_OPS" not in environment
+        shares = native and "SM12X_PREFER" not in environment
         expected = "Sm12x and DeepGemmFP4Experts" if shares else "Sm12xExperts"
         assert actual["v4-flash", "moe", True] == expected
         assert actual["mxfp8", "moe", True] == "Sm12xExperts"

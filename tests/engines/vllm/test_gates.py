@@ -9,7 +9,7 @@ from vllm import __version_tuple__ as VERSION
 from vllm.model_executor.kernels import linear
 
 from sm12x_plugin.engines import source
-from sm12x_plugin.engines.vllm import gates
+from sm12x_plugin.engines.vllm import compat, gates
 from sm12x_plugin.policy import gates as table
 from tests.engines.vllm.conftest import on_card
 from tests.engines.vllm.gate_probe import probe
@@ -113,6 +113,9 @@ def test_a_worker_goes_by_its_own_card_and_not_the_first(enabled, monkeypatch):
 
 def test_the_nvfp4_gates_retire_in_0_35():
     for hook in (hook for feature in gates.FEATURES for hook in feature.hooks):
+        if "Cutlass" in hook.target:
+            assert hook.still_needed() is compat.ENGINE.is_among("<0.36")
+            continue
         assert hook.still_needed() is ("NvFp4" not in hook.target or NVFP4_IS_UNGATED)
 
 

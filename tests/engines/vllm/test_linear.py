@@ -18,7 +18,8 @@ from sm12x_plugin.linear import op as linear_op
 from sm12x_plugin.linear.reference import reference_linear
 from sm12x_plugin.verify.reference import dequantize
 from tests.layers import assert_rows_match
-from tests.support.linears import as_deep_gemm_packs, exact_call
+from tests.measuring import fake_race
+from tests.support.linears import as_deep_gemm_packs, exact_call, multiply_as_deep_gemm, normal_call
 from tests.support.vllm_linears import load
 
 SHAPE = LinearSpec(128, 256)
@@ -30,7 +31,7 @@ def _worker(enabled, monkeypatch):
     monkeypatch.setattr(adapter.plans, "tables", {})
 
 
-@pytest.fixture
+@pytest.fixture(autouse=True)
 def cutlass_calls(monkeypatch):
     """It needs a card. The GPU tests check what it computes from our arguments."""
     calls = []
@@ -38,7 +39,8 @@ def cutlass_calls(monkeypatch):
     def cutlass(a, b, scale_a, scale_b, dtype):
         calls.append(len(a))
         assert scale_a.stride() == (1, len(a)) or len(a) == 1
-        return a.new_zeros(len(a), b.shape[1], dtype=dtype)
+        x, weight = dequantize(a, scale_a, (1, 128)), dequantize(b, scale_b, (128, 128))
+        return (x @ weight).to(dtype)
 
     monkeypatch.setattr(_custom_ops, "cutlass_scaled_mm", cutlass)
     return calls
@@ -93,7 +95,7 @@ def deep_gemm_calls(monkeypatch):
 
     def gemm(self, A, B, As, Bs):
         calls.append((len(A), Bs.dtype))
-        return A.new_zeros(len(A), len(B))
+        return multiply_as_deep_gemm(A, B, Bs).bfloat16()
 
     def pack(sf, **_):
         return as_deep_gemm_packs(sf[0].to(torch.float8_e8m0fnu))[None]
@@ -114,6 +116,7 @@ def test_a_ue8m0_checkpoints_large_batches_go_to_deep_gemm(deep_gemm_calls, trac
     call, expected = case(129, LinearSpec(256, 512), weight_scale=ue8m0)
     layer = load(call._replace(weight_scale=call.weight_scale.float()), "block-ue8m0")
     assert isinstance(linear_kernel_of(layer), compat.DeepGemmFp8BlockLinearKernel)
+    deep_gemm_calls.clear()
     traced = torch.compile(layer, fullgraph=True, backend="aot_eager", dynamic=True)
     assert_rows_match(traced(call.x[:5, 0]), expected[:5])
     traced(call.x[:, 0])
@@ -124,16 +127,38 @@ def test_a_reload_in_the_kernels_layout_reaches_small_batches(deep_gemm_calls):
     ue8m0 = torch.empty(1, 2, 4, dtype=torch.float8_e8m0fnu)
     call, expected = case(3, LinearSpec(256, 512), weight_scale=ue8m0)
     layer = load(call._replace(weight_scale=call.weight_scale.float()), "block-ue8m0")
+    deep_gemm_calls.clear()
     fourfold = (4 * call.weight_scale[0].float()).to(torch.float8_e8m0fnu)
     layer.weight_scale_inv.data.copy_(as_deep_gemm_packs(fourfold))
     assert_rows_match(layer(call.x[:, 0]), 4 * expected)
     assert deep_gemm_calls == []
 
 
+@pytest.mark.parametrize("races", [False, True])
+def test_deep_gemm_keeps_a_layer_whose_scales_we_would_misread(
+    races, deep_gemm_calls, cache, monkeypatch, log
+):
+    def pack(sf, **_):
+        return as_deep_gemm_packs(sf[0].flip(1).to(torch.float8_e8m0fnu))[None]
+
+    def gemm(self, A, B, As, Bs):
+        return multiply_as_deep_gemm(A, B, as_deep_gemm_packs(scale[0])).bfloat16()
+
+    if races:
+        fake_race(monkeypatch)
+    scale = (2.0 ** torch.tensor([[[-9, -7, -5, -3]]])).to(torch.float8_e8m0fnu)
+    call = normal_call(LinearSpec(128, 512), 3)._replace(weight_scale=scale.float())
+    monkeypatch.setattr(fp8_utils, "transform_sf_into_required_layout", pack)
+    monkeypatch.setattr(compat.DeepGemmFp8BlockLinearKernel, "apply_block_scaled_mm", gemm)
+    x = call.x[:, 0]
+    assert torch.equal(load(call, "block-ue8m0")(x), gemm(None, x, call.weight[0], None, None))
+    assert ["the two kernels' results differ" in line for line in log()] == [True]
+
+
 def test_scales_that_are_not_ue8m0_as_the_config_says_are_reported(deep_gemm_calls, log):
     call, _ = case()
     load(call._replace(weight_scale=call.weight_scale * 1.1), "block-ue8m0")
-    assert deep_gemm_calls == ["lossy"] and "not UE8M0" in log()[0]
+    assert deep_gemm_calls[0] == "lossy" and "not UE8M0" in log()[0]
 
 
 @pytest.mark.parametrize("shape", [LinearSpec(576, 128), LinearSpec(128, 192)], ids=str)
@@ -152,7 +177,7 @@ def test_large_batches_go_to_cutlass_and_the_check_runs_at_load(cutlass_calls, l
     assert "self-check passed" in log()[0]
     layer(call.x[:, 0])
     assert_rows_match(layer(call.x[:128, 0]), expected[:128])
-    assert cutlass_calls == [129]
+    assert cutlass_calls == [4, 129]  # The first is the comparison.
 
 
 def test_a_fused_producer_may_quantize_the_input_as_it_would_for_cutlass():
@@ -172,7 +197,7 @@ def test_one_compiled_graph_serves_both_kernels(cutlass_calls, tracing):
     layer(x)
     with torch.compiler.set_stance("fail_on_recompile"):
         assert_rows_match(layer(x[:5].clone()), expected[:5])
-    assert cutlass_calls == [200]
+    assert cutlass_calls == [4, 200]
 
 
 def test_a_variant_that_fails_the_self_check_never_serves(monkeypatch, cutlass_calls, log):

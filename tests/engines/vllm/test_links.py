@@ -9,6 +9,8 @@ import torch.distributed as dist
 from vllm.config import VllmConfig, set_current_vllm_config
 from vllm.engine.arg_utils import EngineArgs
 from vllm.model_executor.models import registry
+from vllm.platforms import current_platform
+from vllm.platforms.interface import DeviceCapability
 
 from tests.formats import write_format
 from tests.support import fake_links
@@ -20,11 +22,14 @@ PCIE = "VLLM_ALLREDUCE_USE_FLASHINFER_PCIE_IPC"
 @pytest.mark.parametrize("trouble", ["", "direct:crashes"])
 def test_the_launcher_acts_on_the_links(trouble, enabled, monkeypatch, tmp_path):
     fake_links.install(monkeypatch, tmp_path, trouble)
+    monkeypatch.setattr(
+        type(current_platform), "get_device_capability", lambda *_: DeviceCapability(12, 0)
+    )
     monkeypatch.setattr(registry, "_run_in_subprocess", lambda function: function())
     monkeypatch.setenv("SM12X_ALL_REDUCE", "int8")
     model = str(write_format(tmp_path, "block"))
     config = EngineArgs(
-        model, skip_tokenizer_init=True, tensor_parallel_size=2
+        model, skip_tokenizer_init=True, tensor_parallel_size=4
     ).create_engine_config()
     assert config.parallel_config.disable_custom_all_reduce is bool(trouble)
     assert [name for name in fake_links.SET_BY_THE_PLUGIN if name in os.environ] == [

@@ -9,6 +9,7 @@ from vllm.model_executor.kernels.mhc.torch import (
 )
 
 from sm12x_plugin.core.layers import MAX_MHC_TOKENS, MhcSpec
+from sm12x_plugin.engines.proof import Proof
 from sm12x_plugin.engines.vllm import mhc
 from sm12x_plugin.engines.vllm.mhc_selection import _post_pre
 from tests.measuring import fake_race
@@ -38,7 +39,13 @@ def stock():
     return stock
 
 
-def test_v4s_model_reaches_our_kernels(stock, log):
+@pytest.fixture
+def without_tilelang(monkeypatch):
+    """vLLM's own kernels need a card, so there is nothing to compare ours with."""
+    monkeypatch.setattr(Proof, "_why_engine_disagrees", lambda _: None)
+
+
+def test_v4s_model_reaches_our_kernels(stock, without_tilelang, log):
     from vllm.models.deepseek_v4.nvidia import model
 
     args, options = in_vllms_terms(*case(V4, 3))
@@ -49,7 +56,7 @@ def test_v4s_model_reaches_our_kernels(stock, log):
     assert names and ["mHC (H=64) runs on the plugin's" in line for line in log()] == [True]
 
 
-def test_so_does_v41s(stock):
+def test_so_does_v41s(stock, without_tilelang):
     from vllm.models.deepseek_v41.nvidia.ops.mhc import mhc_shifted_post_pre
 
     args, options = in_vllms_terms(*case(V41, 3))
@@ -62,7 +69,7 @@ def test_each_size_goes_to_the_faster(stock, monkeypatch, spec):
     for tokens in (4, 2, 1):
         args, options = in_vllms_terms(*case(spec, tokens))
         _post_pre(stock, *args, **options)
-    assert stock.sizes[-2:] == [4, 1] and mhc.layers.chooser.timings(None)[0].tokens == [1, 2, 4]
+    assert stock.sizes[-2:] == [4, 1] and mhc.layers.chooser.agreed().timings[0].tokens == [1, 2, 4]
 
 
 @pytest.mark.parametrize(
@@ -77,7 +84,7 @@ def test_each_size_goes_to_the_faster(stock, monkeypatch, spec):
         (V4, 1, dict(newer=0), "the parameter newer"),
     ],
 )
-def test_vllm_keeps_what_we_do_not_compute(spec, tokens, change, reason, log):
+def test_vllm_keeps_what_we_do_not_compute(spec, tokens, change, reason, without_tilelang, log):
     args, options = in_vllms_terms(*case(spec, tokens))
     assert _post_pre(lambda *_, **given: given.keys(), *args, **options | change) >= change.keys()
     assert reason in log()[-1]
@@ -89,3 +96,16 @@ def test_and_all_if_the_user_asks(stock, monkeypatch, setting):
     args, options = in_vllms_terms(*case(V4, 1))
     _post_pre(stock, *args, **options)
     assert stock.sizes == [1]
+
+
+@pytest.mark.parametrize("races", [False, True])
+def test_vllm_keeps_hyper_connections_that_it_computes_otherwise(races, stock, monkeypatch, log):
+    def negating(*args, **options):
+        residual, *rest = stock(*args, **options)
+        return -residual, *rest
+
+    if races:
+        fake_race(monkeypatch)
+    args, options = in_vllms_terms(*case(V4, 2))
+    assert torch.equal(_post_pre(negating, *args, **options)[0], negating(*args, **options)[0])
+    assert ["the two kernels' results differ" in line for line in log()] == [True]

@@ -16,6 +16,7 @@ from sm12x_plugin.engines import dispatch, proof
 from sm12x_plugin.engines.vllm import compat
 from sm12x_plugin.engines.vllm import moe as adapter
 from sm12x_plugin.engines.vllm.baselines import experts_of, forward
+from sm12x_plugin.measure.race import EngineKernelError
 from sm12x_plugin.moe import op as moe_op
 from sm12x_plugin.moe.op import execute
 from sm12x_plugin.moe.reference import reference_moe
@@ -35,9 +36,15 @@ SHAPE = MoeSpec(4, 2, 128, 32)
 def stock_calls(monkeypatch):
     """vLLM's kernels need a card. The GPU tests check what the fallback computes."""
     calls = []
-    monkeypatch.setattr(
-        adapter, "apply_fallback", lambda _, **call: calls.append(len(call["output"]))
-    )
+
+    def needs_a_card(_, **call):
+        calls.append(len(call["output"]))
+
+    def fails(*_):
+        raise EngineKernelError("it needs a card")
+
+    monkeypatch.setattr(adapter, "apply_fallback", needs_a_card)
+    monkeypatch.setattr(proof, "compare", fails)
     return calls
 
 

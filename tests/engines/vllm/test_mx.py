@@ -9,21 +9,24 @@ import triton
 from vllm import envs
 from vllm.config import VllmConfig, set_current_vllm_config
 from vllm.model_executor.layers.fused_moe.experts.deep_gemm_moe import DeepGemmFP4Experts
+from vllm.model_executor.layers.fused_moe.oracle.mxfp8 import select_mxfp8_moe_backend
 from vllm.model_executor.layers.quantization.inc.schemes.inc_mxfp4_moe import INCMxfp4MoEMethod
 from vllm.model_executor.layers.quantization.mxfp4 import Mxfp4MoEMethod
 from vllm.model_executor.layers.quantization.utils.quant_utils import kMxfp8Dynamic
 
-from sm12x_plugin.core.formats import MXFP4
+from sm12x_plugin.checkpoint.model import describe
+from sm12x_plugin.core.formats import MXFP4, MXFP8
 from sm12x_plugin.core.layers import Activation, MoeSpec
 from sm12x_plugin.core.settings import Options
-from sm12x_plugin.engines.vllm import compat
+from sm12x_plugin.engines.synthetic_checkpoint import microscaled
+from sm12x_plugin.engines.vllm import compat, layers
 from sm12x_plugin.engines.vllm import moe as adapter
 from sm12x_plugin.engines.vllm.baselines import experts_of, forward
 from sm12x_plugin.engines.vllm.enable import current_options
 from sm12x_plugin.moe import op as moe_op
 from sm12x_plugin.moe.op import execute
 from sm12x_plugin.moe.reference import reference_moe
-from tests.layers import assert_rows_match, exact_case, worst_row_error
+from tests.layers import assert_rows_match, exact_case, normal_case, worst_row_error
 from tests.support.self_check import skipping_the_self_check
 from tests.support.tunings import record
 from tests.support.vllm_layers import load, moe_config, some_config
@@ -36,7 +39,7 @@ CLAMP = Activation(limit=10.0)
 @pytest.fixture(autouse=True)
 def _asked_for(monkeypatch):
     """Whether vLLM has DeepGEMM depends on the machine. test_forecast.py covers both."""
-    monkeypatch.setenv("SM12X_OPS", "moe")
+    monkeypatch.setenv("SM12X_PREFER", "moe")
 
 
 def case(format="mxfp4", inner=64):
@@ -120,7 +123,7 @@ def test_marlin_stays_where_triton_lacks_the_block_scaled_mma(version, taken, mo
     monkeypatch.setattr(triton, "__version__", version)
     on_sm121 = dict(method=autoround, device="cuda:1")
     assert chosen(**on_sm121) == "Sm12xExperts"
-    monkeypatch.delenv("SM12X_OPS")
+    monkeypatch.delenv("SM12X_PREFER")
     assert chosen(**on_sm121) == ("Sm12xExperts" if taken else "MarlinExperts")
 
 
@@ -135,10 +138,10 @@ def test_a_strict_scheme_keeps_16_bit_activations(monkeypatch, log):
 def test_settings_that_came_in_the_config_outlast_it(monkeypatch):
     """vLLM checks the class again when it reloads weights, perhaps with no config current."""
     monkeypatch.setenv("SM12X_PLUGIN", "0")
-    carried = VllmConfig(additional_config={"sm12x": {"ops": ["moe"], "named": True}})
+    carried = VllmConfig(additional_config={"sm12x": {"ops": ["moe"], "prefer": ["moe"]}})
     with set_current_vllm_config(carried):
-        assert current_options() == Options(False, ("moe",), named=True)
-    assert current_options() == Options(False, ("moe",), named=True)
+        assert current_options() == Options(False, ("moe",), prefer=("moe",))
+    assert current_options() == Options(False, ("moe",), prefer=("moe",))
     with set_current_vllm_config(VllmConfig()):
         assert current_options() is None
 
@@ -169,6 +172,7 @@ def test_a_measurement_decides_against_a_kernel_with_its_own_layout(
     ratio, taken, cache, monkeypatch
 ):
     monkeypatch.setattr(DeepGemmFP4Experts, "_supports_current_device", lambda: False)
+    monkeypatch.delenv("SM12X_PREFER")
     monkeypatch.setenv("SM12X_OPS", "none")
     theirs = compat.ENGINE.baseline(chosen(), "auto")
     monkeypatch.delenv("SM12X_OPS")
@@ -183,3 +187,33 @@ def test_a_bias_attached_after_selection_is_an_error():
     experts_of(layer).quant_config._w2.bias = torch.ones(4, 128)
     with pytest.raises(RuntimeError, match="w2_bias"):
         forward(layer, batch)
+
+
+def test_a_weight_only_checkpoint_keeps_its_activations_in_16_bits(monkeypatch):
+    monkeypatch.delenv("SM12X_PREFER")
+    shape = MoeSpec(4, 2, 128, 64, MXFP4._replace(weight_only=True))
+    whole, batch = normal_case(shape, "mxfp4", 3)
+    layer = load(whole, "compressed-mxfp4-weights")
+    assert type(experts_of(layer)).__name__ == "Sm12xWeightOnlyExperts"
+    actual, rounding = forward(layer, batch), dataclasses.replace(whole, format=MXFP4)
+    assert worst_row_error(actual, reference_moe(whole, batch)) < 0.005
+    assert worst_row_error(actual, reference_moe(rounding, batch)) > 0.02
+
+
+def test_weight_only_mxfp8_is_left_to_vllm(monkeypatch, log):
+    monkeypatch.setattr(layers, "current_model", lambda: describe(weight_only))
+    weight_only = {"model_type": "x", "quantization_config": microscaled(MXFP8, weight_only=True)}
+    with some_config():
+        experts = select_mxfp8_moe_backend(moe_config())[1]
+    assert not experts.__name__.startswith("Sm12x") and "weight-only" in log()[0]
+
+
+@pytest.mark.parametrize("backend", ["b12x", "flashinfer_cutlass"])
+def test_a_kernel_that_sums_with_atomics_is_never_chosen_unasked(backend, cache, monkeypatch):
+    monkeypatch.delenv("SM12X_PREFER")
+    monkeypatch.setattr(DeepGemmFP4Experts, "_supports_current_device", lambda: False)
+    spec = MoeSpec(256, 8, 7168, 2048, MXFP4)
+    record(spec, compat.ENGINE.baseline("marlin", "auto"), (0.5, 0.5))
+    record(spec, compat.ENGINE.baseline(backend, backend), (4, 4))
+    cache()
+    assert chosen() == "Sm12xExperts"

@@ -139,22 +139,49 @@ def deep_gemm_calls(monkeypatch):
     monkeypatch.setattr(torch.ops.vllm, "fused_inv_rope_fp8_quant_kernel", quantize)
     monkeypatch.setattr(compat.current_platform, "is_arch_support_pdl", lambda: False)
     monkeypatch.setattr(deep_gemm, "_lazy_init", lambda: None)
-    monkeypatch.setattr(
-        deep_gemm, "_fp8_einsum_impl", lambda _, a, *__, **___: calls.append(len(a[0]))
-    )
+
+    def einsum(_, a, b, out, **__):
+        calls.append(len(out))
+        (x, x_scale), (weight, scale) = a, b
+        for group in range(len(weight)):
+            columns = (
+                x_scale[:, group].flatten().clone().view(torch.float8_e8m0fnu).view(len(x), -1)
+            )
+            rows = dequantize(x[:, group], columns, (1, 128))
+            out[:, group] = linears.multiply_as_deep_gemm(rows, weight[group], scale[group])
+
+    monkeypatch.setattr(deep_gemm, "_fp8_einsum_impl", einsum)
+    monkeypatch.setattr(wo_a, "_differences", {})
     return calls
 
 
-def test_v41s_wo_a_stays_in_fp8(flashinfer_calls, deep_gemm_calls):
+def load_v41s_wo_a(call):
     def as_wo_a(layer):
         layer.prefix, layer.is_bmm, layer.bmm_batch_size, layer.group = "attn.wo_a", True, 2, 32
 
-    call = linears.exact_call(LinearSpec(64, 512, MXFP8, groups=2), 3)
     stacked = {name: getattr(call, name).flatten(0, 1)[None] for name in ("weight", "weight_scale")}
-    layer = load(call._replace(**stacked), "mxfp8", before_processing=as_wo_a)
+    return load(call._replace(**stacked), "mxfp8", before_processing=as_wo_a)
+
+
+def test_v41s_wo_a_stays_in_fp8(flashinfer_calls, deep_gemm_calls):
+    call = linears.exact_call(LinearSpec(64, 512, MXFP8, groups=2), 3)
+    layer = load_v41s_wo_a(call)
     assert layer.weight.dtype == FP8
     assert_rows_match(project(layer, call.x), reference_linear(call, BF16).flatten(1))
     assert deep_gemm_calls == []
+
+
+def test_it_is_widened_if_vllm_packs_its_inputs_scales_otherwise(
+    flashinfer_calls, deep_gemm_calls, monkeypatch, log
+):
+    def reversing(*args, quantize, **options):
+        x, scales = quantizer(*args, quantize=quantize, **options)
+        return x, scales.flip(-1) if quantize else scales
+
+    quantizer = o_proj.fused_inv_rope_fp8_quant
+    monkeypatch.setattr(o_proj, "fused_inv_rope_fp8_quant", reversing)
+    layer = load_v41s_wo_a(linears.exact_call(LinearSpec(64, 512, MXFP8, groups=2), 3))
+    assert layer.weight.dtype == BF16 and "results differ" in log()[-1]
 
 
 def test_v4s_wo_a_is_shared_with_deep_gemm(deep_gemm_calls):
@@ -166,4 +193,4 @@ def test_v4s_wo_a_is_shared_with_deep_gemm(deep_gemm_calls):
     layer.weight_scale = torch.stack([*map(linears.as_deep_gemm_packs, call.weight_scale)])
     assert_rows_match(project(layer, call.x[:5]), reference_linear(call, BF16)[:5].flatten(1))
     project(layer, call.x)
-    assert deep_gemm_calls == [129]
+    assert deep_gemm_calls == [4, 129]  # The first is the comparison.

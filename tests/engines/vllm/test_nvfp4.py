@@ -105,7 +105,7 @@ def test_a_weight_only_checkpoint_is_served_as_it_was_loaded(name, log):
     whole, batch = experts_case(SHAPE._replace(inner=48), 2)
     layer = load(whole, name)
     assert_rows_match(forward(layer, batch), reference_moe(whole, batch))
-    assert torch.equal(layer.w13_weight, whole.w13) and experts_of(layer).nvfp4.weight_only
+    assert torch.equal(layer.w13_weight, whole.w13) and experts_of(layer).weight_only
     assert ["NVFP4 MoE (E=2, H=128, I=48) runs on" in line for line in log()] == [True]
     # As a reload does it.
     layer.w2_weight_scale.data.copy_(2 * whole.w2_scale.float().clamp(max=224))
@@ -120,18 +120,37 @@ def test_a_weight_only_checkpoint_is_served_as_it_was_loaded(name, log):
     [(True, ""), (True, "moe"), pytest.param(False, "", marks=pytest.mark.exhaustive)],
 )
 def test_two_ranks_sum_to_the_whole_layer(expert_parallel, ops, monkeypatch):
-    monkeypatch.setenv("SM12X_OPS", ops)
+    monkeypatch.setenv("SM12X_PREFER", ops)
     whole, batch = experts_case(MoeSpec(4, 2, 128, 128), 2)
     ranks = [load(whole, "modelopt-nvfp4", 2, rank, 2, expert_parallel) for rank in range(2)]
     assert [isinstance(experts_of(r), moe.Sm12xExperts) for r in ranks] == [bool(ops)] * 2
     assert_rows_match(sum(forward(r, batch) for r in ranks), reference_moe(whole, batch))
 
 
+@pytest.mark.parametrize("name", tiered(W4A4, always=W4A4[:1]))
+def test_a_share_that_flashinfer_rejects_is_ours_alone(name, theirs, log):
+    whole, batch = experts_case(MoeSpec(2, 2, 128, 160), 2)
+    assert_rows_match(forward(load(whole, name), batch), reference_moe(whole, batch))
+    assert "multiples of 64" in log()[0] and not theirs
+
+
+@pytest.mark.parametrize("name", [*W4A4, "modelopt-nvfp4-weights"])
+def test_each_part_of_a_merged_dense_layer_keeps_its_global_scale(name, theirs, tracing):
+    format = NVFP4._replace(weight_only=name not in W4A4)
+    call, expected = linears.merged_nvfp4_case(format, 129)
+    layer = vllm_linears.load(call, name, before_processing=linears.into_two_parts)
+    traced = torch.compile(layer, fullgraph=True, backend="aot_eager", dynamic=True)
+    assert_rows_match(traced(call.x[:2, 0]), expected[:2])
+    if name in W4A4:
+        assert_rows_match(layer(call.x[:, 0]), expected)
+        assert theirs[-1] == 129
+
+
 def test_without_nvcc_we_serve_every_batch_size(monkeypatch):
     experts = flashinfer_cutlass_moe.FlashInferExperts
     monkeypatch.setattr(experts, "_supports_current_device", lambda: False)
     layer = load(experts_case(SHAPE, 1)[0], "modelopt-nvfp4")
-    assert experts_of(layer).nvfp4 == NVFP4
+    assert experts_of(layer)._format == NVFP4
 
 
 def test_a_backend_that_was_asked_for_keeps_the_layer(theirs, log):

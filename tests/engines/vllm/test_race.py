@@ -5,15 +5,21 @@ import torch
 from vllm.config import VllmConfig, set_current_vllm_config
 from vllm.model_executor.layers.fused_moe.b12x import B12xExperts
 from vllm.model_executor.layers.fused_moe.experts import deep_gemm_moe
-from vllm.model_executor.layers.fused_moe.modular_kernel import FusedMoEKernel
+from vllm.model_executor.layers.fused_moe.modular_kernel import (
+    FusedMoEKernel,
+    FusedMoEKernelModularImpl,
+)
 from vllm.model_executor.layers.quantization.mxfp4 import Mxfp4MoEMethod
 from vllm.model_executor.layers.quantization.utils import fp8_utils
 from vllm.utils import deep_gemm
+from vllm.v1.worker import workspace
 
 from sm12x_plugin.core import tuning
 from sm12x_plugin.core.formats import MXFP4
 from sm12x_plugin.core.layers import Activation, MoeSpec
+from sm12x_plugin.engines.proof import Proof
 from sm12x_plugin.engines.vllm import baselines, layers, moe
+from sm12x_plugin.moe import op as moe_op
 from sm12x_plugin.moe.args import Batch
 from sm12x_plugin.moe.reference import reference_moe
 from tests.layers import assert_rows_match, exact_case
@@ -27,6 +33,15 @@ pytestmark = pytest.mark.usefixtures("worker", "cache")
 SHAPE = MoeSpec(2, 2, 128, 128, MXFP4, activation=Activation(limit=10.0))
 
 
+def packing(byte_order):
+    def pack(sf, **_):
+        """A word for each row and four groups, with the rows side by side."""
+        codes = sf.to(torch.float8_e8m0fnu).view(torch.uint8).unflatten(-1, (-1, 4))
+        return codes[..., byte_order].flatten(-2).view(torch.int32).mT.contiguous().mT
+
+    return pack
+
+
 @pytest.fixture
 def beside_deep_gemm(monkeypatch):
     """A function that loads a layer, and one that says whether our kernels run a batch size."""
@@ -38,12 +53,7 @@ def beside_deep_gemm(monkeypatch):
         return reference_moe(whole, Batch(hidden_states, topk_weights, topk_ids))
 
     def start(byte_order=(0, 1, 2, 3)):
-        def pack(sf, **_):
-            """A word for each row and four groups, with the rows side by side."""
-            codes = sf.to(torch.float8_e8m0fnu).view(torch.uint8).unflatten(-1, (-1, 4))
-            return codes[..., byte_order].flatten(-2).view(torch.int32).mT.contiguous().mT
-
-        monkeypatch.setattr(fp8_utils, "transform_sf_into_required_layout", pack)
+        monkeypatch.setattr(fp8_utils, "transform_sf_into_required_layout", packing(byte_order))
         module = load(whole, "v4-flash")
         assert isinstance(baselines.experts_of(module), deep_gemm_moe.DeepGemmFP4Experts)
         assert module.w13_weight_scale.dtype == torch.int32
@@ -85,6 +95,44 @@ def test_they_race_at_vllms_own_sizes(beside_deep_gemm, monkeypatch):
     assert clock.sizes == [4, 3, 2, 1]
 
 
+@pytest.mark.skipif(not hasattr(workspace, "use_workspace_lane"), reason="it has one workspace")
+def test_a_drafts_workspace_is_sized_for_the_batches_that_deep_gemm_keeps(monkeypatch):
+    """vLLM's workspace manager and its sizes for DeepGEMM are real. Neither kernel is."""
+    experts = deep_gemm_moe.DeepGemmFP4Experts
+    monkeypatch.setattr(experts, "_supports_current_device", lambda: True)
+    monkeypatch.setattr(experts, "apply", lambda _, output, **__: output.zero_())
+    for module in (deep_gemm, deep_gemm_moe):
+        monkeypatch.setattr(module, "get_mk_alignment_for_contiguous_layout", lambda: [128, 128])
+    theoretical = "get_theoretical_mk_alignment_for_contiguous_layout"
+    monkeypatch.setattr(deep_gemm, theoretical, lambda *_, **__: 128, raising=False)
+    monkeypatch.setattr(fp8_utils, "transform_sf_into_required_layout", packing((0, 1, 2, 3)))
+    monkeypatch.setattr(
+        FusedMoEKernelModularImpl, "_prepare", lambda _, x, w, ids, *__: (x, None, None, ids, w)
+    )
+    ours = []
+    monkeypatch.setattr(
+        moe_op, "execute", lambda _, b, out, *__: (ours.append(len(b.x)), out.zero_())[1]
+    )
+    monkeypatch.setattr(Proof, "_check", lambda self, _: {plan: plan for _, plan in self.schedule})
+    monkeypatch.setattr(moe._beside_deep_gemm, "tables", {})
+    fake_race(monkeypatch).theirs = lambda tokens: 5.0 if tokens == 32 else 20.0
+    whole, batch = exact_case(SHAPE, "mxfp4", 256)
+    target, draft = load(whole, "v4-flash"), load(whole, "v4-flash")
+    workspace.reset_workspace_manager()
+    workspace.init_workspace_manager(torch.device("cpu"), None, 2)
+
+    def run(layer, tokens):
+        with workspace.use_workspace_lane(layer is draft), set_current_vllm_config(limits):
+            ours.clear()
+            baselines.forward(layer, batch._make(rows[:tokens] for rows in batch))
+        return tokens in ours
+
+    limits = config_of_at_most(256)
+    assert run(target, 256) and run(draft, 64) and run(draft, 1)
+    workspace.lock_workspace()
+    assert not run(target, 32) and not run(draft, 32)
+
+
 @pytest.mark.parametrize(("theirs", "expected"), [(5.0, "MarlinExperts"), (20.0, "Sm12xExperts")])
 def test_a_made_up_layer_decides_against_another_layout(monkeypatch, theirs, expected):
     def marlin(layer, copies, backend):
@@ -95,14 +143,14 @@ def test_a_made_up_layer_decides_against_another_layout(monkeypatch, theirs, exp
     monkeypatch.setattr(baselines, "load", marlin)
     clock, config = fake_race(monkeypatch), config_of_at_most(4)
     config.additional_config = {"sm12x": {}}
-    clock.theirs, unraced = lambda _: theirs, tuning.fingerprint()
+    clock.theirs = lambda _: theirs
     with set_current_vllm_config(config), skipping_the_self_check():
         for _ in ("the first layer", "the next"):
             assert Mxfp4MoEMethod(moe_config(2, 2, 256, 128)).experts_cls.__name__ == expected
     (timing,) = tuning.read(path_here()).timings
     assert clock.sizes == [4, 2, 1] and (timing.kernel, timing.shared) == ("MarlinExperts", False)
-    # So the next start finds what this one compiles.
-    assert unraced != tuning.fingerprint() in config.additional_config["sm12x"]["machine"]
+    # It keys what vLLM compiles.
+    assert ("whole" in config.additional_config["sm12x"]) is (expected == "Sm12xExperts")
 
 
 @pytest.mark.parametrize(("inner", "shares"), [(288, False), (576, False), (1152, True)])

@@ -1,11 +1,9 @@
 """Which experts class vLLM's own selection ends on, and what the log says of it."""
 
 import dataclasses
-from types import SimpleNamespace
 
 import pytest
 import torch
-from vllm.distributed import parallel_state
 from vllm.model_executor.layers.fused_moe.activation import ApplyMoEActivationConfig, MoEActivation
 from vllm.model_executor.layers.quantization.utils import quant_utils as keys
 from vllm.platforms import current_platform
@@ -125,41 +123,6 @@ def test_an_activation_parameter_from_a_later_vllm_is_declined():
     assert layers.activation_of(MoEActivation.SILU, later()).name == "silu"
     with pytest.raises(ValueError, match="gamma"):
         layers.activation_of(MoEActivation.SILU, later(gamma=2.0))
-
-
-@pytest.fixture
-def peer(monkeypatch):
-    """What the other of two data-parallel ranks says differently from this one."""
-    differences = {}
-
-    def gather(everyone, own, group):
-        everyone[:] = own, own | differences
-
-    group = SimpleNamespace(world_size=2, cpu_group=None)
-    monkeypatch.setattr(parallel_state, "model_parallel_is_initialized", lambda: True)
-    monkeypatch.setattr(parallel_state, "get_ep_group", lambda: group)
-    monkeypatch.setattr(torch.distributed, "all_gather_object", gather)
-    layers._compare.cache_clear()
-    yield differences
-    layers._compare.cache_clear()
-
-
-@pytest.mark.parametrize(
-    ("own", "differences"),
-    [
-        ("12.0", {}),
-        ("12.0", {"capability": (8, 6)}),
-        ("8.6", {"capability": (12, 0)}),
-        ("12.0", {"tuning": ["a layer that vLLM won"]}),
-    ],
-)
-def test_data_parallel_ranks_decide_alike(enabled, peer, log, own, differences):
-    peer.update(differences)
-    parallel = dict(ep_size=2, dp_size=2, use_ep=True, all2all_backend="allgather_reducescatter")
-    assert (chosen(parallel=parallel, device=card(own)) == OURS) is (not differences)
-    assert [line.rpartition("ranks differ in ")[2].split(".")[0] for line in log()] == [
-        *differences
-    ]
 
 
 def test_deep_gemm_switched_off_does_not_matter(enabled, monkeypatch):

@@ -30,6 +30,10 @@ class Sglang(Server):
     def generate(self, prompts):
         return self.log_probabilities("output_token_logprobs", prompts, NEW_TOKENS, 0)
 
+    def likeliest(self, prompt, count):
+        (scored,) = self.log_probabilities("output_token_logprobs", [prompt], count, 0)
+        return [token for token, _ in scored]
+
     def sample(self, prompts, count):
         return self.log_probabilities("output_token_logprobs", prompts, count, 1)
 

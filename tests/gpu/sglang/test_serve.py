@@ -3,6 +3,7 @@
 import contextlib
 import re
 
+import pytest
 import torch
 
 from tests.gpu import int8, raced, trained, v4
@@ -21,6 +22,12 @@ AS_ON_SM120 = dict(
     OPT_USE_TILELANG_MHC_PRE="0",
     OPT_DEEPGEMM_HC_PRENORM="0",
 )
+DRAFTING = {
+    None: "",
+    "mtp": "--speculative-algorithm EAGLE --speculative-num-steps 2 --speculative-eagle-topk 1 "
+    "--speculative-num-draft-tokens 3",
+    "dspark": "--speculative-algorithm DSPARK",
+}
 
 
 def assert_as_close_to_float32_as_stock(model, root, format, stock_flags=(), **variables):
@@ -76,17 +83,20 @@ def test_an_int8_all_reduce_costs_little_accuracy(trained_model, tmp_path):
     int8.assert_it_is_nearly_as_close(two_ranks, trained_model, tmp_path)
 
 
-def test_deepseek_v4_is_as_close_to_float32_as_on_stock(tmp_path, monkeypatch):
+@pytest.mark.parametrize("drafter", DRAFTING)
+def test_deepseek_v4_is_as_close_to_float32_as_on_stock(drafter, tmp_path, monkeypatch):
     if torch.cuda.get_device_capability() == (9, 0):
         for name, value in AS_ON_SM120.items():
             monkeypatch.setenv(f"SGLANG_{name}", value)
-    model = write_v4_checkpoint(tmp_path, heads=64)  # Its FlashMLA takes no fewer.
-    flags = "--attention-backend", "dsv4"
+    model = write_v4_checkpoint(tmp_path, 64, drafter)  # Its FlashMLA takes no fewer heads.
+    flags = "--attention-backend", "dsv4", *DRAFTING[drafter].split()
     servers = {
         "stock": Sglang(model, tmp_path / "stock.log", *flags, "--moe-runner-backend", "marlin"),
         "ours": Sglang(model, tmp_path / "ours.log", *flags, "--plugin", "sm12x", **v4.ALL_OURS),
     }
     with contextlib.closing(servers["stock"]), contextlib.closing(servers["ours"]):
         assert max(v4.in_float32(model).ratios_to_stock(servers)("ours")) <= MOST_ERROR
+        reply = servers["ours"].ask("/generate", {"input_ids": [2, 3, 4]})
+        assert bool(reply["meta_info"].get("spec_verify_ct")) is bool(drafter)
     log = servers["ours"].log.read_text()
     assert all(re.search(f"{op} .* runs on the plugin's", log) for op in ("MXFP4 MoE", "linear"))

@@ -4,6 +4,7 @@ import os
 import re
 import shlex
 import sys
+import urllib.request
 
 import torch
 
@@ -33,6 +34,7 @@ class Vllm(Server):
         # From the logger, as the progress bar can be turned off.
         for pattern in ("Graph capturing finished", *patterns):
             assert re.search(pattern, log), pattern
+        log = log.replace("own kernel runs these hyper-connections: a draft model needs", "")
         assert not re.search("SELF-CHECK FAILED|sm12x: .*(Experts runs|kernel runs|is off)", log)
 
     def complete(self, bodies):
@@ -40,6 +42,16 @@ class Vllm(Server):
 
     def generate(self, prompts):
         return self.sample(prompts, NEW_TOKENS)
+
+    def likeliest(self, prompt, count):
+        body = dict(prompt=prompt, max_tokens=count, temperature=0, return_token_ids=True)
+        return self.complete([body])[0]["token_ids"]
+
+    def drafted_tokens(self):
+        direct = urllib.request.build_opener(urllib.request.ProxyHandler({}))
+        with direct.open(f"{self.url}/metrics") as page:
+            counts = re.findall(rb"num_draft_tokens_total\{.*\} (.+)", page.read())
+        return sum(map(float, counts))
 
     def sample(self, prompts, count):
         """A prompt has the same seed on every server."""

@@ -18,7 +18,7 @@ def test_a_race_and_a_handover_change_no_accuracy(trained_model, tmp_path):
     assert "Directly load" in log, "the second start compiled the model again"
 
 
-def test_two_ranks_race_in_turns(trained_model, tmp_path):
+def test_two_ranks_reach_one_verdict(trained_model, tmp_path):
     """The card has to be idle."""
     ranks = two_ranks(trained_model, tmp_path / "ours.log", *ON, **raced.racing_in(tmp_path))
     with contextlib.ExitStack() as stack:

@@ -1,6 +1,7 @@
 """A small DeepSeek-V4 and V4.1, against a run in higher precision."""
 
 import contextlib
+import json
 import statistics
 
 import pytest
@@ -29,11 +30,18 @@ def start(tmp_path):
         yield start
 
 
-def test_v4_is_as_close_to_float32_as_on_stock(start, tmp_path):
-    model = write_v4_checkpoint(tmp_path)
-    servers = {"stock": start("stock", model), "ours": start("ours", model, *ON, **v4.ALL_OURS)}
+@pytest.mark.parametrize(("drafter", "tokens"), [(None, 0), ("mtp", 2), ("dspark", 5)])
+def test_v4_is_as_close_to_float32_as_on_stock(drafter, tokens, start, tmp_path):
+    model = write_v4_checkpoint(tmp_path, drafter=drafter)
+    drafting = json.dumps({"method": drafter, "num_speculative_tokens": tokens})
+    flags = ("--speculative-config", drafting) if drafter else ()
+    servers = {
+        "stock": start("stock", model, *flags),
+        "ours": start("ours", model, *flags, *ON, **v4.ALL_OURS),
+    }
     assert max(v4.in_float32(model).ratios_to_stock(servers)("ours")) <= MOST_ERROR
     assert_long_prompts_decode_as_they_prefill(servers["ours"])
+    assert bool(servers["ours"].drafted_tokens()) is bool(drafter)
     servers["ours"].assert_log_shows(ON_OUR_EXPERTS, "runs on Sm12xLinearKernel", "mHC .* runs on")
 
 
