@@ -53,6 +53,11 @@ def draft_count(model: Model) -> int:
     return min(model.config.count(*names) or 0, MOST_LAYERS)
 
 
+def dspark_tokens(model: Model) -> int | None:
+    """Return the tokens that the checkpoint's DSpark drafter proposes at once, if it has one."""
+    return model.config.count("dspark_block_size")
+
+
 def is_linear_attention(model: Model, index: int) -> bool:
     return _of_layer(model.config.get("layer_types"), index) == "linear_attention"
 

@@ -19,6 +19,7 @@ _IGNORE_LISTS = {
     "modelopt": ("exclude_modules", "ignore"),
     "compressed-tensors": ("ignore",),
 }
+_DSPARK_LAYERS = 3
 _USUAL_IGNORE_LISTS = ("ignored_layers", "modules_to_not_convert")
 
 
@@ -31,13 +32,14 @@ def weights_of(model: Model, ranks: int, attention_ranks: int | None = None) -> 
 
 
 def draft_bytes(model: Model, ranks: int, attention_ranks: int | None = None) -> int:
-    """What speculative decoding adds: one layer, run for each draft token, and its input's mix."""
+    """Return what speculative decoding adds: the drafter's layers, and their input's mix."""
     count = matrices.layer_count(model)
     if count is None or not matrices.draft_count(model):
         return 0
     layer = matrices.of_layer(model, count, ranks, attention_ranks or ranks)
     mix = Matrix(matrices.OTHER, 2 * (model.hidden or 0) ** 2)
-    return sum((_add_up(model, layer, [mix]) or {}).values())
+    layers = list(layer) * (_DSPARK_LAYERS if matrices.dspark_tokens(model) else 1)
+    return sum((_add_up(model, layers, [mix]) or {}).values())
 
 
 def unquantized_matrices(model: Model, ranks: int) -> dict[str, int]:

@@ -16,7 +16,7 @@ from sm12x_plugin.core.settings import Options
 from sm12x_plugin.core.tuning import Timing
 from sm12x_plugin.engines import race
 from sm12x_plugin.engines.contract import Log, installed_versions
-from sm12x_plugin.engines.group import Group
+from sm12x_plugin.engines.group import SECONDS_TO_WAIT, Group
 from sm12x_plugin.measure import card
 from sm12x_plugin.policy import select
 from sm12x_plugin.policy.select import Baseline, Choice, Use
@@ -100,7 +100,9 @@ class Chooser:
             where = gpu(index)
             return race.run(layer, baseline, where, measure) if group.is_first else race.Outcome()
 
-        if (outcomes := group.run(f"the race for {name}", take_part)) is None:
+        # All ranks have just met for this layer, so they wait in full even in a running server.
+        outcomes = group.run(f"the race for {name}", take_part, SECONDS_TO_WAIT)
+        if outcomes is None:
             return
         timing, reason, differs = outcomes[0]
         if timing:
@@ -161,9 +163,9 @@ class Chooser:
 
 
 def end_the_start() -> None:
-    """From here on, a rank decides a new layer alone, by what its group has agreed on so far."""
+    """Note that requests are coming, which a rank is not to keep waiting for long."""
     for agreed in _agreed.values():
-        agreed.group.part()
+        agreed.group.is_serving = True
 
 
 def name_of(layer: LayerSpec, baseline: Baseline | None) -> str:

@@ -19,6 +19,8 @@ Answer = TypeVar("Answer")
 
 # A rank may be this far behind the others, as it loads its weights or builds a kernel.
 SECONDS_TO_WAIT = 900.0
+# Once the server runs, a layer's first batch may reach one data-parallel rank and not the others.
+SECONDS_WHILE_SERVING = 20.0
 _SECONDS_BETWEEN_LOOKS = 0.01
 
 
@@ -46,6 +48,7 @@ class Group:
         self.is_first = process_group is None or process_group.rank() == 0
         # The ranks no longer meet, so none may do what the others would have to know of.
         self.is_apart = False
+        self.is_serving = False
 
     def gather(self, step: str, own: Answer, seconds: float | None = None) -> list[Answer] | None:
         """Return every rank's answer, as JSON carries it. Once one rank has missed a step, None."""
@@ -54,7 +57,7 @@ class Group:
         if self.is_apart:
             return None
         self._steps += 1
-        seconds = seconds or SECONDS_TO_WAIT
+        seconds = seconds or (SECONDS_WHILE_SERVING if self.is_serving else SECONDS_TO_WAIT)
         found = gather(self._process_group, f"step/{self._steps}", [step, own], seconds, None)
         step = next(answer[0] for answer in found if answer)
         for rank, answer in enumerate(found):
@@ -63,26 +66,24 @@ class Group:
                 self.is_apart = True
                 self._log(
                     logging.WARNING if self.is_first else logging.DEBUG,
-                    f"rank {rank} {problem} while the others waited for {step}. For the rest of "
-                    "this start, no kernels are timed and all ranks go by the defaults.",
+                    f"rank {rank} {problem} while the others waited for {step}. From here on, "
+                    "no kernels are timed, and all ranks go by the defaults.",
                 )
                 return None
         return [answer for _, answer in found]
 
-    def run(self, step: str, work: Callable[[], Answer]) -> list[Answer] | None:
-        """Do `work` on every rank, and gather its results. None waits for a rank that raised."""
+    def run(
+        self, step: str, work: Callable[[], Answer], seconds: float | None = None
+    ) -> list[Answer] | None:
+        """Do `work` on every rank, and gather its results. A rank that raises tells the others."""
         try:
             own = work()
         except Exception as error:
             with contextlib.suppress(RuntimeError):  # The store may be what failed.
                 self.gather(f"stop with {type(error).__name__}", None, _SECONDS_BETWEEN_LOOKS)
             raise
-        return self.gather(step, own)
+        return self.gather(step, own, seconds)
 
     def first(self, step: str, own: str | None) -> str | None:
         """Return the first reason that any rank has."""
         return next(filter(None, self.gather(step, own) or [own]), None)
-
-    def part(self) -> None:
-        """End the meetings. A server's ranks may each get batches of their own."""
-        self.is_apart = self._process_group is not None

@@ -14,6 +14,8 @@ class Judge:
 
     def __init__(self, texts, exact):
         self.texts, self.exact = texts, exact
+        # Each server samples texts of its own, whose errors agree only over enough tokens.
+        self.sampled = _SAMPLED
 
     @classmethod
     def of_transformers(cls, texts, model):
@@ -32,7 +34,7 @@ class Judge:
         prompts = [text[:_PROMPT] for text in self.texts]
         for at_once in (2, 16):
             groups = (prompts[at : at + at_once] for at in range(0, len(prompts), at_once))
-            sampled = [tail for group in groups for tail in server.sample(group, _SAMPLED)]
+            sampled = [tail for group in groups for tail in server.sample(group, self.sampled)]
             texts = [
                 prompt + [token for token, _ in tail]
                 for prompt, tail in zip(prompts, sampled, strict=True)

@@ -1,9 +1,11 @@
 """A server that races its layers, and one that then hands them over between two graph sizes."""
 
+import collections
 import contextlib
 import json
 import re
 
+from sm12x_plugin.core import tuning
 from tests.gpu import trained
 from tests.gpu.judge import MOST_ERROR
 
@@ -34,6 +36,21 @@ def assert_both_are_as_close_as_stock(engine, model, folder):
     assert path.read_text() == stored, "the second start timed something"
     assert "was not raced" not in first.log.read_text()
     return log
+
+
+def assert_two_ranks_reach_one_verdict(two_ranks, model, folder):
+    """The card has to be idle."""
+    ranks = two_ranks(model, folder / "ours.log", "--plugin", "sm12x", **racing_in(folder))
+    with contextlib.ExitStack() as stack:
+        for rank in ranks:
+            stack.callback(rank.close)
+        ranks[0].wait_until_ready()
+    logs = "".join(rank.log.read_text() for rank in ranks)
+    choices = collections.Counter(re.findall(r"sm12x: (.* runs .*)", logs))
+    assert set(choices.values()) == {2} and "was not raced" not in logs, choices
+    (path,) = (folder / "cache").glob("sm*.json")
+    layers = {timing.layer for timing in tuning.read(path).timings}
+    assert len(layers) >= sum("runs on" in choice for choice in choices) > 2, "entries were lost"
 
 
 def _with_the_handover_after_5_tokens(path, log):

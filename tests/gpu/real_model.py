@@ -134,6 +134,7 @@ def _texts(folder, count=16, length=1024):
 def assert_it_is_as_close_as_stock_and_answers(engine, format, root, *flags, **variables):
     """`engine` is a class of server. Returns the log of the one with the plugin."""
     judge = write(model := root / "model", format)
+    judge.sampled = 768  # A few tokens have most of a real model's error.
     servers = {
         name: engine(model, root / f"{name}.log", *flags, *own, **variables)
         for name, own in (("stock", ()), ("ours", ("--plugin", "sm12x")))

@@ -131,10 +131,10 @@ def _add_dspark(weights):
     return {f"dspark_{k}": v for k, v in fields.items()} | dict(num_nextn_predict_layers=1), 3
 
 
-def write_v4_checkpoint(folder, heads=16, drafter=None):
+def write_v4_checkpoint(folder, heads=16, drafter=None, layers=3):
     """The model's own weights are the same with either drafter, "mtp" or "dspark", or none."""
     # Sliding-window only, compressed with an indexer, and compressed further without one.
-    weights, ratios = _Weights(4096, _RANK, 64, heads), (0, 4, 128)
+    weights, ratios = _Weights(4096, _RANK, 64, heads), (0, 4, 128, 0)[:layers]
     weights.add_mixer("hc_head", _STREAMS, 1)
     for index, ratio in enumerate(ratios):
         layer = f"layers.{index}"

@@ -5,7 +5,7 @@ from collections.abc import Iterator, Sequence
 
 from sm12x_plugin.checkpoint.family import family_of
 from sm12x_plugin.checkpoint.files import Checkpoint
-from sm12x_plugin.checkpoint.matrices import draft_count
+from sm12x_plugin.checkpoint.matrices import draft_count, dspark_tokens
 from sm12x_plugin.core.capability import is_spark
 from sm12x_plugin.engines import command, source
 from sm12x_plugin.engines.command import Asked, Extra, Load
@@ -117,6 +117,8 @@ def parsers(checkpoint: Checkpoint) -> Iterator[Extra]:
 
 def speculation(deployment: Deployment) -> tuple[str, ...]:
     model = deployment.model
+    if dspark_tokens(model):
+        return "--speculative-algorithm", "DSPARK"
     drafts = draft_count(model) and _DRAFTING_TYPES.fullmatch(model.outer_type)
     return tuple(_MTP.split()) if drafts else ()
 

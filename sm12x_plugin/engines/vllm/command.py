@@ -5,7 +5,7 @@ from collections.abc import Iterator, Sequence
 
 from sm12x_plugin.checkpoint.family import family_of
 from sm12x_plugin.checkpoint.files import Checkpoint
-from sm12x_plugin.checkpoint.matrices import draft_count
+from sm12x_plugin.checkpoint.matrices import draft_count, dspark_tokens
 from sm12x_plugin.core.capability import is_sm12x, is_spark
 from sm12x_plugin.engines import command, source
 from sm12x_plugin.engines.command import Asked, Extra, Load
@@ -118,6 +118,8 @@ def parsers(checkpoint: Checkpoint) -> Iterator[Extra]:
 
 def speculation(deployment: Deployment) -> tuple[str, ...]:
     model = deployment.model
+    if tokens := dspark_tokens(model):
+        return "--speculative-config", f'{{"method":"dspark","num_speculative_tokens":{tokens}}}'
     if draft_count(model) and _DRAFTING_TYPES.fullmatch(model.outer_type):
         return "--speculative-config", '{"method":"mtp","num_speculative_tokens":2}'
     return ()

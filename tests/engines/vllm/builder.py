@@ -59,14 +59,7 @@ def _build(command):
 
     config = configure(command)
     ranks = config.parallel_config.world_size
-    parallel_state._node_count = lambda group: 1
-    construct = parallel_state.GroupCoordinator.__init__
-
-    def without_communicators(self, *args, **kwargs):
-        kwargs |= dict(use_device_communicator=False, use_message_queue_broadcaster=False)
-        construct(self, *args, **kwargs)
-
-    parallel_state.GroupCoordinator.__init__ = without_communicators
+    without_communicators()
     with (
         rank_0_on_meta(ranks),
         set_current_vllm_config(config),
@@ -82,6 +75,20 @@ def _build(command):
                 draft = initialize_model(config, model_config=speculation.draft_model_config)
                 drafts = _all_kernels(draft)
         return Built(_all_kernels(model), weight_bytes(model), draft_kernels=drafts)
+
+
+def without_communicators():
+    """For a process of its own, whose groups then need no card."""
+    from vllm.distributed import parallel_state
+
+    parallel_state._node_count = lambda group: 1
+    construct = parallel_state.GroupCoordinator.__init__
+
+    def constructor(self, *args, **kwargs):
+        kwargs |= dict(use_device_communicator=False, use_message_queue_broadcaster=False)
+        construct(self, *args, **kwargs)
+
+    parallel_state.GroupCoordinator.__init__ = constructor
 
 
 def configure(command):

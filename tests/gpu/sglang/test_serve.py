@@ -64,6 +64,10 @@ def test_a_race_and_a_handover_change_no_accuracy(trained_model, tmp_path):
     raced.assert_both_are_as_close_as_stock(Sglang, trained_model, tmp_path)
 
 
+def test_two_ranks_reach_one_verdict(trained_model, tmp_path):
+    raced.assert_two_ranks_reach_one_verdict(two_ranks, trained_model, tmp_path)
+
+
 def test_mxfp4_experts_agree_with_stock_on_the_same_values_in_fp8(tmp_path, monkeypatch):
     # Any change in the dense layers alone moves this random model as far as the yardstick.
     monkeypatch.setenv("SM12X_OPS", "moe")
@@ -88,7 +92,8 @@ def test_deepseek_v4_is_as_close_to_float32_as_on_stock(drafter, tmp_path, monke
     if torch.cuda.get_device_capability() == (9, 0):
         for name, value in AS_ON_SM120.items():
             monkeypatch.setenv(f"SGLANG_{name}", value)
-    model = write_v4_checkpoint(tmp_path, 64, drafter)  # Its FlashMLA takes no fewer heads.
+    # Its FlashMLA takes no fewer heads, and its DSpark no fewer layers.
+    model = write_v4_checkpoint(tmp_path, 64, drafter, layers=4 if drafter == "dspark" else 3)
     flags = "--attention-backend", "dsv4", *DRAFTING[drafter].split()
     servers = {
         "stock": Sglang(model, tmp_path / "stock.log", *flags, "--moe-runner-backend", "marlin"),

@@ -1,10 +1,8 @@
 """`vllm serve --plugin sm12x` on random weights in other formats, with CUDA graphs on."""
 
-import collections
 import contextlib
 import re
 
-from sm12x_plugin.core import tuning
 from tests.gpu import int8, raced
 from tests.gpu.serving import assert_servers_agree
 from tests.gpu.vllm.server import Vllm, two_ranks
@@ -19,18 +17,7 @@ def test_a_race_and_a_handover_change_no_accuracy(trained_model, tmp_path):
 
 
 def test_two_ranks_reach_one_verdict(trained_model, tmp_path):
-    """The card has to be idle."""
-    ranks = two_ranks(trained_model, tmp_path / "ours.log", *ON, **raced.racing_in(tmp_path))
-    with contextlib.ExitStack() as stack:
-        for rank in ranks:
-            stack.callback(rank.close)
-        ranks[0].wait_until_ready()
-    logs = "".join(rank.log.read_text() for rank in ranks)
-    choices = collections.Counter(re.findall(r"sm12x: (.* runs .*)", logs))
-    assert set(choices.values()) == {2} and "was not raced" not in logs, choices
-    (path,) = (tmp_path / "cache").glob("sm*.json")
-    layers = {timing.layer for timing in tuning.read(path).timings}
-    assert len(layers) >= sum("runs on" in choice for choice in choices) > 2, "entries were lost"
+    raced.assert_two_ranks_reach_one_verdict(two_ranks, trained_model, tmp_path)
 
 
 def test_the_check_and_the_race_take_nothing_from_the_kv_cache(trained_model, tmp_path):

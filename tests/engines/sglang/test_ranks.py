@@ -1,0 +1,51 @@
+"""Two of SGLang's ranks at their first start, whose first forward pass is FlashInfer's tuning."""
+
+import pytest
+
+from sm12x_plugin.engines.sglang import baselines, card, compat, enable
+from tests.engines import first_start
+from tests.engines.sglang.test_nvfp4 import load, theirs  # noqa: F401
+
+
+class Sglang:
+    baseline = compat.ENGINE.sharing("flashinfer_cutlass")
+    forward = staticmethod(baselines.forward)
+
+    def use_kernel(self, patch, kernel):
+        from sglang.srt.layers.moe.moe_runner import flashinfer_cutlass as runner
+
+        _, activations = runner._flashinfer_cutlass_fused_moe()
+        patch.setattr(runner, "_flashinfer_cutlass_fused_moe", lambda: (kernel, activations))
+
+    def join(self, patch, rank, warnings):
+        from sglang.srt.distributed import parallel_state
+
+        first_start.keeping_warnings("sglang.sm12x_plugin", warnings)
+        self.group = parallel_state.init_world_group([0, 1], rank, "gloo")
+        for name in ("_TP", "_PP"):
+            patch.setattr(parallel_state, name, self.group)
+        serving = card._serving()._replace(graph_sizes=(), largest=first_start.SIZES[-1])
+        patch.setitem(vars(card.chooser), "serving", lambda: serving)
+        return self.group.cpu_group
+
+    def load(self, whole):
+        from tests.support import sglang_layers
+
+        become_scheduler = baselines.become_scheduler
+
+        def in_the_group(*args):
+            become_scheduler(*args)
+            self.held = compat.get_parallel().override(tp_group=self.group)
+            self.held.__enter__()
+
+        sglang_layers.become_scheduler = in_the_group
+        return load(whole, "modelopt-nvfp4")
+
+    def warm_up(self, run, autotune):
+        (hook,) = enable.AUTOTUNING.hooks
+        return hook.around(autotune)
+
+
+@pytest.mark.parametrize("case", first_start.CASES)
+def test_they_act_as_one_whatever_differs_on_the_second(case, tmp_path):
+    first_start.assert_the_ranks_act_as_one(Sglang(), case, tmp_path)
