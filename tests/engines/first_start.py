@@ -39,7 +39,7 @@ CASES = {
 
 
 def assert_the_ranks_act_as_one(engine, case, folder):
-    """`engine` has `join`, `load`, `forward`, `use_kernel`, `warm_up` and `baseline`."""
+    """Each engine's test_ranks.py defines its `engine`, which loads one of `shares` of a layer."""
     first, second = on_ranks(2, lambda rank: _start(engine, case, folder, rank))
     ours, timings = CASES[case]
     assert first.ours == second.ours == ours
@@ -58,11 +58,12 @@ def _start(engine, case, folder, rank):
     patch, is_odd = pytest.MonkeyPatch(), rank == 1
     os.environ["SM12X_CACHE_DIR"] = str(folder / f"host-{rank}")
     device_of.cache_clear()
-    whole, batch = fp4_kernels.experts_case(SHAPE, SIZES[-1], not (is_odd and "scales" in case))
+    shape = SHAPE._replace(inner=SHAPE.inner * engine.shares)
+    whole, batch = fp4_kernels.experts_case(shape, SIZES[-1], not (is_odd and "scales" in case))
     clock, ours, tuned, warnings = fake_race(patch), [], [], []
     clock.theirs = lambda tokens: 5.0 if (tokens == 2) != is_odd else 20.0
     if is_odd and case == "its clock and its stored timing":
-        record(whole.spec(2), engine.baseline, (4, 4))
+        record(whole.spec(2)._replace(inner=SHAPE.inner), engine.baseline, (4, 4))
     if is_odd and case == "its settings":
         os.environ["SM12X_DISABLE"] = "dependent-launch"
     if case == "it stalls":
@@ -115,7 +116,6 @@ def _start(engine, case, folder, rank):
 
 
 def keeping_warnings(logger_name, warnings):
-
     handler = logging.Handler(logging.WARNING)
     handler.emit = lambda record: warnings.append(record.getMessage())
     logging.getLogger(logger_name).addHandler(handler)

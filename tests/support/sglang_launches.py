@@ -23,6 +23,7 @@ class Outcome(NamedTuple):
     variables: dict
     wo_a: bool
     log: list
+    jobs: str | None
 
 
 def launch_each(launches):
@@ -48,6 +49,7 @@ def launch_each(launches):
                 {key: value for key, value in os.environ.items() if key.startswith("SGLANG_")},
                 getattr(envs, WO_A).get(),
                 [record.getMessage() for record in lines.buffer],
+                os.environ.get("MAX_JOBS"),
             )
     return outcomes
 

@@ -12,6 +12,7 @@ from sm12x_plugin.core.layers import LinearSpec, MoeSpec
 from sm12x_plugin.engines import toolkit
 from sm12x_plugin.engines.sglang import baselines, compat
 from sm12x_plugin.engines.sglang.baselines import forward
+from sm12x_plugin.engines.synthetic_checkpoint import linear_tensors
 from sm12x_plugin.linear.reference import reference_linear
 from sm12x_plugin.moe.reference import reference_moe
 from tests.formats import write_format
@@ -137,3 +138,28 @@ def test_dense_layers(name, reached, theirs):
     assert_rows_match(layer(call.x[:5, 0])[0], expected[:5])
     assert_rows_match(layer(call.x[:, 0])[0], expected)
     assert theirs == reached
+
+
+def test_a_share_that_flashinfer_rejects_is_ours_alone(theirs, log):
+    whole, batch = experts_case(MoeSpec(2, 2, 128, 160), 2)
+    assert_rows_match(forward(load(whole, W4A4[0]), batch), reference_moe(whole, batch))
+    assert "multiples of 64" in log()[0] and not theirs
+
+
+@pytest.mark.parametrize(
+    ("name", "reached"), [(W4A4[0], [129]), (W4A4[1], [2, 129]), ("modelopt-nvfp4-weights", [])]
+)
+def test_each_part_of_a_merged_dense_layer_keeps_its_global_scale(name, reached, theirs, tmp_path):
+    call, expected = linears.merged_nvfp4_case(NVFP4._replace(weight_only=name not in W4A4), 129)
+    quantization = baselines.quantization_of(write_format(tmp_path, name))
+    layer = compat.ReplicatedLinear(
+        128, 128, params_dtype=BF16, quant_config=quantization, prefix="proj"
+    )
+    for parameter, tensor in linear_tensors(call, layer):
+        parameter.data.copy_(tensor)
+    layer.bias.data.copy_(call.bias[0])
+    linears.into_two_parts(layer)
+    layer.quant_method.process_weights_after_loading(layer)
+    assert_rows_match(layer(call.x[:2, 0])[0], expected[:2])
+    assert_rows_match(layer(call.x[:, 0])[0], expected)
+    assert [tokens for tokens in theirs if tokens > 1] == reached

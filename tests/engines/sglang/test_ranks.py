@@ -1,5 +1,7 @@
 """Two of SGLang's ranks at their first start, whose first forward pass is FlashInfer's tuning."""
 
+import contextlib
+
 import pytest
 
 from sm12x_plugin.engines.sglang import baselines, card, compat, enable
@@ -9,6 +11,7 @@ from tests.engines.sglang.test_nvfp4 import load, theirs  # noqa: F401
 
 class Sglang:
     baseline = compat.ENGINE.sharing("flashinfer_cutlass")
+    shares = 2
     forward = staticmethod(baselines.forward)
 
     def use_kernel(self, patch, kernel):
@@ -21,25 +24,19 @@ class Sglang:
         from sglang.srt.distributed import parallel_state
 
         first_start.keeping_warnings("sglang.sm12x_plugin", warnings)
-        self.group = parallel_state.init_world_group([0, 1], rank, "gloo")
+        patch.setattr(parallel_state, "is_cuda_alike", lambda: False)
+        group = parallel_state.init_world_group([0, 1], rank, "gloo")
+        self.rank, self.context = rank, contextlib.ExitStack()
+        self.context.enter_context(baselines.as_rank(rank, 2))
+        self.context.enter_context(compat.get_parallel().override(tp_group=group))
         for name in ("_TP", "_PP"):
-            patch.setattr(parallel_state, name, self.group)
+            patch.setattr(parallel_state, name, group)
         serving = card._serving()._replace(graph_sizes=(), largest=first_start.SIZES[-1])
         patch.setitem(vars(card.chooser), "serving", lambda: serving)
-        return self.group.cpu_group
+        return group.cpu_group
 
     def load(self, whole):
-        from tests.support import sglang_layers
-
-        become_scheduler = baselines.become_scheduler
-
-        def in_the_group(*args):
-            become_scheduler(*args)
-            self.held = compat.get_parallel().override(tp_group=self.group)
-            self.held.__enter__()
-
-        sglang_layers.become_scheduler = in_the_group
-        return load(whole, "modelopt-nvfp4")
+        return load(whole, "modelopt-nvfp4", rank=self.rank, ranks=2)
 
     def warm_up(self, run, autotune):
         (hook,) = enable.AUTOTUNING.hooks

@@ -75,6 +75,9 @@ def launches(tmp_path_factory):
     cases["gpt-oss, ours asked for"] = Launch(gpt_oss, "", asked)
     forced = (*asked, ("SM12X_FORCE", "1"))
     cases["nvfp4, ours forced"] = Launch(folders["v4-nvfp4"], "", forced)
+    cases["own memory"] = Launch(
+        folders["block"], "--mem-fraction-static 0.9", (("MAX_JOBS", "9"),)
+    )
     cases["moe only"] = Launch(folders["fp8 wo_a"], "", (("SM12X_OPS", "moe"),))
     return {
         (name, enabled): case._replace(flags=f"{case.flags} {ON}") if enabled else case
@@ -101,6 +104,11 @@ def on_our_kernel(*case):
     return pytest.param(*case, marks=pytest.mark.newest)
 
 
+def without_a_sparks_defaults(outcome):
+    log = [line for line in outcome.log if not re.search(r"shares? this \S+ memory", line)]
+    return outcome._replace(arguments=outcome.arguments | {"mem_fraction_static": None}, log=log)
+
+
 def runner(outcome):
     assert outcome.error is None
     return outcome.arguments["moe_runner_backend"].strip("'")
@@ -119,8 +127,21 @@ def test_not_enabled_the_plugin_says_and_refuses_nothing(on, card):
 )
 def test_what_was_right_does_not_change(on, card, model):
     stock, ours = on(card)[model, False], on(card)[model, True]
+    if card == "12.1":
+        stock, ours = map(without_a_sparks_defaults, (stock, ours))
     assert stock.error is None and ours[:4] == stock[:4]
     assert ["is enabled" in line for line in ours.log] == [True]
+
+
+def test_a_spark_keeps_memory_for_its_system_unless_the_user_has_said_how_much(on):
+    def memory(card, case, enabled):
+        outcome = on(card)[case, enabled]
+        return float(outcome.arguments["mem_fraction_static"]), outcome.jobs
+
+    assert memory("12.1", "block", False)[0] > 0.85
+    assert memory("12.1", "block", True) == (0.85, "2")
+    assert memory("12.1", "own memory", True) == (0.9, "9")
+    assert memory("12.0", "block", True) == memory("12.0", "block", False)
 
 
 @pytest.mark.parametrize("card", ["12.0", "10.0"])
@@ -154,7 +175,7 @@ def test_a_backend_that_the_card_cannot_run_is_refused_naming_one_that_works(on,
                 assert runner(ours) == "flashinfer_cutlass"
                 assert ours.arguments[field] == stock.arguments[field]
                 continue
-            assert ours[:4] == stock[:4]
+            assert without_a_sparks_defaults(ours)[:4] == without_a_sparks_defaults(stock)[:4]
             continue
         assert all(part in ours.error for part in ("no known name", card, flags, "10.0, 10.3"))
         assert outcomes[re.search(r"Use (.*)\.$", ours.error)[1], True].error is None

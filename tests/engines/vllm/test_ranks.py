@@ -15,6 +15,7 @@ from tests.support.vllm_layers import config_of_at_most, load
 
 class Vllm:
     baseline = compat.ENGINE.sharing("flashinfer_cutlass")
+    shares = 1
     forward = staticmethod(baselines.forward)
 
     def __init__(self, folder):

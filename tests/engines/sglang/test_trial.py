@@ -1,0 +1,45 @@
+"""Experts that our kernels take whole, from a build of SGLang that the plugin has never seen."""
+
+from pathlib import Path
+
+import pytest
+
+from sm12x_plugin.core.layers import MoeSpec
+from sm12x_plugin.engines import trial
+from sm12x_plugin.engines.sglang import compat, moe
+from sm12x_plugin.engines.sglang.baselines import forward
+from sm12x_plugin.moe.reference import reference_moe
+from tests.engines.sglang.test_nvfp4 import load, theirs  # noqa: F401
+from tests.engines.trials import as_a_nightly
+from tests.layers import assert_rows_match, exact_case
+from tests.support.fp4_kernels import experts_case
+
+pytestmark = [pytest.mark.newest, pytest.mark.usefixtures("stock", "cache")]
+
+FAKE_CARD = Path(__file__).parent / "fake_card"
+UP_BEFORE_GATE = (
+    "srt/layers/moe/fused_moe_triton/layer.py",
+    '(switch_w13 and shard_id == "w1") or (not switch_w13 and shard_id == "w3")',
+    '(switch_w13 and shard_id == "w3") or (not switch_w13 and shard_id == "w1")',
+)
+
+
+def test_a_nightly_that_loads_as_the_release_does_is_tried_once_and_served(
+    tmp_path, monkeypatch, log
+):
+    as_a_nightly(compat.ENGINE, FAKE_CARD, tmp_path, monkeypatch)
+    whole, batch = exact_case(MoeSpec(4, 2, 128, 128), "mxfp4", 3)
+    for _ in ("the first start", "the next"):
+        assert_rows_match(forward(load(whole, "v4-flash"), batch), reference_moe(whole, batch))
+        trial._try_once.cache_clear()
+        moe.plans.tables.clear()
+        monkeypatch.setattr(trial, "Worker", None)
+    assert "0.1.dev20904+g179dd0fa9 is untested" in log()[0]
+
+
+def test_one_with_another_layout_keeps_its_own_kernel(tmp_path, monkeypatch, log):
+    monkeypatch.setenv("SM12X_PREFER", "moe")
+    as_a_nightly(compat.ENGINE, FAKE_CARD, tmp_path, monkeypatch, UP_BEFORE_GATE)
+    layer = load(experts_case(MoeSpec(2, 2, 128, 64), 1)[0], "modelopt-nvfp4")
+    assert layer.quant_method.sm12x is None
+    assert "failed the trial of its NVFP4 loader: a row is" in log()[-1]
