@@ -47,7 +47,7 @@ class InThisProcess:
 
 def fake_card(monkeypatch):
     """Kernels run where the other tests' do. Set `cost` to say how long a plan takes."""
-    clock = SimpleNamespace(cost=lambda plan: 100.0, timed=[], engines=[])
+    clock = SimpleNamespace(cost=lambda plan: 100.0, timed=[], engines=[], is_busy=False)
 
     def microseconds(run, inputs, rest=0):
         """Our kernels are not run. Anything else is, and takes 200."""
@@ -60,7 +60,12 @@ def fake_card(monkeypatch):
         clock.timed += plans
         return clock.cost(*plans) if plans else 200.0
 
+    def in_turns(turns):
+        return [[microseconds(lambda call: call(), calls)] * 9 for calls in turns]
+
+    racing = SimpleNamespace(in_turns=in_turns, is_shared=lambda: clock.is_busy)
     monkeypatch.setenv("SM12X_DISABLE", "race")
+    monkeypatch.setattr(card, "Clock", lambda device: racing)
     monkeypatch.setattr(card, "microseconds", microseconds)
     monkeypatch.setattr(card, "why_not_the_gpu", lambda: None)
     monkeypatch.setattr(card, "torch_device", lambda: DEVICE)
@@ -87,8 +92,12 @@ class TorchEngine:
 
     @staticmethod
     def describe(layer, backend, kernel):
-        lossy, shared = backend == "lossy", layer.op == "linear"
-        return Baseline(kernel, True, False, lossy, shared, "torch", backend, "1.0")
+        return describe(layer, backend, kernel)
+
+
+def describe(layer, backend, kernel):
+    lossy, shared = backend == "lossy", layer.op == "linear"
+    return Baseline(kernel, True, False, lossy, shared, "torch", backend, "1.0")
 
 
 def load(layer, copies, backend):

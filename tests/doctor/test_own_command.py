@@ -1,7 +1,9 @@
 """A user's whole serve command, after `--`."""
 
+import contextlib
 import os
 import shlex
+import subprocess
 
 import pytest
 
@@ -102,3 +104,29 @@ def test_a_bad_one_is_refused(words, message, capsys):
     with pytest.raises(SystemExit, match="2"):
         main(["doctor", "--gpu", "12.0", *words.split()])
     assert message in capsys.readouterr().err
+
+
+SECRETS = "HF_TOKEN=hunter0 ANY_NAME=hunter1", "--api-k hunter2 hunter3 --hf-token=hunter4"
+
+
+@pytest.mark.parametrize("form", [(), ("--json",), ("--verbose",)])
+@pytest.mark.parametrize(
+    "command",
+    [f"{VLLM} -tp 2", f"{SGLANG} --tp 2", f"{VLLM} -tp hunter2", "vllm serve", "python nothing.py"],
+)
+def test_no_secret_is_printed(command, form, capsys):
+    words = shlex.split(f"{SECRETS[0]} {command} {SECRETS[1]}")
+    for serve in (words, [shlex.join(words)]):
+        with contextlib.suppress(SystemExit):
+            main(["doctor", "--gpu", "12.0", *form, "--", *serve])
+        printed = "".join(capsys.readouterr())
+        assert printed and "hunter" not in printed
+
+
+def test_the_printed_command_gets_its_secrets_from_the_shell(doctor):
+    words = shlex.split(f"{SECRETS[0]} {VLLM} -tp 2 {SECRETS[1]}")
+    command = doctor("--gpu", "12.0", "--", *words)["engines"]["vllm"]["command"]
+    variables = dict(HF_TOKEN="a b", ANY_NAME="c", API_KEY="$d", API_KEY_2="e")
+    script = f"printf '%s\\n' {command}"
+    ran = subprocess.check_output(["/bin/sh", "-c", script], env=variables, text=True)
+    assert {"HF_TOKEN=a b", "ANY_NAME=c", "$d", "e", "--hf-token=a b"} <= set(ran.splitlines())

@@ -59,6 +59,13 @@ def test_the_command_is_complete(doctor, monkeypatch):
     assert "--mem-fraction-static 0.9" in sglang
 
 
+def test_a_checkpoint_with_a_dspark_drafter_is_not_given_mtp(doctor, tmp_path):
+    model = real_sizes.write_model(tmp_path, "v4-flash", dspark_block_size=5)
+    engines = doctor(model, "--gpu", "12.0", "--tp", 4)["engines"]
+    assert '"method":"dspark"' in engines["vllm"]["command"].replace(" ", "")
+    assert "--speculative-algorithm DSPARK" in engines["sglang"]["command"]
+
+
 def test_speculation_is_left_out_where_its_layer_does_not_fit(doctor, tmp_path):
     model = real_sizes.write_model(tmp_path, "v3", num_hidden_layers=67)
     report = doctor(model, "--gpu", "12.0", "--tp", 8)
@@ -148,13 +155,17 @@ def test_a_misspelt_variable(doctor, monkeypatch):
 
 
 @pytest.mark.parametrize(
-    ("change", "trap"),
-    [({"scale_fmt": "UE8M0"}, "scale-format-ignored"), ({"fmt": "e5m2"}, "e5m2-weights")],
+    ("change", "trap", "is_fatal"),
+    [
+        ({"scale_fmt": "UE8M0"}, "scale-format-ignored", False),
+        ({"fmt": "e5m2"}, "e5m2-weights", True),
+    ],
 )
-def test_fields_that_the_engines_pass_over(doctor, tmp_path, change, trap):
+def test_fields_that_the_engines_pass_over(doctor, tmp_path, change, trap, is_fatal):
     quantization = CHANGES["block"]["quantization_config"] | change
     model = write_format(tmp_path, "block", quantization_config=quantization)
-    assert trap in traps(doctor(model, "--gpu", "12.0"))
+    report = doctor(model, "--gpu", "12.0")
+    assert trap in traps(report) and (trap in traps(report, "vllm", "fatal")) is is_fatal
 
 
 def test_an_activation_that_the_engines_refuse(doctor, tmp_path):

@@ -7,7 +7,7 @@ from sm12x_plugin.core.formats import FP8_BLOCK, MXFP4, MXFP6_E2M3
 from sm12x_plugin.core.layers import LinearSpec, MoeSpec
 from sm12x_plugin.core.settings import Options
 from sm12x_plugin.engines.vllm.compat import ENGINE
-from sm12x_plugin.policy.select import ANY_SIZE, Baseline, Use, fastest, is_due, select
+from sm12x_plugin.policy.select import ANY_SIZE, Baseline, Use, is_due, select
 from tests.support.tunings import timing_of
 
 DENSE, FP8, MX = LinearSpec(256, 512), MoeSpec(8, 2, 256, 64), MoeSpec(8, 2, 256, 64, MXFP4)
@@ -88,11 +88,11 @@ def test_a_gain_that_outweighs_the_launch_counts_outside_graphs_too():
     assert choice.when == " in CUDA graphs of 1 to 32 and at 33 or more tokens"
 
 
-def test_naming_the_ops_overrules_a_measurement_and_preferring_them_does_not():
+def test_preferring_an_op_overrules_a_measurement_and_allowing_it_does_not():
     loss = timing_of(MX, NATIVE)
-    assert sizes(MX, NATIVE, loss, named=True) == ALL
-    assert sizes(MX, NATIVE, loss, prefer=("moe",)) == NONE
-    assert sizes(DENSE, SHARING, timing_of(DENSE, SHARING), named=True) == HANDED_OVER
+    assert sizes(MX, NATIVE, loss, prefer=("moe",)) == ALL
+    assert sizes(DENSE, SHARING, timing_of(DENSE, SHARING), prefer=("linear",)) == ALL
+    assert sizes(MX, NATIVE, loss, ops=("moe",)) == NONE
 
 
 def test_a_finding_outlives_a_release_and_is_then_due():
@@ -125,7 +125,7 @@ def test_a_race_is_due_until_this_release_and_build_have_been_timed(monkeypatch)
     timed = timing_of(DENSE, SHARING)
     assert due() and due(prefer=("linear",)) and not due(timed)
     assert due(timed._replace(release="0")) and due(timed._replace(plugin="0.1"))
-    assert not due(disabled=("race",)) and not due(named=True) and not due(ops=("moe",))
+    assert not due(disabled=("race",)) and not due(prefer=("linear",)) and not due(ops=("moe",))
     assert not due(baseline=SHARING._replace(requantizes=True))
     monkeypatch.setenv("SM12X_DISABLE", "dependent-launch")
     assert due(timed)
@@ -136,17 +136,3 @@ def test_a_default_that_turns_out_to_read_our_weights_gets_batches_and_not_the_l
     timing = timing_of(FP8, auto, (0.5, 4))
     assert sizes(FP8, auto._replace(name=None, same_weights=False), timing) == ALL
     assert sizes(FP8, GENERIC, timing) == [(32, Use.ALWAYS), (ANY_SIZE, Use.NEVER)]
-
-
-def test_a_third_backend_has_to_beat_the_better_of_the_two_at_each_size():
-    third, fourth = (NATIVE._replace(backend=name) for name in ("third", "fourth"))
-    shared, whole = (timing_of(MX, baseline, (0.5, 2)) for baseline in (SHARING, NATIVE))
-    good, best = timing_of(MX, third, (1.2, 1.2)), timing_of(MX, fourth, (1.5, 1.5))
-
-    def winner(own, *timings):
-        return fastest(MX, own, [third, fourth], timings)
-
-    assert winner(NATIVE, whole, good) == third and winner(NATIVE, whole, best, good) == fourth
-    assert winner(SHARING, shared, good) is None and winner(SHARING, shared, best) == fourth
-    assert winner(NATIVE, best) is winner(SHARING, shared) is None
-    assert winner(NATIVE._replace(padding=1.33), good) == third

@@ -60,28 +60,35 @@ def _apply_linear(
     return ours(layer, x, bias)
 
 
+_SHAPE_CHECK = f"{_MODELOPT}:_check_implicit_cutlass_gated_rows"
+# The launcher's gate has refused those that our kernels would not take.
+_ANY_SHAPE = Hook(
+    _SHAPE_CHECK,
+    ("intermediate_size_per_partition",),
+    lambda original, intermediate_size_per_partition: None,
+    "NVFP4 experts of a size that FlashInfer rejects are loaded for the plugin's kernels",
+    partial(source.has, _SHAPE_CHECK),
+)
+_ON_METHODS = tuple(
+    Hook(f"{module}:{method}.{name}", keys, around, reason, partial(_is_needed, method))
+    for method, (module, apply) in METHODS.items()
+    for name, keys, around, reason in (
+        (
+            "process_weights_after_loading",
+            ("self", "layer"),
+            _process_experts,
+            "NVFP4 experts are offered to the plugin's kernels",
+        ),
+        (
+            apply,
+            ("self", "layer", "dispatch_output"),
+            _apply_experts,
+            "NVFP4 experts go to the faster kernel at each batch size",
+        ),
+    )
+)
 EXPERTS = Feature(
-    compat.ENGINE,
-    "NVFP4 experts",
-    tuple(
-        Hook(f"{module}:{method}.{name}", keys, around, reason, partial(_is_needed, method))
-        for method, (module, apply) in METHODS.items()
-        for name, keys, around, reason in (
-            (
-                "process_weights_after_loading",
-                ("self", "layer"),
-                _process_experts,
-                "NVFP4 experts are offered to the plugin's kernels",
-            ),
-            (
-                apply,
-                ("self", "layer", "dispatch_output"),
-                _apply_experts,
-                "NVFP4 experts go to the faster kernel at each batch size",
-            ),
-        )
-    ),
-    needs=tuple(compat.NVFP4_EXPERTS),
+    compat.ENGINE, "NVFP4 experts", (*_ON_METHODS, _ANY_SHAPE), tuple(compat.NVFP4_EXPERTS)
 )
 LINEAR = Feature(
     compat.ENGINE,

@@ -120,7 +120,7 @@ def test_an_interrupted_run_resumes(clock, dense, capsys, monkeypatch):
         ("cutlass", 204.0, "1.02x as fast; the plugin leaves it this layer"),
         ("cutlass", 150.0, "0.75x as fast; the plugin runs this layer"),
         ("lossy", 300.0, "1.50x as fast; the plugin runs this layer"),
-        ("wrong", 300.0, "gives wrong numbers"),
+        ("wrong", 300.0, "results differ"),
     ],
 )
 def test_both_kernels_times_replace_the_earlier_ones(
@@ -139,6 +139,25 @@ def test_both_kernels_times_replace_the_earlier_ones(
     expected = [f"{backend} kernel", [4, 8], [ours] * 2, [200] * 2]
     assert found == ([] if backend == "wrong" else [expected])
     assert "another model's" in stored()["plans"]
+
+
+def test_a_busy_card_is_not_timed(clock, dense, capsys):
+    clock.is_busy = True
+    assert main(["tune", dense]) == 1 and not clock.timed and not path().exists()
+    assert "another process is busy on the GPU" in capsys.readouterr().err
+
+
+def test_a_card_that_gets_busy_leaves_the_races_timing(clock, dense, monkeypatch):
+    def cost(plan):
+        clock.is_busy = True
+        return 100.0
+
+    monkeypatch.setattr(run.jobs, "check", lambda *_: None)
+    record(layer := LinearSpec(256, 512), TorchEngine.describe(layer, "cutlass", "a"), path=path())
+    raced, clock.cost = stored()["timings"], cost
+    clock.engines.append(TorchEngine("cutlass"))
+    main(["tune", dense])
+    assert stored()["timings"] == raced
 
 
 def test_a_layer_that_does_not_fit_the_card_fails_the_run(clock, dense, capsys, monkeypatch):

@@ -1,5 +1,6 @@
 """SGLang's kernels as `sm12x bench` loads them, and the layers that tuning leaves to them."""
 
+import json
 import logging
 import os
 from unittest import mock
@@ -7,12 +8,15 @@ from unittest import mock
 import pytest
 import torch
 
+from sm12x_plugin.checkpoint.layers import experts_spec
+from sm12x_plugin.checkpoint.model import describe
 from sm12x_plugin.core.formats import FP8_CHANNEL, MXFP4
 from sm12x_plugin.core.layers import Activation, LinearSpec, MoeSpec
-from sm12x_plugin.engines.sglang import baselines, compat, linear, moe
+from sm12x_plugin.engines.sglang import baselines, compat, gates, linear, moe
 from sm12x_plugin.measure import jobs
 from sm12x_plugin.measure.layer_bench import op_for
 from tests.engines.sglang.conftest import ReachedStockError
+from tests.engines.sglang.test_linear import cutlass_calls, fp8_utils  # noqa: F401
 from tests.formats import write_format
 from tests.measuring import fake_card
 from tests.support.sglang_launches import become_scheduler
@@ -88,18 +92,31 @@ def test_experts_are_left_to_a_kernel_that_was_faster(cache, log, monkeypatch):
     assert timed(EXPERTS).worst_error < 0.02
     monkeypatch.setenv("SM12X_PREFER", "moe")
     moe.plans.tables.clear()
+    cache()
     assert timed(CHANNEL).worst_error < 0.02
 
 
 def test_a_dense_layer_is_left_to_a_kernel_that_was_faster(cache, monkeypatch):
-    from sglang.srt.layers.quantization import fp8_utils
+    kernel = "triton_w8a8_block_fp8_linear"
 
     def triton(*_):
         raise ReachedStockError
 
-    monkeypatch.setattr(fp8_utils, "triton_w8a8_block_fp8_linear", triton)
+    monkeypatch.setattr(f"{compat.LAYERS}.quantization.fp8_utils.{kernel}", triton)
     layer = DENSE._replace(n=64)
     record(layer, TRITON)
     cache()
     with pytest.raises(ReachedStockError):
         timed(layer)
+
+
+@pytest.mark.newest
+@pytest.mark.parametrize(("nodes", "runner"), [(1, "triton"), (2, "flashinfer_mxfp4")])
+def test_launchers_on_several_nodes_do_not_go_by_their_own_timings(nodes, runner, cache, tmp_path):
+    folder, flags = write_format(tmp_path / "v4", "v4-flash"), ["--tp-size", "2"]
+    flags += ["--nnodes", "2", "--dist-init-addr", "127.0.0.1:1"] * (nodes - 1)
+    model = describe(json.loads((folder / "config.json").read_text()))
+    theirs = gates.mx_baseline("flashinfer_mxfp4", (12, 0))
+    record(experts_spec(model, model.experts, 2), theirs, (0.5, 0.5))
+    cache()
+    assert baselines.resolve(folder, *flags).resolved_dict()["moe_runner_backend"] == runner

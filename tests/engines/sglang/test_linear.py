@@ -19,6 +19,7 @@ from sm12x_plugin.engines.sglang.server_args import ServerArgsView
 from sm12x_plugin.linear import op as linear_op
 from sm12x_plugin.linear.reference import reference_linear
 from sm12x_plugin.runtime.dtypes import FP8
+from sm12x_plugin.verify.reference import dequantize
 from tests.formats import CHANGES, write_format
 from tests.layers import assert_rows_match
 from tests.support.linears import exact_call
@@ -36,15 +37,17 @@ def fp8_utils(scheduler, monkeypatch):
     return fp8_utils
 
 
-@pytest.fixture
+@pytest.fixture(autouse=True)
 def cutlass_calls(fp8_utils, monkeypatch):
     """It needs a card."""
     calls = []
 
     @functools.wraps(getattr(fp8_utils, CUTLASS))
-    def cutlass(x, weight, *args):
+    def cutlass(x, weight, block, weight_scale, x_scale=None, bias=None):
         calls.append(len(x))
-        return x.new_zeros(len(x), len(weight))
+        x = x.float() if x_scale is None else dequantize(x, x_scale, (1, block[1]))
+        out = x @ dequantize(weight, weight_scale, tuple(block)).T
+        return (out if bias is None else out + bias).bfloat16()
 
     monkeypatch.setattr(fp8_utils, CUTLASS, cutlass)
     return calls
@@ -82,8 +85,9 @@ def test_a_layer_gives_the_right_numbers(enabled, fp8_utils, log, dtype, block):
 def test_large_batches_go_to_cutlass_if_it_takes_the_shape(enabled, cutlass_calls, n, handed_over):
     call = exact_call(LinearSpec(n, 128), 129)
     layer = load(call)
-    assert layer(call.x[:, 0]).any() != bool(handed_over)
     assert_rows_match(layer(call.x[:128, 0]), reference_linear(call, torch.bfloat16)[:128, 0])
+    cutlass_calls.clear()
+    assert_rows_match(layer(call.x[:, 0]), reference_linear(call, torch.bfloat16)[:, 0])
     assert cutlass_calls == handed_over
 
 

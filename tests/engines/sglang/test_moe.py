@@ -217,14 +217,15 @@ def test_an_argument_from_a_later_sglang_is_declined_unless_at_its_default(enabl
     novel = inspect.Parameter("novel", inspect.Parameter.KEYWORD_ONLY, default=1)
 
     def later(*args, **kwargs):
-        return "stock"
+        raise ReachedStockError
 
     later.__signature__ = signature.replace(parameters=[*signature.parameters.values(), novel])
     layer, (x, weights, ids) = exact_case(SHAPE, "tensor", 1)
     call = later, x, layer.w13, layer.w2, weights, ids
     named = dict(use_fp8_w8a8=True, w1_scale=layer.w13_scale, w2_scale=layer.w2_scale)
     assert isinstance(selection.EXPERTS.hooks[0].around(*call, **named, novel=1), torch.Tensor)
-    assert selection.EXPERTS.hooks[0].around(*call, **named, novel=2) == "stock"
+    with pytest.raises(ReachedStockError):
+        selection.EXPERTS.hooks[0].around(*call, **named, novel=2)
     assert "novel=2" in log()[-1]
 
 
@@ -257,6 +258,7 @@ def test_a_variant_that_fails_the_self_check_never_serves(enabled, run, log, mon
         return execute(layer, batch, out, plan, memory).mul_(2 if plan.decode else 1)
 
     monkeypatch.setattr(moe_op, "execute", faulty_card)
+    monkeypatch.setattr(adapter.plans, "_size_workspace", lambda *_: None)  # It needs the card.
     layer, batch = exact_case(SHAPE, "block", 3)
     assert_rows_match(run(layer, batch), reference_moe(layer, batch))
     with pytest.raises(ReachedStockError):

@@ -31,6 +31,9 @@ def theirs(enabled, monkeypatch):
     from sglang.srt.layers.moe import utils
     from sglang.srt.layers.moe.moe_runner import flashinfer_cutlass as runner
     from sglang.srt.layers.quantization import modelopt_quant
+    from sglang.srt.layers.quantization.compressed_tensors.schemes import (
+        compressed_tensors_w4a4_nvfp4,
+    )
 
     from sm12x_plugin.engines.sglang import linear, nvfp4_moe
 
@@ -45,8 +48,9 @@ def theirs(enabled, monkeypatch):
     monkeypatch.setattr(
         runner, "_flashinfer_cutlass_fused_moe", lambda: (kernels.experts, activations)
     )
-    monkeypatch.setattr(modelopt_quant, "fp4_quantize", fp4_kernels.quantize)
-    monkeypatch.setattr(modelopt_quant, "fp4_gemm", kernels.multiply)
+    for module in (modelopt_quant, compressed_tensors_w4a4_nvfp4):
+        monkeypatch.setattr(module, "fp4_quantize", fp4_kernels.quantize)
+        monkeypatch.setattr(module, "fp4_gemm", kernels.multiply)
     monkeypatch.setattr(modelopt_quant, "prepare_nvfp4_layer_for_marlin", None)  # It needs nvcc.
     monkeypatch.setattr(torch.Tensor, "cuda", lambda tensor: tensor)
     monkeypatch.setattr(toolkit, "has_nvcc", lambda: True)
@@ -160,6 +164,7 @@ def test_each_part_of_a_merged_dense_layer_keeps_its_global_scale(name, reached,
     layer.bias.data.copy_(call.bias[0])
     linears.into_two_parts(layer)
     layer.quant_method.process_weights_after_loading(layer)
+    theirs.clear()
     assert_rows_match(layer(call.x[:2, 0])[0], expected[:2])
     assert_rows_match(layer(call.x[:, 0])[0], expected)
-    assert [tokens for tokens in theirs if tokens > 1] == reached
+    assert theirs == reached

@@ -11,6 +11,7 @@ from packaging.version import Version
 from sm12x_plugin.cli import main
 from sm12x_plugin.engines.sglang import compat, forecast
 from tests.engines.sglang.conftest import on_card
+from tests.engines.whole_model import MEMORY
 from tests.formats import write_format, write_wo_a
 from tests.support.checkpoints import write_config
 from tests.support.sglang_launches import WO_A, Launch, launch_each
@@ -19,7 +20,7 @@ from tests.support.tiers import tiered
 ON = "--plugin sm12x"
 MACHINES = {
     "12.0": dict(FAKE_DEEP_GEMM="capable"),
-    "12.1": dict(FAKE_DEEP_GEMM="old"),
+    "12.1": dict(FAKE_DEEP_GEMM="old", FAKE_MEMORY=str(MEMORY["12.1"])),
     "8.9": dict(FAKE_DEEP_GEMM=""),
     "10.0": dict(FAKE_DEEP_GEMM="capable"),
 }

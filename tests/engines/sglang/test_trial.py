@@ -4,17 +4,16 @@ from pathlib import Path
 
 import pytest
 
-from sm12x_plugin.core.layers import MoeSpec
 from sm12x_plugin.engines import trial
-from sm12x_plugin.engines.sglang import compat, moe
+from sm12x_plugin.engines.sglang import compat, nvfp4_moe
 from sm12x_plugin.engines.sglang.baselines import forward
 from sm12x_plugin.moe.reference import reference_moe
-from tests.engines.sglang.test_nvfp4 import load, theirs  # noqa: F401
+from tests.engines.sglang.test_nvfp4 import SHAPE, W4A4, load, theirs  # noqa: F401
 from tests.engines.trials import as_a_nightly
-from tests.layers import assert_rows_match, exact_case
+from tests.layers import assert_rows_match
 from tests.support.fp4_kernels import experts_case
 
-pytestmark = [pytest.mark.newest, pytest.mark.usefixtures("stock", "cache")]
+pytestmark = [pytest.mark.newest, pytest.mark.usefixtures("cache")]
 
 FAKE_CARD = Path(__file__).parent / "fake_card"
 UP_BEFORE_GATE = (
@@ -24,22 +23,26 @@ UP_BEFORE_GATE = (
 )
 
 
+@pytest.fixture(autouse=True)
+def _taken_whole(monkeypatch):
+    monkeypatch.setenv("SM12X_PREFER", "moe")
+
+
 def test_a_nightly_that_loads_as_the_release_does_is_tried_once_and_served(
     tmp_path, monkeypatch, log
 ):
     as_a_nightly(compat.ENGINE, FAKE_CARD, tmp_path, monkeypatch)
-    whole, batch = exact_case(MoeSpec(4, 2, 128, 128), "mxfp4", 3)
+    whole, batch = experts_case(SHAPE, 2)
     for _ in ("the first start", "the next"):
-        assert_rows_match(forward(load(whole, "v4-flash"), batch), reference_moe(whole, batch))
+        assert_rows_match(forward(load(whole, W4A4[0]), batch), reference_moe(whole, batch))
         trial._try_once.cache_clear()
-        moe.plans.tables.clear()
+        nvfp4_moe.plans.tables.clear()
         monkeypatch.setattr(trial, "Worker", None)
     assert "0.1.dev20904+g179dd0fa9 is untested" in log()[0]
 
 
 def test_one_with_another_layout_keeps_its_own_kernel(tmp_path, monkeypatch, log):
-    monkeypatch.setenv("SM12X_PREFER", "moe")
     as_a_nightly(compat.ENGINE, FAKE_CARD, tmp_path, monkeypatch, UP_BEFORE_GATE)
-    layer = load(experts_case(MoeSpec(2, 2, 128, 64), 1)[0], "modelopt-nvfp4")
+    layer = load(experts_case(SHAPE, 1)[0], W4A4[0])
     assert layer.quant_method.sm12x is None
     assert "failed the trial of its NVFP4 loader: a row is" in log()[-1]
