@@ -1,12 +1,11 @@
 #!/usr/bin/env bash
 # DeepSeek-V4-Flash, on two cards by default. The first start races the plugin's kernels against
-# the engine's. If that gives no verdict, the MXFP4 experts go to the plugin at every batch size.
+# the engine's.
 #
 #   examples/serve_v4_flash.sh vllm|sglang [more flags for that engine]
 #
 # Look for "kernels by batch size" in the log.
 set -euo pipefail
-export SM12X_PREFER=${SM12X_PREFER-moe}
 model=${MODEL:-deepseek-ai/DeepSeek-V4-Flash}
 
 case ${1:-} in

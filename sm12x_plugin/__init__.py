@@ -9,7 +9,7 @@ if TYPE_CHECKING:
     from sm12x_plugin.linear.api import fp8_linear, mx_linear
     from sm12x_plugin.moe.api import fused_moe
 
-__version__ = "0.4.0"
+__version__ = "0.5.0"
 __all__ = ["__version__", "fp8_linear", "fused_moe", "mx_linear"]
 
 

@@ -59,11 +59,8 @@ def test_the_extras_and_the_readme_name_the_tested_releases():
     ]
     for engine in (vllm.ENGINE, sglang.ENGINE):
         oldest, newest = engine.tested[0], engine.tested[-1]
-        major, minor, _ = newest.split(".")
         allowed = Requirement(extras[engine.package][0]).specifier
-        assert (
-            oldest in allowed and newest in allowed and f"{major}.{int(minor) + 1}" not in allowed
-        )
+        assert oldest in allowed and "99" in allowed
         assert f"{engine.title} ({oldest} to {newest})" in (ROOT / "README.md").read_text()
         # The tests of the patches run only beside a release that has some.
         assert list((ROOT / f"patches/{engine.package}-{newest}").glob("*.patch"))

@@ -71,7 +71,7 @@ def of_installation(engine: ModuleType, software: Software) -> Iterator[Trap]:
             "unsupported-engine",
             f"The plugin has not been tested with {engine.NAME} {version}.",
             f"Features that do not fit it stay off, and its kernels are forecast from the nearest "
-            f"tested release. Install {engine.PACKAGE}=={newest}.",
+            f"tested release. The newest of those is {newest}.",
         )
     if not engine.allows_plugin(os.environ.get(engine.ALLOW_LIST, "sm12x")):
         yield Trap(

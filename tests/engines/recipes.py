@@ -14,7 +14,7 @@ from tests.support.checkpoints import write_tokenizer
 
 _RECORDER = f"""#!{sys.executable}
 import json, os, sys
-settings = {{name: value for name, value in os.environ.items() if name == "SM12X_PREFER"}}
+settings = {{name: value for name, value in os.environ.items() if name.startswith("SM12X_")}}
 print(json.dumps([[os.path.basename(sys.argv[0]), *sys.argv[1:]], settings]))
 """
 _STAND_INS = {"deepseek-ai/DeepSeek-V4-Flash": "v4-flash"}
@@ -26,7 +26,7 @@ RECIPES = {
         f"{_V4} vllm": {"moe", "dense"},
         f"{_V4} vllm -tp 4 --moe-backend b12x": {"dense"},
     },
-    "sglang": {f"{_V4} sglang": {"moe", "dense"}},
+    "sglang": {f"{_V4} sglang": {"dense"}},
 }
 
 
