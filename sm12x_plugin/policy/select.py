@@ -151,13 +151,13 @@ def _unmeasured(
 ) -> Choice:
     format = layer.format
     taken = Choice.of(Use.ALWAYS, f"the plugin takes {format.title} on this card")
-    if baseline is None or layer.op in options.prefer or format.has_batch_scale:
-        return taken
-    if baseline.wastes_memory and isinstance(layer, MoeSpec):
+    if baseline and baseline.wastes_memory and isinstance(layer, MoeSpec):
         weights = 3 * layer.experts * layer.hidden * layer.inner
         saved = weights * format.bytes_per_weight * (baseline.padding - 1) / 2**20
         padded = f"{baseline.name} would pad the weights by {baseline.padding - 1:.0%}"
         return Choice.of(Use.ALWAYS, f"{padded}, so the plugin saves {saved:.0f} MiB a layer")
+    if baseline is None or layer.op in options.prefer or format.has_batch_scale:
+        return taken
     if baseline.native and baseline.same_weights:
         use = Use.IN_GRAPHS if _is_slow_to_launch(layer, baseline) else Use.ALWAYS
         which = "eager batches and those" if use is Use.IN_GRAPHS else "batches"

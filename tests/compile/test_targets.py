@@ -85,16 +85,11 @@ def assert_fit_and_use(kernels, instruction, fewest_gemms=6):
         assert all(part in mma for mma in kernel.mma_instructions for part in instruction), kernel
 
 
-# One of each kernel and format. CI's full mode builds the rest.
+# DeepSeek's own formats. The exhaustive cases build the rest.
 ALWAYS = {
     "deepseek-v3-tp8-sm_120",
-    "deepseek-v3-tp8-channel-sm_120",
     "deepseek-v4-flash-tp2-mxfp4-packed-sm_120",
-    "deepseek-v4-flash-ep2-mxfp8-sm_121",
     "shared-gate-up-sm_120",
-    "shared-down-sm_89",
-    "glm-5-tp8-nvfp4-swizzled-sm_120",
-    "o-mxfp6_e2m3-sm_120",
 }
 
 
@@ -134,9 +129,12 @@ def test_the_plain_mma_variants_fit_too(compiler, model, capability):
     assert_fit_and_use(kernels, PLAIN_MMA)
 
 
+_IN_A_LOOP = "deepseek-v3-tp8", "deepseek-v4-flash-tp2-mxfp4-packed"
+
+
 @pytest.mark.newest
 @pytest.mark.parametrize(
-    "model", ["deepseek-v3-tp8", "deepseek-v4-flash-tp2-mxfp4-packed", "glm-5-tp8-nvfp4-swizzled"]
+    "model", tiered([*_IN_A_LOOP, "glm-5-tp8-nvfp4-swizzled"], always=_IN_A_LOOP)
 )
 def test_a_prefill_loop_has_at_most_ten_other_instructions_for_each_mma(compiler, model):
     """An sm_120 SM issues 15 while it runs one."""
@@ -146,7 +144,9 @@ def test_a_prefill_loop_has_at_most_ten_other_instructions_for_each_mma(compiler
 
 
 @pytest.mark.oldest_triton
-@pytest.mark.parametrize("model", ["deepseek-v3-tp8", "deepseek-v3-tp8-channel"])
+@pytest.mark.parametrize(
+    "model", tiered(["deepseek-v3-tp8", "deepseek-v3-tp8-channel"], ["deepseek-v3-tp8"])
+)
 def test_a_sweep_keeps_its_weights_in_the_pipeline(compiler, model):
     """Where Triton cannot, it says nothing and takes less shared memory."""
     kernels = {kernel.name: kernel for kernel in compiler(build, MODELS[model], (12, 0))}
@@ -182,7 +182,7 @@ def test_mx_experts_fit_on_the_plain_mma_too(compiler, model, capability):
             "deepseek-v4.1-flash-tp8-mxfp4",
             "glm-5-tp8-nvfp4",
         ],
-        always=["deepseek-v3-shared-expert"],
+        always=(),
     ),
 )
 def test_no_batch_size_needs_a_new_build(compiler, model):
@@ -199,7 +199,7 @@ def test_linear_kernels_fit_and_use_the_fp8_mma(compiler, layer, capability):
     assert_fit_and_use(kernels, mma_of(capability), fewest_gemms=4)
 
 
-@pytest.mark.parametrize("layer", tiered(["q-b", "o", "shared-gate-up"], always=["q-b"]))
+@pytest.mark.parametrize("layer", tiered(["q-b", "o", "shared-gate-up"], always=()))
 def test_so_do_those_that_read_deep_gemms_packed_scales(compiler, layer):
     kernels = compiler(build_linear, LINEARS[layer], (12, 0), False, True)
     assert_fit_and_use(kernels, mma_of((12, 0)), fewest_gemms=4)

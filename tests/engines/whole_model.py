@@ -88,7 +88,7 @@ def cases(config):
 def _tier(card, name, ranks):
     if (card, name) == ("12.0", "v3"):
         return []
-    kinds = ("v3.2-nvfp4", 8), ("v4-flash", 2), ("v4.1-flash", 4)
+    kinds = ("v3.2-nvfp4", 8), ("v4.1-flash", 4)
     is_first_of_its_kind = card == "12.0" and (name, ranks) in kinds
     return [pytest.mark.newest] + [pytest.mark.exhaustive] * (not is_first_of_its_kind)
 

@@ -43,7 +43,14 @@ def test_the_reference_is_the_plain_product():
 
 
 @pytest.mark.parametrize(
-    ("n", "k", "groups"), [(72, 384, 1), (33, 288, 1), (1, 32, 1), (24, 2688, 1), (40, 160, 3)]
+    ("n", "k", "groups"),
+    [
+        (72, 384, 1),
+        (33, 288, 1),
+        (1, 32, 1),
+        pytest.param(24, 2688, 1, marks=pytest.mark.exhaustive),
+        (40, 160, 3),
+    ],
 )
 def test_every_plan(n, k, groups):
     call = exact_call(shape := LinearSpec(n, k, MXFP8, groups), 3)

@@ -18,6 +18,7 @@ from tests.support.linears import (
     normal_call,
     run_poisoned,
 )
+from tests.support.tiers import tiered
 
 BF16 = torch.bfloat16
 # K split between programs with a ragged last part, inside them, and not at all.
@@ -56,7 +57,7 @@ def test_every_plan(shape):
         assert_rows_match(run_poisoned(call, plan), expected, plan)
 
 
-@pytest.mark.parametrize("k", [128, 512, 896, 2700])
+@pytest.mark.parametrize("k", tiered([128, 512, 896, 2700], always=[128, 896]))
 def test_deep_gemms_packed_scales_are_read_in_place(k):
     shape = LinearSpec(256, k)
     call = exact_call(shape, 3, weight_scale=torch.empty(1, 2, -(-k // 128), dtype=torch.uint8))

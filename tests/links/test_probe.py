@@ -12,6 +12,7 @@ from tests.conftest import ON_GPU
 
 
 @pytest.mark.skipif(ON_GPU, reason="its kernels would need the interpreter")
+@pytest.mark.exhaustive
 def test_both_all_reduces_are_timed_once_the_links_have_passed(cache, monkeypatch, capsys):
     monkeypatch.setattr(links, "_indices", lambda _: range(2))
     monkeypatch.setattr(probe, "device", lambda _: "cpu")

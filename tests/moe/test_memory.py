@@ -68,7 +68,7 @@ def test_an_empty_batch():
     assert (out.shape, out.dtype) == ((0, 128), torch.bfloat16)
 
 
-@pytest.mark.parametrize("format", ["block", "mxfp4", "nvfp4"])
+@pytest.mark.parametrize("format", tiered(["block", "mxfp4", "nvfp4"], always=["block"]))
 def test_repeated_calls_are_bit_identical(format):
     shape = MoeSpec(256, 10, 2048, 256) if ON_GPU else MoeSpec(12, 10, 64, 32)
     layer, batch = normal_case(shape, format, 16)
@@ -112,6 +112,7 @@ def test_a_large_batch_is_summed_in_slabs_of_columns(monkeypatch, format):
     assert torch.equal(call(layer, batch, out=batch.x), whole)
 
 
+@pytest.mark.exhaustive
 def test_a_tuned_plan_sums_in_slabs_that_fit_l2():
     assert {width for _, width in scratch.slabs(MoeSpec(256, 8, 7168, 256), 8192, 64)} == {512}
     layer, batch = exact_case(MoeSpec(2, 2, 768, 32), "channel", 520)

@@ -30,6 +30,7 @@ from tests.layers import (
     seeded,
     worst_row_error,
 )
+from tests.support.tiers import tiered
 
 # From the OCP Microscaling Formats specification.
 E2M1 = [0, 0.5, 1, 1.5, 2, 3, 4, 6, -0.0, -0.5, -1, -1.5, -2, -3, -4, -6]
@@ -118,7 +119,7 @@ def test_a_scale_byte_of_255_is_nan_even_under_the_clamp():
             assert out[0].isfinite().all() and out[1].isnan().all(), plan
 
 
-@pytest.mark.parametrize("seed", range(6))
+@pytest.mark.parametrize("seed", tiered(range(6), always=range(2)))
 def test_random_layers_match_the_reference(seed):
     rng = random.Random(seed)
     experts = rng.randint(2, 7)
@@ -134,7 +135,7 @@ def test_random_layers_match_the_reference(seed):
     assert assert_every_plan_matches(layer, batch)[1].any()
 
 
-@pytest.mark.parametrize("format", MX_FORMATS)
+@pytest.mark.parametrize("format", tiered(MX_FORMATS, always=["mxfp4"]))
 @pytest.mark.parametrize(("hidden", "inner"), [(64, 288), (64, 576), (1280, 32)])
 def test_rows_that_end_inside_a_step(format, hidden, inner):
     assert_every_plan_matches(

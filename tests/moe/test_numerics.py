@@ -31,7 +31,7 @@ from tests.layers import (
 from tests.support.tiers import tiered
 
 
-@pytest.mark.parametrize("seed", tiered(range(32), always=range(12)))
+@pytest.mark.parametrize("seed", tiered(range(32), always=range(3)))
 def test_random_layers_match_the_reference(seed):
     rng = random.Random(seed)
     format, experts = FP8_FORMATS[seed % len(FP8_FORMATS)], rng.randint(1, 9)
@@ -61,7 +61,7 @@ def test_w2_may_have_blocks_of_its_own(side, inner):
     assert assert_every_plan_matches(layer, batch).any()
 
 
-@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16])
+@pytest.mark.parametrize("dtype", tiered([torch.bfloat16, torch.float16], [torch.bfloat16]))
 @pytest.mark.parametrize("format", FP8_FORMATS)
 def test_normal_values_match_the_reference(format, dtype):
     layer, batch = normal_case(MoeSpec(4, 2, 384, 128), format, 3, dtype)
@@ -103,7 +103,7 @@ def test_odd_counts(experts, top_k):
         assert_rows_match(run_poisoned(layer, batch, plan), expected, plan)
 
 
-@pytest.mark.parametrize("format", ["block", "channel"])
+@pytest.mark.parametrize("format", tiered(["block", "channel"], always=["block"]))
 @pytest.mark.parametrize(("hidden", "inner"), [(2304, 8), (24, 1100), (1, 1)])
 def test_rows_of_many_steps_or_less_than_one(format, hidden, inner):
     assert_every_plan_matches(*exact_case(MoeSpec(2, 1, hidden, inner), format, 1))

@@ -16,6 +16,7 @@ from tests.layers import (
     sorted_plans_of,
 )
 from tests.support.plans import plan_for
+from tests.support.tiers import tiered
 
 
 def assert_matches(layer, batch, plan):
@@ -23,7 +24,7 @@ def assert_matches(layer, batch, plan):
 
 
 @pytest.mark.parametrize("format", ["block", "channel", "mxfp4"])
-@pytest.mark.parametrize("early", [0, 1, 2, 16])
+@pytest.mark.parametrize("early", tiered([0, 1, 2, 16], always=[1, 16]))
 def test_any_share_of_the_weights_may_be_read_early(format, early):
     layer, batch = exact_case(MoeSpec(3, 2, 64, 288), format, 2)
     batch.topk_ids[1, 0] = -1

@@ -123,7 +123,7 @@ def test_a_race_is_due_until_this_release_and_build_have_been_timed(monkeypatch)
         return is_due(DENSE, SM120, Options(False, **options), baseline, timings)
 
     timed = timing_of(DENSE, SHARING)
-    assert due() and due(prefer=("linear",)) and not due(timed)
+    assert due() and not due(timed)
     assert due(timed._replace(release="0")) and due(timed._replace(plugin="0.1"))
     assert not due(disabled=("race",)) and not due(prefer=("linear",)) and not due(ops=("moe",))
     assert not due(baseline=SHARING._replace(requantizes=True))

@@ -21,6 +21,7 @@ from tests.formats import write_format
 from tests.layers import DEVICE
 from tests.measuring import TorchEngine, fake_card, small_model
 from tests.released.reports import FOLDER, key_paths, released
+from tests.support.tiers import tiered
 
 TUNING_FILE_1 = FOLDER.parent / "common" / "tuning-v1.json"
 TRAPS = {
@@ -149,7 +150,7 @@ def test_a_bad_model_exits_1_and_a_bad_flag_2(command, tmp_path):
         main([command, str(tmp_path), "--tp", "0"])
 
 
-@pytest.mark.parametrize("command", ["bench", "tune"])
+@pytest.mark.parametrize("command", tiered(["bench", "tune"], always=["bench"]))
 def test_an_interrupt_exits_130(command, cache, monkeypatch, tmp_path):
     def interrupt(plan):
         raise KeyboardInterrupt

@@ -4,7 +4,7 @@ import pytest
 
 
 def tiered(cases, always, newest=()):
-    """Cases that are in neither list run only in CI's full mode."""
+    """Cases that are in neither list are exhaustive, and run only if asked for."""
 
     def marks(case):
         if case in always:

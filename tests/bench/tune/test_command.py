@@ -11,6 +11,9 @@ from sm12x_plugin.core.layers import LinearSpec, MoeSpec
 from sm12x_plugin.linear import op as linear_op
 from sm12x_plugin.measure import card
 from sm12x_plugin.measure.worker import Failure
+from sm12x_plugin.runtime.device import device_of
+from sm12x_plugin.runtime.schedules import plans_in
+from sm12x_plugin.verify.selfcheck import CheckReport
 from tests.measuring import CARD, TorchEngine, fake_card, small_model
 from tests.support.tunings import record
 
@@ -126,7 +129,12 @@ def test_an_interrupted_run_resumes(clock, dense, capsys, monkeypatch):
 def test_both_kernels_times_replace_the_earlier_ones(
     clock, dense, capsys, monkeypatch, backend, ours, words
 ):
+    def passes(op, device):
+        plans = plans_in(op.schedule(device_of(device)))
+        return CheckReport([], dict(zip(plans, plans, strict=True)))
+
     monkeypatch.setattr(run.jobs, "check", lambda *_: None)
+    monkeypatch.setattr(run.jobs, "self_check", passes)
     layer = LinearSpec(256, 512)
     tuning.save_plans(path(), {"another model's": []})
     record(layer, TorchEngine.describe(layer, backend, "earlier"), path=path())

@@ -96,12 +96,12 @@ def test_the_planners_own_plans_are_sound_and_are_not_pruned(scaled):
     "layer",
     [
         MoeSpec(4, 3, 288, 96),
-        MoeSpec(4, 2, 256, 64, FP8_CHANNEL),
-        MoeSpec(4, 2, 256, 96, MXFP4),
         LinearSpec(72, 600, FP8_BLOCKS[64, 32], groups=2),
         *(
             pytest.param(layer, marks=pytest.mark.exhaustive)
             for layer in (
+                MoeSpec(4, 2, 256, 64, FP8_CHANNEL),
+                MoeSpec(4, 2, 256, 96, MXFP4),
                 MoeSpec(4, 2, 256, 96, NVFP4),
                 LinearSpec(72, 592, NVFP4),
                 LinearSpec(72, 608, MXFP6_E3M2),

@@ -37,7 +37,6 @@ def _without_the_plugin(folder):
 
 
 @pytest.mark.newest
-@pytest.mark.exhaustive  # vLLM's test covers the code that the two share.
 def test_a_process_that_has_not_enabled_the_plugin_parses_no_source(tmp_path):
     assert on_card("12.0", _without_the_plugin, write_format(tmp_path, "block")) == 0
 

@@ -18,6 +18,7 @@ def test_the_adapters_reach_vllm_through_compat_alone():
 
 
 @pytest.mark.newest
+@pytest.mark.exhaustive  # SGLang's test covers the code that the two share.
 def test_a_process_that_has_not_enabled_the_plugin_parses_no_source(tmp_path):
     folders = {name: write_format(tmp_path, name) for name in ("block", "v4-flash")}
     picks, parsed = on_card("12.0", survey_without_the_plugin, folders)

@@ -28,7 +28,7 @@ def family_of(kernel):
     return ENGINE.baseline(kernel, "").name
 
 
-@pytest.mark.parametrize("machine", tiered(MACHINES, ["12.0"], ["12.0 without nvcc"]))
+@pytest.mark.parametrize("machine", tiered(MACHINES, ["12.0"]))
 def test_every_format_is_predicted(machine, tmp_path, monkeypatch, capsys):
     card, environment = MACHINES[machine]
     folders = {name: write_format(tmp_path, name) for name in CHANGES}

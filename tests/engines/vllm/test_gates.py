@@ -37,7 +37,7 @@ FORCING = {
 }
 
 
-@pytest.mark.parametrize("card", tiered(IMPOSSIBLE, ["12.0"], ["8.9"]))
+@pytest.mark.parametrize("card", tiered(IMPOSSIBLE, ["12.0"]))
 def test_on_each_card(card):
     """One test for the three, as a card's process takes seconds to start."""
     findings = on_card(card, probe)

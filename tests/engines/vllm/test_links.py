@@ -23,7 +23,7 @@ PCIE = "VLLM_ALLREDUCE_USE_FLASHINFER_PCIE_IPC"
 def test_the_launcher_acts_on_the_links(trouble, enabled, monkeypatch, tmp_path):
     fake_links.install(monkeypatch, tmp_path, trouble)
     monkeypatch.setattr(
-        type(current_platform), "get_device_capability", lambda *_: DeviceCapability(12, 0)
+        type(current_platform), "get_device_capability", lambda *_, **__: DeviceCapability(12, 0)
     )
     monkeypatch.setattr(registry, "_run_in_subprocess", lambda function: function())
     monkeypatch.setenv("SM12X_ALL_REDUCE", "int8")

@@ -24,6 +24,7 @@ from sm12x_plugin.moe.synthetic import meta_layer
 from sm12x_plugin.policy import select
 from tests.layers import FP8_FORMATS, assert_rows_match, exact_case, normal_case
 from tests.support.models import HEADLINE, MODELS
+from tests.support.tiers import tiered
 from tests.support.tunings import record
 from tests.support.vllm_layers import load, modular_kernel
 
@@ -80,7 +81,7 @@ def test_ranks_sum_to_the_whole_layer(expert_parallel):
     assert_rows_match(sum(forward(layer, batch) for layer in layers), reference_moe(whole, batch))
 
 
-@pytest.mark.parametrize("format", FP8_FORMATS)
+@pytest.mark.parametrize("format", tiered(FP8_FORMATS, always=["block"]))
 def test_each_format_in_a_workspace_sized_once_and_full_of_nan(format):
     layer, batch = exact_case(SHAPE, format, 30)
     _, run = modular_kernel(layer, 2)
@@ -147,9 +148,9 @@ def test_a_variant_that_fails_the_self_check_never_serves(monkeypatch, stock_cal
     layer, batch = exact_case(SHAPE, "block", 3)
     _, run = modular_kernel(layer, 2)
     assert_rows_match(run(batch), reference_moe(layer, batch))
-    assert stock_calls == []
+    assert stock_calls == [1]  # To size its workspace.
     run(batch._make(tensor[:1] for tensor in batch))
-    assert stock_calls == [1]
+    assert stock_calls == [1, 1]
 
     failure, success = log()
     assert "SELF-CHECK FAILED" in failure and "decode-early: error 1" in failure

@@ -50,9 +50,9 @@ def case(format="mxfp4", inner=64):
     ("name", "format"),
     [
         ("v4-flash", "mxfp4"),
-        ("compressed-mxfp4", "mxfp4"),
         ("mxfp8", "mxfp8"),
-        ("compressed-mxfp8", "mxfp8"),
+        pytest.param("compressed-mxfp4", "mxfp4", marks=pytest.mark.exhaustive),
+        pytest.param("compressed-mxfp8", "mxfp8", marks=pytest.mark.exhaustive),
     ],
 )
 def test_a_loaded_checkpoint_is_served_byte_for_byte(name, format, log):
@@ -74,7 +74,9 @@ def test_a_loaded_checkpoint_is_served_byte_for_byte(name, format, log):
         assert torch.equal(kept.view(torch.uint8), tensor.view(torch.uint8))
 
 
-@pytest.mark.parametrize("expert_parallel", [False, True], ids=["tp", "ep"])
+@pytest.mark.parametrize(
+    "expert_parallel", [pytest.param(False, marks=pytest.mark.exhaustive), True], ids=["tp", "ep"]
+)
 def test_two_ranks_of_v4_sum_to_the_whole_layer(expert_parallel):
     whole, batch = case()
     layers = [load(whole, "v4-flash", 2, rank, 2, expert_parallel) for rank in range(2)]

@@ -67,7 +67,7 @@ def test_the_fp6_packing_is_that_of_compressed_tensors():
     assert torch.equal(ours, unpack_fp6_from_uint8(packed, 256, 128, torch.float32))
 
 
-@pytest.mark.parametrize("name", W4A4)
+@pytest.mark.parametrize("name", tiered(W4A4, always=W4A4[:1]))
 def test_flashinfer_keeps_its_layout_and_the_large_batches(name, theirs):
     whole, batch = experts_case(SHAPE, 129)
     layer, expected = load(whole, name), reference_moe(whole, batch)
@@ -117,7 +117,11 @@ def test_a_weight_only_checkpoint_is_served_as_it_was_loaded(name, log):
 @pytest.mark.newest
 @pytest.mark.parametrize(
     ("expert_parallel", "ops"),
-    [(True, ""), (True, "moe"), pytest.param(False, "", marks=pytest.mark.exhaustive)],
+    [
+        (True, ""),
+        pytest.param(True, "moe", marks=pytest.mark.exhaustive),
+        pytest.param(False, "", marks=pytest.mark.exhaustive),
+    ],
 )
 def test_two_ranks_sum_to_the_whole_layer(expert_parallel, ops, monkeypatch):
     monkeypatch.setenv("SM12X_PREFER", ops)

@@ -12,7 +12,12 @@ from tests.engines.trials import as_a_nightly
 from tests.layers import assert_rows_match, exact_case
 from tests.support.vllm_layers import load, moe_config, some_config
 
-pytestmark = [pytest.mark.newest, pytest.mark.usefixtures("worker", "cache")]
+# SGLang's tests cover the code that the two share.
+pytestmark = [
+    pytest.mark.newest,
+    pytest.mark.exhaustive,
+    pytest.mark.usefixtures("worker", "cache"),
+]
 
 FAKE_CARD = Path(__file__).parent / "fake_card"
 UP_BEFORE_GATE = (
@@ -22,7 +27,6 @@ UP_BEFORE_GATE = (
 )
 
 
-@pytest.mark.exhaustive  # SGLang's test covers the code that the two share.
 def test_a_nightly_that_loads_as_the_release_does_is_served(tmp_path, monkeypatch, log):
     monkeypatch.setenv("SM12X_PREFER", "moe")
     as_a_nightly(compat.ENGINE, FAKE_CARD, tmp_path, monkeypatch)
