@@ -153,9 +153,10 @@ def _feed_forward(model: Model, index: int, ranks: int) -> Iterator[Matrix]:
         width = config.count("dense_intermediate_size", "intermediate_size") or 0
         yield from mlp(MLP, blocks[:1], width)
         return
-    yield from mlp(
-        EXPERTS, [f"{block}.experts.0" for block in blocks], experts.number * experts.inner
-    )
+    # Both engines pad the rows of GPT-OSS's experts.
+    padding = -(-hidden // 256) * 256 / hidden if model.model_type == "gpt_oss" and hidden else 1
+    names = [f"{block}.experts.0" for block in blocks]
+    yield from mlp(EXPERTS, names, int(experts.number * experts.inner * padding))
     shared = config.count("shared_expert_intermediate_size", "shared_intermediate_size")
     if shared := shared or (config.count("n_shared_experts") or 0) * experts.inner:
         yield from mlp(MLP, _spell(blocks, ["shared_experts", "shared_expert"]), shared)

@@ -57,7 +57,11 @@ def unquantized_matrices(model: Model, ranks: int) -> dict[str, int]:
 
 def with_dense_as_stored(model: Model) -> Model:
     """The dense formats that the ignore list leaves to some layer, the largest in bytes first."""
-    if not (weights := weights_of(model, 1)):
+    # The names of its matrices tell that much even of a layout whose sizes are not known.
+    count = matrices.layer_count(model) or min(model.config.count("num_hidden_layers") or 0, 8)
+    layers = (matrices.of_layer(model, index, 1, 1) for index in range(count))
+    weights = _add_up(model, matrices.outside_layers(model, 1), *layers)
+    if not (count and model.hidden and weights):
         return model
     stored = collections.Counter[WeightFormat]()
     for (part, format), size in weights.items():

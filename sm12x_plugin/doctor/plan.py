@@ -193,7 +193,7 @@ class Plan:
 
     def _add_extras(self) -> Iterator[Trap]:
         command, given = self._engine.COMMAND, self._asked.launch.flags()
-        extras = [e for e in command.parsers(self._asked.checkpoint) if e.words[0] not in given]
+        extras = [e for e in command.extras(self._asked.checkpoint) if e.words[0] not in given]
         drafting = command.speculation(self._asked) if self._asked.launch.stages == 1 else ()
         if drafting and not any(map(command.SPECULATES.fullmatch, given)):
             tried = self._smallest.launched(rest=(*self._smallest.launch.rest, *drafting))

@@ -66,6 +66,13 @@ def test_a_checkpoint_with_a_dspark_drafter_is_not_given_mtp(doctor, tmp_path):
     assert "--speculative-algorithm DSPARK" in engines["sglang"]["command"]
 
 
+def test_sglang_is_told_to_keep_engrams_tables_on_the_host(doctor, tmp_path):
+    text = real_sizes.CONFIGS["v4.1-flash"]["text_config"] | dict(engram_layer_ids=[1])
+    model = real_sizes.write_model(tmp_path, "v4.1-flash", text_config=text)
+    command = doctor(model, "--gpu", "12.0", "--tp", 4)["engines"]["sglang"]["command"]
+    assert """--engram-config '{"placement":"cpu"}'""" in command
+
+
 def test_speculation_is_left_out_where_its_layer_does_not_fit(doctor, tmp_path):
     model = real_sizes.write_model(tmp_path, "v3", num_hidden_layers=67)
     report = doctor(model, "--gpu", "12.0", "--tp", 8)

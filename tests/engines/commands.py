@@ -16,7 +16,7 @@ def parser_flags(command, monkeypatch):
     found, checkpoint = {}, find("deepseek-v3")
     for _, _, name in family._FAMILIES:
         monkeypatch.setattr(command, "family_of", lambda checkpoint, name=name: name)
-        found[name] = [word for extra in command.parsers(checkpoint) for word in extra.words]
+        found[name] = [word for extra in command.extras(checkpoint) for word in extra.words]
     assert all(found[f"deepseek-{name}"] for name in ("v3", "r1", "v3.2", "v4"))
     return found
 

@@ -16,9 +16,10 @@ import pytest
 
 from sm12x_plugin.cli import main
 from sm12x_plugin.engines.command import HEAD
+from sm12x_plugin.policy.deployment import UNKNOWN
 from sm12x_plugin.policy.memory import GIB, SMALLEST_RESERVE, UNIFIED_SHARE
 from tests.support import real_sizes
-from tests.support.checkpoints import write_tokenizer
+from tests.support.checkpoints import VOCABULARY, write_tokenizer
 
 # What CUDA reports of an RTX PRO 6000 and of a DGX Spark.
 MEMORY = {"12.0": int(95.0 * GIB), "12.1": int(119.7 * GIB)}
@@ -102,7 +103,11 @@ def folder_of(case, root):
             (folder / file.name).symlink_to(file)
     else:
         folder = real_sizes.write_model(root, case.model)
-    return write_tokenizer(folder, "<think>", "</think>", "<mm:think>", "</mm:think>")
+    words = ["<think>", "</think>", "<mm:think>", "</mm:think>"]
+    # Engram's hashes depend on the number of words.
+    text = json.loads((folder / "config.json").read_text()).get("text_config", {})
+    missing = text.get("engram_compressed_vocab_size", 0) - VOCABULARY - len(words)
+    return write_tokenizer(folder, *words, vocabulary=VOCABULARY + max(missing, 0))
 
 
 def ask_doctor(engine, *arguments):
@@ -124,6 +129,9 @@ def assert_it_starts(built, report, card, family_of):
     assert built.error is None, built.error
     assert built.rejected == []
     assert_doctor_named(built.kernels, report["layers"], family_of)
+    if report["memory"] is None:
+        assert "unchecked-memory" in [trap["name"] for trap in report["traps"]]
+        return
     assert report["memory"]["weight_bytes"] == pytest.approx(built.weight_bytes, rel=0.02)
     assert _fits(built, card)
     assert bool(built.draft_kernels) <= bool(report["memory"]["draft_bytes"])
@@ -150,6 +158,9 @@ def assert_doctor_named(kernels, rows, family_of):
     named = {(row["layer"].partition(",")[0], row["with_plugin"]) for row in rows}
     named -= {("dense", "torch"), ("moe", "unquantized")}
     built = {(kernel.layer, family_of(kernel.name)) for kernel in kernels}
+    # Where doctor says that it does not know, the kernel only has to take its layer.
+    unknown = {layer for layer, kernel in named if kernel == UNKNOWN}
+    built, named = ({pair for pair in each if pair[0] not in unknown} for each in (built, named))
     assert built == named, f"the engine built {built}, and doctor named {named}"
 
 

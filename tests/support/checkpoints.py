@@ -108,11 +108,11 @@ def write_checkpoint(folder, format, experts=None, mx_scale="weight_scale"):
     return write_tokenizer(folder)
 
 
-def write_tokenizer(folder, *more):
+def write_tokenizer(folder, *more, vocabulary=VOCABULARY):
     from tokenizers import Tokenizer, models
     from transformers import PreTrainedTokenizerFast
 
-    names = [*(f"w{n}" for n in range(VOCABULARY)), *more]
+    names = [*(f"w{n}" for n in range(vocabulary)), *more]
     words = models.WordLevel({word: n for n, word in enumerate(names)}, unk_token="w0")
     tokenizer = PreTrainedTokenizerFast(tokenizer_object=Tokenizer(words), eos_token="w1")
     tokenizer.add_tokens(list(more))

@@ -107,7 +107,11 @@ def expert_parallel_flags(launch: Launch) -> tuple[str, ...]:
     return "--ep-size", str(launch.ranks)
 
 
-def parsers(checkpoint: Checkpoint) -> Iterator[Extra]:
+def extras(checkpoint: Checkpoint) -> Iterator[Extra]:
+    """Yield the model's parsers, and a place for tables that vLLM keeps on the host by default."""
+    has_tables = checkpoint.model.config.get("engram_layer_ids")
+    if has_tables and _lists("engram_config", "srt/arg_groups/field_order.py"):
+        yield Extra("Engram's tables in host memory", ("--engram-config", '{"placement":"cpu"}'))
     tools, reasoning = _PARSERS.get(family_of(checkpoint) or "", (None, None))
     if tools and _lists(tools, "srt/function_call/*parser*.py"):
         yield Extra("tool calls", ("--tool-call-parser", tools))

@@ -108,7 +108,7 @@ def expert_parallel_flags(launch: Launch) -> tuple[str, ...]:
     return ("--enable-expert-parallel",)
 
 
-def parsers(checkpoint: Checkpoint) -> Iterator[Extra]:
+def extras(checkpoint: Checkpoint) -> Iterator[Extra]:
     tools, reasoning = _PARSERS.get(family_of(checkpoint) or "", (None, None))
     if tools and _lists(tools, "tool_parsers/__init__.py"):
         yield Extra("tool calls", ("--tool-call-parser", tools, "--enable-auto-tool-choice"))

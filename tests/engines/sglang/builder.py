@@ -60,6 +60,13 @@ def _build(command):
         draft = ModelConfig.from_server_args(arguments, is_draft_model=True)
         get_model_architecture(draft)
     get_model_architecture(config)  # Some models make real tensors as they are imported.
+    if "--engram-config" in command:  # Its tables would be pinned in the host's memory.
+        from sglang.srt.layers.engram import EngramEmbedding
+
+        def without_tables(self, *_):
+            self.weight, self.scale = (torch.nn.Parameter(torch.empty(0)) for _ in range(2))
+
+        EngramEmbedding._init_host_table = without_tables
     with rank_0_on_meta(resolved["tp_size"]), skipping_the_self_check():
         with torch.device("cpu"):
             _join_groups(arguments, resolved, config)
@@ -211,7 +218,8 @@ def _experts(module, method):
     if is_ours or runner == "sm12x":
         return Kernel("moe", "sm12x", sizes, experts_rejection(module))
     side = _EXPERT_SIDES.get(runner)
-    fits = side and runner != "triton" and all(size % side == 0 for size in sizes)
+    pads = hasattr(method, "_padded_intermediate")  # GPT-OSS's method.
+    fits = pads or (side and runner != "triton" and all(size % side == 0 for size in sizes))
     return Kernel("moe", runner, sizes, None if fits else f"{runner} does not take them")
 
 

@@ -24,9 +24,12 @@ _DENSE_SIDES = {
     "CutlassFp8": (16, 16),
     "CutlassFP8": (16, 16),
     # These pad, or mask.
+    "Humming": (1, 1),
     "Marlin": (1, 1),
     "Triton": (1, 1),
 }
+# Unless a flag says otherwise.
+_ON_THE_HOST = "engram.embed_tokens"
 
 
 def build(command, environment=()):
@@ -74,7 +77,9 @@ def _build(command):
             if speculation := config.speculative_config:
                 draft = initialize_model(config, model_config=speculation.draft_model_config)
                 drafts = _all_kernels(draft)
-        return Built(_all_kernels(model), weight_bytes(model), draft_kernels=drafts)
+        tables = (module for name, module in model.named_modules() if name.endswith(_ON_THE_HOST))
+        on_the_card = weight_bytes(model) - sum(map(weight_bytes, tables))
+        return Built(_all_kernels(model), on_the_card, draft_kernels=drafts)
 
 
 def without_communicators():
