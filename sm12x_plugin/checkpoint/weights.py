@@ -1,11 +1,12 @@
 """The bytes of one rank's weights, by part and format."""
 
 import collections
+import contextlib
 import functools
 from collections.abc import Iterable
 
 from sm12x_plugin.checkpoint import matrices
-from sm12x_plugin.checkpoint.fields import Fields
+from sm12x_plugin.checkpoint.fields import CheckpointError, Fields
 from sm12x_plugin.checkpoint.matrices import Matrix
 from sm12x_plugin.checkpoint.model import Model
 from sm12x_plugin.checkpoint.patterns import Patterns, owners
@@ -57,11 +58,7 @@ def unquantized_matrices(model: Model, ranks: int) -> dict[str, int]:
 
 def with_dense_as_stored(model: Model) -> Model:
     """The dense formats that the ignore list leaves to some layer, the largest in bytes first."""
-    # The names of its matrices tell that much even of a layout whose sizes are not known.
-    count = matrices.layer_count(model) or min(model.config.count("num_hidden_layers") or 0, 8)
-    layers = (matrices.of_layer(model, index, 1, 1) for index in range(count))
-    weights = _add_up(model, matrices.outside_layers(model, 1), *layers)
-    if not (count and model.hidden and weights):
+    if not (weights := weights_of(model, 1) or _roughly(model)):
         return model
     stored = collections.Counter[WeightFormat]()
     for (part, format), size in weights.items():
@@ -69,6 +66,14 @@ def with_dense_as_stored(model: Model) -> Model:
             stored[format] += size
     first, *others = [format for format, _ in stored.most_common()] or [UNQUANTIZED]
     return model._replace(dense=first, other_dense=tuple(others))
+
+
+def _roughly(model: Model) -> Weights | None:
+    """Count the first layers as if their layout were a known one, which tells their formats."""
+    count = min(model.config.count("num_hidden_layers") or 0, 8)
+    with contextlib.suppress(CheckpointError):
+        return _add_up(model, *(matrices.of_layer(model, n, 1, 1) for n in range(count)))
+    return None
 
 
 def _add_up(model: Model, *groups: Iterable[Matrix]) -> Weights | None:

@@ -217,3 +217,13 @@ def test_fp6_needs_a_release_that_loads_it(doctor, tmp_path):
     assert (row["without_plugin"], row["with_plugin"]) == ("Humming (weight-only)", "sm12x")
     older = traps(doctor(model, "--gpu", "12.0", vllm="0.34.0"), "vllm", "fatal")
     assert "refuses these checkpoints in MX-FP6" in older["no-dense-kernel"]
+
+
+def test_ignored_dense_layers_are_not_claimed_in_a_layout_that_is_not_counted(doctor, tmp_path):
+    quantization = CHANGES["compressed-nvfp4"]["quantization_config"]
+    ignored = quantization | dict(ignore=["re:.*self_attn.*", r"re:.*mlp\.(?!experts).*"])
+    model = write_format(
+        tmp_path, "compressed-nvfp4", quantization_config=ignored, enable_moe_block=True
+    )
+    layers = doctor(model, "--gpu", "12.0")["engines"]["vllm"]["layers"]
+    assert [row["with_plugin"] for row in layers] == ["sm12x", "torch"]
