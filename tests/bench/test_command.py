@@ -144,6 +144,7 @@ def test_bad_flags_are_refused_before_any_timing(arguments, words, capsys):
     assert words in capsys.readouterr().err
 
 
+@pytest.mark.exhaustive
 def test_without_a_gpu_it_says_so_in_a_line():
     environment = os.environ | {"CUDA_VISIBLE_DEVICES": "", "TRITON_INTERPRET": "0"}
     command = [sys.executable, "-m", "sm12x_plugin", "bench"]

@@ -76,6 +76,7 @@ def test_check_fails_if_the_clamp_is_ignored(in_this_process, monkeypatch, capsy
     assert re.search(r"clamp decode-early.*: error .*, limit 0.02. .*SM12X_OPS=linear", printed)
 
 
+@pytest.mark.exhaustive
 def test_a_server_avoids_what_crashed_until_a_check_passes(in_this_process, cache, capsys):
     def crashing(layer, batch, out, plan):
         if str(plan).startswith("prefill-16"):

@@ -205,7 +205,7 @@ def test_so_do_those_that_read_deep_gemms_packed_scales(compiler, layer):
     assert_fit_and_use(kernels, mma_of((12, 0)), fewest_gemms=4)
 
 
-@pytest.mark.parametrize("layer", tiered(MX_LINEARS, always=["shared-down-1x32"]))
+@pytest.mark.parametrize("layer", tiered(MX_LINEARS, always=()))
 def test_mxfp8_linear_kernels_fit_and_use_the_block_scaled_mma(compiler, layer):
     shape = MX_LINEARS[layer]
     is_swizzled = shape.format.block[0] == shape.groups == 1

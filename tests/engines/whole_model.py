@@ -89,9 +89,8 @@ def cases(config):
 def _tier(card, name, ranks):
     if (card, name) == ("12.0", "v3"):
         return []
-    kinds = ("v3.2-nvfp4", 8), ("v4.1-flash", 4)
-    is_first_of_its_kind = card == "12.0" and (name, ranks) in kinds
-    return [pytest.mark.newest] + [pytest.mark.exhaustive] * (not is_first_of_its_kind)
+    is_exhaustive = (card, name, ranks) != ("12.0", "v4.1-flash", 4)
+    return [pytest.mark.newest] + [pytest.mark.exhaustive] * is_exhaustive
 
 
 def folder_of(case, root):

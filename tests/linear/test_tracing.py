@@ -49,6 +49,7 @@ def test_one_full_graph_serves_every_batch_size(name, tracing):
             assert all(map(torch.equal, compiled(call), layer(call)))
 
 
+@pytest.mark.exhaustive
 def test_the_first_use_may_be_inside_a_compiled_function():
     script = (
         "import torch, sm12x_plugin\n"

@@ -102,7 +102,7 @@ def test_nothing_is_written_past_the_scratch_size():
     assert (memory[size:] == 0xAB).all()
 
 
-@pytest.mark.parametrize("format", tiered(["block", "channel", "mxfp4"], ["block", "channel"]))
+@pytest.mark.parametrize("format", tiered(["block", "channel", "mxfp4"], ["block"]))
 def test_a_large_batch_is_summed_in_slabs_of_columns(monkeypatch, format):
     layer, batch = exact_case(MoeSpec(3, 2, 1056, 32), format, 3)
     whole = call(layer, batch)

@@ -84,7 +84,7 @@ def test_every_fp4_code_in_every_place_of_a_group():
         assert torch.equal(actual.float(), expected[:tokens]), plan
 
 
-@pytest.mark.parametrize("format", MX_FORMATS)
+@pytest.mark.parametrize("format", tiered(MX_FORMATS, always=["mxfp4"]))
 @pytest.mark.parametrize("inner", [128, 96], ids=["scales in words", "scales in bytes"])
 def test_any_spread_of_scales_within_a_row(format, inner):
     """The smallest scales come out exactly, beside the largest."""

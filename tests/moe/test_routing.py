@@ -17,6 +17,7 @@ from tests.layers import (
     run_poisoned,
     sorted_plans_of,
 )
+from tests.support.tiers import tiered
 
 SHAPE = MoeSpec(4, 2, 128, 32)
 HALF_REMOTE = SHAPE._replace(global_experts=8)
@@ -26,7 +27,7 @@ def routed(batch, ids, dtype=torch.int32):
     return batch._replace(topk_ids=torch.tensor(ids, dtype=dtype, device=DEVICE))
 
 
-@pytest.mark.parametrize("format", [*FP8_FORMATS, "mxfp4"])
+@pytest.mark.parametrize("format", tiered([*FP8_FORMATS, "mxfp4"], ["block", "tensor"]))
 def test_garbage_in_padding_changes_nothing(format):
     layer, batch = exact_case(SHAPE, format, 5)
     ids = [[0, 1], [-1, -1], [2, -1], [-1, -1], [-1, -1]]
@@ -124,6 +125,7 @@ def test_tiles_taken_in_bands():
     assert_rows_match(run_poisoned(layer, batch, plan), reference_moe(layer, batch))
 
 
+@pytest.mark.exhaustive
 def test_more_routes_than_one_pass_of_the_sort():
     layer, (x, weights, ids) = exact_case(MoeSpec(8, 8, 32, 16), "tensor", 300)
     ids[:, 1:] = -1

@@ -65,6 +65,7 @@ def test_the_best_plan_is_stored_and_bench_then_runs_it(clock, dense, capsys):
     assert table["tuned"] and table["kernels"][0]["microseconds"] == [100, 60]
 
 
+@pytest.mark.exhaustive
 def test_candidates_that_fail_are_skipped_though_they_are_the_fastest(
     clock, dense, capsys, monkeypatch
 ):

@@ -3,12 +3,15 @@
 import contextlib
 import os
 
+import pytest
+
 from sm12x_plugin.bench.tune.compiler import Compiler
 from sm12x_plugin.core.layers import LinearSpec, MoeSpec
 from sm12x_plugin.runtime.device import describe
 from tests.support.plans import plan_for
 
 
+@pytest.mark.exhaustive
 def test_it_fills_tritons_cache_and_survives_a_plan_that_does_not_build(tmp_path, monkeypatch):
     monkeypatch.setenv("TRITON_CACHE_DIR", str(tmp_path))
     monkeypatch.setattr(os, "sched_getaffinity", lambda _: {0, 1})

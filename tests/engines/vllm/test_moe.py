@@ -49,7 +49,7 @@ def stock_calls(monkeypatch):
     return calls
 
 
-@pytest.mark.parametrize("format", ["block", "channel"])
+@pytest.mark.parametrize("format", tiered(["block", "channel"], always=["block"]))
 def test_a_loaded_checkpoint_is_served_byte_for_byte(format, log):
     whole, batch = normal_case(MoeSpec(4, 2, 128, 128), format, 3)
     layer = load(whole, format)

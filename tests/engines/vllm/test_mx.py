@@ -183,6 +183,7 @@ def test_a_measurement_decides_against_a_kernel_with_its_own_layout(
     assert (chosen() == "Sm12xExperts") is taken
 
 
+@pytest.mark.exhaustive
 def test_a_bias_attached_after_selection_is_an_error():
     whole, batch = case()
     layer = load(whole, "v4-flash")
