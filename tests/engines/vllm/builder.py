@@ -77,9 +77,10 @@ def _build(command):
             if speculation := config.speculative_config:
                 draft = initialize_model(config, model_config=speculation.draft_model_config)
                 drafts = _all_kernels(draft)
+        kernels = _all_kernels(model)  # This quantizes what vLLM would as it loads.
         tables = (module for name, module in model.named_modules() if name.endswith(_ON_THE_HOST))
         on_the_card = weight_bytes(model) - sum(map(weight_bytes, tables))
-        return Built(_all_kernels(model), on_the_card, draft_kernels=drafts)
+        return Built(kernels, on_the_card, draft_kernels=drafts)
 
 
 def without_communicators():
