@@ -3,7 +3,7 @@
 import collections
 import contextlib
 import functools
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 
 from sm12x_plugin.checkpoint import matrices
 from sm12x_plugin.checkpoint.fields import CheckpointError, Fields
@@ -70,10 +70,21 @@ def with_dense_as_stored(model: Model) -> Model:
 
 def _roughly(model: Model) -> Weights | None:
     """Count the first layers as if their layout were a known one, which tells their formats."""
-    count = min(model.config.count("num_hidden_layers") or 0, 8)
     with contextlib.suppress(CheckpointError):
-        return _add_up(model, *(matrices.of_layer(model, n, 1, 1) for n in range(count)))
+        return _add_up(model, _as_if_known(model, 8))
     return None
+
+
+def has_16_bit_shared_expert(model: Model) -> bool:
+    """Return whether any layer keeps its shared expert in 16 bits. Raises CheckpointError."""
+    found = _as_if_known(model, matrices.MOST_LAYERS)
+    shared = [m for m in found if m.names and "shared_expert" in m.names[0]]
+    return any(_formats_in(model).of(m.part, m.names) == UNQUANTIZED for m in shared)
+
+
+def _as_if_known(model: Model, most_layers: int) -> Iterator[Matrix]:
+    for index in range(min(model.config.count("num_hidden_layers") or 0, most_layers)):
+        yield from matrices.of_layer(model, index, 1, 1)
 
 
 def _add_up(model: Model, *groups: Iterable[Matrix]) -> Weights | None:

@@ -6,7 +6,7 @@ import os
 
 from sm12x_plugin.checkpoint.fields import CheckpointError
 from sm12x_plugin.checkpoint.model import Model
-from sm12x_plugin.checkpoint.weights import unquantized_matrices
+from sm12x_plugin.checkpoint.weights import has_16_bit_shared_expert
 from sm12x_plugin.core import formats
 from sm12x_plugin.core.capability import Capability, Card, is_sm12x
 from sm12x_plugin.core.formats import WeightFormat
@@ -81,10 +81,10 @@ def keep_shared_expert_apart(view: ServerArgsView) -> None:
     if not (experts and experts.format.bits < 16) or view.resolved.disable_shared_experts_fusion:
         return
     try:
-        in_16_bits = unquantized_matrices(view.model, 1)
+        in_16_bits = has_16_bit_shared_expert(view.model)
     except CheckpointError:
         return
-    if any("shared_expert" in name for name in in_16_bits):
+    if in_16_bits:
         view.declare(disable_shared_experts_fusion=True)
         log_once(logging.INFO, f"gate: the 16-bit shared expert is not fused into {experts.format}")
 

@@ -36,6 +36,11 @@ CASES = {
     "pooled keys": ("v3.2", "--tp-size 8", dict(index_kpool=4)),
     "e5m2": ("v3", "--tp-size 8", dict(quantization_config=E5M2)),
     "16-bit shared expert": ("v3", "--tp-size 8", dict(quantization_config=SHARED_IN_16_BITS)),
+    "the same, in a layout that is not counted": (
+        "v3",
+        "--tp-size 8",
+        dict(quantization_config=SHARED_IN_16_BITS, enable_moe_block=True),
+    ),
     "other latent": ("v3.2", "--tp-size 8", dict(kv_lora_rank=256)),
     "narrow nvfp4": ("v3.2-nvfp4", "--tp-size 8", dict(moe_intermediate_size=768)),
     "narrow nvfp4, ep": ("v3.2-nvfp4", "--tp-size 8 --ep-size 8", dict(moe_intermediate_size=768)),
@@ -101,6 +106,8 @@ def test_a_user_who_chose_dense_attention_is_not_refused(outcomes):
 
 def test_a_16_bit_shared_expert_is_not_fused_into_quantized_ones(outcomes):
     assert setting(outcomes["16-bit shared expert"], "disable_shared_experts_fusion") == "True"
+    uncounted = outcomes["the same, in a layout that is not counted"]
+    assert setting(uncounted, "disable_shared_experts_fusion") == "True"
     assert setting(outcomes["v3"], "disable_shared_experts_fusion") == "False"
 
 
