@@ -55,8 +55,14 @@ def results_feature(engine: Engine, target: str, log: Log) -> Feature:
     return Feature(engine, "the table of kernels", (hook,))
 
 
-def merged_nvfp4_feature(engine: Engine, products: Mapping[str, str]) -> Feature:
-    """`products` has each class that loads NVFP4 dense layers, and its forward function's name."""
+def merged_nvfp4_feature(engine: Engine, products: Mapping[str, str], newer: str = "") -> Feature:
+    """`products` has each class that loads NVFP4 dense layers, and its forward function's name.
+
+    Older releases lack the class `newer`. If any other is missing, the feature is off and says so.
+    """
+
+    def is_needed(method: str) -> bool:
+        return method != newer or source.has(method)
 
     def process(product: str, original: Callable[..., None], self: Any, layer: Any) -> None:
         from sm12x_plugin.engines import merged_nvfp4
@@ -69,7 +75,7 @@ def merged_nvfp4_feature(engine: Engine, products: Mapping[str, str]) -> Feature
             ("self", "layer"),
             functools.partial(process, product),
             "all parts of a merged NVFP4 layer get one global scale",
-            functools.partial(source.has, f"{method}.{product}"),
+            functools.partial(is_needed, method),
         )
         for method, product in products.items()
     )

@@ -113,12 +113,14 @@ LINEAR = Feature(
     ),
     needs=tuple(compat.NVFP4_LINEAR),
 )
+_WEIGHT_ONLY_LINEAR = f"{_COMPRESSED}_w4a16_nvfp4:CompressedTensorsW4A16Fp4"
 MERGED = merged_nvfp4_feature(
     compat.ENGINE,
     {
         f"{_MODELOPT}:ModelOptFp4LinearMethod": "apply",
         f"{_MODELOPT}:ModelOptNvFp4A16LinearMethod": "apply",
         f"{_COMPRESSED}_w4a4_nvfp4:CompressedTensorsW4A4Fp4": "apply_weights",
-        f"{_COMPRESSED}_w4a16_nvfp4:CompressedTensorsW4A16Fp4": "apply_weights",
+        _WEIGHT_ONLY_LINEAR: "apply_weights",
     },
+    newer=_WEIGHT_ONLY_LINEAR,
 )

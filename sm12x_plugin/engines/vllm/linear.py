@@ -187,8 +187,7 @@ class Sm12xDeepGemmLinearKernel(compat.DeepGemmFp8BlockLinearKernel):
 
 def class_for(config: Any) -> type:
     """Return our kernel class for a layer that `why_unsupported` has no reason against."""
-    has_deep_gemm = _accepts(compat.DeepGemmFp8BlockLinearKernel, config)
-    is_shared = has_deep_gemm and layers.has_ue8m0_scales()
+    is_shared = layers.has_ue8m0_scales() and _accepts(compat.DeepGemmFp8BlockLinearKernel, config)
     return Sm12xDeepGemmLinearKernel if is_shared else Sm12xLinearKernel
 
 

@@ -4,7 +4,6 @@ import inspect
 from collections.abc import Callable
 from typing import Any
 
-from sm12x_plugin.engines import source
 from sm12x_plugin.engines.feature import Feature, Hook
 from sm12x_plugin.engines.vllm import compat
 
@@ -56,7 +55,6 @@ _PADDING = Hook(
     ("self",),
     _mask_padding,
     "FlashInfer's b12x experts write out of bounds on the ids of padding rows",
-    lambda: source.has(_B12X),
     keywords=("topk_weights", "topk_ids"),
 )
 FEATURES = (

@@ -5,9 +5,9 @@ import triton.language as tl
 
 from sm12x_plugin.kernels.pdl import await_previous, release_next
 
-# Engines pass slices of these, and a new alignment must not mean a new compilation.
 _INFINITY = tl.constexpr(float("inf"))
 
+# Engines pass slices of these, and a new alignment must not mean a new compilation.
 ROUTING_TENSORS = ["ids", "expert_map", "router_weights"]
 
 
