@@ -71,7 +71,7 @@ CHANGES = {name: {"quantization_config": config} for name, config in _QUANTIZED.
         | {"quant_algo": "MIXED_PRECISION", "moe_quant_algo": "NVFP4", "group_size": 16},
     },
 }
-# Others that doctor's tables cover.
+# Those that few tests need.
 RARER = {
     name: {"quantization_config": config}
     for name, config in {

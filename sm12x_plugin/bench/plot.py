@@ -4,7 +4,7 @@ from matplotlib.figure import Figure
 
 from sm12x_plugin.bench.report import Report
 from sm12x_plugin.bench.text import heading, kind_of
-from sm12x_plugin.policy.deployment import OURS
+from sm12x_plugin.engines.dry_run.outcome import OURS
 from sm12x_plugin.runtime.launch import ceil_div
 
 _MOST_COLUMNS = 4

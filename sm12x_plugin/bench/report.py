@@ -17,11 +17,11 @@ from sm12x_plugin.core import tuning
 from sm12x_plugin.core.capability import dotted
 from sm12x_plugin.core.layers import LayerSpec
 from sm12x_plugin.engines.contract import installed_versions
+from sm12x_plugin.engines.dry_run.outcome import OURS
 from sm12x_plugin.measure import jobs
 from sm12x_plugin.measure.jobs import Point, Timed
 from sm12x_plugin.measure.layer_bench import op_for
 from sm12x_plugin.measure.worker import Failure
-from sm12x_plugin.policy.deployment import OURS
 from sm12x_plugin.runtime.device import Device
 
 Report = dict[str, Any]

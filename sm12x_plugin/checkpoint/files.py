@@ -1,19 +1,17 @@
 """Finds and reads a checkpoint's small files, on disk or on the Hugging Face Hub."""
 
-import json
 import os
 import re
 from pathlib import Path
 from typing import Any, NamedTuple
 
+from sm12x_plugin.checkpoint import headers
 from sm12x_plugin.checkpoint.fields import CheckpointError
 from sm12x_plugin.checkpoint.model import Model, describe
 from sm12x_plugin.checkpoint.presets import PRESETS, Preset
 from sm12x_plugin.core.formats import other_format
 from sm12x_plugin.core.json_file import read_object
 
-# The limit of the safetensors format.
-_MAX_HEADER_BYTES = 100_000_000
 _HUB_NAME = re.compile(r"(\w[\w.-]{0,95}/)?\w[\w.-]{0,95}(?<!\.json)", re.ASCII)
 _HUB_ADDRESS = re.compile(
     r"(https?://)?(www\.)?(huggingface|hf)\.co/(?P<name>[\w.-]+/[\w.-]+)"
@@ -38,10 +36,14 @@ def preset_of(source: str) -> Preset | None:
     return preset if preset and not Path(source).exists() else None
 
 
+def of_preset(preset: Preset) -> Checkpoint:
+    return Checkpoint(preset.name, None, describe(preset.config))
+
+
 def find(source: str, revision: str | None = None) -> Checkpoint:
     """As `load`, for what a user typed, which may also be a preset or an address on the Hub."""
     if preset := preset_of(source):
-        return Checkpoint(preset.name, None, describe(preset.config), revision)
+        return of_preset(preset)
     if address := _HUB_ADDRESS.fullmatch(source):
         source, revision = address["name"], revision or address["revision"]
     return load(source, None if revision == "main" else revision)
@@ -81,18 +83,9 @@ def _modelopt_beside(config: Path) -> dict[str, Any] | None:
 
 
 def stored_dtype(folder: Path, suffix: str) -> str | None:
-    """The safetensors dtype of a tensor whose name ends so, if the weights are in the folder."""
-    for shard in sorted(folder.glob("*.safetensors")):
-        try:
-            with shard.open("rb") as file:
-                length = int.from_bytes(file.read(8), "little")
-                header = json.loads(file.read(length if length <= _MAX_HEADER_BYTES else 0))
-            for name, tensor in header.items():
-                if name.endswith(suffix):
-                    return str(tensor["dtype"])
-        except (OSError, ValueError, LookupError, TypeError, AttributeError):
-            continue  # The engine has its own words for a damaged shard.
-    return None
+    """Return the safetensors dtype of a tensor whose name ends so, if it is in the folder."""
+    tensors = headers.read(str(folder)).tensors if folder.is_dir() else {}
+    return next((h.dtype for name, h in tensors.items() if h and name.endswith(suffix)), None)
 
 
 def _read(file: Path) -> dict[str, Any]:

@@ -4,8 +4,11 @@ from collections.abc import Mapping
 from typing import Any, NamedTuple
 
 from sm12x_plugin.checkpoint.fields import CheckpointError, Fields
-from sm12x_plugin.checkpoint.quantization import formats_of
+from sm12x_plugin.checkpoint.quantization import formats_of, leaves_any
 from sm12x_plugin.core.formats import WeightFormat
+
+_MOST_LAYERS = 1024
+_ROOTS = "model.layers", "layers", "model.language_model.layers", "language_model.model.layers"
 
 
 class Experts(NamedTuple):
@@ -43,6 +46,34 @@ class Model(NamedTuple):
     @property
     def is_v41(self) -> bool:
         return self.model_type.startswith("deepseek_v41")
+
+    @property
+    def dspark_tokens(self) -> int | None:
+        """The tokens that the checkpoint's DSpark drafter proposes at once, if it has one."""
+        return self.config.count("dspark_block_size")
+
+    @property
+    def has_mtp(self) -> bool:
+        """Whether it has layers for multi-token prediction. DSpark's are counted as such too."""
+        names = "num_nextn_predict_layers", "mtp_num_hidden_layers", "num_mtp_modules"
+        return bool(self.config.count(*names))
+
+    def has_16_bit_shared_expert(self) -> bool:
+        """Return whether any layer keeps its shared expert in 16 bits. Raises CheckpointError."""
+        return self.dense.bits == 16 or self.leaves_in_16_bits("shared_experts", "shared_expert")
+
+    def leaves_in_16_bits(self, *modules: str) -> bool:
+        """Return whether the config leaves this part of any MoE block unquantized."""
+        count = min(self.config.count("num_hidden_layers") or 0, _MOST_LAYERS)
+        ends = [
+            f"{block}.{module}.{matrix}"
+            for block in ("mlp", "ffn", "block_sparse_moe")
+            for module in modules
+            for matrix in ("down_proj", "w2")
+        ]
+        indices = range(self.config.count("first_k_dense_replace") or 0, count)
+        spellings = (tuple(f"{r}.{n}.{end}" for r in _ROOTS for end in ends) for n in indices)
+        return leaves_any(self.quantization, spellings)
 
     def with_formats(self, dense: WeightFormat, experts: WeightFormat) -> "Model":
         return self._replace(

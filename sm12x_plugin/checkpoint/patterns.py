@@ -1,20 +1,42 @@
 """Matches the names of layers against a config's list, which may have tens of thousands."""
 
 import fnmatch
+import functools
 import re
 import reprlib
 from collections.abc import Iterable, Iterator
+from typing import Any
+
+import regex
 
 from sm12x_plugin.checkpoint.fields import CheckpointError
 
 _WILDCARD = re.compile(r"[*?[]")
+_SECONDS_A_MATCH = 1
+_compiled = functools.lru_cache(maxsize=2**14)(regex.compile)
+
+
+class SlowPatternError(CheckpointError):
+    def __init__(self, pattern: str) -> None:
+        super().__init__(
+            f"the config's pattern {pattern[:200]!r} takes too long to match a layer's name; write "
+            "it without one repetition inside another"
+        )
+
+
+def match(pattern: str, name: str) -> Any:
+    """Match as `regex.match` does, but raise SlowPatternError rather than go on for hours."""
+    try:
+        return _compiled(pattern).match(name, timeout=_SECONDS_A_MATCH)
+    except TimeoutError:
+        raise SlowPatternError(pattern) from None
 
 
 def matches_regex(target: str, names: Iterable[str]) -> bool:
-    """For compressed-tensors' "re:" form. Raises CheckpointError."""
+    """Return whether a target in compressed-tensors' "re:" form matches. Raises CheckpointError."""
     try:
-        return target.startswith("re:") and any(re.match(target[3:], name) for name in names)
-    except (re.error, OverflowError, RecursionError) as error:
+        return target.startswith("re:") and any(match(target[3:], name) for name in names)
+    except (regex.error, OverflowError, RecursionError) as error:
         raise CheckpointError(
             f"the target {reprlib.repr(target)} is not a pattern: {error}"
         ) from error

@@ -12,6 +12,13 @@ class Preset(NamedTuple):
 
 _FP8 = dict(quant_method="fp8", activation_scheme="dynamic", weight_block_size=[128, 128])
 _BOTH = dict(
+    dtype="bfloat16",
+    hidden_act="silu",
+    tie_word_embeddings=False,
+    rms_norm_eps=1e-6,
+    rope_theta=10_000,
+    topk_method="noaux_tc",
+    norm_topk_prob=True,
     vocab_size=129_280,
     qk_rope_head_dim=64,
     n_routed_experts=256,
@@ -34,6 +41,19 @@ _V3 = _BOTH | dict(
     first_k_dense_replace=3,
     intermediate_size=18_432,
     num_experts_per_tok=8,
+    rope_scaling=dict(
+        type="yarn",
+        factor=40,
+        original_max_position_embeddings=4096,
+        mscale=1.0,
+        mscale_all_dim=1.0,
+    ),
+    num_key_value_heads=128,
+    moe_layer_freq=1,
+    n_group=8,
+    topk_group=4,
+    scoring_func="sigmoid",
+    routed_scaling_factor=2.5,
 )
 _V4_FLASH = _BOTH | dict(
     model_type="deepseek_v4",
@@ -56,6 +76,14 @@ _V4_FLASH = _BOTH | dict(
     hc_sinkhorn_iters=20,
     num_experts_per_tok=6,
     swiglu_limit=10.0,
+    rope_scaling=dict(type="yarn", factor=16, original_max_position_embeddings=65_536),
+    compress_rope_theta=160_000,
+    num_key_value_heads=1,
+    sliding_window=128,
+    scoring_func="sqrtsoftplus",
+    routed_scaling_factor=1.5,
+    expert_dtype="fp4",
+    num_hash_layers=3,
 )
 PRESETS = {
     "deepseek-v3": Preset("deepseek-ai/DeepSeek-V3", 8, _V3),

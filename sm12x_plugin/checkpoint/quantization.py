@@ -5,7 +5,7 @@ from collections.abc import Iterable, Iterator
 from typing import NamedTuple
 
 from sm12x_plugin.checkpoint.fields import Fields
-from sm12x_plugin.checkpoint.patterns import matches_regex
+from sm12x_plugin.checkpoint.patterns import Patterns, matches_regex, owners
 from sm12x_plugin.core import formats
 from sm12x_plugin.core.formats import WeightFormat, fp8_blocks, other_format
 
@@ -29,6 +29,8 @@ _DENSE_LAYERS = tuple(
     f"model.layers.3.{name}"
     for name in ("mlp.down_proj", "mlp.shared_experts.down_proj", "ffn.shared_experts.down_proj")
 )
+# Each producer's keys for the layers that it left alone. The first that is there counts.
+_IGNORE_LISTS = "exclude_modules", "ignore", "ignored_layers", "modules_to_not_convert"
 _MODELOPT = {
     "FP8": formats.FP8_STATIC,
     "FP8_PER_CHANNEL_PER_TOKEN": formats.FP8_CHANNEL,
@@ -116,10 +118,23 @@ def _compressed_tensors(quantization: Fields) -> LayerFormats:
     return _by_count("compressed-tensors", dense or general, experts or general)
 
 
-def targets_layer(quantization: Fields, name: str) -> bool:
-    """Whether a compressed-tensors config may quantize the layer. Only patterns can rule it out."""
+def ignored_layers(quantization: Fields) -> Patterns:
+    """Return the config's list of layers that stay in 16 bits."""
+    stated = quantization.section("quantization") + quantization
+    return Patterns(next(filter(None, map(stated.texts, _IGNORE_LISTS)), []))
+
+
+def leaves_any(quantization: Fields, layers: Iterable[tuple[str, ...]]) -> bool:
+    """Return whether any layer, each given by the spellings of its name, stays in 16 bits."""
+    ignored, listed = ignored_layers(quantization), modelopt_layers(quantization)
     targets = [target for target, _ in targets_of(quantization)]
-    return any(not target.startswith("re:") or matches_regex(target, [name]) for target in targets)
+    targeted = Patterns(targets) if targets and "Linear" not in targets else None
+
+    def is_left(names: tuple[str, ...]) -> bool:
+        is_unlisted = listed and not any(each in listed for name in names for each in owners(name))
+        return bool(ignored.match(names) or is_unlisted or (targeted and not targeted.match(names)))
+
+    return any(map(is_left, layers))
 
 
 def targets_of(quantization: Fields) -> Iterator[tuple[str, WeightFormat]]:

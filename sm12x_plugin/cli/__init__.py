@@ -1,7 +1,9 @@
 """The `sm12x` command."""
 
 import argparse
+import os
 import re
+import signal
 import sys
 from collections.abc import Sequence
 from typing import NoReturn
@@ -44,4 +46,13 @@ def main(argv: Sequence[str] | None = None) -> int:
     if flags and not getattr(arguments, "takes_flags", False):
         parser.error(f"unrecognized arguments: {' '.join(flags)}")
     arguments.words, arguments.serve, arguments.flags = words, serve, flags
-    return int(arguments.run(arguments))
+    try:
+        status = int(arguments.run(arguments))
+        sys.stdout.flush()
+    except KeyboardInterrupt:
+        return 128 + signal.SIGINT
+    except BrokenPipeError:
+        # Python would try to flush it again as it exits.
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+        return 128 + signal.SIGPIPE
+    return status

@@ -50,8 +50,6 @@ def _either_bench(parser: argparse.ArgumentParser, arguments: argparse.Namespace
     except OSError as error:
         print(f"sm12x bench: {error}", file=sys.stderr)
         return 1
-    except KeyboardInterrupt:
-        return 130
     return 0
 
 
@@ -73,7 +71,7 @@ def _run(name: str, command: Callable[..., int], arguments: argparse.Namespace) 
     except KeyboardInterrupt:
         if name == "tune":
             print("\nsm12x tune: interrupted; the same command resumes", file=sys.stderr)
-        return 130
+        raise
 
 
 def _tune(workload: Any, gpu_runner: Any, arguments: argparse.Namespace) -> int:

@@ -43,8 +43,6 @@ def _run(arguments: argparse.Namespace) -> int:
     except (CheckpointError, OSError) as error:
         print(f"sm12x check: {error}", file=sys.stderr)
         return 1
-    except KeyboardInterrupt:
-        return 130
 
 
 def _cases_of(arguments: argparse.Namespace) -> dict[str, check.Case]:

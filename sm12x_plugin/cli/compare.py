@@ -8,10 +8,10 @@ import tempfile
 import time
 from pathlib import Path
 
+from sm12x_plugin.engines.command import flag_of
 from sm12x_plugin.engines.contract import version_of
 from sm12x_plugin.engines.sglang import command as sglang
 from sm12x_plugin.engines.vllm import command as vllm
-from sm12x_plugin.policy.deployment import Launch
 
 _ENGINES = {"vllm": vllm, "sglang": sglang}
 _REFUSED = {
@@ -35,7 +35,7 @@ def configure(parser: argparse.ArgumentParser) -> None:
 
 def _run(arguments: argparse.Namespace) -> int:
     flags = [word for word in arguments.flags if word != "--"]
-    if refused := min(Launch(rest=tuple(flags)).flags() & _REFUSED.keys(), default=None):
+    if refused := min(_REFUSED.keys() & map(flag_of, flags), default=None):
         return _fail(f"leave out {refused}: {_REFUSED[refused]}", 2)
     wanted = [arguments.engine] if arguments.engine else list(_ENGINES)
     if not (engine := next(filter(version_of, wanted), None)):
@@ -45,8 +45,6 @@ def _run(arguments: argparse.Namespace) -> int:
         return _compare(engine, arguments.model, flags, path, arguments.json)
     except OSError as error:
         return _fail(str(error), 1)
-    except KeyboardInterrupt:
-        return 130
 
 
 def _compare(engine: str, model: str, flags: list[str], path: Path, as_json: bool) -> int:

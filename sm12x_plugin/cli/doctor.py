@@ -12,8 +12,7 @@ from sm12x_plugin.checkpoint.presets import PRESETS
 from sm12x_plugin.cli import options
 from sm12x_plugin.core.secrets import Secrets
 from sm12x_plugin.core.settings import Options
-from sm12x_plugin.doctor import machine, own_command, report
-from sm12x_plugin.policy.deployment import Launch
+from sm12x_plugin.doctor import command, machine, report
 
 
 def configure(parser: argparse.ArgumentParser) -> None:
@@ -28,6 +27,7 @@ def configure(parser: argparse.ArgumentParser) -> None:
         metavar="CARD",
         help="ask about other cards than these: 12.0, 'RTX 5090' or '2x Spark'; may be repeated",
     )
+    add("--trust-remote-code", action="store_true", help="let the engine run MODEL's own code")
     add("--strict", action="store_true", help="exit with 1 unless it starts without changes")
     add("--json", action="store_true", help="print the report as JSON")
     add("-v", "--verbose", action="store_true", help="check and list the plugin's hooks too")
@@ -39,14 +39,13 @@ def run(arguments: argparse.Namespace) -> int:
     if arguments.serve and (arguments.model or arguments.tp):
         arguments.refuse("the command after -- takes the place of MODEL and --tp")
     try:
-        own = own_command.read(arguments.serve) if arguments.serve else None
+        own = command.read(arguments.serve) if arguments.serve else None
     except ValueError as error:
         arguments.refuse(f"the command after --: {error}")
     try:
-        with _variables(dict(own.asked.launch.variables) if own else {}):
-            wanted, question = Options.from_environment(), _question(arguments, own)
-            software = machine.find_software()._replace(rereads=arguments.verbose)
-            found = report.build(question, software, wanted)
+        with _variables(dict(own.variables) if own else {}):
+            Options.from_environment()
+            found = report.build(_question(arguments, own), machine.find_software())
     except ValueError as error:
         print(f"sm12x doctor: {Secrets.of(arguments.words).scrub(str(error))}", file=sys.stderr)
         return 1
@@ -59,14 +58,13 @@ def run(arguments: argparse.Namespace) -> int:
     return int(arguments.strict and report.has_obstacle(found))
 
 
-def _question(arguments: argparse.Namespace, own: own_command.OwnCommand | None) -> report.Question:
-    name, revision = (own.asked.model, own.asked.revision) if own else (arguments.model, None)
-    checkpoint = None if name is None else files.find(name, revision)
-    launch = own.asked.launch if own else arguments.tp and Launch(arguments.tp)
+def _question(arguments: argparse.Namespace, own: command.Command | None) -> report.Question:
+    checkpoint = None if arguments.model is None else files.find(arguments.model)
     named = arguments.gpu or [machine.find_cards()]
     each = tuple(card for cards in named for card in cards.each)
     cards = named[0] if len(named) == 1 else machine.Cards(each)
-    return report.Question(checkpoint, cards, launch, own.engine if own else None)
+    flags = arguments.tp, arguments.trust_remote_code, arguments.verbose
+    return report.Question(cards, checkpoint, own, *flags)
 
 
 @contextlib.contextmanager

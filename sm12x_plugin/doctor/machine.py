@@ -1,7 +1,7 @@
 """The cards and software at hand, or the cards that a user names."""
 
 import re
-import shutil
+from collections.abc import Mapping
 from pathlib import Path
 from typing import NamedTuple
 
@@ -9,17 +9,19 @@ from sm12x_plugin.core import tuning
 from sm12x_plugin.core.capability import Card, is_spark
 from sm12x_plugin.engines import toolkit
 from sm12x_plugin.engines.contract import installed_versions
-from sm12x_plugin.policy.deployment import Software
+from sm12x_plugin.engines.dry_run.outcome import Machine
 from sm12x_plugin.policy.memory import GIB
 
+# How many cards one stands for, if it is named without a count.
+MOST_CARDS = 16
 _DRIVER = Path("/proc/driver/nvidia/version")
 # With the memory that CUDA reports. The first of a capability stands for it.
 _CARDS = {
-    spelling: Card(capability, name=name, memory_bytes=int(gibibytes * GIB))
-    for spelling, name, capability, gibibytes in (
-        ("(pro)?6000(pro)?", "RTX PRO 6000", (12, 0), 95.0),
-        ("5090", "RTX 5090", (12, 0), 31.4),
-        ("spark|gb10", "DGX Spark", (12, 1), 119.7),
+    spelling: Card(capability, name=name, sm_count=sms, memory_bytes=int(gibibytes * GIB))
+    for spelling, name, capability, sms, gibibytes in (
+        ("(pro)?6000(pro)?", "RTX PRO 6000", (12, 0), 188, 95.0),
+        ("5090", "RTX 5090", (12, 0), 170, 31.4),
+        ("spark|gb10", "DGX Spark", (12, 1), 48, 119.7),
     )
 }
 _NOISE = re.compile(
@@ -33,6 +35,28 @@ class Cards(NamedTuple):
     are_here: bool = False
     # One card stands for as many as it takes.
     are_unlimited: bool = False
+
+    def to_fake(self) -> Machine:
+        """Return a node of the first card's kind, with the least memory that any card has."""
+        first = self.each[0]
+        memory = min(filter(None, (card.memory_bytes for card in self.each)), default=1024 * GIB)
+        count = MOST_CARDS if self.are_unlimited else len(self.each)
+        card = first._replace(memory_bytes=memory, sm_count=first.sm_count or 128)
+        return Machine(card, 1 if is_spark(first.capability) else count)
+
+
+class Software(NamedTuple):
+    # By distribution name, for those that are installed.
+    versions: Mapping[str, str]
+    nvcc: tuple[int, int] | None
+    # The nvcc of pip's wheels, if the plugin would turn to it, or else what keeps it from that.
+    pip_nvcc: tuple[int, int] | None = None
+    toolkit_remedy: str | None = None
+    # DeepGEMM's own, where a variable names one.
+    deep_gemm_nvcc: tuple[int, int] | None = None
+    # The NVIDIA driver's major version, and that of the CUDA runtime that torch brought.
+    driver: int | None = None
+    runtime: int | None = None
 
 
 def named_cards(text: str) -> Cards:
@@ -79,7 +103,6 @@ def find_software() -> Software:
     software = Software(
         installed_versions(),
         toolkit.machines_nvcc(),
-        ninja=shutil.which("ninja") is not None,
         deep_gemm_nvcc=toolkit.deep_gemms_nvcc(),
         driver=int(driver[1]) if driver else None,
         runtime=runtime[0] if runtime else None,

@@ -1,216 +1,269 @@
-"""From what a user asked for to a command that starts, or to the reasons that none does."""
+"""Looks for a command that passes the engine's dry run: a user's own, or one for a bare model."""
 
-import functools
+import re
 import shlex
-from collections.abc import Iterator, Sequence
-from types import ModuleType
+from collections.abc import Iterator
+from dataclasses import dataclass, field
+from typing import NamedTuple
 
-from sm12x_plugin.core import settings
+from sm12x_plugin.checkpoint import files
+from sm12x_plugin.checkpoint.family import family_of
+from sm12x_plugin.checkpoint.files import Checkpoint
 from sm12x_plugin.core.capability import is_spark
-from sm12x_plugin.doctor import shards, traps
-from sm12x_plugin.doctor.budget import SHORTEST_CONTEXT, Budget, budget_of
-from sm12x_plugin.doctor.machine import Cards
-from sm12x_plugin.engines.command import Extra
-from sm12x_plugin.policy.deployment import NONE, OURS, Deployment, Severity, Trap
-from sm12x_plugin.policy.memory import GIB, UNIFIED_SHARE
+from sm12x_plugin.doctor import refusals
+from sm12x_plugin.doctor.asker import Asker
+from sm12x_plugin.doctor.command import Command
+from sm12x_plugin.doctor.machine import MOST_CARDS, Cards
+from sm12x_plugin.doctor.trap import Severity, Trap
+from sm12x_plugin.engines.command import LOOPBACK, flag_of
+from sm12x_plugin.engines.dry_run.outcome import Outcome, Settings, Step
 
-UNCHECKED_MEMORY = "unchecked-memory"
-# The sizes that are tried, where the user gives none.
-_SIZES = range(1, 17)
-# Speculative decoding is not worth a context shorter than this.
-_CONTEXT_WITH_DRAFTS = 32_768
-# How far off the rule of thumb for activations and CUDA may well be.
-_MARGIN = 2 * GIB
-
-
-def smallest_size(engines: Sequence[ModuleType], deployment: Deployment, cards: Cards) -> int:
-    """The fewest ranks that suit the most engines. Without any that fit, the most that divide."""
-    sizes = _SIZES if cards.are_unlimited else range(1, len(cards.each) + 1)
-    suited, dividing = {}, [1]
-    for size in sizes:
-        tried = [_attempt(engine, deployment.launched(ranks=size)) for engine in engines]
-        budgets = [budget for divides, budget in tried if divides]
-        dividing += [size] * bool(budgets)
-        known = [budget for budget in budgets if budget and budget.context is not None]
-        suited[size] = sum(budget.holds(SHORTEST_CONTEXT) for budget in known)
-        if suited[size] == len(engines) or (cards.are_unlimited and budgets and not known):
-            return size
-    best = max(suited, key=suited.__getitem__)
-    return best if suited[best] else dividing[-1]
+PLUGIN = "--plugin", "sm12x"
+# With room for less, a model does not count as fitting, nor is a drafter worth its memory.
+_SHORTEST_CONTEXT, _CONTEXT_WITH_DRAFTS = 4096, 32_768
+# Above this, a Spark has too little left for its system.
+_HIGHEST_SPARK_FRACTION = 0.9
+_ABOUT_SHARDS = re.compile(r"(?i)(divisible|multiples?) (by|of)|partition|ep.size|moe|expert")
 
 
-def _attempt(engine: ModuleType, deployment: Deployment) -> tuple[bool, Budget | None]:
-    severities = {trap.severity for trap in shards.check(engine, deployment)}
-    if Severity.FATAL in severities:
-        return False, None
-    if Severity.CHANGE in severities:
-        deployment = deployment.launched(expert_groups=deployment.ranks)
-    return True, budget_of(engine, deployment)
-
-
+@dataclass
 class Plan:
-    """One engine's. `deployments` has one for each kind of card, and all get the same launch.
+    """A command and its outcome. The traps say how it came to be, or why it does not start."""
 
-    A user's own command is changed only as far as it takes to start. Doctor's own gets the extras.
-    """
-
-    def __init__(
-        self, engine: ModuleType, deployments: Sequence[Deployment], cards: Cards, is_users: bool
-    ) -> None:
-        self._engine, self._is_users, self.deployments = engine, is_users, list(deployments)
-        self._asked = self._smallest
-        self.traps = [*self._spread(cards), *self._divide(), *self._check_model()]
-        if all(trap.name != "uneven-heads" for trap in self.traps):
-            self.traps += self._fit()
-        if all(trap.severity != Severity.FATAL for trap in self.traps):
-            self.traps += [*self._add_extras(), *traps.of_links(self._smallest, cards)]
-        self.budget = budget_of(engine, self._smallest)
-        if self.budget:
-            self._change(fraction=self.budget.fraction)
-        for deployment in self.deployments:
-            self.traps += [*traps.of_deployment(engine, deployment), *engine.traps(deployment)]
-        if not (self._asked.launch.has_plugin or settings.is_on(settings.PLUGIN)):
-            problem = "The command does not turn the plugin on. This report is of one that does."
-            severity = Severity.CHANGE if self._needs_plugin() else Severity.ADVICE
-            self.traps.append(Trap("plugin-not-enabled", problem, "Add --plugin sm12x", severity))
-
-    def commands(self) -> list[list[str]]:
-        """One for each node."""
-        first = self.deployments[0]
-        return [self._engine.COMMAND.write(first, node) for node in range(first.launch.nodes)]
+    command: Command
+    outcome: Outcome
+    traps: list[Trap] = field(default_factory=list)
+    # The outcome without the plugin.
+    stock: Outcome | None = None
 
     @property
-    def _smallest(self) -> Deployment:
-        return smallest_of(self.deployments)
+    def passes(self) -> bool:
+        return self.outcome.failure is None
 
-    def _change(self, **changes: object) -> None:
-        self.deployments = [deployment.launched(**changes) for deployment in self.deployments]
+    def holds(self, tokens: int) -> bool:
+        memory = self.outcome.memory
+        return self.passes and memory is not None and (memory.cache_tokens or 0) >= tokens
 
-    @functools.cached_property
-    def _other_size(self) -> str:
-        plain = self._asked.launched(stages=1, expert_groups=1, fraction=None)
-        for size in _SIZES:
-            divides, budget = _attempt(self._engine, plain.launched(ranks=size))
-            if divides and (budget is None or budget.context is None):
-                return f"It divides over {size} of these cards, with --tp {size}, if they hold it."
-            if divides and budget and budget.holds(SHORTEST_CONTEXT):
-                return f"It starts on {size} of these cards, with --tp {size}."
-        return f"Nor does it start on up to {_SIZES[-1]} of these cards, without pipeline stages."
 
-    def _needs_plugin(self) -> bool:
-        """To start at all: for a kernel, a gate, a compiler, or a default that leaves room."""
-        launch, command = self._asked.launch, self._engine.COMMAND
-        limit = launch.context if command.NEEDS_WHOLE_CONTEXT else launch.fraction
-        if self.budget and not (limit or self.budget.is_whole_context):
-            return True
-        removed = {trap.name for trap in self.traps if trap.severity == Severity.REMOVED}
-        return bool(removed & {"indexer-needs-nvcc", "no-attention-backend"}) or any(
-            pick.without_plugin == NONE or pick.with_plugin not in (pick.without_plugin, OURS)
-            for pick in self._engine.picks(self._asked)
-        )
+class Change(NamedTuple):
+    """A change to a command that may get it past a refusal."""
 
-    def _spread(self, cards: Cards) -> Iterator[Trap]:
-        launch, count = self._asked.launch, len(cards.each)
-        a_node = (
-            1 if is_spark(self._asked.capability) else count if cards.are_here else launch.cards
-        )
-        nodes = max(launch.nodes, -(-launch.cards // a_node))
-        problem = f"It is to run on {launch.cards} cards, and has {count}"
-        is_short = launch.cards > count and not (cards.are_unlimited or cards.are_here)
-        if is_short or launch.cards % nodes:
-            yield Trap("too-few-cards", f"{problem}.", "Use fewer ranks.", Severity.FATAL)
-        elif nodes > launch.nodes:
-            self._change(nodes=nodes)
-            if cards.are_here or self._is_users:
-                problem = f"{problem} here." if cards.are_here else "A DGX Spark has one GPU."
-                remedy = f"Use {nodes} machines, each with its own command."
-                yield Trap("too-few-cards", problem, remedy, Severity.CHANGE)
+    trap: str
+    remedy: str
+    command: Command
 
-    def _divide(self) -> Iterator[Trap]:
-        found = [trap for each in self.deployments for trap in shards.check(self._engine, each)]
-        if any(trap.severity == Severity.CHANGE for trap in found):
-            self._change(expert_groups=self._asked.ranks)
-        return (trap._replace(remedy=trap.remedy or self._other_size) for trap in found)
 
-    def _check_model(self) -> Iterator[Trap]:
-        for trap in traps.of_architecture(self._engine, self._asked):
-            if trap.name == traps.REMOTE_CODE:
-                self._change(trusts_code=True)
-            yield trap
+class Planner:
+    """Plans for one engine. A user's command names the checkpoint once the engine has parsed it."""
 
-    def _fit(self) -> Iterator[Trap]:
-        launch, card = self._smallest.launch, self._smallest.card
-        if is_spark(card.capability):
-            is_risky = self._is_users and (launch.fraction or 1) > UNIFIED_SHARE
-            yield Trap(
-                "unified-memory",
-                "A DGX Spark's GPU shares its memory with the system, which hangs if it runs out.",
-                f"Keep the memory fraction at {UNIFIED_SHARE} or less, and close other programs.",
-                Severity.CHANGE if is_risky else Severity.ADVICE,
-            )
-            self._change(fraction=None if is_risky else launch.fraction)
-        if (budget := budget_of(self._engine, self._smallest)) is None or not card.memory_bytes:
-            problem = "Doctor has no estimate of memory for this card, layout, format or command."
-            remedy = "Compare the size of the weights' files with the cards' memory."
-            yield Trap(UNCHECKED_MEMORY, problem, remedy)
+    def __init__(self, asker: Asker, cards: Cards, checkpoint: Checkpoint | None) -> None:
+        self._asker, self._cards, self.checkpoint = asker, cards, checkpoint
+        self._is_spark = is_spark(asker.machine.card.capability)
+
+    def for_a_command(self, given: Command) -> Plan:
+        """Change the user's command only as far as it takes to start. Raises CheckpointError."""
+        has_flag = PLUGIN[0] in map(flag_of, given.arguments)
+        command = given if has_flag else given.plus(*PLUGIN)
+        outcome, stock = self._asker.ask("your command", command, with_stock=True)
+        if (read := outcome.settings) is None:
+            return self._judged(Plan(command, outcome))
+        self.checkpoint = self.checkpoint or files.load(read.model, read.revision)
+        plan = self._judged(self._mended(*self._suited_to_the_machine(command, read)))
+        if plan.stock and not has_flag:
+            # A variable or a YAML file may turn the plugin on.
+            is_on = bool(stock.settings and stock.settings.has_plugin)
+            is_needed = plan.stock.failure is not None and not is_on
+            if not is_needed:
+                plan.command = plan.command.without(PLUGIN[0])
+            problem = "The command does not turn the plugin on. This report is of one that does."
+            severity = Severity.CHANGE if is_needed else Severity.ADVICE
+            trap = Trap("plugin-not-enabled", problem, "Add --plugin sm12x", severity)
+            plan.traps += [trap] * (not is_on)
+        if plan.stock:
+            plan.traps += self._missing_flags(plan.command, read)
+        return plan
+
+    def for_a_model(self, start: Command, tp_size: int | None) -> Plan:
+        """Write a command from `start`, which has the model. By default, on the fewest cards."""
+        plan = self._at_size(start, tp_size) if tp_size else self._on_the_fewest_cards(start)
+        # These are doctor's own changes, to a command that the user has yet to see.
+        plan.traps = [
+            trap if trap.name == "too-few-cards" else trap._replace(severity=Severity.ADVICE)
+            for trap in plan.traps
+        ]
+        return self._judged(plan)
+
+    def _on_the_fewest_cards(self, start: Command) -> Plan:
+        assert self.checkpoint is not None
+        heads = self.checkpoint.model.config.count("num_attention_heads") or 0
+        most = MOST_CARDS if self._cards.are_unlimited else len(self._cards.each)
+        sizes = [size for size in range(1, most + 1) if heads % size == 0]
+        plan = self._at_size(start, sizes.pop(0))
+        needed = refusals.cards_needed(plan.outcome, self._asker.machine)
+        # No number of ranks gets past what stops one, unless that is memory.
+        if plan.outcome.failure is None or plan.outcome.failure.step is Step.MEMORY:
+            for size in [size for size in sizes if size >= needed] or sizes[-1:]:
+                if plan.holds(_SHORTEST_CONTEXT):
+                    break
+                plan = self._at_size(start, size)
+        return plan
+
+    def _at_size(self, start: Command, size: int) -> Plan:
+        """Try the fullest command first, and then do without what is refused."""
+        assert self.checkpoint is not None
+        engine, model = start.engine, self.checkpoint.model
+        bare = start.plus(*PLUGIN, engine.TP_SIZE, str(size), "--host", LOOPBACK)
+        bare = bare.plus(*(engine.FRACTION, str(engine.SPARK_FRACTION)) * self._is_spark)
+        bare, traps = self._on_enough_nodes(bare.plus(*engine.offloading(model)), size)
+        traps *= self._cards.are_here and not self._is_spark
+        tools, reasoning = engine.parsers(family_of(self.checkpoint))
+        drafts, why = engine.speculation(model), f"{size} card{'s' * (size > 1)}"
+        plan = self._mended(bare.plus(*drafts, *tools, *reasoning), traps, why)
+        failure = plan.outcome.failure
+        if failure and failure.step is Step.CONFIG and "parser" in failure.message:
+            tools = reasoning = ()  # An older release may lack them.
+            plan = self._mended(bare.plus(*drafts), traps, why)
+        is_too_large = refusals.cards_needed(plan.outcome, self._asker.machine) > size
+        failure, memory = plan.outcome.failure, plan.outcome.memory
+        # An engine that has no drafter for a model may build all of the model again.
+        is_whole = memory and memory.draft > 0.9 * memory.weight_bytes
+        if not drafts or is_too_large or (plan.holds(_CONTEXT_WITH_DRAFTS) and not is_whole):
+            return plan
+        plain = self._mended(bare.plus(*tools, *reasoning), traps, f"{why}, without drafts")
+        problem, remedy = "it leaves too little room for the KV cache.", "Use more cards."
+        if is_whole or (failure and failure.step is not Step.MEMORY):
+            problem = "the engine has none for it." if is_whole or not failure else failure.message
+            remedy = "A later release of the engine may run it."
+        trap = Trap("no-drafts", f"The checkpoint's drafter is left out: {problem}", remedy)
+        plain.traps += [trap] * plain.passes
+        return plain
+
+    def _suited_to_the_machine(
+        self, command: Command, read: Settings
+    ) -> tuple[Command, list[Trap]]:
+        """Make the changes that no engine would ask for."""
+        traps: list[Trap] = []
+        if read.nodes == 1 and not read.has_ray:
+            command, traps = self._on_enough_nodes(command, read.world_size)
+        if self._is_spark and (read.memory_fraction or 0) > _HIGHEST_SPARK_FRACTION:
+            flag, safe = command.engine.FRACTION, command.engine.SPARK_FRACTION
+            command = command.setting(flag, safe)
+            problem = f"At {flag} {read.memory_fraction}, a Spark's system runs out of memory."
+            traps.append(Trap("unified-memory", problem, f"Use {safe}.", Severity.CHANGE))
+        return command, traps
+
+    def _on_enough_nodes(self, command: Command, ranks: int) -> tuple[Command, list[Trap]]:
+        a_node = self._asker.machine.cards
+        if ranks <= a_node or not (self._is_spark or self._cards.are_here):
+            return command, []
+        nodes = -(-ranks // a_node)
+        problem = f"It is to run on {ranks} cards, and a machine has {a_node}."
+        remedy = f"Use {nodes} machines, each with its own command."
+        trap = Trap("too-few-cards", problem, remedy, Severity.CHANGE)
+        return command._replace(nodes=nodes), [trap]
+
+    def _mended(self, command: Command, traps: list[Trap], why: str = "a changed command") -> Plan:
+        """Return the command's plan, or that of the first change that gets it past a refusal."""
+        (outcome,) = self._asker.ask(why, command)
+        plan = Plan(command, outcome, list(traps))
+        for change in self._changes(plan):
+            (changed,) = self._asker.ask("a change to that", change.command)
+            problem = self._refusal(plan).problem if outcome.failure else self._wrong_drafter(plan)
+            trap = Trap(change.trap, problem or "", change.remedy, Severity.CHANGE)
+            if (mended := Plan(change.command, changed, [*traps, trap])).holds(_SHORTEST_CONTEXT):
+                return mended
+        return plan
+
+    def _changes(self, plan: Plan) -> Iterator[Change]:
+        command, read, failure = plan.command, plan.outcome.settings, plan.outcome.failure
+        if read is None or self.checkpoint is None or (failure and not failure.is_refusal):
             return
-        wanted = self._smallest.launch.context or SHORTEST_CONTEXT
-        own = budget_of(self._engine, self._smallest.launched(fraction=None)) or budget
-        held = f"{(budget.weight_bytes + budget.draft) / GIB:.1f} GiB"
-        if not own.holds(min(wanted, SHORTEST_CONTEXT)):
-            problem = (
-                f"Its weights take {held} a card, which leaves no room for a KV cache and "
-                f"activations in {card.memory_bytes / GIB:.1f} GiB."
-            )
-            remedy = "Leave out speculative decoding." if budget.draft else self._other_size
-            yield Trap("does-not-fit", problem, remedy, Severity.FATAL)
-        elif not budget.holds(min(wanted, SHORTEST_CONTEXT)):
-            self._change(fraction=None)
-            problem = f"A memory fraction of {budget.fraction} is too low for {held} of weights."
-            remedy = f"Use {own.fraction or 'the default'}."
-            yield Trap("low-memory-fraction", problem, remedy, Severity.CHANGE)
-            yield from self._fit_context(own)
-        else:
-            yield from self._fit_context(budget)
+        engine, model = command.engine, self.checkpoint.model
+        if self._wrong_drafter(plan):
+            words = engine.speculation(model)
+            own = command.without(*engine.SPECULATION).plus(*words)
+            yield Change("wrong-drafter", f"Use {shlex.join(words)}", own)
+        if failure is None:
+            return
+        if failure.step is Step.MEMORY:
+            yield from self._changes_for_memory(plan, read)
+        elif model.experts and read.tp_size > 1 and not read.has_expert_parallelism:
+            words = engine.expert_parallelism(read.tp_size)
+            if _ABOUT_SHARDS.search(failure.message):
+                yield Change("uneven-shards", f"Pass {shlex.join(words)}", command.plus(*words))
 
-    def _fit_context(self, budget: Budget) -> Iterator[Trap]:
-        if budget.cache is not None and budget.cache < _MARGIN:
-            yield Trap(
-                "tight-fit",
-                f"Only {budget.cache / GIB:.1f} GiB or so are left for the KV cache.",
-                "If it runs out of memory, lower the largest batch, or add cards.",
-            )
-        if (wanted := self._asked.launch.context) and not budget.holds(wanted):
-            shorter = (budget.context or 0) // 1024 * 1024
-            problem = f"The KV cache has room for about {shorter:,} tokens, not {wanted:,}."
-            remedy = f"Use a context of {shorter}, or more cards."
-            if self._engine.COMMAND.NEEDS_WHOLE_CONTEXT:
-                self._change(context=shorter)
-            severity = (
-                Severity.CHANGE if self._engine.COMMAND.NEEDS_WHOLE_CONTEXT else Severity.ADVICE
-            )
-            yield Trap("context-too-long", problem, remedy, severity)
+    def _changes_for_memory(self, plan: Plan, read: Settings) -> Iterator[Change]:
+        assert self.checkpoint is not None
+        command, engine = plan.command, plan.command.engine
+        if (words := engine.offloading(self.checkpoint.model)) and words[
+            0
+        ] not in command.arguments:
+            yield Change("tables-on-the-card", f"Pass {shlex.join(words)}", command.plus(*words))
+        if refusals.cards_needed(plan.outcome, self._asker.machine) > read.tp_size * read.pp_size:
+            return
+        words, failure = engine.FEWER_REQUESTS, plan.outcome.failure
+        if failure and words[0][2:] in failure.message.replace("_", "-"):
+            yield Change("too-many-requests", f"Use {shlex.join(words)}", command.setting(*words))
+        fitted = shlex.join(engine.FITTED_CONTEXT) if read.context_length else ""
+        if fitted:
+            command = command.setting(*engine.FITTED_CONTEXT)
+            yield Change("context-too-long", f"Use {fitted}, or more cards.", command)
+        highest = engine.SPARK_FRACTION if self._is_spark else engine.HIGHEST_FRACTION
+        fraction = (plan.outcome.memory and plan.outcome.memory.fraction) or read.memory_fraction
+        if highest and fraction and round(fraction, 3) < highest:
+            remedy = f"Use {engine.FRACTION} {highest} {fitted}".strip()
+            yield Change("low-memory-fraction", remedy, command.setting(engine.FRACTION, highest))
+        elif read.memory_fraction and not highest and plan.outcome.memory:
+            remedy = f"Leave out {engine.FRACTION}, which the plugin then chooses."
+            yield Change("low-memory-fraction", remedy, command.without(engine.FRACTION))
 
-    def _add_extras(self) -> Iterator[Trap]:
-        command, given = self._engine.COMMAND, self._asked.launch.flags()
-        extras = [e for e in command.extras(self._asked.checkpoint) if e.words[0] not in given]
-        drafting = command.speculation(self._asked) if self._asked.launch.stages == 1 else ()
-        if drafting and not any(map(command.SPECULATES.fullmatch, given)):
-            tried = self._smallest.launched(rest=(*self._smallest.launch.rest, *drafting))
-            budget = budget_of(self._engine, tried)
-            if budget is None or budget.holds(tried.launch.context or _CONTEXT_WITH_DRAFTS):
-                extras.insert(0, Extra("speculative decoding with the model's own layer", drafting))
-            else:
-                problem = f"Speculative decoding's {budget.draft / GIB:.1f} GiB do not fit."
-                yield Trap("no-room-for-drafts", problem, "Use more cards.")
-        for purpose, words in extras:
-            if self._is_users:
+    def _wrong_drafter(self, plan: Plan) -> str | None:
+        """The engines build MTP for any such config. At most, its tensors' names would object."""
+        read, model = plan.outcome.settings, self.checkpoint and self.checkpoint.model
+        is_wrong = read and read.has_mtp and model and model.dspark_tokens
+        if is_wrong and "dspark" not in plan.outcome.drafter.lower():
+            return "The checkpoint's drafter is DSpark, and not MTP."
+        return None
+
+    def _missing_flags(self, command: Command, read: Settings) -> Iterator[Trap]:
+        assert self.checkpoint is not None
+        tools, reasoning = command.engine.parsers(family_of(self.checkpoint))
+        for purpose, has, words in (
+            (
+                "speculative decoding",
+                read.has_drafts,
+                command.engine.speculation(self.checkpoint.model),
+            ),
+            ("tool calls", read.has_tool_parser, tools),
+            ("reasoning apart from the answer", read.has_reasoning_parser, reasoning),
+        ):
+            if words and not has:
                 problem = f"The command does without {purpose}."
-                yield Trap("missing-flag", problem, f"Add {shlex.join(words)}")
-            else:
-                self._change(rest=(*self._smallest.launch.rest, *words))
+                yield Trap("missing-flag", problem, f"Add {shlex.join(words)}, and ask again.")
 
+    def _refusal(self, plan: Plan) -> Trap:
+        title = plan.command.engine.ENGINE.title
+        return refusals.trap_of(title, plan.outcome, self._asker.machine, self.checkpoint)
 
-def smallest_of(deployments: Sequence[Deployment]) -> Deployment:
-    """The card with the least memory sets the limit. One of unknown memory is passed over."""
-    return min(deployments, key=lambda deployment: deployment.card.memory_bytes or float("inf"))
+    def _judged(self, plan: Plan) -> Plan:
+        """Add what stops the plan, or else what the engine would do without the plugin."""
+        title, cards, read = plan.command.engine.ENGINE.title, self._cards, plan.outcome.settings
+        if (
+            read
+            and read.world_size > len(cards.each)
+            and not (cards.are_unlimited or cards.are_here)
+        ):
+            problem = f"It is to run on {read.world_size} cards, and has {len(cards.each)}."
+            plan.traps = [Trap("too-few-cards", problem, "Use fewer ranks.", Severity.FATAL)]
+        elif misread := refusals.misread_format(title, plan.outcome, self.checkpoint):
+            plan.traps = [misread]
+        elif not plan.passes:
+            plan.traps = [self._refusal(plan)]
+        elif wrong := self._wrong_drafter(plan):
+            remedy = "Use DSpark on more cards, or no drafter."
+            plan.traps = [Trap("wrong-drafter", wrong, remedy, Severity.FATAL)]
+        else:
+            _, plan.stock = self._asker.ask(
+                "the same without the plugin", plan.command, with_stock=True
+            )
+        return plan

@@ -1,65 +1,69 @@
 """The report, as the data that `--json` prints."""
 
+import contextlib
+import importlib
 import os
+import re
 from collections.abc import Iterable, Iterator, Sequence
 from types import ModuleType
 from typing import Any, NamedTuple
 
 from sm12x_plugin import __version__
+from sm12x_plugin.checkpoint import files
 from sm12x_plugin.checkpoint.files import Checkpoint
-from sm12x_plugin.checkpoint.weights import with_dense_as_stored
-from sm12x_plugin.core import secrets, settings
-from sm12x_plugin.core.capability import dotted
-from sm12x_plugin.core.settings import Options
+from sm12x_plugin.checkpoint.presets import PRESETS
+from sm12x_plugin.core import settings
+from sm12x_plugin.core.capability import dotted, is_sm12x
+from sm12x_plugin.core.secrets import Secrets
 from sm12x_plugin.core.tuning import LEAST_GAIN, Tuning
-from sm12x_plugin.doctor import traps
-from sm12x_plugin.doctor.machine import Cards, find_tuning
-from sm12x_plugin.doctor.plan import Plan, smallest_of, smallest_size
+from sm12x_plugin.doctor import gains, online_fp8, traps, without_engine
+from sm12x_plugin.doctor.asker import Asker
+from sm12x_plugin.doctor.command import ENGINES, Command
+from sm12x_plugin.doctor.machine import Cards, Software, find_tuning
+from sm12x_plugin.doctor.plan import Plan, Planner
+from sm12x_plugin.doctor.trap import VERDICTS, Severity, Trap, verdict_of
+from sm12x_plugin.engines.command import flag_of
 from sm12x_plugin.engines.contract import DISTRIBUTIONS
+from sm12x_plugin.engines.dry_run.outcome import Memory
 from sm12x_plugin.engines.feature import Feature
-from sm12x_plugin.engines.sglang import forecast as sglang
-from sm12x_plugin.engines.vllm import forecast as vllm
 from sm12x_plugin.policy import findings
-from sm12x_plugin.policy.deployment import Deployment, Launch, Severity, Software, Trap
 
 Report = dict[str, Any]
 
 # Rises only if a key goes or changes its meaning.
-SCHEMA_VERSION = 1
-ENGINES = (vllm, sglang)
-STARTS, STARTS_WITH_CHANGES, CANNOT_START = "starts", "starts with changes", "cannot start"
+SCHEMA_VERSION = 2
 
 
 class Question(NamedTuple):
-    checkpoint: Checkpoint | None
     cards: Cards
+    # Either a model, for which doctor writes a command, or the user's own command, or neither.
+    checkpoint: Checkpoint | None = None
+    command: Command | None = None
     # None leaves the number of ranks to doctor.
-    launch: Launch | None = None
-    # That of the user's own command, if `launch` came from one.
-    engine: ModuleType | None = None
+    tp_size: int | None = None
+    trusts_code: bool = False
+    # Read the source even of a tested release, in case it was edited.
+    rereads: bool = False
 
 
-def build(question: Question, software: Software, options: Options) -> Report:
-    """Covers the engines that are installed, or both if neither is. Raises CheckpointError."""
-    checkpoint, cards, launch = question.checkpoint, question.cards, question.launch or Launch()
-    installed = [engine for engine in ENGINES if engine.PACKAGE in software.versions]
-    engines = [question.engine] if question.engine else installed or list(ENGINES)
-    # The smallest of each capability, in the order of the cards.
-    kinds = dict.fromkeys(card.capability for card in cards.each) | {
-        card.capability: card for card in sorted(cards.each, key=lambda card: -card.memory_bytes)
-    }
-    tunings = {card: find_tuning(card) for card in kinds.values() if card}
-    shared, deployments = list(traps.of_machine(cards, software)), []
-    if checkpoint:
-        shared += traps.of_checkpoint(checkpoint)
-        checkpoint = checkpoint._replace(model=with_dense_as_stored(checkpoint.model))
-        deployments = [
-            Deployment(checkpoint, launch, card, software, options, tuning)
-            for card, tuning in tunings.items()
-        ]
-    if deployments and question.launch is None:
-        launch = Launch(smallest_size(engines, smallest_of(deployments), cards))
-        deployments = [deployment.launched(ranks=launch.ranks) for deployment in deployments]
+class Answer(NamedTuple):
+    traps: list[Trap]
+    checkpoint: Checkpoint | None = None
+    # None if the engine was not asked.
+    plan: Plan | None = None
+
+
+def build(question: Question, software: Software) -> Report:
+    """Ask the engines that are installed, or cover both if neither is. Raises CheckpointError."""
+    cards, command = question.cards, question.command
+    installed = [engine for engine in ENGINES if engine.ENGINE.package in software.versions]
+    engines = [command.engine] if command else installed or ENGINES
+    answers = {engine: _answer(engine, question, software) for engine in engines}
+    first = next(iter(answers.values()))
+    checkpoint, read = first.checkpoint, first.plan and first.plan.outcome.settings
+    shared = [*traps.of_machine(cards, software)]
+    shared += traps.of_checkpoint(checkpoint) if checkpoint else ()
+    tunings = (find_tuning(card) for card in {c.capability: c for c in cards.each}.values())
     nvcc = software.nvcc or software.deep_gemm_nvcc
     return {
         "schema_version": SCHEMA_VERSION,
@@ -72,23 +76,85 @@ def build(question: Question, software: Software, options: Options) -> Report:
         | {name: software.versions.get(name) for name in DISTRIBUTIONS}
         | {"nvcc": nvcc and dotted(nvcc)}
         | ({"nvcc from pip": dotted(software.pip_nvcc)} if software.pip_nvcc else {}),
-        "model": checkpoint and _model(checkpoint, launch.ranks),
-        "tuning": [_tuning(tuning, software) for tuning in tunings.values() if tuning.path],
-        "traps": _traps(shared),
+        "model": checkpoint and _model(checkpoint, read.tp_size if read else question.tp_size),
+        "tuning": [_tuning(tuning, software) for tuning in tunings if tuning.path],
+        "traps": _traps(shared, question),
         "engines": {
-            engine.PACKAGE: _engine(engine, question, deployments, software, shared)
-            for engine in engines
+            engine.ENGINE.package: _engine(engine, question, answer, software, shared)
+            for engine, answer in answers.items()
         },
     }
 
 
 def has_obstacle(report: Report) -> bool:
     parts = report, *report["engines"].values()
-    severities = {trap["severity"] for part in parts for trap in part["traps"]}
-    return bool(severities & {Severity.FATAL, Severity.CHANGE})
+    return any(trap["severity"] in VERDICTS for part in parts for trap in part["traps"])
 
 
-def _model(checkpoint: Checkpoint, ranks: int) -> Report:
+def _answer(engine: ModuleType, question: Question, software: Software) -> Answer:
+    cards, checkpoint, command = question.cards, question.checkpoint, question.command
+    found = list(traps.of_installation(engine, software))
+    if command and (preset := next(filter(None, map(files.preset_of, command.arguments)), None)):
+        named = (preset.name if files.preset_of(word) else word for word in command.arguments)
+        command, checkpoint = command._replace(arguments=tuple(named)), files.of_preset(preset)
+    if not ((checkpoint or command) and cards.each) or _is_another_config(checkpoint):
+        return Answer(found, checkpoint)
+    if engine.ENGINE.package not in software.versions:
+        checkpoint, ranks = without_engine.read(command, checkpoint, question.tp_size)
+        return Answer(
+            [*found, without_engine.judge(engine.ENGINE, checkpoint, cards, ranks)], checkpoint
+        )
+    start = _with_variables(command or _bare_command(engine, question), is_users=bool(command))
+    is_preset = checkpoint and checkpoint.file is None
+    presets = (p for p in PRESETS.values() if checkpoint and p.name == checkpoint.name)
+    asker = Asker(start, cards.to_fake(), next(presets) if is_preset else None)
+    with contextlib.closing(asker):
+        planner = Planner(asker, cards, checkpoint)
+        plan = (
+            planner.for_a_command(start)
+            if command
+            else planner.for_a_model(start, question.tp_size)
+        )
+    found += plan.traps
+    if plan.stock and planner.checkpoint and (read := plan.outcome.settings):
+        model = planner.checkpoint.model
+        found += [*gains.traps(plan, model), *traps.of_memory(plan.outcome, cards)]
+        found += [*traps.of_links(read, cards), *traps.of_toolkit(model, cards, software)]
+        may_offer = online_fp8.FLAG not in map(flag_of, plan.command.arguments)
+        if may_offer and engine is ENGINES[0] and is_sm12x(cards.each[0].capability):
+            found += online_fp8.offer(plan.outcome.layers)
+    return Answer(found, planner.checkpoint, plan)
+
+
+def _is_another_config(checkpoint: Checkpoint | None) -> bool:
+    return bool(checkpoint and checkpoint.file and checkpoint.file.name != files.CONFIG)
+
+
+def _bare_command(engine: ModuleType, question: Question) -> Command:
+    assert question.checkpoint is not None
+    name, revision = question.checkpoint.name, question.checkpoint.revision
+    words = *engine.SERVE[2:], name, *(("--revision", revision) if revision else ())
+    return Command(engine, engine.SERVE[:2], words).plus(
+        *["--trust-remote-code"] * question.trusts_code
+    )
+
+
+def _with_variables(command: Command, is_users: bool) -> Command:
+    """Put the shell's variables that bear on the verdict in front, so that they go with it."""
+    engine = command.engine
+    others = "" if is_users else f"|CUDA_VISIBLE_DEVICES|{engine.ENGINE.package.upper()}_.*"
+    bearing = re.compile("|".join(settings.VARIABLES) + others)
+    variables = {
+        n: value for n, value in sorted(os.environ.items()) if value and bearing.fullmatch(n)
+    }
+    variables |= command.variables
+    if not engine.allows_plugin(allowed := os.environ.get(engine.ALLOW_LIST, "sm12x")):
+        listed = filter(None, map(str.strip, allowed.split(",")))
+        variables[engine.ALLOW_LIST] = ",".join(dict.fromkeys([*listed, "sm12x"]))
+    return command._replace(variables=tuple(variables.items()))
+
+
+def _model(checkpoint: Checkpoint, ranks: int | None) -> Report:
     model, experts = checkpoint.model, checkpoint.model.experts
     return {
         "name": checkpoint.name,
@@ -135,40 +201,37 @@ def _tuning(tuning: Tuning, software: Software) -> Report:
 def _engine(
     engine: ModuleType,
     question: Question,
-    deployments: Sequence[Deployment],
+    answer: Answer,
     software: Software,
     shared: Sequence[Trap],
 ) -> Report:
-    installed, is_users = engine.PACKAGE in software.versions, question.engine is not None
-    found = list(traps.of_installation(engine, software))
-    if is_users and not installed and question.cards.are_here:
-        remedy = f"Run pip install {engine.PACKAGE}"
-        found.append(Trap("no-engine", f"{engine.NAME} is not installed.", remedy, Severity.CHANGE))
-    plan = Plan(engine, deployments, question.cards, is_users) if deployments else None
-    if plan:
-        deployments, found = plan.deployments, found + plan.traps
-    verdict = _verdict([*shared, *found]) if question.checkpoint else None
-    commands = list(_commands(engine, plan)) if plan and verdict != CANNOT_START else []
-    features = {
-        feature: feature.why_off(software.rereads)
-        for feature in engine.FEATURES
-        if installed and feature.hooks
-    }
+    package, plan = engine.ENGINE.package, answer.plan
+    is_asked, installed = question.checkpoint or question.command, package in software.versions
+    verdict = verdict_of([*shared, *answer.traps]) if is_asked else None
+    has_passed = plan and plan.stock and verdict != VERDICTS[Severity.FATAL]
+    commands = plan.command.lines() if plan and has_passed else []
+    listed = importlib.import_module(f"sm12x_plugin.engines.{package}.features").ALL
+    features = {f: f.why_off(question.rereads) for f in listed if installed and f.hooks}
+    capability = question.cards.each and dotted(question.cards.each[0].capability)
+    hide = _secrets(question).scrub
     return {
-        "name": engine.NAME,
+        "name": engine.ENGINE.title,
         "installed": installed,
         "verdict": verdict,
         "command": commands[0] if commands else None,
         "commands": commands,
-        "traps": _traps(found),
+        "traps": _traps(answer.traps, question),
         "layers": [
-            {"capability": dotted(deployment.capability), **pick._asdict()}
-            for deployment in deployments
-            for pick in engine.picks(deployment)
+            {"capability": capability, **row._asdict()}
+            for row in (gains.rows(plan) if plan else ())
         ],
-        "memory": _memory(plan) if plan else None,
-        # An engine resolves these once, by its first card.
-        "settings": [s._asdict() for first in deployments[:1] for s in engine.settings(first)],
+        "memory": _memory(plan.outcome.memory) if plan and plan.outcome.memory else None,
+        "tensors_checked": bool(plan and plan.outcome.has_checked_tensors),
+        "settings": [
+            {"variable": name, "value": hide(value), "why": _why_set(name, plan)}
+            for name, value in (plan.outcome.variables if plan else {}).items()
+            if plan and name.startswith((f"{package.upper()}_", "CUDA_HOME", "MAX_JOBS"))
+        ],
         "features": [
             {"name": feature.name, "on": why_off is None, "why_off": why_off}
             for feature, why_off in features.items()
@@ -177,45 +240,22 @@ def _engine(
     }
 
 
-def _verdict(found: Iterable[Trap]) -> str:
-    severities = {trap.severity for trap in found}
-    if Severity.FATAL in severities:
-        return CANNOT_START
-    return STARTS_WITH_CHANGES if Severity.CHANGE in severities else STARTS
+def _why_set(variable: str, plan: Plan) -> str:
+    return next((line for line in plan.outcome.log if variable in line), "the engine sets it")
 
 
-def _commands(engine: ModuleType, plan: Plan) -> Iterator[str]:
-    """With the variables that the forecast went by."""
-    names = [
-        "CUDA_VISIBLE_DEVICES",
-        settings.FORCE,
-        settings.OPS,
-        settings.PREFER,
-        settings.DISABLE,
-    ]
-    if any(each.tuning.path for each in plan.deployments):
-        names.append(settings.CACHE_DIR)
-    variables = {n: os.environ[n] for n in (*names, *engine.VARIABLES) if os.environ.get(n)}
-    variables |= plan.deployments[0].launch.variables
-    if not engine.allows_plugin(allowed := os.environ.get(engine.ALLOW_LIST, "sm12x")):
-        others = filter(None, map(str.strip, allowed.split(",")))
-        variables[engine.ALLOW_LIST] = ",".join(dict.fromkeys([*others, "sm12x"]))
-    prefix = ["env"] * bool(variables) + secrets.Secrets().hide_variables(variables)
-    return (secrets.join([*prefix, *words]) for words in plan.commands())
-
-
-def _memory(plan: Plan) -> Report | None:
-    if (budget := plan.budget) is None:
-        return None
+def _memory(memory: Memory) -> Report:
     return {
-        "weight_bytes": budget.weight_bytes,
+        "weight_bytes": memory.weight_bytes,
         "weights": [
-            {"part": part, "format": str(format), "bytes": size}
-            for (part, format), size in budget.weights.items()
+            {"part": part, "format": format, "bytes": size}
+            for (part, format), size in memory.weights.items()
         ],
-        "draft_bytes": budget.draft,
-        "cache_bytes": budget.cache,
-        "context_length": budget.context,
+        "draft_bytes": memory.draft,
+        "host_bytes": memory.host,
+        "cache_bytes": memory.cache,
+        "cache_tokens": memory.cache_tokens,
+        "context_length": memory.context_length,
     }
 
 
@@ -227,9 +267,17 @@ def _hooks(feature: Feature, why_off: str | None) -> Iterator[Report]:
         yield {"target": hook.target, "state": state, "reason": hook.reason, "problem": problem}
 
 
-def _traps(found: Iterable[Trap]) -> list[Report]:
-    """The gravest first."""
-    order = list(Severity)
-    return [
-        t._asdict() for t in sorted(dict.fromkeys(found), key=lambda t: order.index(t.severity))
-    ]
+def _secrets(question: Question) -> Secrets:
+    found = Secrets()
+    found.note_environment()
+    if question.command:
+        found.hide_flags(question.command.arguments)
+        found.hide_variables(dict(question.command.variables))
+    return found
+
+
+def _traps(found: Iterable[Trap], question: Question) -> list[Report]:
+    """List the gravest first. An engine's message may quote the command, secrets and all."""
+    order, hide = list(Severity), _secrets(question).scrub
+    listed = sorted(dict.fromkeys(found), key=lambda trap: order.index(trap.severity))
+    return [trap._replace(problem=hide(trap.problem))._asdict() for trap in listed]

@@ -10,18 +10,19 @@ from rich.padding import Padding
 from rich.table import Table
 from rich.text import Text
 
-from sm12x_plugin.doctor.plan import UNCHECKED_MEMORY
-from sm12x_plugin.doctor.report import CANNOT_START, STARTS, STARTS_WITH_CHANGES, Report
-from sm12x_plugin.engines.command import HEAD
+from sm12x_plugin.doctor.report import Report
+from sm12x_plugin.doctor.trap import STARTS, VERDICTS, Severity
+from sm12x_plugin.engines.command import HEAD, LOOPBACK
 from sm12x_plugin.policy import findings
-from sm12x_plugin.policy.deployment import Severity
 from sm12x_plugin.policy.memory import GIB
 
-_VERDICTS = {
+_TITLES = {
     STARTS: ("it starts", "green"),
-    STARTS_WITH_CHANGES: ("it starts with these changes", "yellow"),
-    CANNOT_START: ("it cannot start", "red"),
+    VERDICTS[Severity.CHANGE]: ("it starts with these changes", "yellow"),
+    VERDICTS[Severity.UNKNOWN]: ("it is not known whether it starts", "yellow"),
+    VERDICTS[Severity.FATAL]: ("it cannot start", "red"),
 }
+_RULED_OUT = "kernels-ruled-out"
 # Off a terminal nothing is wrapped, so that grep finds whole messages.
 _UNWRAPPED = 100_000
 
@@ -100,15 +101,13 @@ def _engine(page: _Page, report: Report, engine: Report, version: str | None) ->
             rows += [*([trap["name"], trap["problem"]] for trap in alike), ["", remedy]]
         return rows
 
-    if engine["verdict"]:
-        verdict, colour = _VERDICTS[engine["verdict"]]
-        title = f"{name}: {verdict}, at TP {report['model']['tensor_parallel_size']}"
-        if engine["commands"] and any(trap["name"] == UNCHECKED_MEMORY for trap in found):
-            title, colour = f"{title}, if it fits. Its memory was not checked", "yellow"
-    else:
-        title, colour = f"{name}: name a model for a verdict", ""
-    page.line(title, f"bold {colour}")
-    page.rows(traps(Severity.FATAL, Severity.CHANGE))
+    title, colour = _TITLES.get(engine["verdict"], ("name a model for a verdict", ""))
+    ranks = report["model"] and report["model"]["tensor_parallel_size"]
+    page.line(f"{name}: {title}" + f", at TP {ranks}" * bool(ranks), f"bold {colour}")
+    ruled_out = [["{problem} {remedy}".format_map(t)] for t in found if t["name"] == _RULED_OUT]
+    found = [trap for trap in found if trap["name"] != _RULED_OUT]
+    page.rows(ruled_out)
+    page.rows(traps(*VERDICTS))
     page.line()
     _commands(page, engine["commands"])
     if engine["commands"]:
@@ -118,13 +117,15 @@ def _engine(page: _Page, report: Report, engine: Report, version: str | None) ->
         removed = [trap for trap in found if trap["severity"] == Severity.REMOVED]
         gains += [["{problem} {remedy}".format_map(trap)] for trap in removed]
         nothing = [["nothing: the engine's own kernels run every layer"]]
-        page.section("What the plugin gives this model", gains or nothing)
+        page.section("What the plugin gives this command", gains or nothing)
         columns = ["layer", "capability", "without_plugin", "with_plugin", "why"]
         layers = [[layer[column] for column in columns] for layer in engine["layers"]]
         page.section("Kernels", [[column.replace("_", " ") for column in columns], *layers])
     if engine["memory"]:
         page.section("Memory a card", _memory(engine["memory"]))
     off = [[f"{f['name']} is off", f["why_off"]] for f in engine["features"] if not f["on"]]
+    if engine["commands"] and not engine["tensors_checked"]:
+        off.append(["tensors", "Their names were not checked, for want of an index or shards."])
     page.section("Advice", off + traps(Severity.ADVICE))
 
 
@@ -135,15 +136,19 @@ def _commands(page: _Page, commands: Sequence[str]) -> None:
         page.line(f"To serve it{where}", "bold")
         page.line(f"  {command}")
         page.line()
+    if any(f"--host {LOOPBACK}" in command for command in commands):
+        page.line("Only this machine can reach it. For others, use --host 0.0.0.0 and --api-key.")
+        page.line()
 
 
 def _memory(memory: Report) -> list[list[str]]:
     sizes = [(w["bytes"], f"{w['part']}, {w['format']}") for w in memory["weights"]]
     sizes.append((memory["weight_bytes"], "all weights"))
     sizes += [(memory["draft_bytes"], "speculative decoding")] * bool(memory["draft_bytes"])
-    if memory["cache_bytes"] is not None:
-        context = f"a context of {memory['context_length']:,} tokens"
-        sizes.append((memory["cache_bytes"], f"left for the KV cache, which holds {context}"))
+    sizes += [(memory["host_bytes"], "in the host's memory")] * (memory["host_bytes"] > GIB / 100)
+    if memory["cache_tokens"] is not None:
+        holds = "{cache_tokens:,} tokens, and a context of up to {context_length:,}"
+        sizes.append((memory["cache_bytes"], f"for the KV cache: {holds.format_map(memory)}"))
     return [[f"{size / GIB:6.2f} GiB", what] for size, what in sizes]
 
 

@@ -3,7 +3,6 @@
 import ast
 import functools
 import importlib.util
-import re
 from collections.abc import Iterable, Iterator
 from pathlib import Path
 from typing import NamedTuple
@@ -42,13 +41,6 @@ def mentions(target: str, code: str) -> bool:
     """Whether the definition holds this code, which is compared as `ast.unparse` spells it."""
     found = definition(target)
     return found is not None and code in ast.unparse(found)
-
-
-def has_text(package: str, pattern: str, *globs: str) -> bool:
-    """Whether some file matches. For lists of names, in files too long or many to parse."""
-    folder, wanted = package_folder(package), re.compile(pattern.encode())
-    files = (file for glob in globs for file in (folder.glob(glob) if folder else ()))
-    return any(wanted.search(file.read_bytes()) for file in files)
 
 
 def parameters(function: ast.FunctionDef) -> tuple[str, ...]:

@@ -27,20 +27,17 @@ class Gate:
     # Where FlashInfer lists the backend, and then rejects the call that the engine makes.
     rejected_on: tuple[Capability, ...] = ()
 
-    def runs_on(self, capability: Capability, *, ask_flashinfer: bool = True) -> bool:
-        """Doctor does not ask, as importing FlashInfer takes longer than all of its report."""
+    def runs_on(self, capability: Capability) -> bool:
         if capability in self.rejected_on:
             return False
-        answer = self._flashinfer_supports(capability) if ask_flashinfer else None
+        answer = self._flashinfer_supports(capability)
         return capability in self.capabilities if answer is None else answer
 
-    def refusal(
-        self, name: str, capability: Capability, *, ask_flashinfer: bool = True
-    ) -> str | None:
+    def refusal(self, name: str, capability: Capability) -> str | None:
         """Why the kernel, which the engine knows by this name, cannot run on the card."""
-        if self.runs_on(capability, ask_flashinfer=ask_flashinfer):
+        if self.runs_on(capability):
             return None
-        needed = (dotted(c) for c in _KNOWN if self.runs_on(c, ask_flashinfer=ask_flashinfer))
+        needed = (dotted(c) for c in _KNOWN if self.runs_on(c))
         return (
             f"{name} cannot run on capability {dotted(capability)}: it needs one of "
             f"{', '.join(needed)} ({self.why})"

@@ -6,17 +6,13 @@ import torch
 
 from sm12x_plugin.cli import main
 from sm12x_plugin.doctor import machine
-from sm12x_plugin.doctor.report import ENGINES
-from sm12x_plugin.policy.deployment import Software
 from sm12x_plugin.policy.memory import GIB
 
 
 @pytest.fixture(autouse=True)
-def _without_the_engines_variables(monkeypatch):
-    """The engines' tests set some for the whole process."""
-    for engine in ENGINES:
-        for name in engine.VARIABLES:
-            monkeypatch.delenv(name, raising=False)
+def no_engine(monkeypatch):
+    """The engines' own folders have the tests that ask them."""
+    monkeypatch.setattr(machine, "find_software", lambda: machine.Software({}, (13, 0)))
 
 
 @pytest.fixture
@@ -25,7 +21,7 @@ def doctor(capsys, monkeypatch):
 
     def report(*arguments, nvcc=(13, 0), status=0, software=(), **versions):
         versions = {"triton": "3.8.0", "flashinfer-python": "0.7.0"} | versions
-        found = Software(versions, nvcc, ninja=True, **dict(software))
+        found = machine.Software(versions, nvcc, **dict(software))
         monkeypatch.setattr(machine, "find_software", lambda: found)
         assert main(["doctor", "--json", *map(str, arguments)]) == status
         return json.loads(capsys.readouterr().out)

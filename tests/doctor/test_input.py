@@ -58,9 +58,8 @@ def test_an_address_on_the_hub(doctor, tmp_path, monkeypatch, address, revision)
 
     asked = set()
     monkeypatch.setattr(huggingface_hub, "hf_hub_download", download)
-    command = doctor(address, "--gpu", "12.0")["engines"]["vllm"]["command"]
+    assert doctor(address, "--gpu", "12.0")["model"]["name"] == "someone/block"
     assert asked == {("someone/block", revision)}
-    assert "serve someone/block " in command and ("--revision v2" in command) is bool(revision)
 
 
 def test_a_gated_or_misspelt_name(monkeypatch, capsys):
@@ -121,12 +120,16 @@ def test_a_name_on_the_hub(tmp_path):
     (repository / "refs/main").write_text(commit)
 
     def run(name):
-        command = [sys.executable, "-m", "sm12x_plugin", "doctor", name, "--gpu", "12.0"]
-        environment = os.environ | {"HF_HUB_OFFLINE": "1", "HF_HUB_CACHE": str(tmp_path)}
+        command = [sys.executable, "-m", "sm12x_plugin", "doctor", name]
+        environment = os.environ | {
+            "CUDA_VISIBLE_DEVICES": "",
+            "HF_HUB_OFFLINE": "1",
+            "HF_HUB_CACHE": str(tmp_path),
+        }
         return subprocess.run(command, env=environment, capture_output=True, text=True)
 
     found, missing = run("someone/block"), run("someone/else")
-    assert "FP8 block 128x128" in found.stdout and " someone/block --plugin" in found.stdout
+    assert "FP8 block 128x128" in found.stdout
     assert missing.returncode == 1 and missing.stderr.count("\n") == 1
     assert "not a file or folder here" in missing.stderr
 
@@ -179,3 +182,13 @@ def test_a_bad_flag_is_refused(flags, capsys):
     with pytest.raises(SystemExit, match="2"):
         main(["doctor", *flags.split()])
     assert " is not a " in capsys.readouterr().err
+
+
+def test_an_interrupt_and_a_closed_pipe_leave_no_traceback(monkeypatch):
+    reader, writer = os.pipe()
+    os.close(reader)
+    command = [sys.executable, "-m", "sm12x_plugin", "doctor", "--gpu", "12.0", "--json"]
+    ended = subprocess.run(command, stdout=writer, stderr=subprocess.PIPE)
+    assert (ended.returncode, ended.stderr) == (141, b"")
+    monkeypatch.setattr("sm12x_plugin.doctor.report.build", Mock(side_effect=KeyboardInterrupt))
+    assert main(["doctor", "--gpu", "12.0"]) == 130

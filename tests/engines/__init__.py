@@ -1,3 +1,3 @@
 import pytest
 
-pytest.register_assert_rewrite("tests.engines.whole_model")
+pytest.register_assert_rewrite("tests.engines.verdicts", "tests.engines.whole_model")

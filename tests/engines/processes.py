@@ -1,7 +1,6 @@
 """A fresh process for each fake card, since the engines look at theirs as they are imported."""
 
 import contextlib
-import functools
 import multiprocessing
 import os
 import re
@@ -15,6 +14,8 @@ from pathlib import Path
 from unittest import mock
 
 ROOT = Path(__file__).parents[2]
+# What CUDA reports of an RTX PRO 6000 and of a DGX Spark.
+MEMORY = {"12.0": int(95.0 * 2**30), "12.1": int(119.7 * 2**30)}
 
 # Slow to import, and blind to the card.
 _PRELOADED = [
@@ -28,18 +29,14 @@ _PRELOADED = [
 
 
 def run_fresh(fake_card, environment, function, *args, first_on_path=None):
-    with fresh_process(fake_card, environment, first_on_path) as process:
-        return process.submit(function, *args).result()
-
-
-def fresh_process(fake_card, environment, first_on_path=None):
     """For functions from a module that imports the engine only once they are called."""
     context = multiprocessing.get_context("forkserver")
     context.set_forkserver_preload(_PRELOADED)
     with mock.patch.dict(os.environ, PYTHONPATH=f"{fake_card}{os.pathsep}{ROOT}"):
         forkserver.ensure_running()
     start = environment | {"SM12X_PLUGIN": "0"}, first_on_path
-    return ProcessPoolExecutor(1, context, _prepare, start)
+    with ProcessPoolExecutor(1, context, _prepare, start) as process:
+        return process.submit(function, *args).result()
 
 
 def _prepare(environment, first_on_path):
@@ -79,11 +76,3 @@ def patched_copy(package, patch, folder):
     subprocess.run(["git", "init", "--quiet", folder], check=True)
     subprocess.run(["git", "apply", patch], cwd=folder, check=True)
     return copy
-
-
-@contextlib.contextmanager
-def process_for_each_card(start):
-    """Yields a function that calls another in a card's process, which `start(card)` makes."""
-    with contextlib.ExitStack() as stack:
-        process_of = functools.cache(lambda card: stack.enter_context(start(card)))
-        yield lambda card, function, *args: process_of(card).submit(function, *args).result()

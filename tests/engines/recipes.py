@@ -7,10 +7,8 @@ import shlex
 import subprocess
 import sys
 
-from sm12x_plugin.cli import main
 from tests.engines.processes import ROOT
 from tests.support import real_sizes
-from tests.support.checkpoints import write_tokenizer
 
 _RECORDER = f"""#!{sys.executable}
 import json, os, sys
@@ -31,20 +29,11 @@ RECIPES = {
 
 
 def command_of(recipe, engine, root):
-    """Its one command for this engine, and the settings. Those for doctor are run on the way."""
-    folders = {
-        hub: str(write_tokenizer(real_sizes.write_model(root, name), "<think>", "</think>"))
-        for hub, name in _STAND_INS.items()
-    }
-    commands = [
-        ([folders.get(word, word) for word in words], settings)
-        for words, settings in _commands(recipe, root)
-    ]
-    for words, _ in commands:
-        if words[:2] == ["sm12x", "doctor"]:
-            assert main(["doctor", "--gpu", "12.0", *words[2:]]) == 0
-    (command,) = [command for command in commands if command[0][0] == engine]
-    return command
+    """Return its one command for this engine, with a stand-in for the model."""
+    folders = {hub: str(real_sizes.write_model(root, name)) for hub, name in _STAND_INS.items()}
+    ((words, settings),) = [each for each in _commands(recipe, root) if each[0][0] == engine]
+    variables = (f"{name}={value}" for name, value in settings.items())
+    return shlex.join([*variables, *(folders.get(word, word) for word in words)])
 
 
 def _commands(recipe, root):

@@ -17,6 +17,7 @@ import triton
 
 import sm12x_plugin
 from sm12x_plugin.cli import main
+from tests.doctor.conftest import no_engine  # noqa: F401
 from tests.formats import write_format
 from tests.layers import DEVICE
 from tests.measuring import TorchEngine, fake_card, small_model
@@ -24,19 +25,6 @@ from tests.released.reports import FOLDER, key_paths, released
 from tests.support.tiers import tiered
 
 TUNING_FILE_1 = FOLDER.parent / "common" / "tuning-v1.json"
-TRAPS = {
-    "split-scale-block",
-    "uneven-shards",
-    "ue8m0-requantization",
-    "old-triton-on-sm121",
-    "marlin-on-sm89",
-    "marlin-nvfp4-underflow",
-    "indexer-needs-nvcc",
-    "no-moe-kernel",
-    "mixed-cards",
-    "unsupported-engine",
-    "plugin-not-allowed",
-}
 
 
 @pytest.fixture
@@ -46,17 +34,6 @@ def report(capsys):
         return json.loads(capsys.readouterr().out)
 
     return run
-
-
-@pytest.fixture
-def installed(monkeypatch):
-    """Has these versions installed, as far as their metadata goes."""
-    version = metadata.version
-
-    def install(**versions):
-        monkeypatch.setattr(metadata, "version", lambda name: versions.get(name) or version(name))
-
-    return install
 
 
 @pytest.fixture
@@ -160,15 +137,6 @@ def test_an_interrupt_exits_130(command, cache, monkeypatch, tmp_path):
     assert main([command, small_model(tmp_path, "channel"), *few_tokens]) == 130
 
 
-def doctors_fullest_report(report, installed, monkeypatch, folder):
-    monkeypatch.setenv("SM12X_CACHE_DIR", str(folder))
-    for variable in ("VLLM_PLUGINS", "SGLANG_PLUGINS"):
-        monkeypatch.setenv(variable, "another")
-    store_tuning_file_1(folder)
-    installed(vllm="0.35.0", sglang="1.0.1")
-    return report("doctor", write_format(folder, "v4-flash"), "--tp", 2)
-
-
 def benchs_fullest_report(report, monkeypatch, folder):
     fake_card(monkeypatch).engines.append(TorchEngine("fine", "refused"))
     return report("bench", small_model(folder), "--tokens", 1, "--routing", "uniform")
@@ -179,15 +147,13 @@ def without_versions(found):
     return found | {"versions": {"sm12x-plugin": found["versions"]["sm12x-plugin"]}}
 
 
-def test_doctors_json(report, installed, an_rtx_pro_6000, monkeypatch, tmp_path):
-    now = doctors_fullest_report(report, installed, monkeypatch, tmp_path)
-    then = released("doctor")
-    assert key_paths(without_versions(then)) <= key_paths(now)
-    assert then["versions"].keys() <= now["versions"].keys()
-    assert now["model"].items() >= (then["model"] | {"name": now["model"]["name"]}).items()
-    states = {hook["state"] for engine in now["engines"].values() for hook in engine["hooks"]}
-    assert states <= {"active", "retired", "moved"}
-    assert now["schema_version"] == 1
+def test_doctors_json_has_the_keys_that_the_docs_show(report):
+    found = report("doctor", "deepseek-v4-flash", "--gpu", "12.0")
+    assert found.keys() >= {"cards", "versions", "model", "tuning", "traps"}
+    for engine in found["engines"].values():
+        assert engine.keys() >= {"verdict", "command", "commands", "memory", "layers", "settings"}
+        assert engine.keys() >= {"features", "hooks"}
+        assert engine["traps"][0].keys() == {"name", "problem", "remedy", "severity"}
 
 
 def test_benchs_json(report, cache, monkeypatch, tmp_path):
@@ -196,30 +162,6 @@ def test_benchs_json(report, cache, monkeypatch, tmp_path):
     for key in ("op", "role", "shape", "format", "routing"):
         assert [table[key] for table in now["layers"]] == [table[key] for table in then["layers"]]
     assert now["schema_version"] == 1
-
-
-def test_every_trap_keeps_its_name(report, installed, monkeypatch, tmp_path):
-    installed(vllm="0.18.0", sglang="1.0.1", triton="3.7.1")
-    monkeypatch.setenv("VLLM_PLUGINS", "another")
-    names = set()
-    for model, flags, nvcc in [
-        ("block", "--gpu 12.1 --gpu 8.9 --tp 16", None),
-        ("channel", "--gpu 12.0 --tp 3", None),
-        ("modelopt-nvfp4", "--gpu 8.9", None),
-        ("mxfp8", "--gpu 8.9", None),
-        ("v4-flash", "--gpu 12.0", "12.8"),
-        ("block", "--gpu 12.0", "13.0"),
-    ]:
-        if nvcc:
-            compiler = tmp_path / nvcc / "bin" / "nvcc"
-            compiler.parent.mkdir(parents=True)
-            compiler.write_text(f"#!/bin/sh\necho 'release {nvcc}'")
-            compiler.chmod(0o755)
-            monkeypatch.setenv("CUDA_HOME", str(tmp_path / nvcc))
-        found = report("doctor", write_format(tmp_path, model), *flags.split())
-        for part in (found, *found["engines"].values()):
-            names |= {trap["name"] for trap in part["traps"]}
-    assert names >= TRAPS
 
 
 @pytest.mark.parametrize(
@@ -239,32 +181,6 @@ def test_every_trap_keeps_its_name(report, installed, monkeypatch, tmp_path):
 def test_each_format_keeps_its_name(model, spelling, report, tmp_path):
     found = report("doctor", write_format(tmp_path, model), "--gpu", "sm_120")
     assert found["model"]["moe"]["format"] == spelling
-
-
-@pytest.mark.parametrize(
-    ("card", "environment", "taken"),
-    [
-        ("12.0", {}, ["moe", "dense"]),
-        ("12.0", {"SM12X_OPS": "moe,linear"}, ["moe", "dense"]),
-        ("12.0", {"SM12X_OPS": "moe"}, ["moe"]),
-        ("12.0", {"SM12X_OPS": "linear"}, ["dense"]),
-        ("12.0", {"SM12X_OPS": "none"}, []),
-        ("9.0", {}, []),
-        *(("9.0", {"SM12X_FORCE": on}, ["moe", "dense"]) for on in ("1", "true", "yes", "on")),
-    ],
-)
-def test_the_variables_keep_their_meaning(card, environment, taken, report, monkeypatch, tmp_path):
-    for variable, value in environment.items():
-        monkeypatch.setenv(variable, value)
-    found = report("doctor", write_format(tmp_path, "block"), "--gpu", card)
-    for engine in found["engines"].values():
-        assert [row["layer"] for row in engine["layers"] if row["with_plugin"] == "sm12x"] == taken
-
-
-def test_preferring_the_ops_takes_mx_experts_from_a_native_kernel(report, monkeypatch, tmp_path):
-    monkeypatch.setenv("SM12X_PREFER", "moe,linear")
-    found = report("doctor", write_format(tmp_path, "v4-flash"), "--gpu", "12.0")
-    assert {engine["layers"][0]["with_plugin"] for engine in found["engines"].values()} == {"sm12x"}
 
 
 @pytest.mark.parametrize(

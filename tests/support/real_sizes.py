@@ -1,36 +1,11 @@
-"""Configs with the sizes of DeepSeek's published models."""
+"""Configs with the sizes of published models."""
 
 import json
 
 from sm12x_plugin.checkpoint.presets import PRESETS
 
 _UE8M0 = PRESETS["deepseek-v4-flash"].config["quantization_config"]
-# The presets have what doctor reads. An engine needs these too.
-_SHARED = dict(
-    dtype="bfloat16",
-    hidden_act="silu",
-    tie_word_embeddings=False,
-    rms_norm_eps=1e-6,
-    rope_theta=10_000,
-    topk_method="noaux_tc",
-    norm_topk_prob=True,
-)
-_V3 = dict(
-    **PRESETS["deepseek-v3"].config | _SHARED,
-    rope_scaling=dict(
-        type="yarn",
-        factor=40,
-        original_max_position_embeddings=4096,
-        mscale=1.0,
-        mscale_all_dim=1.0,
-    ),
-    num_key_value_heads=128,
-    moe_layer_freq=1,
-    n_group=8,
-    topk_group=4,
-    scoring_func="sigmoid",
-    routed_scaling_factor=2.5,
-)
+_V3, _V4 = PRESETS["deepseek-v3"].config, PRESETS["deepseek-v4-flash"].config
 _V32 = _V3 | dict(
     model_type="deepseek_v32",
     architectures=["DeepseekV32ForCausalLM"],
@@ -39,16 +14,6 @@ _V32 = _V3 | dict(
     index_n_heads=64,
     index_head_dim=128,
 )
-_FLASH = dict(
-    **PRESETS["deepseek-v4-flash"].config | _SHARED,
-    rope_scaling=dict(type="yarn", factor=16, original_max_position_embeddings=65_536),
-    compress_rope_theta=160_000,
-    num_key_value_heads=1,
-    sliding_window=128,
-    scoring_func="sqrtsoftplus",
-    routed_scaling_factor=1.5,
-)
-_V4 = _FLASH | dict(expert_dtype="fp4", num_hash_layers=3)
 
 
 def _without(config, *keys):
@@ -61,7 +26,9 @@ _V41 = dict(
     architectures=["DeepseekV41ForCausalLM"],
     dtype="bfloat16",
     quantization_config=_UE8M0 | dict(weight_block_size=[32, 32], expert_dtype="fp4"),
-    text_config=_without(_FLASH, "architectures", "quantization_config")
+    text_config=_without(
+        _V4, "architectures", "quantization_config", "expert_dtype", "num_hash_layers"
+    )
     | dict(
         model_type="deepseek_v41_text",
         num_hidden_layers=3,
@@ -76,7 +43,54 @@ _V41 = dict(
         moe_intermediate_size=2304,
     ),
 )
+_DSPARK = dict(dspark_block_size=5, dspark_noise_token_id=128_799, dspark_markov_rank=256)
+_V4_0731 = (_V4 | _DSPARK) | dict(
+    dspark_target_layer_ids=[40, 41, 42], compress_ratios=[*_V4["compress_ratios"], 0, 0]
+)
+_V41_WHOLE = _V41 | dict(
+    text_config=(_V41["text_config"] | _DSPARK)
+    | dict(
+        num_hidden_layers=40,
+        compress_ratios=[0, 0, *[2] * 18, *[1] * 20, 0, 0, 0],
+        kv_source_layer_ids=[2, 8, 14, 20],
+        index_source_layer_ids=[2, 8, 14, *range(20, 40, 4)],
+        candidate_source_layer_id=20,
+        candidate_topk_blocks=2048,
+        candidate_block_size=8,
+        num_nextn_predict_layers=3,
+        dspark_target_layer_ids=[37, 38, 39],
+        dspark_n_routed_experts=128,
+        dspark_num_experts_per_tok=3,
+        engram_layer_ids=[1, 14],
+        engram_num_embeddings=[384_006_168, 384_016_682],
+        engram_max_ngram_size=4,
+        engram_vocab_size=16_000_000,
+        engram_n_heads=8,
+        engram_head_dim=256,
+        engram_pad_token_id=2,
+        engram_compressed_vocab_size=99_092,
+    )
+)
+_QWEN3_30B = dict(
+    model_type="qwen3_moe",
+    architectures=["Qwen3MoeForCausalLM"],
+    dtype="bfloat16",
+    quantization_config=_V3["quantization_config"],
+    vocab_size=151_936,
+    num_hidden_layers=48,
+    hidden_size=2048,
+    max_position_embeddings=40_960,
+    num_attention_heads=32,
+    num_key_value_heads=4,
+    head_dim=128,
+    num_experts=128,
+    num_experts_per_tok=8,
+    moe_intermediate_size=768,
+)
 CONFIGS = {
+    "v4-flash-0731": _V4_0731,
+    "v4.1-flash-whole": _V41_WHOLE,
+    "qwen3-30b": _QWEN3_30B,
     "v3": _V3,
     "v3.2": _V32,
     "v4-flash": _V4,

@@ -9,8 +9,10 @@ from typing import Any
 
 import torch
 
+from sm12x_plugin.checkpoint.model import Model
+from sm12x_plugin.core.formats import MXFP8_BLOCKS, WeightFormat
 from sm12x_plugin.core.layers import LayerSpec, LinearSpec, MoeSpec
-from sm12x_plugin.engines.sglang import compat, forecast
+from sm12x_plugin.engines.sglang import compat
 from sm12x_plugin.engines.synthetic_checkpoint import (
     EXPERTS_PREFIX,
     expert_tensors,
@@ -23,7 +25,6 @@ from sm12x_plugin.policy.gates import cutlass_takes
 from sm12x_plugin.policy.select import Baseline
 
 NAME, PACKAGE = compat.ENGINE.title, compat.ENGINE.package
-dense_as_loaded = forecast.dense_as_loaded
 _FLAGS = {"moe": "--moe-runner-backend", "linear": "--fp8-gemm-backend"}
 _until_exit = contextlib.ExitStack()
 
@@ -180,3 +181,9 @@ def load_linear(quantization: Any, call: LinearArgs) -> Any:
         parameter.data.copy_(tensor)
     module.quant_method.process_weights_after_loading(module)
     return module
+
+
+def dense_as_loaded(model: Model) -> WeightFormat:
+    """With UE8M0 scales, SGLang rounds the activations' too, which makes MXFP8 of blocks of 32."""
+    is_mx = (model.dense.block, model.dense.scale) == (MXFP8_BLOCKS.block, "ue8m0")
+    return MXFP8_BLOCKS if is_mx else model.dense

@@ -118,8 +118,13 @@ SWITCHES = {
     **names_in(f"{LAYERS}.deep_gemm_wrapper.configurer", "DEEPGEMM_SCALE_UE8M0"),
 }
 MEMORY = {
-    **names_in(f"{ARGUMENTS}.memory_hook", "get_device_memory_capacity"),
-    **names_in(f"{_FIELDS}.exec_", ExecOffload="cpu_offload_gb offload_group_size"),
+    **_WORKER,
+    **names_in("sglang.srt.runtime_context", "get_context", "get_server_args"),
+    **names_in(f"{_FIELDS}.exec_", ExecOffload="offload_group_size"),
+    **names_in(
+        "sglang.srt.model_executor.model_runner",
+        ModelRunner="is_draft_worker mem_fraction_static pre_model_load_memory",
+    ),
 }
 ATTENTION = names_in(f"{_FIELDS}.memory", Memory="enable_hisparse")
 # For timing SGLang's layers outside a server. No feature needs them.
@@ -137,9 +142,25 @@ _STANDALONE = {
     **names_in(f"{LAYERS}.quantization.fp4_utils", "initialize_fp4_gemm_config"),
     **names_in(f"{LAYERS}.quantization.fp8_utils", "initialize_fp8_gemm_config"),
 }
+# For doctor's dry run. No feature needs them.
+_DRY_RUN = {
+    "loader": Name("sglang.srt.model_loader.loader:", "DefaultModelLoader get_model_loader"),
+    "utilities": Name("sglang.srt.utils.common:", "get_nvgpu_memory_capacity"),
+    "tp_worker": Name(
+        "sglang.srt.managers.tp_worker:", "broadcast_pyobj get_processor get_tokenizer"
+    ),
+    "custom_all_reduce_utils": Name(
+        "sglang.srt.distributed.device_communicators.custom_all_reduce_utils:"
+    ),
+    **names_in("sglang.srt.models.registry", "ModelRegistry"),
+    **names_in("sglang.srt.runtime_context", "SpawnRanks"),
+    **names_in(
+        "sglang.srt.managers.scheduler", Scheduler="init_all_attention_backends init_memory_pools"
+    ),
+}
 
-_IN_WORKERS = NVFP4_EXPERTS | NVFP4_LINEAR | MXFP8_LINEAR | ALL_REDUCE | _STANDALONE
-_IN_LAUNCHER = LAUNCHER | SWITCHES | MEMORY | ATTENTION
+_IN_WORKERS = NVFP4_EXPERTS | NVFP4_LINEAR | MXFP8_LINEAR | ALL_REDUCE | MEMORY | _STANDALONE
+_IN_LAUNCHER = LAUNCHER | SWITCHES | ATTENTION | _DRY_RUN
 _KERNELS = {
     "flashinfermxfp4": Baseline("flashinfer_mxfp4", requantizes=False),
     "flashinfercutlass": Baseline("flashinfer_cutlass", requantizes=False),

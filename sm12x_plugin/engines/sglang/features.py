@@ -33,7 +33,8 @@ ALL = (
     shared_memory.feature(compat.ENGINE, compat.log_once),
     config_rules.FEATURE,
     attention.FEATURE,
-    memory.FEATURE,
+    memory.SPARK,
+    memory.ROOM,
     links.CHECK,
     links.INT8,
 )

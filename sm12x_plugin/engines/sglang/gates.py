@@ -6,7 +6,6 @@ import os
 
 from sm12x_plugin.checkpoint.fields import CheckpointError
 from sm12x_plugin.checkpoint.model import Model
-from sm12x_plugin.checkpoint.weights import has_16_bit_shared_expert
 from sm12x_plugin.core import formats
 from sm12x_plugin.core.capability import Capability, Card, is_sm12x
 from sm12x_plugin.core.formats import WeightFormat
@@ -81,7 +80,7 @@ def keep_shared_expert_apart(view: ServerArgsView) -> None:
     if not (experts and experts.format.bits < 16) or view.resolved.disable_shared_experts_fusion:
         return
     try:
-        in_16_bits = has_16_bit_shared_expert(view.model)
+        in_16_bits = view.model.has_16_bit_shared_expert()
     except CheckpointError:
         return
     if in_16_bits:

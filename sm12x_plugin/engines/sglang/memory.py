@@ -1,60 +1,31 @@
 """Leaves room for a KV cache, where SGLang's default memory fraction would not.
 
 The fraction covers the weights and the cache. SGLang picks it without a look at the weights, and
-finds that nothing is left only once they have loaded.
+finds that nothing is left only once they have loaded. These hooks measure the model as it is built.
 """
 
+import contextlib
 import logging
+from collections.abc import Callable
+from typing import Any
 
-from sm12x_plugin.checkpoint.fields import CheckpointError
-from sm12x_plugin.checkpoint.weights import draft_bytes, weights_of
 from sm12x_plugin.core.capability import is_sm12x, is_spark
 from sm12x_plugin.engines import toolkit
-from sm12x_plugin.engines.feature import Feature
+from sm12x_plugin.engines.feature import Feature, Hook
 from sm12x_plugin.engines.sglang import compat
 from sm12x_plugin.engines.sglang.compat import log_once
 from sm12x_plugin.engines.sglang.server_args import ENVIRONMENT, ServerArgsView, at_step
-from sm12x_plugin.policy.memory import GIB, SMALLEST_RESERVE, UNIFIED_SHARE, context_bytes
+from sm12x_plugin.policy.memory import GIB, SMALLEST_RESERVE, UNIFIED_SHARE
 
 _SMALLEST_CACHE = GIB
-# How far the weights may be from their estimate.
-_ERROR = 0.02
 
 
-def fraction_for(weights: int, total: int, ranks: int, default: float, most: float = 1) -> float:
-    """The default if it will do. Raises ValueError if the weights surely leave no room."""
-    usable = total - context_bytes(ranks)
-    if default * usable >= weights * (1 + _ERROR) + _SMALLEST_CACHE:
-        return default
-    fraction = min(most, max(default, halfway(weights, usable)))
-    if fraction * usable <= weights * (1 - _ERROR):
-        raise ValueError(
-            f"sm12x: the weights take about {weights / GIB:.1f} GiB a GPU, and at most "
-            f"{fraction * usable / GIB:.1f} GiB of its {total / GIB:.1f} GiB can go to them and "
-            "the KV cache. Use more GPUs or a smaller checkpoint. To try all the same, set "
-            "--mem-fraction-static."
-        )
-    return fraction
+def halfway(before: float, free: int) -> float:
+    """Return the fraction that gives half of what the weights leave to the cache.
 
-
-def halfway(weights: int, usable: int) -> float:
-    """What the weights leave goes half to the cache, and half to the reserve."""
-    return round(1 - max((usable - weights) / 2, SMALLEST_RESERVE) / usable, 3)
-
-
-def _weights(view: ServerArgsView) -> int | None:
-    """None where the weights on the card are not the checkpoint's."""
-    flags, model = view.resolved, view.model
-    offloads = flags.cpu_offload_gb or flags.offload_group_size > 0
-    if offloads or flags.load_format == "gguf" or (model.producer == "none" and flags.quantization):
-        return None
-    ranks = max(1, flags.tp_size // flags.moe_dp_size), view.attention_ranks
-    try:
-        weights = weights_of(model, *ranks)
-        drafts = draft_bytes(model, *ranks) if flags.speculative_algorithm else 0
-    except CheckpointError:
-        return None  # SGLang has its own words for a model that its ranks cannot share.
-    return sum(weights.values()) // flags.pp_size + drafts if weights else None
+    The arguments are the bytes that were free before the weights loaded, and afterwards.
+    """
+    return round(1 - max(free / 2, SMALLEST_RESERVE) / before, 3)
 
 
 def _spare_the_host(view: ServerArgsView) -> None:
@@ -68,36 +39,101 @@ def _spare_the_host(view: ServerArgsView) -> None:
         log_once(logging.INFO, f"--mem-fraction-static is {UNIFIED_SHARE}, {why}")
 
 
-def _leave_room(view: ServerArgsView) -> None:
-    flags = view.resolved
-    if view.raw.mem_fraction_static is not None or not is_sm12x(view.capability):
+def _largest_fraction() -> float | None:
+    """Return how far the fraction may rise, or None where it is not the plugin's to choose."""
+    import torch
+
+    if compat.get_server_args().mem_fraction_static is not None or not torch.cuda.is_available():
+        return None
+    capability = torch.cuda.get_device_capability()
+    return UNIFIED_SHARE if is_spark(capability) else 1 if is_sm12x(capability) else None
+
+
+def _refuse_before_loading(original: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+    """Build a model, whose parameters then hold their memory and are yet to be read."""
+    import torch
+
+    if (most := _largest_fraction()) is None:
+        return original(*args, **kwargs)
+    torch.cuda.set_per_process_memory_fraction(float(most))  # An error is better than a hung Spark.
+    try:
+        model = original(*args, **kwargs)
+    finally:
+        torch.cuda.set_per_process_memory_fraction(1.0)
+    check()
+    return model
+
+
+def check() -> None:
+    """Raise ValueError if the weights surely leave no room, unless the user chose the fraction."""
+    import torch
+
+    given = compat.get_server_args()
+    # Weights that are quantized or offloaded once they have loaded will take less.
+    if given.quantization or given.offload_group_size > 0 or not _largest_fraction():
         return
-    weights, mebibytes = _weights(view), compat.get_device_memory_capacity(flags.device)
-    if weights is None or mebibytes is None:
-        return
-    default, total = flags.mem_fraction_static, int(mebibytes) * 2**20
-    most = UNIFIED_SHARE if is_spark(view.capability) else 1
-    fraction = fraction_for(weights, total, flags.tp_size * flags.pp_size, default, most)
-    if fraction > default:
-        view.declare(mem_fraction_static=fraction)
-        log_once(
-            logging.WARNING,
-            f"--mem-fraction-static is {fraction} in place of {default}, which leaves no room for "
-            f"a KV cache beside about {weights / GIB:.1f} GiB of weights a GPU. If a long "
-            "prompt then runs out of memory, lower --chunked-prefill-size.",
+    torch.cuda.empty_cache()
+    free, total = torch.cuda.mem_get_info()
+    if free < SMALLEST_RESERVE:
+        raise ValueError(
+            f"sm12x: the weights leave {free / GIB:.1f} GiB of a GPU's {total / GIB:.1f}, which is "
+            "too little for activations and a KV cache. Use more GPUs or a smaller checkpoint. To "
+            "try all the same, set --mem-fraction-static."
         )
 
 
-FEATURE = Feature(
+def _leave_room(original: Callable[..., Any], self: Any, *args: Any, **kwargs: Any) -> Any:
+    """Size the KV cache, once the model and its draft have loaded. A default that will do stays."""
+    if self.is_draft_worker or (most := _largest_fraction()) is None:
+        return original(self, *args, **kwargs)
+    import torch
+
+    from sm12x_plugin.engines.sglang.card import chooser
+
+    torch.cuda.empty_cache()
+    own, before = torch.cuda.mem_get_info()[0], self.pre_model_load_memory * GIB
+    free = min(chooser.agreed().group.gather("a look at free memory", own) or [own])
+    default, fraction = self.mem_fraction_static, min(most, halfway(before, free))
+    if fraction <= default:
+        return original(self, *args, **kwargs)
+    if free - (1 - default) * before >= _SMALLEST_CACHE:
+        # Some models need several GiB for one request. Pipeline stages would not all say so.
+        refusals = (ValueError, RuntimeError) if compat.get_parallel().pp_size == 1 else ()
+        with contextlib.suppress(*refusals):
+            return original(self, *args, **kwargs)
+    compat.get_context().override("sm12x", mem_fraction_static=fraction)
+    self.mem_fraction_static = fraction
+    log_once(
+        logging.WARNING,
+        f"--mem-fraction-static is {fraction} in place of {default}, which leaves no room for a "
+        f"KV cache in the {free / GIB:.1f} GiB that are free. If a long prompt then runs out of "
+        "memory, lower --chunked-prefill-size.",
+    )
+    return original(self, *args, **kwargs)
+
+
+SPARK = Feature(
+    compat.ENGINE,
+    "safe defaults for a Spark's memory",
+    (at_step(ENVIRONMENT, "the default memory fraction may starve a Spark", _spare_the_host),),
+    needs=tuple(compat.LAUNCHER),
+)
+ROOM = Feature(
     compat.ENGINE,
     "room for the KV cache",
     (
-        at_step(
-            ENVIRONMENT,
-            "the default memory fraction may not hold the weights, or may starve a Spark",
-            _spare_the_host,
+        Hook(
+            "sglang.srt.model_loader.loader:_initialize_model",
+            (),
+            _refuse_before_loading,
+            "a model that leaves no room is found out only once it has loaded",
+        ),
+        Hook(
+            "sglang.srt.model_executor.model_runner:ModelRunner.alloc_memory_pool",
+            ("self",),
             _leave_room,
+            "the default memory fraction may not hold the weights",
         ),
     ),
-    needs=(*compat.LAUNCHER, *compat.MEMORY),
+    needs=tuple(compat.MEMORY),
 )

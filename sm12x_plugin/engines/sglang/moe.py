@@ -159,6 +159,22 @@ def spec_of(config: Any, format: WeightFormat) -> MoeSpec:
     return MoeSpec(config.num_local_experts, *sizes, format, spread, activation=activation)
 
 
+def takes_fp8(layer: Any) -> bool:
+    """Return whether a loaded FusedMoE on the Triton runner will be offered to our kernels."""
+    if layer.w2_weight.dtype != torch.float8_e4m3fn or card.why_unsupported():
+        return False
+    block = (
+        getattr(layer.quant_method.quant_config, "weight_block_size", None)
+        if hasattr(layer.quant_method, "quant_config")
+        else None
+    )
+    try:
+        format = formats.fp8_blocks((block[0], block[1])) if block else formats.FP8_CHANNEL
+        return card.choose(spec_of(layer.moe_runner_config, format), _TRITON).takes
+    except UnsupportedError:
+        return False
+
+
 def takes_mx(layer: Any, format: WeightFormat) -> bool:
     """For a FusedMoE that has its config, and no weights yet. Raises if its self-check fails."""
     config = layer.moe_runner_config

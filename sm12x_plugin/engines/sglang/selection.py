@@ -128,8 +128,8 @@ _HONOURED = frozenset(
 )
 
 
-def serves_wo_a(capability: Capability, options: Options, reread: bool = True) -> bool:
-    is_off = why_off("linear", capability, options) or WO_A.why_off(reread)
+def serves_wo_a(capability: Capability, options: Options) -> bool:
+    is_off = why_off("linear", capability, options) or WO_A.why_off()
     return not is_off and _has_wo_a_helper()
 
 

@@ -10,7 +10,8 @@ from typing import Any
 
 import torch
 
-from sm12x_plugin.core.formats import MXFP8_BLOCKS
+from sm12x_plugin.checkpoint.model import Model
+from sm12x_plugin.core.formats import MXFP8, MXFP8_BLOCKS, WeightFormat
 from sm12x_plugin.core.layers import LayerSpec, MoeSpec
 from sm12x_plugin.engines.synthetic_checkpoint import (
     EXPERTS_PREFIX,
@@ -18,13 +19,12 @@ from sm12x_plugin.engines.synthetic_checkpoint import (
     linear_tensors,
     write_config,
 )
-from sm12x_plugin.engines.vllm import compat, forecast
+from sm12x_plugin.engines.vllm import compat
 from sm12x_plugin.linear.args import LinearArgs
 from sm12x_plugin.moe.args import Batch, MoeWeights
 from sm12x_plugin.policy.select import Baseline
 
 NAME, PACKAGE = compat.ENGINE.title, compat.ENGINE.package
-dense_as_loaded = forecast.dense_as_loaded
 _BOTH = "auto", "triton", "deep_gemm", "cutlass", "flashinfer_cutlass", "marlin"
 
 # A kernel's name, and a function of a batch.
@@ -188,3 +188,10 @@ def fill_linear(quant_config: Any, call: LinearArgs) -> Any:
 def linear_kernel_of(module: Any) -> Any:
     method = getattr(module, "scheme", module.quant_method)
     return getattr(method, "fp8_linear", None) or method.kernel
+
+
+def dense_as_loaded(model: Model) -> WeightFormat:
+    """vLLM spreads the scales of DeepSeek-V4.1's blocks over their rows, which makes MXFP8."""
+    is_v41 = model.is_v41 and model.producer == "native"
+    is_mx = (model.dense.block, model.dense.scale) == ((32, 32), "ue8m0")
+    return MXFP8 if is_v41 and is_mx else model.dense

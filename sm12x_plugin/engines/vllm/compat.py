@@ -164,6 +164,24 @@ _STANDALONE = {
     **names_in(f"{_MOE}.layer", "FusedMoEFactory"),
     **names_in(f"{LAYERS}.linear", "ReplicatedLinear"),
 }
+_LOADERS = "vllm.model_executor.model_loader"
+# For doctor's dry run. No feature needs them.
+_DRY_RUN = {
+    "linear_kernels": Name(f"{LINEAR_KERNELS}:"),
+    "pynvml": Name("vllm.third_party.pynvml:"),
+    "registry": Name("vllm.model_executor.models.registry:", "_run_in_subprocess"),
+    "base_loader": Name(f"{_LOADERS}.base_loader:", "initialize_model"),
+    **names_in(_LOADERS, "get_model_loader", DefaultModelLoader="_get_weights_iterator"),
+    **names_in("vllm.engine.arg_utils", "AsyncEngineArgs"),
+    **names_in("vllm.entrypoints.cli.serve", "ServeSubcommand"),
+    **names_in("vllm.plugins", "load_general_plugins"),
+    **names_in("vllm.tool_parsers", "ToolParserManager"),
+    **names_in("vllm.usage.usage_lib", "UsageContext"),
+    **names_in("vllm.utils.argparse_utils", "FlexibleArgumentParser"),
+    **names_in("vllm.v1.engine.core", "EngineCore"),
+    **names_in("vllm.v1.executor.uniproc_executor", UniProcExecutor="_distributed_args"),
+    **names_in("vllm.v1.worker.gpu_worker", Worker="requested_memory"),
+}
 
 _FOR_LAYERS = EXPERTS | MXFP4 | MXFP8 | NVFP4 | LINEAR | PACKED_LINEAR | _WEIGHT_CACHE | _STANDALONE
 _KERNELS = {
@@ -179,7 +197,7 @@ _KERNELS = {
     "triton": Baseline("Triton", native=False, requantizes=False),
 }
 _NAMES = BASICS | _ARGUMENTS | COMPILER | LINKS | ALL_REDUCE | MEMORY | WO_A | _FOR_LAYERS
-ENGINE = Engine("vLLM", "vllm", TESTED, _NAMES, _KERNELS)
+ENGINE = Engine("vLLM", "vllm", TESTED, _NAMES | _DRY_RUN, _KERNELS)
 
 
 def __getattr__(name: str) -> Any:

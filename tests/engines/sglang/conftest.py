@@ -9,12 +9,9 @@ import pytest
 
 from tests.engines.processes import (
     ROOT,
-    fresh_process,
     patches_for,
-    process_for_each_card,
     run_fresh,
 )
-from tests.engines.whole_model import MEMORY
 
 _FAKE_CARD = Path(__file__).parent / "fake_card"
 os.environ.update(FAKE_CARD="12.0", FAKE_DEEP_GEMM="old", HF_HUB_OFFLINE="1")
@@ -25,16 +22,6 @@ collect_ignore = [] if patches_for("sglang") else ["test_patches.py"]
 def on_card(card, function, *args, first_on_path=None, **environment):
     environment["FAKE_CARD"] = card
     return run_fresh(_FAKE_CARD, environment, function, *args, first_on_path=first_on_path)
-
-
-@pytest.fixture(scope="module")
-def on_eight_cards():
-    def start(card):
-        machine = dict(FAKE_CARD=card, FAKE_MEMORY=str(MEMORY[card]), FAKE_DEEP_GEMM="capable")
-        return fresh_process(_FAKE_CARD, machine)
-
-    with process_for_each_card(start) as call:
-        yield call
 
 
 @pytest.fixture

@@ -1,13 +1,13 @@
-"""The flags that doctor reads and writes are SGLang's."""
+"""The flags that doctor writes are SGLang's."""
 
 import argparse
 import importlib
 
 import pytest
 
+from sm12x_plugin.checkpoint import family
 from sm12x_plugin.engines.command import Load
 from sm12x_plugin.engines.sglang import command
-from tests.engines import commands
 
 
 @pytest.fixture
@@ -20,26 +20,21 @@ def parse(scheduler, monkeypatch):
     return parser.parse_args
 
 
-def test_every_spelling(parse):
-    values = {"--kv-cache-dtype": ["fp8_e4m3"], "--trust-remote-code": []}
-    for flag in commands.spellings(command):
-        plain = ["--model-path", "a"]
-        assert parse([*plain, flag, *values.get(flag, ["2"])]) != parse(plain)
-
-
-def test_every_models_parsers(parse, monkeypatch):
+@pytest.mark.newest
+def test_every_familys_parsers(parse):
     from sglang.srt.function_call.function_call_parser import FunctionCallParser
     from sglang.srt.parser.reasoning_parser import ReasoningParser
 
-    for words in commands.parser_flags(command, monkeypatch).values():
-        found = parse(["--model-path", "a", *words])
-        assert found.tool_call_parser in (None, *FunctionCallParser.ToolCallParserEnum)
+    for *_, name in family._FAMILIES:
+        tools, reasoning = command.parsers(name)
+        found = parse(["--model-path", "a", *tools, *reasoning])
+        assert found.tool_call_parser in FunctionCallParser.ToolCallParserEnum
         assert found.reasoning_parser in (None, *ReasoningParser.DetectorMap)
 
 
-def test_each_nodes_command(parse, tmp_path):
-    nodes = [parse(words[2:]) for words in commands.for_two_sparks("sglang", tmp_path)]
-    assert [(node.nnodes, node.node_rank) for node in nodes] == [(2, 0), (2, 1)]
+def test_a_later_nodes_flags(parse):
+    found = parse(["--model-path", "a", *command.on_node(1, 2)])
+    assert (found.nnodes, found.node_rank) == (2, 1)
 
 
 def test_compares_client(monkeypatch):

@@ -2,10 +2,9 @@
 
 import pytest
 
-from sm12x_plugin.engines.choices import rows_of
 from sm12x_plugin.engines.sglang import compat, features
 from sm12x_plugin.engines.sglang.enable import installer
-from tests.engines import contracts, record_choices
+from tests.engines import contracts
 from tests.engines.sglang.conftest import on_card
 from tests.formats import write_format
 from tests.support.sglang_launches import become_scheduler
@@ -40,10 +39,3 @@ def _without_the_plugin(folder):
 @pytest.mark.newest
 def test_a_process_that_has_not_enabled_the_plugin_parses_no_source(tmp_path):
     assert on_card("12.0", _without_the_plugin, write_format(tmp_path, "block")) == 0
-
-
-@pytest.mark.newest
-def test_doctors_table_has_the_releases_own_choices(tmp_path):
-    engine, folders = compat.ENGINE, record_choices.write_formats(tmp_path)
-    found = record_choices.cells_of(engine, folders, record_choices.survey(engine, "12.0", folders))
-    assert found == {key: row["12.0"] for key, row in rows_of(engine)[engine.tested[-1]].items()}

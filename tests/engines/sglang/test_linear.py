@@ -1,7 +1,6 @@
 """SGLang's block-FP8 linear method and DeepSeek-V4's wo_a, down to our kernels."""
 
 import functools
-import json
 import os
 from types import SimpleNamespace
 from unittest import mock
@@ -9,7 +8,6 @@ from unittest import mock
 import pytest
 import torch
 
-from sm12x_plugin.cli import main
 from sm12x_plugin.core.formats import FP8_BLOCKS
 from sm12x_plugin.core.layers import LinearSpec
 from sm12x_plugin.core.settings import Options
@@ -20,7 +18,7 @@ from sm12x_plugin.linear import op as linear_op
 from sm12x_plugin.linear.reference import reference_linear
 from sm12x_plugin.runtime.dtypes import FP8
 from sm12x_plugin.verify.reference import dequantize
-from tests.formats import CHANGES, write_format
+from tests.formats import write_format
 from tests.layers import assert_rows_match
 from tests.support.linears import exact_call
 
@@ -113,16 +111,6 @@ def test_selection(enabled, fp8_utils, monkeypatch, log, environment, expected, 
         monkeypatch.setenv(variable, value)
     assert dispatched(fp8_utils) == expected
     assert [reason in line for line in log()] == ([True] if reason else [])
-
-
-@pytest.mark.parametrize("name", ["block", "blocks-of-64"])
-def test_doctor_predicts_the_dispatch(fp8_utils, monkeypatch, tmp_path, capsys, name):
-    assert main(["doctor", str(write_format(tmp_path, name)), "--gpu", "12.0", "--json"]) == 0
-    dense = json.loads(capsys.readouterr().out)["engines"]["sglang"]["layers"][1]
-    block = CHANGES[name]["quantization_config"]["weight_block_size"]
-    for enabled, predicted in enumerate([dense["without_plugin"], dense["with_plugin"]]):
-        monkeypatch.setenv("SM12X_PLUGIN", str(enabled))
-        assert dispatched(fp8_utils, block).startswith(f"{predicted}_")
 
 
 @pytest.mark.newest

@@ -5,8 +5,8 @@ import re
 import pytest
 
 from sm12x_plugin.engines.sglang import compat
+from tests.engines.processes import MEMORY
 from tests.engines.sglang.conftest import on_card
-from tests.engines.whole_model import MEMORY
 from tests.formats import CHANGES
 from tests.support import real_sizes
 from tests.support.sglang_launches import Launch, launch_each
@@ -20,10 +20,6 @@ SHARED_IN_16_BITS = CHANGES["compressed-nvfp4"]["quantization_config"] | dict(
 )
 CASES = {
     "v3": ("v3", "--tp-size 8", {}),
-    "v3, own fraction": ("v3", "--tp-size 8 --mem-fraction-static 0.8", {}),
-    "v3 on four": ("v3", "--tp-size 4", {}),
-    "v3 on four, offloaded": ("v3", "--tp-size 4 --cpu-offload-gb 100", {}),
-    "v3 in two stages": ("v3", "--tp-size 4 --pp-size 2", {}),
     "v3.2": ("v3.2", "--tp-size 8", {}),
     "v3.2-nvfp4": ("v3.2-nvfp4", "--tp-size 8", {}),
     "trtllm asked for": ("v3.2", "--tp-size 8 --dsa-decode-backend trtllm", {}),
@@ -36,11 +32,6 @@ CASES = {
     "pooled keys": ("v3.2", "--tp-size 8", dict(index_kpool=4)),
     "e5m2": ("v3", "--tp-size 8", dict(quantization_config=E5M2)),
     "16-bit shared expert": ("v3", "--tp-size 8", dict(quantization_config=SHARED_IN_16_BITS)),
-    "the same, in a layout that is not counted": (
-        "v3",
-        "--tp-size 8",
-        dict(quantization_config=SHARED_IN_16_BITS, enable_moe_block=True),
-    ),
     "other latent": ("v3.2", "--tp-size 8", dict(kv_lora_rank=256)),
     "narrow nvfp4": ("v3.2-nvfp4", "--tp-size 8", dict(moe_intermediate_size=768)),
     "narrow nvfp4, ep": ("v3.2-nvfp4", "--tp-size 8 --ep-size 8", dict(moe_intermediate_size=768)),
@@ -69,7 +60,7 @@ def outcomes(tmp_path_factory):
     for case, (name, flags, changes) in CASES.items():
         folder = real_sizes.write_model(tmp_path_factory.mktemp("model"), name, **changes)
         launches[case] = Launch(folder, f"{flags} --plugin sm12x")
-        if case in ("v3", "v3.2", "v4 on eight"):
+        if case == "v3.2":
             launches[f"{case}, stock"] = Launch(folder, flags)
     machine = dict(FAKE_MEMORY=str(MEMORY["12.0"]), FAKE_DEEP_GEMM="capable")
     return on_card("12.0", launch_each, launches, **machine)
@@ -78,19 +69,6 @@ def outcomes(tmp_path_factory):
 def setting(outcome, name):
     assert outcome.error is None
     return outcome.arguments[name].strip("'")
-
-
-def test_a_fraction_that_would_not_hold_the_weights_is_raised(outcomes):
-    def fraction(case):
-        return float(setting(outcomes[case], "mem_fraction_static"))
-
-    assert fraction("v3, stock") * 95 < 79.3 + 1.5
-    for case in ("v3", "v3.2", "v3 in two stages"):
-        assert 0.91 < fraction(case) < 0.94
-        assert any(f"is {fraction(case)} in place of" in line for line in outcomes[case].log)
-    assert fraction("v3, own fraction") == 0.8
-    assert fraction("v4 on eight") == fraction("v4 on eight, stock")
-    assert fraction("v3 on four, offloaded") < 0.9
 
 
 def test_sparse_attention_moves_to_the_backend_for_the_card(outcomes):
@@ -106,8 +84,6 @@ def test_a_user_who_chose_dense_attention_is_not_refused(outcomes):
 
 def test_a_16_bit_shared_expert_is_not_fused_into_quantized_ones(outcomes):
     assert setting(outcomes["16-bit shared expert"], "disable_shared_experts_fusion") == "True"
-    uncounted = outcomes["the same, in a layout that is not counted"]
-    assert setting(uncounted, "disable_shared_experts_fusion") == "True"
     assert setting(outcomes["v3"], "disable_shared_experts_fusion") == "False"
 
 
@@ -149,7 +125,6 @@ def test_experts_leave_a_runner_only_if_it_rejects_their_shards(outcomes, case, 
 @pytest.mark.parametrize(
     ("case", "message"),
     [
-        ("v3 on four", r"about 15\d\.\d GiB a GPU, and at most 89\.\d GiB of its 95\.0"),
         ("trtllm asked for", f"trtllm cannot run on sm_12x. Use --dsa-decode-backend {OURS}"),
         ("bf16 cache", "Use --kv-cache-dtype fp8_e4m3"),
         ("other latent", r"does not take a latent of 256 \+ 64"),

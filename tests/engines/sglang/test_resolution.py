@@ -1,6 +1,5 @@
-"""The gates and the wo_a switch, in SGLang's own argument resolution; and doctor's forecast."""
+"""The gates and the wo_a switch, in SGLang's own argument resolution."""
 
-import json
 import re
 from importlib import metadata
 
@@ -8,10 +7,9 @@ import pytest
 import torch
 from packaging.version import Version
 
-from sm12x_plugin.cli import main
-from sm12x_plugin.engines.sglang import compat, forecast
+from sm12x_plugin.engines.sglang import compat
+from tests.engines.processes import MEMORY
 from tests.engines.sglang.conftest import on_card
-from tests.engines.whole_model import MEMORY
 from tests.formats import write_format, write_wo_a
 from tests.support.checkpoints import write_config
 from tests.support.sglang_launches import WO_A, Launch, launch_each
@@ -267,29 +265,3 @@ def test_fp8_wo_a(on, card, case, stock, ours, why):
 
 def test_wo_a_is_left_at_its_global_default_rather_than_set(on):
     assert WO_A not in on("12.0")["fp8 wo_a", True].variables
-
-
-@pytest.mark.parametrize("card", ["12.0", "12.1", "8.9"])
-def test_doctor_predicts_the_resolution(on, launches, card, monkeypatch, capsys):
-    capable = MACHINES[card].get("FAKE_DEEP_GEMM") == "capable"
-    monkeypatch.setattr(forecast, "_deep_gemm_exports", lambda *names: capable)
-    by_switch = [name for name, on in launches if on and re.search("wo_a|explicit|only", name)]
-    for case in ("block", "mxfp8", "v4-nvfp4", "v4-flash", "v4, ours asked for", *by_switch):
-        stock, ours, launch = on(card)[case, False], on(card)[case, True], launches[case, True]
-        with monkeypatch.context() as patch:
-            for variable, value in launch.environment:
-                patch.setenv(variable, value)
-            assert main(["doctor", str(launch.folder), "--gpu", card, "--json"]) == 0
-        report = json.loads(capsys.readouterr().out)["engines"]["sglang"]
-        moe = report["layers"][0]
-        # Without FP4, SGLang resolves V4's experts to Triton, which fails once they have loaded.
-        fails_later = card == "8.9" and case not in ("block", "mxfp8", "v4-nvfp4")
-        assert (moe["with_plugin"] == forecast.NONE) is (ours.error is not None or fails_later)
-        if ours.error is None and runner(stock) != "auto":
-            served_by = re.sub("triton|flashinfer_cutlass", forecast.OURS, runner(ours))
-            assert (moe["without_plugin"], moe["with_plugin"]) == (runner(stock), served_by)
-        settings = {setting["variable"]: setting["value"] == "1" for setting in report["settings"]}
-        if settings:
-            assert settings.pop(WO_A) is ours.wo_a
-            assert {name: ours.variables[name] == "True" for name in settings} == settings
-        assert bool(settings) is (card != "8.9" and case not in ("block", "mxfp8"))

@@ -11,8 +11,7 @@ from pathlib import Path
 
 import pytest
 
-from tests.engines.processes import fresh_process, patches_for, process_for_each_card, run_fresh
-from tests.engines.whole_model import MEMORY
+from tests.engines.processes import patches_for, run_fresh
 
 # vLLM's own kernels judge every layer by the first card.
 CARDS = ["12.0", "12.1", "8.6", "8.9", "9.0", "10.0"]
@@ -44,16 +43,6 @@ collect_ignore = [] if patches_for("vllm") else ["test_patches.py"]
 def on_card(card, function, *args, first_on_path=None, **environment):
     environment["FAKE_CARDS"] = card
     return run_fresh(_FAKE_CARD, environment, function, *args, first_on_path=first_on_path)
-
-
-@pytest.fixture(scope="module")
-def on_eight_cards():
-    def start(card):
-        machine = dict(FAKE_CARDS=",".join([card] * 8), FAKE_MEMORY=str(MEMORY[card]))
-        return fresh_process(_FAKE_CARD, machine | dict(FLASHINFER_CUDA_ARCH_LIST=card))
-
-    with process_for_each_card(start) as call:
-        yield call
 
 
 @pytest.fixture

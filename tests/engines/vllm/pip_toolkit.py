@@ -3,8 +3,8 @@
 import os
 import subprocess
 from pathlib import Path
+from types import SimpleNamespace
 
-from tests.engines.vllm.builder import configure
 from tests.engines.vllm.gate_probe import fake_torch_card
 from tests.formats import write_format
 
@@ -27,7 +27,11 @@ def build_both(folder):
     toolkit._DEFAULT_HOME = Path(os.environ.pop("CUDA_HOME"))
     assert not flashinfer.has_flashinfer()
     fake_torch_card()
-    configure(["vllm", "serve", str(write_format(folder, "block")), "--plugin", "sm12x"])
+    from sm12x_plugin.engines.dry_run.outcome import Outcome, Request
+    from sm12x_plugin.engines.vllm import dry_run
+
+    request = Request((str(write_format(folder, "block")), "--plugin", "sm12x"))
+    dry_run._configure(SimpleNamespace(outcome=Outcome()), request)
     nvcc = Path(deep_gemm._deep_gemm_nvcc_path())
     assert nvcc.resolve().is_relative_to(Path(vllm.__file__).resolve().parents[1])
 

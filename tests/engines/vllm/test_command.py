@@ -1,4 +1,4 @@
-"""The flags that doctor reads and writes are vLLM's."""
+"""The flags that doctor writes are vLLM's."""
 
 import pytest
 from vllm.benchmarks import serve
@@ -7,9 +7,9 @@ from vllm.reasoning import ReasoningParserManager
 from vllm.tool_parsers import ToolParserManager
 from vllm.utils.argparse_utils import FlexibleArgumentParser
 
+from sm12x_plugin.checkpoint import family
 from sm12x_plugin.engines.command import Load
 from sm12x_plugin.engines.vllm import command
-from tests.engines import commands
 
 
 @pytest.fixture
@@ -17,20 +17,18 @@ def parser():
     return ServeSubcommand().subparser_init(FlexibleArgumentParser().add_subparsers())
 
 
-def test_every_spelling(parser):
-    assert set(commands.spellings(command)) <= parser._option_string_actions.keys()
-
-
-def test_every_models_parsers(parser, monkeypatch):
-    for words in commands.parser_flags(command, monkeypatch).values():
-        found = parser.parse_args(words)
-        assert found.tool_call_parser in (None, *ToolParserManager.list_registered())
+@pytest.mark.newest
+def test_every_familys_parsers(parser):
+    for *_, name in family._FAMILIES:
+        tools, reasoning = command.parsers(name)
+        found = parser.parse_args([*tools, *reasoning])
+        assert found.tool_call_parser in ToolParserManager.list_registered()
         assert found.reasoning_parser in ("", *ReasoningParserManager.list_registered())
 
 
-def test_each_nodes_command(parser, tmp_path):
-    nodes = [parser.parse_args(words[2:]) for words in commands.for_two_sparks("vllm", tmp_path)]
-    assert [(n.nnodes, n.node_rank, n.headless) for n in nodes] == [(2, 0, False), (2, 1, True)]
+def test_a_later_nodes_flags(parser):
+    found = parser.parse_args(list(command.on_node(1, 2)))
+    assert (found.nnodes, found.node_rank, found.headless) == (2, 1, True)
 
 
 def test_compares_client():

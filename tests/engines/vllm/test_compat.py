@@ -5,7 +5,6 @@ import pytest
 from sm12x_plugin.engines.vllm import compat, features
 from tests.engines import contracts
 from tests.engines.vllm.conftest import on_card
-from tests.engines.vllm.survey import survey_without_the_plugin
 from tests.formats import write_format
 
 
@@ -17,12 +16,20 @@ def test_the_adapters_reach_vllm_through_compat_alone():
     contracts.assert_only_listed_names_are_used(compat)
 
 
+def _without_the_plugin(folder):
+    from vllm.plugins import load_general_plugins
+
+    from sm12x_plugin.engines.vllm import baselines
+
+    load_general_plugins()
+    baselines.config_of(folder)
+    return contracts.files_parsed()
+
+
 @pytest.mark.newest
 @pytest.mark.exhaustive  # SGLang's test covers the code that the two share.
 def test_a_process_that_has_not_enabled_the_plugin_parses_no_source(tmp_path):
-    folders = {name: write_format(tmp_path, name) for name in ("block", "v4-flash")}
-    picks, parsed = on_card("12.0", survey_without_the_plugin, folders)
-    assert parsed == 0 and not any("error" in kernel for kernel in picks.values())
+    assert on_card("12.0", _without_the_plugin, write_format(tmp_path, "v4-flash")) == 0
 
 
 @pytest.mark.parametrize("version", contracts.UNSEEN_VERSIONS)

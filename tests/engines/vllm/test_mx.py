@@ -38,7 +38,7 @@ CLAMP = Activation(limit=10.0)
 
 @pytest.fixture(autouse=True)
 def _asked_for(monkeypatch):
-    """Whether vLLM has DeepGEMM depends on the machine. test_forecast.py covers both."""
+    """Whether vLLM has DeepGEMM depends on the machine."""
     monkeypatch.setenv("SM12X_PREFER", "moe")
 
 

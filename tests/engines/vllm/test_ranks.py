@@ -5,9 +5,9 @@ from vllm.config import ParallelConfig, set_current_vllm_config
 from vllm.distributed import parallel_state
 from vllm.model_executor.layers.fused_moe.experts import flashinfer_cutlass_moe
 
+from sm12x_plugin.engines.dry_run.card import without_communicators
 from sm12x_plugin.engines.vllm import baselines, compat, enable
 from tests.engines import first_start
-from tests.engines.vllm.builder import without_communicators
 from tests.engines.vllm.test_nvfp4 import theirs  # noqa: F401
 from tests.formats import write_format
 from tests.support.vllm_layers import config_of_at_most, load
@@ -28,7 +28,8 @@ class Vllm:
 
     def join(self, patch, rank, warnings):
         first_start.keeping_warnings("vllm.sm12x_plugin", warnings)
-        without_communicators()
+        parallel_state._node_count = lambda group: 1
+        without_communicators(parallel_state.GroupCoordinator)
         self.config.parallel_config = ParallelConfig(tensor_parallel_size=2)
         self.config.compilation_config.cudagraph_capture_sizes = []
         with set_current_vllm_config(self.config):

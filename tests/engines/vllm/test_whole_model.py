@@ -1,11 +1,9 @@
-"""Doctor's command, through vLLM's parser, to every layer of a model of real size."""
+"""Doctor's commands and the docs', through vLLM, to every layer of a model of real size."""
 
 import pytest
 
-from tests.engines import recipes, whole_model
-from tests.engines.vllm.builder import build
-from tests.engines.vllm.test_forecast import family_of
-from tests.support.tiers import tiered
+from tests.engines import recipes, tables, whole_model
+from tests.engines.doctor import ask_about
 
 
 def pytest_generate_tests(metafunc):
@@ -13,25 +11,22 @@ def pytest_generate_tests(metafunc):
         metafunc.parametrize("case", whole_model.cases(metafunc.config))
 
 
-def test_it_starts_as_doctor_says(case, on_eight_cards, tmp_path):
-    folder = whole_model.folder_of(case, tmp_path)
-    report = whole_model.ask_doctor("vllm", folder, "--gpu", case.card, "--tp", case.ranks)
-    if report["command"]:
-        built = on_eight_cards(case.card, build, *whole_model.split(report["command"]))
-        whole_model.assert_it_starts(built, report, case.card, family_of)
-    else:
-        plain = ["vllm", "serve", str(folder), "--plugin", "sm12x", "-tp", str(case.ranks)]
-        layouts = [plain, [*plain, "--enable-expert-parallel"]][: case.ranks]
-        whole_model.assert_none_starts(
-            (on_eight_cards(case.card, build, words) for words in layouts), case.card
-        )
+def test_it_starts_as_doctor_says(case, tmp_path):
+    whole_model.assert_it_starts_or_is_refused(case, tmp_path)
 
 
 @pytest.mark.newest
-@pytest.mark.parametrize("recipe", tiered(recipes.RECIPES["vllm"], always=["README.md"]))
-def test_a_documented_command_starts_on_the_plugins_kernels(recipe, on_eight_cards, tmp_path):
-    built = on_eight_cards("12.0", build, *recipes.command_of(recipe, "vllm", tmp_path))
-    assert built.error is None, built.error
-    assert built.rejected == []
-    ours = {kernel.layer for kernel in built.kernels if kernel.name.lower().startswith("sm12x")}
-    assert ours == recipes.RECIPES["vllm"][recipe]
+@pytest.mark.exhaustive
+@pytest.mark.parametrize("recipe", recipes.RECIPES["vllm"])
+def test_a_documented_command_starts_on_the_plugins_kernels(recipe, tmp_path):
+    answer = ask_about(recipes.command_of(recipe, "vllm", tmp_path))
+    assert answer.verdict == "starts", answer.said()
+    assert answer.taken & {"moe", "dense"} == recipes.RECIPES["vllm"][recipe]
+
+
+@pytest.mark.newest
+@pytest.mark.exhaustive
+@pytest.mark.parametrize("name", tables.TABLES)
+def test_the_docs_table_is_current(name):
+    page = tables.TABLES[name].page
+    assert tables.rewritten(name, "vllm") == page.read_text(), "run python -m tests.engines.tables"

@@ -5,7 +5,7 @@ import shlex
 
 import pytest
 
-from tests.engines.whole_model import ask_doctor
+from tests.engines.doctor import ask
 from tests.gpu import trained
 from tests.gpu.judge import MOST_ERROR
 from tests.gpu.vllm.server import Vllm
@@ -21,7 +21,7 @@ def model(trained_model, tmp_path_factory):
 @pytest.fixture(scope="module")
 def servers(model):
     root, ours = model.parent, trained.WITH_16_BIT_ACTIVATIONS
-    traps = {trap["name"]: trap for trap in ask_doctor("vllm", model, "--gpu", "12.0")["traps"]}
+    traps = {trap["name"]: trap for trap in ask(model).traps}
     offered = shlex.split(traps["unquantized-dense-layers"]["remedy"])[-2:]
     marlin = "--moe-backend", "marlin", "--linear-backend", "marlin"
     servers = {

@@ -1,0 +1,67 @@
+"""A serve command: the user's own, as doctor takes it after `--`, or one that doctor writes."""
+
+import itertools
+import os
+import re
+import shlex
+from collections.abc import Sequence
+from types import ModuleType
+from typing import NamedTuple
+
+from sm12x_plugin.core import secrets
+from sm12x_plugin.engines.command import Words, flag_of
+from sm12x_plugin.engines.sglang import command as sglang
+from sm12x_plugin.engines.vllm import command as vllm
+
+ENGINES = vllm, sglang
+
+
+class Command(NamedTuple):
+    # The engine's command.py.
+    engine: ModuleType
+    program: Words
+    arguments: Words
+    variables: tuple[tuple[str, str], ...] = ()
+    # Doctor has spread it over this many nodes, each of which gets its own flags.
+    nodes: int = 1
+
+    def plus(self, *words: str) -> "Command":
+        return self._replace(arguments=(*self.arguments, *words))
+
+    def without(self, *flags: str) -> "Command":
+        """Leave out these flags and their values, however they are spelt or abbreviated."""
+        kept, is_dropped = [], False
+        for word in self.arguments:
+            if flag := flag_of(word):
+                is_long = flag.startswith("--")
+                is_dropped = any(f == flag or (is_long and f.startswith(flag)) for f in flags)
+            kept += [word] * (not is_dropped)
+            is_dropped = is_dropped and bool(flag) and "=" not in word
+        return self._replace(arguments=tuple(kept))
+
+    def setting(self, flag: str, value: object) -> "Command":
+        return self.without(flag).plus(flag, str(value))
+
+    def on_node(self, node: int) -> Words:
+        """Return that node's arguments."""
+        return *self.arguments, *(self.engine.on_node(node, self.nodes) if self.nodes > 1 else ())
+
+    def lines(self) -> list[str]:
+        """Return each node's command, quoted for a shell and with references for its secrets."""
+        prefix = secrets.Secrets().hide_variables(dict(self.variables))
+        start = [*["env"] * bool(prefix), *prefix, *self.program]
+        nodes = (secrets.Secrets().hide_flags(self.on_node(n)) for n in range(self.nodes))
+        return [secrets.join([*start, *words]) for words in nodes]
+
+
+def read(words: Sequence[str]) -> Command:
+    """Read a command's words, or all of it as one. Variables may come first. Raises ValueError."""
+    if len(words) == 1:
+        words = shlex.split(re.sub(r"\\\r?\n", "", words[0]))
+    prefix = list(itertools.takewhile(re.compile(r"env$|[A-Za-z_]\w*=").match, words))
+    variables = tuple(word.partition("=")[::2] for word in prefix if word != "env")
+    program, *rest = words[len(prefix) :] or [""]
+    for engine, length in itertools.product(ENGINES, (1, 2)):
+        if engine.PROGRAM.fullmatch(" ".join([os.path.basename(program), *rest[:length]])):
+            return Command(engine, (program, *rest[:length]), tuple(rest[length:]), variables)
+    raise ValueError("it begins with neither vllm serve nor sglang serve")
