@@ -123,6 +123,9 @@ class Planner:
         if failure and failure.step is Step.CONFIG and "parser" in failure.message:
             tools = reasoning = ()  # An older release may lack them.
             plan = self._mended(bare.plus(*drafts), traps, why)
+        if plan.passes and not plan.holds(_CONTEXT_WITH_DRAFTS) and self._higher_fraction(plan):
+            bare = bare.setting(engine.FRACTION, self._higher_fraction(plan))
+            plan = self._mended(bare.plus(*drafts, *tools, *reasoning), traps, f"more of {why}")
         is_too_large = refusals.cards_needed(plan.outcome, self._asker.machine) > size
         failure, memory = plan.outcome.failure, plan.outcome.memory
         # An engine that has no drafter for a model may build all of the model again.
@@ -208,14 +211,19 @@ class Planner:
         if fitted:
             command = command.setting(*engine.FITTED_CONTEXT)
             yield Change("context-too-long", f"Use {fitted}, or more cards.", command)
-        highest = engine.SPARK_FRACTION if self._is_spark else engine.HIGHEST_FRACTION
-        fraction = (plan.outcome.memory and plan.outcome.memory.fraction) or read.memory_fraction
-        if highest and fraction and round(fraction, 3) < highest:
+        if highest := self._higher_fraction(plan):
             remedy = f"Use {engine.FRACTION} {highest} {fitted}".strip()
             yield Change("low-memory-fraction", remedy, command.setting(engine.FRACTION, highest))
-        elif read.memory_fraction and not highest and plan.outcome.memory:
+        elif read.memory_fraction and not (engine.HIGHEST_FRACTION or self._is_spark):
             remedy = f"Leave out {engine.FRACTION}, which the plugin then chooses."
             yield Change("low-memory-fraction", remedy, command.without(engine.FRACTION))
+
+    def _higher_fraction(self, plan: Plan) -> float | None:
+        """Return the highest memory fraction that is safe, if the plan's is lower."""
+        engine, memory = plan.command.engine, plan.outcome.memory
+        highest = engine.SPARK_FRACTION if self._is_spark else engine.HIGHEST_FRACTION
+        is_lower = highest and memory and memory.fraction and round(memory.fraction, 3) < highest
+        return highest if is_lower else None
 
     def _wrong_drafter(self, plan: Plan) -> str | None:
         """The engines build MTP for any such config. At most, its tensors' names would object."""

@@ -55,7 +55,9 @@ def _recipes(root):
 def _kernels(root):
     yield "Checkpoint", "Experts", "Dense layers"
     for title, name in _CHECKPOINTS.items():
-        answer = ask(write_format(root, name), "--tp", 1)
+        # SGLang needs more of V4's config than the small one has.
+        write = real_sizes.write_model if name == "v4-flash" else write_format
+        answer = ask(write(root, name, num_hidden_layers=3), "--tp", 1)
         rows = {row["layer"]: _cell(row) for row in answer.layers if answer.command}
         yield title, *(rows.get(layer, answer.verdict) for layer in ("moe", "dense"))
 

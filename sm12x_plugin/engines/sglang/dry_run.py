@@ -260,4 +260,6 @@ def _dense_kernel(method: Any) -> str:
     name = type(method).__name__
     if "A16" in name:
         return "marlin"
-    return compat.get_fp4_gemm_runner_backend().value if "Fp4" in name else name
+    if "Fp4" in name:
+        return compat.get_fp4_gemm_runner_backend().value
+    return "its scaled FP8 GEMM" if "Fp8" in name else name
