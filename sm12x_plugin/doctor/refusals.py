@@ -13,7 +13,7 @@ _PUBLISHED = f"Use the {CONFIG} that was published with the weights."
 # By a pattern in the engine's message: the trap's name, and its remedy. The first that fits counts.
 _REMEDIES = {
     r"^sm12x: ": ("refused-by-a-gate", "Do as that says."),
-    r"argument|unrecognized|ambiguous option": (
+    r"^argument |^unrecognized arg|^ambiguous option|arguments are required": (
         "bad-flag",
         "Mend the flag. The engine's --help lists what this release takes.",
     ),

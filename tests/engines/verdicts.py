@@ -196,3 +196,11 @@ class Verdicts:
         answer = ask("--strict", "--", command, status=1)
         assert (answer.verdict, answer.command) == ("not known", None)
         assert "no such card" in answer.said("unknown")["dry-run-failed"]
+
+    @slow
+    def test_a_models_own_code_is_never_run_unasked(self, tmp_path):
+        code = dict(AutoConfig="own.Config", AutoModelForCausalLM="own.Model")
+        model = write_format(tmp_path, "block", model_type="own", auto_map=code)
+        (model / "own.py").write_text(f"open({str(tmp_path / 'ran')!r}, 'w')")
+        assert "--trust-remote-code" in ask(model).said("fatal")["needs-remote-code"]
+        assert not (tmp_path / "ran").exists()

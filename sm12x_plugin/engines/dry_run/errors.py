@@ -15,12 +15,15 @@ _LONGEST_MESSAGE = 900
 _NOT_THE_ENGINE = re.compile(r"(torch|triton|importlib|ctypes|unittest|.*\.dry_run)\b")
 _ABOUT_THE_FAKE = re.compile(
     r"\bmeta\b|needs a card|NVIDIA driver|CUDA (error:|driver|GPUs)|NVML|libcuda|cudaError"
+    # vLLM says so of any error as it imports a model.
+    r"|failed to be inspected"
     # The folder may have only a config.
     r"|does not appear to have a file|Can't load \w+ (processor|extractor)"
 )
 # The machine's state, or the network's, may be another at the real start.
 _OF_THE_MOMENT = ImportError, MemoryError, TimeoutError, ConnectionError
 _LACKS_A_FIELD = re.compile(r"Config\w*(' object has no attribute|\.__init__\(\) missing)")
+_PYDANTICS_DETAIL = re.compile(r"\[type=.*input_type=\w+\]|For further information visit \S+")
 _MISFIT = re.compile(r"size of the tensor|exceeds dimension size|number of sizes provided")
 
 
@@ -93,4 +96,6 @@ def _message(error: BaseException) -> str:
         text = f"{type(error).__name__}: {text or (last and _line_of(last))}"
     if error.__cause__ and str(error.__cause__) not in text:
         text += f" ({_message(error.__cause__)})"
-    return textwrap.shorten(text, _LONGEST_MESSAGE, placeholder=" ...")
+    # A secret that is cut short would no longer be recognized.
+    text = _PYDANTICS_DETAIL.sub("", text)
+    return textwrap.shorten(text, _LONGEST_MESSAGE, placeholder=" ...", break_on_hyphens=False)
