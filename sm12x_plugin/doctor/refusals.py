@@ -94,6 +94,9 @@ def _more_cards(outcome: Outcome, machine: Machine) -> str:
     needed = cards_needed(outcome, machine)
     if outcome.settings and needed > outcome.settings.world_size:
         remedy = f"The weights alone need about {needed} such cards. {remedy}"
+    if outcome.memory and outcome.memory.cache is not None:
+        reserve = SMALLEST_RESERVE // GIB
+        remedy += f" Doctor took {reserve} GiB for activations, and smaller batches may need less."
     if outcome.memory and outcome.memory.host > GIB and is_spark(machine.card.capability):
         host = outcome.memory.host / GIB
         remedy += f" A Spark's memory also has to hold the {host:.0f} GiB that a rank offloads."

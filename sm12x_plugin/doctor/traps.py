@@ -93,8 +93,7 @@ def of_checkpoint(checkpoint: Checkpoint) -> Iterator[Trap]:
         )
     if model.dense == UNFETCHED:
         problem = f"The format is {UNFETCHED}."
-        remedy = "Run doctor once with the Hub in reach."
-        yield Trap("file-not-fetched", problem, remedy, Severity.UNKNOWN)
+        yield Trap("file-not-fetched", problem, "Run doctor once with the Hub in reach.")
     scales = quantization.get("scale_fmt")
     if str(scales).lower() == "ue8m0" != scales and model.dense.has_float_blocks:
         problem = f"The engines take scale_fmt {scales!r} for float32, as they mind its case."

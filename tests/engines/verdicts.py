@@ -6,16 +6,31 @@ import shlex
 import time
 
 import pytest
+import torch
 from safetensors import safe_open
 
 from tests.engines.doctor import SPARKS, ask, ask_about, printed
-from tests.formats import CHANGES, write_format
-from tests.support.checkpoints import write_checkpoint
+from tests.formats import CHANGES, RARER, write_format
+from tests.support.checkpoints import restate, write_checkpoint
 from tests.support.real_sizes import write_model
-from tests.support.v4_checkpoint import write_v4_checkpoint
+from tests.support.v4_checkpoint import write_v4_checkpoint, write_v41_checkpoint
 
 BLOCK = CHANGES["block"]["quantization_config"]
 NVFP4 = CHANGES["compressed-nvfp4"]["quantization_config"]
+_FP8, _F32, _U8 = torch.float8_e4m3fn, torch.float32, torch.uint8
+# By format, the tensors of a matrix of n rows and k columns.
+STORED_AS = {
+    "unquantized": lambda n, k: dict(weight=((n, k), torch.bfloat16)),
+    "static": lambda n, k: dict(
+        weight=((n, k), _FP8), weight_scale=((), _F32), input_scale=((), _F32)
+    ),
+    "modelopt-nvfp4": lambda n, k: dict(
+        weight=((n, k // 2), _U8),
+        weight_scale=((n, k // 16), _FP8),
+        weight_scale_2=((), _F32),
+        input_scale=((), _F32),
+    ),
+}
 
 
 def slow(test):
@@ -137,6 +152,22 @@ class Verdicts:
         config["quantization_config"]["weight_block_size"] = [64, 64]
         (model / "config.json").write_text(json.dumps(config))
         assert "tensor-mismatch" in ask_about(self.serve(model)).said("fatal")
+
+    @slow
+    @pytest.mark.parametrize("name", [*STORED_AS, "v4", "v4.1"])
+    def test_sound_files_pass_whole_and_as_an_index(self, name, tmp_path):
+        flags = f"{self.TP} 2"
+        if name == "v4":
+            model, flags = write_v4_checkpoint(tmp_path, 32, "mtp"), f"{flags} {self.MTP}"
+        elif name == "v4.1":
+            model, flags = write_v41_checkpoint(tmp_path / "model"), ""
+        else:
+            quantization = (CHANGES | RARER)[name]["quantization_config"]
+            model = restate(write_checkpoint(tmp_path, "block"), quantization, STORED_AS[name])
+        whole = ask_about(self.serve(model, flags))
+        assert (whole.verdict, whole.tensors_checked) == ("starts", True), whole.said()
+        only_an_index(model)
+        assert ask_about(self.serve(model, flags)).verdict == "starts"
 
     @slow
     def test_a_drafter_that_the_files_do_not_have(self, tmp_path):

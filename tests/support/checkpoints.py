@@ -185,3 +185,17 @@ def fp8_blocks(weight, block, ue8m0=False):
         scale = scale.log2().ceil().exp2().to(torch.float8_e8m0fnu)
     spread = torch.kron(scale.float(), torch.ones(block))[: len(weight)]
     return (weight / spread).to(FP8), scale
+
+
+def restate(folder, quantization, parts):
+    """Give a block-FP8 checkpoint another format's tensors, in zeros. `parts(n, k)` lists them."""
+    from safetensors.torch import load_file, save_file
+
+    tensors = load_file(folder / "model.safetensors")
+    for name in [name for name in tensors if name.endswith(".weight_scale_inv")]:
+        layer = name.rpartition(".")[0]
+        del tensors[name]
+        for part, (shape, dtype) in parts(*tensors.pop(f"{layer}.weight").shape).items():
+            tensors[f"{layer}.{part}"] = torch.zeros(shape).to(dtype)
+    save_file(tensors, folder / "model.safetensors")
+    return write_config(folder, None, quantization_config=quantization)

@@ -114,22 +114,39 @@ class Start:
         weights = iter(weights)
         if (first := next(weights, None)) is None:
             return None
-        self.step, loaded = Step.LOAD, None
+        self.step, inventions = Step.LOAD, self.mode.inventions
         if not self._has_shapes:
+            # The engines' own classes of parameters keep the loader behind a property.
+            loaders = dict.fromkeys(("weight_loader", "_weight_loader"), lambda *_, **__: True)
             for parameter in model.parameters():
-                parameter.weight_loader = lambda *args, **kwargs: True
-        try:
-            loaded = load(itertools.chain([first], weights), *args)
+                vars(parameter).update(loaders)
+
+        def each_tensor() -> Iterator[Any]:
+            nonlocal inventions
+            for weight in itertools.chain([first], weights):
+                inventions = self.mode.inventions
+                yield weight
             self.outcome.has_checked_tensors = True
+
+        self.outcome.has_checked_tensors, loaded = False, None
+        try:
+            loaded = load(each_tensor(), *args)
         except Exception as error:
-            # An index has only names, so a loader's complaint about a shape means nothing.
-            is_about_a_name = isinstance(error, KeyError) or "no module or parameter" in str(error)
-            if errors.is_refusal(error, self.step) and (self._has_shapes or is_about_a_name):
+            if self._is_mismatch(error, has_invented=inventions != self.mode.inventions):
                 raise
-            # Some loaders end by laying the weights out, which takes a card.
-            self.outcome.has_checked_tensors = next(weights, None) is None
         self.step = Step.BUILD
-        return loaded
+        # vLLM goes on to look for parameters that no tensor was loaded into.
+        later = {name for name, _ in model.named_parameters() if _LATER_EXPERT.search(name)}
+        return {*loaded, *later} if loaded and self._has_shapes else None
+
+    def _is_mismatch(self, error: Exception, has_invented: bool) -> bool:
+        """Return whether the loader would raise this error on the real files too."""
+        if not errors.is_refusal(error, self.step):
+            return False
+        if isinstance(error, KeyError) or "no module or parameter" in str(error):
+            return True
+        misses_later_experts = self.outcome.has_checked_tensors and "expert" in str(error).lower()
+        return self._has_shapes and not (has_invented or misses_later_experts)
 
     def _process(self, process: Callable[..., Any], *args: Any, **kwargs: Any) -> None:
         """Run an engine's step after loading. It loops over experts, so like layers run it once."""

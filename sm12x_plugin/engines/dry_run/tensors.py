@@ -111,6 +111,9 @@ class OnMeta(TorchFunctionMode):
             if function in self._values:
                 self.inventions += 1
                 return self._values[function](*args, **kwargs)
+            if function in (_T.ne, _T.__ne__) and args[0].numel() == 1:
+                self.inventions += 1
+                return torch.tensor(False, device=HOST)
             is_whole = len(args) == 1 and not kwargs and args[0].dtype == torch.bool
             if function in self._reductions and is_whole:
                 self.inventions += 1
