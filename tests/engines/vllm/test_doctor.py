@@ -122,6 +122,13 @@ class TestVllm(Verdicts):
         assert ["--headless" in each for each in answer.commands] == [False, True]
 
     @slow
+    def test_a_flag_that_rules_out_only_the_experts(self, tmp_path):
+        model = write_format(tmp_path, "modelopt-nvfp4")
+        answer = ask_about(self.serve(model, "--moe-backend marlin"))
+        said = answer.said()["kernels-ruled-out"]
+        assert answer.taken == {"dense"} and "none of the experts, because of --moe-backend" in said
+
+    @slow
     def test_the_hyper_connections_alone(self, tmp_path):
         answer = ask_about(
             f"SM12X_OPS=mhc {self.serve(write_format(tmp_path, 'v4-flash', hc_mult=4))}"
