@@ -9,7 +9,7 @@ from types import ModuleType
 from typing import NamedTuple
 
 from sm12x_plugin.core import secrets
-from sm12x_plugin.engines.command import Words, flag_of
+from sm12x_plugin.engines.command import Words, flag_of, value_of
 from sm12x_plugin.engines.sglang import command as sglang
 from sm12x_plugin.engines.vllm import command as vllm
 
@@ -24,6 +24,12 @@ class Command(NamedTuple):
     variables: tuple[tuple[str, str], ...] = ()
     # Doctor has spread it over this many nodes, each of which gets its own flags.
     nodes: int = 1
+
+    @property
+    def model(self) -> str | None:
+        """The model, if it comes first or has a flag. Only the engine's parser knows every way."""
+        first = self.arguments[0] if self.arguments else "--model"
+        return value_of(self.arguments, "--model", "--model-path") if flag_of(first) else first
 
     def plus(self, *words: str) -> "Command":
         return self._replace(arguments=(*self.arguments, *words))

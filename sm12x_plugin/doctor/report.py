@@ -94,8 +94,9 @@ def has_obstacle(report: Report) -> bool:
 def _answer(engine: ModuleType, question: Question, software: Software) -> Answer:
     cards, checkpoint, command = question.cards, question.checkpoint, question.command
     found = list(traps.of_installation(engine, software))
-    if command and (preset := next(filter(None, map(files.preset_of, command.arguments)), None)):
-        named = (preset.name if files.preset_of(word) else word for word in command.arguments)
+    # Elsewhere, as after --served-model-name, a preset's name is only a name.
+    if command and (preset := files.preset_of(name := command.model or "")):
+        named = (preset.name if word == name else word for word in command.arguments)
         command, checkpoint = command._replace(arguments=tuple(named)), files.of_preset(preset)
     if not ((checkpoint or command) and cards.each) or _is_another_config(checkpoint):
         return Answer(found, checkpoint)

@@ -8,7 +8,7 @@ from sm12x_plugin.checkpoint.model import Model
 from sm12x_plugin.doctor.command import Command
 from sm12x_plugin.doctor.machine import MOST_CARDS, Cards
 from sm12x_plugin.doctor.trap import Severity, Trap
-from sm12x_plugin.engines.command import flag_of, value_of
+from sm12x_plugin.engines.command import flag_of
 from sm12x_plugin.engines.contract import Engine
 from sm12x_plugin.policy.memory import GIB
 
@@ -24,11 +24,9 @@ def read(
     """Return the checkpoint and the ranks, as far as a command states them in the usual way."""
     if command is None:
         return checkpoint, tp_size
-    words = command.arguments
-    if not words or any(_BEYOND_US.search(flag_of(word) or "") for word in words):
+    if any(_BEYOND_US.search(flag_of(word) or "") for word in command.arguments):
         return None, None
-    name = value_of(words, "--model", "--model-path") if flag_of(words[0]) else words[0]
-    return checkpoint or (files.find(name) if name else None), None
+    return checkpoint or (files.find(command.model) if command.model else None), None
 
 
 def judge(engine: Engine, checkpoint: Checkpoint | None, cards: Cards, ranks: int | None) -> Trap:

@@ -8,6 +8,7 @@ import pytest
 
 from sm12x_plugin.cli import main
 from sm12x_plugin.doctor import command
+from tests.formats import write_format
 
 VLLM = "vllm serve deepseek-v4-flash --plugin sm12x"
 SGLANG = "sglang serve --model-path deepseek-v4-flash --plugin sm12x"
@@ -36,6 +37,11 @@ def test_a_flag_is_replaced_however_it_is_spelt(flag):
         "--max-model-len", "auto"
     )
     assert read.lines() == ["vllm serve M --max-num-seqs 9 --max-model-len auto"]
+
+
+def test_a_presets_name_is_a_model_only_in_a_models_place(doctor, tmp_path):
+    words = "vllm", "serve", write_format(tmp_path, "block"), "--served-model-name", "deepseek-v3"
+    assert doctor("--gpu", "12.0", "--", *words)["model"]["name"] == str(words[2])
 
 
 @pytest.mark.parametrize(

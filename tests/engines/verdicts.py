@@ -90,10 +90,12 @@ class Verdicts:
     @slow
     def test_each_spark_gets_a_command_with_a_fraction_and_the_users_variables(self, tmp_path):
         model = write_format(tmp_path, "block")
-        own = ask(model, "--tp", 2, gpu=SPARKS)
+        own = ask(write_model(tmp_path, "v4-flash-0731"), "--tp", 2, gpu=SPARKS)
         assert [
             words[words.index("--node-rank") + 1] for words in map(shlex.split, own.commands)
         ] == ["0", "1"]
+        # A Spark's memory, and not this machine's.
+        assert 90 < own.gibibytes("weight", "draft", "cache") < 102
         assert float(own.words[own.words.index(self.FRACTION) + 1]) <= 0.85
         command = f"SM12X_ALL_REDUCE=int8 {self.serve(model, f'{self.FRACTION} 0.88')}"
         assert ask_about(command, gpu=SPARKS).command == f"env {command}"

@@ -2,6 +2,7 @@
 
 import contextlib
 import ctypes
+import importlib
 import mmap
 import os
 import re
@@ -133,6 +134,12 @@ def fake_cuda(machine: Machine) -> None:
         device_index=Handle,
         get_memory_info=memory,
     )
+    if is_spark(card.capability):  # There the engines ask the system how much is free.
+        psutil = importlib.import_module("psutil")
+        real = psutil.virtual_memory()
+        vars(psutil)["virtual_memory"] = lambda: real._replace(
+            available=memory()[0], free=memory()[0], total=card.memory_bytes
+        )
     triton.JITFunction.run = triton.runtime.Autotuner.run = constant(None)
     os.environ["FLASHINFER_CUDA_ARCH_LIST"] = f"{major}.{minor}"
 

@@ -123,6 +123,7 @@ MEMORY = {
     **names_in(f"{_FIELDS}.exec_", ExecOffload="offload_group_size"),
     **names_in(
         "sglang.srt.model_executor.model_runner",
+        "get_available_gpu_memory",
         ModelRunner="is_draft_worker mem_fraction_static pre_model_load_memory",
     ),
 }

@@ -55,30 +55,33 @@ def _refuse_before_loading(original: Callable[..., Any], *args: Any, **kwargs: A
 
     if (most := _largest_fraction()) is None:
         return original(*args, **kwargs)
-    torch.cuda.set_per_process_memory_fraction(float(most))  # An error is better than a hung Spark.
-    try:
+    with contextlib.ExitStack() as stack:
+        if most < 1:  # An error is better than a hung Spark.
+            torch.cuda.set_per_process_memory_fraction(most)
+            stack.callback(torch.cuda.set_per_process_memory_fraction, 1.0)
         model = original(*args, **kwargs)
-    finally:
-        torch.cuda.set_per_process_memory_fraction(1.0)
     check()
     return model
 
 
-def check() -> None:
-    """Raise ValueError if the weights surely leave no room, unless the user chose the fraction."""
+def _free_bytes() -> int:
+    """Ask SGLang, which on a Spark counts the system's page cache as free."""
     import torch
 
+    return int(compat.get_available_gpu_memory("cuda", torch.cuda.current_device()) * GIB)
+
+
+def check() -> None:
+    """Raise ValueError if the weights surely leave no room, unless the user chose the fraction."""
     given = compat.get_server_args()
     # Weights that are quantized or offloaded once they have loaded will take less.
     if given.quantization or given.offload_group_size > 0 or not _largest_fraction():
         return
-    torch.cuda.empty_cache()
-    free, total = torch.cuda.mem_get_info()
-    if free < SMALLEST_RESERVE:
+    if (free := _free_bytes()) < SMALLEST_RESERVE:
         raise ValueError(
-            f"sm12x: the weights leave {free / GIB:.1f} GiB of a GPU's {total / GIB:.1f}, which is "
-            "too little for activations and a KV cache. Use more GPUs or a smaller checkpoint. To "
-            "try all the same, set --mem-fraction-static."
+            f"sm12x: the weights leave {free / GIB:.1f} GiB of a GPU free, which is too little "
+            "for activations and a KV cache. Use more GPUs or a smaller checkpoint. To try all the "
+            "same, set --mem-fraction-static."
         )
 
 
@@ -86,12 +89,9 @@ def _leave_room(original: Callable[..., Any], self: Any, *args: Any, **kwargs: A
     """Size the KV cache, once the model and its draft have loaded. A default that will do stays."""
     if self.is_draft_worker or (most := _largest_fraction()) is None:
         return original(self, *args, **kwargs)
-    import torch
-
     from sm12x_plugin.engines.sglang.card import chooser
 
-    torch.cuda.empty_cache()
-    own, before = torch.cuda.mem_get_info()[0], self.pre_model_load_memory * GIB
+    own, before = _free_bytes(), self.pre_model_load_memory * GIB
     free = min(chooser.agreed().group.gather("a look at free memory", own) or [own])
     default, fraction = self.mem_fraction_static, min(most, halfway(before, free))
     if fraction <= default:

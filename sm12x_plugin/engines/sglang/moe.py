@@ -163,11 +163,8 @@ def takes_fp8(layer: Any) -> bool:
     """Return whether a loaded FusedMoE on the Triton runner will be offered to our kernels."""
     if layer.w2_weight.dtype != torch.float8_e4m3fn or card.why_unsupported():
         return False
-    block = (
-        getattr(layer.quant_method.quant_config, "weight_block_size", None)
-        if hasattr(layer.quant_method, "quant_config")
-        else None
-    )
+    config = getattr(layer.quant_method, "quant_config", None)
+    block = getattr(config, "weight_block_size", None)
     try:
         format = formats.fp8_blocks((block[0], block[1])) if block else formats.FP8_CHANNEL
         return card.choose(spec_of(layer.moe_runner_config, format), _TRITON).takes
