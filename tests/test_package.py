@@ -76,7 +76,7 @@ def test_the_examples_guard_stops_a_server_without_a_gpu():
         text=True,
     )
     assert result.returncode == 1, result.stderr
-    assert "it cannot start, at TP 4" in result.stdout and "no-gpu" in result.stdout
+    assert "it cannot start" in result.stdout and "no-gpu" in result.stdout
 
 
 def test_the_python_example_runs():

@@ -114,7 +114,8 @@ class Verdicts:
     def test_a_bad_flag_is_refused_in_the_engines_words_and_no_secret_is_printed(self, tmp_path):
         flags = "--api-key hunter1 --kv-cache-dtype fp16"
         command = self.serve(write_format(tmp_path, "block"), flags)
-        assert "invalid choice: 'fp16'" in ask_about(command).said("fatal")["bad-flag"]
+        assert re.search("stops: .*'fp16'.*'bfloat16'", *ask_about(command).said("fatal").values())
+        assert list(ask_about(f"{command} --no-such-flag").said("fatal")) == ["bad-flag"]
         quoted = self.serve(tmp_path / "block", f"--api-key hunter1 {self.TP} hunter1")
         assert "hunter" not in printed("--gpu", "12.0", "-v", "--", quoted)
 

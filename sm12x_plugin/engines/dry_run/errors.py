@@ -57,7 +57,8 @@ def is_refusal(error: BaseException, step: Step) -> bool:
         # A config's dtype is looked up among torch's names. Any other name is one that has moved.
         return step is Step.CONFIG and module == "torch"
     is_raised = dis.opname[code.co_code[last.tb_lasti]] == "RAISE_VARARGS"
-    if _NOT_THE_ENGINE.match(module) or (module.startswith("sm12x") and not is_raised):
+    is_a_gate = is_raised and isinstance(error, ValueError | RuntimeError)
+    if _NOT_THE_ENGINE.match(module) or (module.startswith("sm12x") and not is_a_gate):
         return False
     if step is Step.CONFIG:
         return True

@@ -88,7 +88,7 @@ def test_the_table_agrees_with_flashinfer():
             # FlashInfer 0.7.0 has no CuTe DSL GEMM for sm_12x yet.
             if kernel is table.CUTE_DSL_NVFP4_GEMM and flashinfer.__version__.startswith("0.7.0"):
                 continue
-            assert kernel.runs_on(capability) == kernel.runs_on(capability, ask_flashinfer=False)
+            assert kernel.runs_on(capability) == (capability in kernel.capabilities)
 
 
 def test_flashinfer_has_the_last_word(monkeypatch):
