@@ -13,7 +13,7 @@ import torch
 
 from sm12x_plugin.checkpoint import headers
 from sm12x_plugin.core.layers import LayerSpec
-from sm12x_plugin.engines import chooser, proof
+from sm12x_plugin.engines import proof
 from sm12x_plugin.engines.dry_run import card, errors, tensors
 from sm12x_plugin.engines.dry_run.outcome import (
     OURS,
@@ -26,6 +26,7 @@ from sm12x_plugin.engines.dry_run.outcome import (
     Step,
 )
 from sm12x_plugin.linear import op as linear
+from sm12x_plugin.policy import select
 from sm12x_plugin.policy.memory import GIB
 from sm12x_plugin.policy.select import Choice
 
@@ -195,17 +196,17 @@ class Start:
 
     def _skip_the_self_check(self) -> None:
         """Let the plugin validate and choose each layer, and take its kernels to be right."""
-        choose = chooser.Chooser.choose
+        choose = select.select
 
-        def note_choice(self_: Any, layer: LayerSpec, *args: Any) -> Choice:
-            choice = choose(self_, layer, *args)
+        def note_choice(layer: LayerSpec, *args: Any) -> Choice:
+            choice = choose(layer, *args)
             self._reasons[layer.op, choice.takes] = choice.why
             return choice
 
         def pass_all(self_: Any, choice: Choice) -> dict[Any, Any]:
             return {plan: plan for _, plan in self_.schedule}
 
-        mock.patch.object(chooser.Chooser, "choose", note_choice).start()
+        mock.patch.object(select, "select", note_choice).start()
         mock.patch.object(proof.Proof, "_check", pass_all).start()
         mock.patch.object(proof.Proof, "_why_engine_disagrees", lambda self_: None).start()
         mock.patch.object(linear, "execute", lambda *args: None).start()

@@ -42,8 +42,12 @@ def _as_place(device: Any) -> torch.device:
 def storages(tensors: Iterable[torch.Tensor], place: torch.device = CARD) -> dict[int, int]:
     """Return the bytes of each storage in that place, by its identity. Views share one."""
     with torch._C.DisableTorchFunction():
-        found = (t.untyped_storage() for t in tensors if t.is_meta and place_of(t) == place)
-        return {storage._cdata: storage.nbytes() for storage in found}
+        found = (tensor.untyped_storage() for tensor in tensors if tensor.is_meta)
+        return {
+            storage._cdata: storage.nbytes()
+            for storage in found
+            if getattr(storage, "home", getattr(storage, "place", CARD)) == place
+        }
 
 
 def bytes_in(place: torch.device) -> int:
@@ -55,6 +59,14 @@ def bytes_in(place: torch.device) -> int:
     kinds = {kind for kind in set(map(type, objects)) if issubclass(kind, _T)}
     tensors = [each for each in objects if type(each) in kinds]
     return sum(storages(tensors, place).values())
+
+
+def mapped(tensor: torch.Tensor) -> torch.Tensor:
+    """Return a card's view of a tensor that stays in the host's memory."""
+    with torch._C.DisableTorchFunction():
+        view = tensor if tensor.is_meta else torch.empty_like(tensor, device=META)
+        vars(view.untyped_storage()).update(place=CARD, home=HOST)
+        return view
 
 
 def on_the_host(size: int) -> torch.Tensor:

@@ -146,7 +146,10 @@ _STANDALONE = {
 # For doctor's dry run. No feature needs them.
 _DRY_RUN = {
     "loader": Name("sglang.srt.model_loader.loader:", "DefaultModelLoader get_model_loader"),
-    "utilities": Name("sglang.srt.utils.common:", "get_nvgpu_memory_capacity"),
+    "get_nvgpu_memory_capacity": Name(
+        "sglang.srt.utils.device:get_nvgpu_memory_capacity",
+        formerly="sglang.srt.utils.common:get_nvgpu_memory_capacity",
+    ),
     "tp_worker": Name(
         "sglang.srt.managers.tp_worker:", "broadcast_pyobj get_processor get_tokenizer"
     ),

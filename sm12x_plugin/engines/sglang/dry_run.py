@@ -71,7 +71,7 @@ def prepare(machine: Machine) -> None:
     compat.load_plugins()
     # These would ask the driver.
     compat.custom_all_reduce_utils.is_one_nvlink_clique = lambda *args: False
-    compat.utilities.get_nvgpu_memory_capacity = lambda: machine.card.memory_bytes / 2**20
+    _replace(compat.get_nvgpu_memory_capacity, lambda: machine.card.memory_bytes / 2**20)
     _import_models_on_demand()
     for name in ("prepare_server_args", "loader", "Scheduler"):
         ENGINE.load(name)

@@ -9,7 +9,7 @@ import torch
 
 from sm12x_plugin.checkpoint.layers import mhc_spec
 from sm12x_plugin.core import settings
-from sm12x_plugin.engines.dry_run import arguments, card
+from sm12x_plugin.engines.dry_run import arguments, card, tensors
 from sm12x_plugin.engines.dry_run.outcome import (
     OURS,
     UNQUANTIZED,
@@ -74,7 +74,7 @@ def _without_binaries() -> None:
     from sm12x_plugin.engines.vllm import wo_a
 
     wo_a._why_differ = lambda *args: None
-    vars(torch.ops._C)["get_cuda_view_from_cpu_tensor"] = lambda tensor: tensor
+    vars(torch.ops._C)["get_cuda_view_from_cpu_tensor"] = tensors.mapped
     for name, kernel in vars(compat.linear_kernels).items():
         if name.startswith("Humming") and hasattr(kernel, "executed_activation_key"):
             kernel.executed_activation_key = lambda *args, **kwargs: None

@@ -137,8 +137,8 @@ class TestVllm(Verdicts):
 
     @slow
     def test_experts_whose_shares_split_a_block_are_dealt_whole(self, tmp_path):
-        sizes = dict(moe_intermediate_size=384, n_shared_experts=None, first_k_dense_replace=0)
-        answer = ask_about(self.serve(write_format(tmp_path, "block", **sizes), "-tp 8"))
+        model = write_model(tmp_path, "qwen3-30b", num_hidden_layers=2)
+        answer = ask_about(self.serve(model, "-tp 16"))
         assert list(answer.said("change")) == ["uneven-shards"] and "moe" in answer.taken
         assert answer.words[-1] == "--enable-expert-parallel"
 
