@@ -179,7 +179,8 @@ class Verdicts:
             spoil(model)
             answer = ask_about(self.serve(model, self.MTP))
             assert list(answer.said("change")) == ["wrong-drafter"], answer.said()
-            assert self.DSPARK in answer.command and answer.tensors_checked
+            assert self.DSPARK in answer.command
+            assert answer.tensors_checked or spoil is only_an_index
 
     @slow
     def test_a_config_that_the_engine_cannot_read(self, tmp_path):

@@ -152,7 +152,9 @@ def _limit_patterns() -> None:
 
     def look(number: int, frame: FrameType | None) -> None:
         nonlocal last
-        if frame and frame is last and frame.f_globals["__name__"] == "re":
+        # Any other frame that was kept would keep its tensors alive, and counted.
+        frame = frame if frame and frame.f_globals.get("__name__") == "re" else None
+        if frame and frame is last:
             raise patterns.SlowPatternError(str(frame.f_locals.get("pattern")))
         last = frame
 
