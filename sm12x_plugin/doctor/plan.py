@@ -188,6 +188,9 @@ class Planner:
             yield Change("wrong-drafter", f"Use {shlex.join(words)}", own)
         if failure is None:
             return
+        words = engine.FEWER_REQUESTS
+        if failure.step is not Step.CONFIG and words[0][2:] in failure.message.replace("_", "-"):
+            yield Change("too-many-requests", f"Use {shlex.join(words)}", command.setting(*words))
         if failure.step is Step.MEMORY:
             yield from self._changes_for_memory(plan, read)
         elif model.experts and read.tp_size > 1 and not read.has_expert_parallelism:
@@ -204,9 +207,6 @@ class Planner:
             yield Change("tables-on-the-card", f"Pass {shlex.join(words)}", command.plus(*words))
         if refusals.cards_needed(plan.outcome, self._asker.machine) > read.tp_size * read.pp_size:
             return
-        words, failure = engine.FEWER_REQUESTS, plan.outcome.failure
-        if failure and words[0][2:] in failure.message.replace("_", "-"):
-            yield Change("too-many-requests", f"Use {shlex.join(words)}", command.setting(*words))
         fitted = shlex.join(engine.FITTED_CONTEXT) if read.context_length else ""
         if fitted:
             command = command.setting(*engine.FITTED_CONTEXT)
