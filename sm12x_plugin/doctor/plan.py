@@ -201,9 +201,8 @@ class Planner:
     def _changes_for_memory(self, plan: Plan, read: Settings) -> Iterator[Change]:
         assert self.checkpoint is not None
         command, engine = plan.command, plan.command.engine
-        if (words := engine.offloading(self.checkpoint.model)) and words[
-            0
-        ] not in command.arguments:
+        words = engine.offloading(self.checkpoint.model)
+        if words and words[0] not in command.arguments:
             yield Change("tables-on-the-card", f"Pass {shlex.join(words)}", command.plus(*words))
         if refusals.cards_needed(plan.outcome, self._asker.machine) > read.tp_size * read.pp_size:
             return
