@@ -84,8 +84,15 @@ def _modelopt_beside(config: Path) -> dict[str, Any] | None:
 
 def stored_dtype(folder: Path, suffix: str) -> str | None:
     """Return the safetensors dtype of a tensor whose name ends so, if it is in the folder."""
-    tensors = headers.read(str(folder)).tensors if folder.is_dir() else {}
-    return next((h.dtype for name, h in tensors.items() if h and name.endswith(suffix)), None)
+    for shard in sorted(folder.glob("*.safetensors")):
+        try:
+            tensors = headers.of_shard(shard)
+        except (OSError, ValueError, LookupError, TypeError, AttributeError):
+            continue  # The engine has its own words for a damaged shard.
+        for name, header in tensors.items():
+            if name.endswith(suffix):
+                return header.dtype
+    return None
 
 
 def _read(file: Path) -> dict[str, Any]:

@@ -41,11 +41,12 @@ def in_folder(folder: Path) -> Headers:
         listed = Headers(dict.fromkeys(index["weight_map"]), total and int(total))
     if not (shards and all(map(Path.is_file, shards))):
         return listed
-    tensors = {name: header for shard in shards for name, header in _of_shard(shard).items()}
+    tensors = {name: header for shard in shards for name, header in of_shard(shard).items()}
     return Headers(tensors, sum(shard.stat().st_size for shard in shards))
 
 
-def _of_shard(shard: Path) -> dict[str, Header]:
+def of_shard(shard: Path) -> dict[str, Header]:
+    """Read the header of one safetensors file."""
     with shard.open("rb") as file:
         length = int.from_bytes(file.read(8), "little")
         entries = json.loads(file.read(length if length <= _MAX_HEADER_BYTES else 0))
