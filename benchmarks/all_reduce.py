@@ -5,9 +5,9 @@ python -m benchmarks.all_reduce
 
 import torch
 
-from sm12x_plugin.all_reduce import int8
+from benchmarks.clock import microseconds
 from sm12x_plugin.bench.floor import bytes_per_second
-from sm12x_plugin.measure.card import microseconds
+from sm12x_plugin.comm import int8
 
 SHAPE, COPIES = (8192, 7168), 4
 

@@ -6,6 +6,7 @@ By CUDA graph replay. Each call in a graph has its own weights, so that they com
 """
 
 import argparse
+import functools
 import os
 import statistics
 
@@ -17,10 +18,11 @@ from vllm.config import VllmConfig, set_current_vllm_config
 from vllm.model_executor.layers.quantization.utils import fp8_utils
 from vllm.utils.deep_gemm import fp8_gemm_nt
 
+from benchmarks.clock import microseconds
 from sm12x_plugin import fp8_linear
 from sm12x_plugin.core.formats import FP8_BLOCK
-from sm12x_plugin.engines.vllm import linear as adapter
-from sm12x_plugin.measure.card import microseconds
+from sm12x_plugin.engines.linear import DenseLayer
+from sm12x_plugin.engines.vllm.ops import block_linear as adapter
 from tests.layers import mean_relative_error
 from tests.support.linears import normal_call
 from tests.support.models import LINEARS
@@ -44,9 +46,14 @@ def vllms_triton(x, weight, scale):
     return fp8_utils.w8a8_triton_block_scaled_mm(values, weight, scales, scale, BLOCK, BF16)
 
 
+BESIDE_CUTLASS = DenseLayer(
+    adapter.SERVER, FP8_BLOCK, adapter._CUTLASS, functools.partial(adapter._on_cutlass, BF16)
+)
+
+
 def as_vllm_serves_it(x, weight, scale):
     values, scales = quantized(x, True)
-    return adapter._op(values, weight, scales, scale, BLOCK, BF16, True)
+    return BESIDE_CUTLASS(values, [weight, scale], scales)
 
 
 def deep_gemm(x, weight, scale):

@@ -10,8 +10,8 @@ import statistics
 
 import torch
 
-from sm12x_plugin.measure.card import microseconds
-from sm12x_plugin.moe.pipeline import Pipeline
+from benchmarks.clock import microseconds
+from sm12x_plugin.ops.moe.pipeline import Pipeline
 from sm12x_plugin.runtime.device import device_of
 from sm12x_plugin.runtime.launch import ceil_div
 from tests.layers import DEVICE, FP8_FORMATS, normal_batches, normal_case

@@ -19,9 +19,9 @@ from triton.runtime.errors import OutOfResources
 from vllm.model_executor.layers.fused_moe import override_config
 from vllm.v1.worker import workspace
 
+from benchmarks.clock import microseconds
 from sm12x_plugin.core.formats import FP8_BLOCKS
 from sm12x_plugin.engines.vllm import register
-from sm12x_plugin.measure.card import microseconds
 from tests.layers import DEVICE, FP8_FORMATS, normal_batches, normal_case
 from tests.support.models import MODELS
 from tests.support.vllm_layers import modular_kernel

@@ -66,14 +66,19 @@ def pytest_configure(config):
         sm120_on_hopper.install(config.cache.mkdir("sm120-on-hopper"))
 
 
+def forget_the_start():
+    """Leave the engines' servers as a new process has them."""
+    for engine in ENGINES:
+        module = sys.modules.get(f"sm12x_plugin.engines.{engine}.server")
+        for name in ("SERVER", "LAUNCHER"):
+            if server := getattr(module, name, None):
+                server.__init__(server.engine)
+
+
 @pytest.fixture(autouse=True)
 def _new_start():
-    """What one test's server has agreed on or put off is not the next one's."""
     yield
-    if chooser := sys.modules.get("sm12x_plugin.engines.chooser"):
-        chooser._agreed.clear()
-    if autotuning := sys.modules.get("sm12x_plugin.engines.autotuning"):
-        autotuning.postponed = autotuning.Postponed()
+    forget_the_start()
 
 
 @pytest.fixture
@@ -88,15 +93,13 @@ def tracing(monkeypatch):
 def cache(tmp_path, monkeypatch):
     """An empty cache folder, and a function after which tuning is read as by a new process."""
     from sm12x_plugin.core import tuning
-    from sm12x_plugin.engines import autotuning, chooser
     from sm12x_plugin.runtime import device
 
     def restart():
         device.device_of.cache_clear()
         tuning.load.cache_clear()
         tuning.why_unused.cache_clear()
-        chooser._agreed.clear()
-        monkeypatch.setattr(autotuning, "postponed", autotuning.Postponed())
+        forget_the_start()
 
     monkeypatch.setenv("SM12X_CACHE_DIR", str(tmp_path / "cache"))
     restart()

@@ -9,14 +9,14 @@ from packaging.version import Version
 
 import sm12x_plugin
 from sm12x_plugin.core.formats import FORMATS, formats_of
-from sm12x_plugin.moe import synthetic
-from sm12x_plugin.moe.args import Batch
-from sm12x_plugin.moe.op import execute
-from sm12x_plugin.moe.reference import reference_moe
-from sm12x_plugin.moe.scratch import scratch_bytes
+from sm12x_plugin.ops.base import Op, worst_row_error
+from sm12x_plugin.ops.moe import synthetic
+from sm12x_plugin.ops.moe.args import Batch
+from sm12x_plugin.ops.moe.op import execute
+from sm12x_plugin.ops.moe.reference import reference_moe
+from sm12x_plugin.ops.moe.scratch import scratch_bytes
+from sm12x_plugin.ops.samples import exact_activations
 from sm12x_plugin.runtime.device import device_of
-from sm12x_plugin.verify.exact import exact_activations
-from sm12x_plugin.verify.selfcheck import TOLERANCE, worst_row_error
 from tests.conftest import ON_GPU
 from tests.support.plans import plan_for, reachable_plans
 
@@ -100,7 +100,7 @@ def expected_of_call(layer, batch, last=None):
 
 
 def has_scaled_mma(format):
-    return HAS_FP4_MMA if format.global_scale else HAS_DOT_SCALED
+    return HAS_FP4_MMA if format.is_nvfp4 else HAS_DOT_SCALED
 
 
 def plans_of(layer, batch):
@@ -135,7 +135,7 @@ def run_every_plan(layer, batch):
 
 def assert_rows_match(actual, expected, label=""):
     assert actual.shape == expected.shape and actual.dtype == expected.dtype
-    assert worst_row_error(actual, expected) <= TOLERANCE, label
+    assert worst_row_error(actual, expected) <= Op.tolerance, label
 
 
 def assert_every_plan_matches(layer, batch):

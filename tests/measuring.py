@@ -7,14 +7,18 @@ from unittest import mock
 import torch
 import triton
 
+from sm12x_plugin import ops
+from sm12x_plugin.autotune import card, layer_bench, server
 from sm12x_plugin.bench import floor, gpu_runner, workload
 from sm12x_plugin.core.capability import Card
-from sm12x_plugin.engines import race
-from sm12x_plugin.linear import op as linear_op
-from sm12x_plugin.measure import card, layer_bench
-from sm12x_plugin.measure.worker import failure_of
-from sm12x_plugin.moe import op as moe_op
-from sm12x_plugin.policy.select import Baseline
+from sm12x_plugin.core.formats import Layout
+from sm12x_plugin.core.worker import failure_of
+from sm12x_plugin.engines.base import Backend, Engine, always
+from sm12x_plugin.ops.base import op_for, tensors_in
+from sm12x_plugin.ops.linear import op as linear_op
+from sm12x_plugin.ops.moe import op as moe_op
+from sm12x_plugin.ops.table import TableOp
+from sm12x_plugin.policy.decide import Baseline
 from tests.layers import DEVICE
 from tests.support.checkpoints import write_config
 
@@ -49,24 +53,24 @@ def fake_card(monkeypatch):
     """Kernels run where the other tests' do. Set `cost` to say how long a plan takes."""
     clock = SimpleNamespace(cost=lambda plan: 100.0, timed=[], engines=[], is_busy=False)
 
-    def microseconds(run, inputs, rest=0):
+    def microseconds(call):
         """Our kernels are not run. Anything else is, and takes 200."""
         plans = []
         with (
             mock.patch.object(moe_op, "execute", lambda *call: plans.append(call[3])),
             mock.patch.object(linear_op, "execute", lambda *call: plans.append(call[2])),
+            mock.patch.object(TableOp, "run", lambda *call: plans.append(call[3])),
         ):
-            run(inputs[0])
+            call()
         clock.timed += plans
         return clock.cost(*plans) if plans else 200.0
 
     def in_turns(turns):
-        return [[microseconds(lambda call: call(), calls)] * 9 for calls in turns]
+        return [[microseconds(calls[0])] * 9 for calls in turns]
 
     racing = SimpleNamespace(in_turns=in_turns, is_shared=lambda: clock.is_busy)
     monkeypatch.setenv("SM12X_DISABLE", "race")
     monkeypatch.setattr(card, "Clock", lambda device: racing)
-    monkeypatch.setattr(card, "microseconds", microseconds)
     monkeypatch.setattr(card, "why_not_the_gpu", lambda: None)
     monkeypatch.setattr(card, "torch_device", lambda: DEVICE)
     monkeypatch.setattr(card, "describe", lambda *_: CARD)
@@ -78,32 +82,33 @@ def fake_card(monkeypatch):
     return clock
 
 
-class TorchEngine:
-    """An engine's `baselines` whose kernels are the reference. tests/engines has the real ones."""
+class TorchEngine(Engine):
+    """An engine whose kernels are the reference. tests/engines has the real ones."""
 
-    NAME, PACKAGE, __name__ = "Torch", "torch", __name__
+    def __init__(self, *names):
+        families = "fp8 mxfp8 mxfp4 mxfp6 nvfp4 unquantized"
+        rows = [
+            Backend(op, families, name, None if op == "moe" else Layout.AS_LOADED, always)
+            for op in ops.registry()
+            for name in names
+        ]
+        kernels = {name: Baseline(name, requantizes=name == "lossy") for name in names}
+        super().__init__("Torch", "torch", (), {}, kernels, rows)
 
-    def __init__(self, *backends):
-        self.backends = self.displaced = lambda layer: backends
+    def __reduce__(self):
+        return TorchEngine, tuple(self.kernels)
 
-    @staticmethod
-    def dense_as_loaded(model):
-        return model.dense
+    def version(self):
+        return "1.0"
 
-    @staticmethod
-    def describe(layer, backend, kernel):
-        return describe(layer, backend, kernel)
-
-
-def describe(layer, backend, kernel):
-    lossy, shared = backend == "lossy", layer.op == "linear"
-    return Baseline(kernel, True, False, lossy, shared, "torch", backend, "1.0")
+    def load_layer(self, spec, copies, backend):
+        return load(spec, copies, backend)
 
 
 def load(layer, copies, backend):
     if backend == "refused":
         raise ValueError("it needs\nanother card")
-    case = layer_bench.op_for(layer)
+    case = op_for(layer)
 
     def kernel_on(weights):
         def run(batch):
@@ -126,7 +131,7 @@ def fake_race(monkeypatch):
             self.is_shared = lambda: clock.is_busy
 
         def in_turns(self, turns):
-            clock.sizes.append(tokens := len(turns[0][0].args[0].x))
+            clock.sizes.append(tokens := len(tensors_in(turns[0][0].args[-1])[0]))
             return [[cost(tokens) for _ in range(9)] for cost in (clock.ours, clock.theirs)]
 
     monkeypatch.delenv("SM12X_DISABLE", raising=False)
@@ -135,6 +140,5 @@ def fake_race(monkeypatch):
     monkeypatch.setattr(card, "torch_device", lambda: DEVICE)
     monkeypatch.setattr(card, "describe", lambda *_: CARD._replace(l2_bytes=1))
     monkeypatch.setattr(layer_bench, "_current", {})
-    monkeypatch.setattr(race, "Worker", InThisProcess)
-    monkeypatch.setattr(race, "results", race.Results())
+    monkeypatch.setattr(server, "Worker", InThisProcess)
     return clock

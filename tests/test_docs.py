@@ -18,7 +18,7 @@ def formats_table():
     yield "Format", "Block", "Scales", "Ops", "The engine can take it back"
     for format in FORMATS.values():
         block = "{}x{}".format(*format.block) if format.block else "row"
-        scales = format.scale + ", and one a matrix" * format.global_scale
+        scales = format.scale + ", and one a matrix" * format.is_nvfp4
         if format.bits < 16:
             fallback = "" if not format.ops else "yes" if format.has_fallback else "no"
             yield format.title, block, scales, ", ".join(format.ops) or "none", fallback

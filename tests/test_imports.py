@@ -15,12 +15,11 @@ FOLDERS = [
     ["doctor", "bench"],
     ["engines.vllm", "engines.sglang"],
     ["engines"],
-    ["links"],
-    ["measure"],
+    ["comm"],
+    ["autotune"],
     ["policy"],
+    ["ops"],
     ["checkpoint"],
-    ["moe", "linear", "mhc", "all_reduce"],
-    ["verify"],
     ["kernels"],
     ["runtime"],
     ["core"],
@@ -72,12 +71,11 @@ def test_an_engine_is_reached_only_through_its_compat_module():
     assert "torch" in packages and not packages & {"vllm", "sglang"}
 
 
-def test_only_bench_imports_the_engines_baselines():
-    assert {folder_of(user) for user, used in EDGES if used.endswith(".baselines")} == {"bench"}
-
-
 def test_the_command_and_what_doctor_needs_load_neither_torch_nor_triton():
     light = [m for m in FILES if folder_of(m) in ("core", "checkpoint", "policy", "doctor", "cli")]
+    # The dry run has a process of its own.
+    light = [m for m in light if not m.startswith("doctor.dry_run.")]
+    light += [m for m in FILES if m.endswith((".spec", ".features"))]
     script = "".join(f"import sm12x_plugin.{module}\n" for module in light)
     script += "import sys\nassert not {'torch', 'triton'} & set(sys.modules)"
     result = subprocess.run([sys.executable, "-c", script], capture_output=True, text=True)

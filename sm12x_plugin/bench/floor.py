@@ -1,14 +1,15 @@
 """The least time that a call can take, from the card's measured peaks."""
 
+import statistics
 from typing import NamedTuple
 
 import torch
 import triton
 import triton.language as tl
 
-from sm12x_plugin.measure import card
+from sm12x_plugin.autotune import card
+from sm12x_plugin.ops.base import Work
 from sm12x_plugin.runtime.dtypes import FP8
-from sm12x_plugin.runtime.op import Work
 
 _WORDS, _BLOCK, _SIDE = 2**29, 8192, 8192
 
@@ -35,17 +36,21 @@ def bytes_per_second() -> float:
     words = torch.ones(_WORDS, dtype=torch.int32, device=card.torch_device())
     sums = words.new_empty(_WORDS // _BLOCK)
 
-    def read(_: int) -> None:
+    def read() -> None:
         _sum_blocks[(len(sums),)](words, sums, _BLOCK, num_warps=8)
 
-    return 1e6 * words.nbytes / card.microseconds(read, range(4))
+    return 1e6 * words.nbytes / _microseconds(read)
 
 
 def operations_per_second() -> float:
     square = torch.randn(_SIDE, _SIDE, device=card.torch_device()).to(FP8)
     unit = square.new_ones((), dtype=torch.float32)
 
-    def multiply(_: int) -> None:
+    def multiply() -> None:
         torch._scaled_mm(square, square.T, unit, unit, out_dtype=torch.bfloat16)
 
-    return 1e6 * 2 * _SIDE**3 / card.microseconds(multiply, range(4))
+    return 1e6 * 2 * _SIDE**3 / _microseconds(multiply)
+
+
+def _microseconds(call: card.Call) -> float:
+    return statistics.median(*card.Clock(card.torch_device()).in_turns([[call] * 4]))

@@ -6,11 +6,11 @@ import sys
 from collections.abc import Sequence
 from types import ModuleType
 
-from sm12x_plugin.bench.table import markdown_table
-from sm12x_plugin.links import check, result
-from sm12x_plugin.links.ranks import Ranks
-from sm12x_plugin.links.result import Links
-from sm12x_plugin.measure.worker import Failure, Worker
+from sm12x_plugin.comm import check, result
+from sm12x_plugin.comm.ranks import Ranks
+from sm12x_plugin.comm.result import Links
+from sm12x_plugin.core.text import markdown_table
+from sm12x_plugin.core.worker import Failure, Worker
 
 SCHEMA_VERSION = 1
 # DeepSeek-V3's.
@@ -30,7 +30,7 @@ def _indices(probe: ModuleType) -> range:
 
 def run_check(as_json: bool) -> bool:
     """Whether the links work as they are."""
-    from sm12x_plugin.links import probe
+    from sm12x_plugin.comm import probe
 
     links = check.check(_indices(probe), probe)
     print(links.as_json() if as_json else describe(links))
@@ -68,7 +68,7 @@ def describe(links: Links) -> str:
 
 def run_bench(sizes: Sequence[int], as_json: bool) -> None:
     """Raises OSError."""
-    from sm12x_plugin.links import probe, timing
+    from sm12x_plugin.comm import probe, timing
 
     indices = _indices(probe)
     links = result.find(indices, result.folder()) or check.check(indices, probe)

@@ -4,7 +4,7 @@ from matplotlib.figure import Figure
 
 from sm12x_plugin.bench.report import Report
 from sm12x_plugin.bench.text import heading, kind_of
-from sm12x_plugin.engines.dry_run.outcome import OURS
+from sm12x_plugin.core.settings import NAME
 from sm12x_plugin.runtime.launch import ceil_div
 
 _MOST_COLUMNS = 4
@@ -26,8 +26,10 @@ def draw(report: Report) -> Figure:
             if not row["problem"]:
                 name, times = row["name"], row["microseconds"]
                 ratios = [time / least for time, least in zip(times, table["floor"], strict=True)]
-                width = 2.5 if name == OURS else 1
-                (lines[name],) = axes.plot(tokens, ratios, ".-", color=colors[name], lw=width)
+                width = 2.5 if name == NAME else 1
+                (lines[name],) = axes.plot(
+                    tokens[: len(times)], ratios, ".-", color=colors[name], lw=width
+                )
         axes.axhline(1, color="gray", linestyle=":")
         axes.set_xticks(tokens, map(str, tokens))
         axes.minorticks_off()

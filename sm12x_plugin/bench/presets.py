@@ -1,10 +1,12 @@
 """Layers that can be measured by name, without a model."""
 
 from sm12x_plugin.core import formats
-from sm12x_plugin.core.layers import LayerSpec, LinearSpec, MoeSpec
+from sm12x_plugin.core.spec import Spec
+from sm12x_plugin.ops.linear.spec import LinearSpec
+from sm12x_plugin.ops.moe.spec import MoeSpec
 
 # The experts of four models, in each dynamic FP8 format.
-_FP8: dict[LayerSpec, str] = {
+_FP8: dict[Spec, str] = {
     MoeSpec(256, top_k, hidden, inner, format): role
     for format in (formats.FP8_BLOCK, formats.FP8_CHANNEL, formats.FP8_TENSOR)
     for role, top_k, hidden, inner in (
@@ -14,7 +16,7 @@ _FP8: dict[LayerSpec, str] = {
         ("Qwen3.5-35B", 8, 2048, 512),
     )
 }
-_NVFP4: dict[LayerSpec, str] = {
+_NVFP4: dict[Spec, str] = {
     MoeSpec(256, 8, hidden, inner, formats.NVFP4): role
     for role, hidden, inner in (
         ("DeepSeek-V3 at TP 8", 7168, 256),
@@ -24,7 +26,7 @@ _NVFP4: dict[LayerSpec, str] = {
     )
 }
 # FP8 is there to be compared with.
-_PACKED: dict[LayerSpec, str] = {
+_PACKED: dict[Spec, str] = {
     LinearSpec(7168, 7168, format): "a square layer"
     for format in (*formats.PACKED_FORMATS.values(), formats.FP8_BLOCK)
 }

@@ -4,24 +4,24 @@ import collections
 import statistics
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
-from types import ModuleType
 from typing import Any
 
 from tqdm import tqdm
 
 from sm12x_plugin import __version__
+from sm12x_plugin.autotune import jobs
+from sm12x_plugin.autotune.jobs import Point, Timed
 from sm12x_plugin.bench import floor
 from sm12x_plugin.bench.gpu_runner import GpuRunner, NoCardError
 from sm12x_plugin.bench.workload import ENGINES, Workload
 from sm12x_plugin.core import tuning
 from sm12x_plugin.core.capability import dotted
-from sm12x_plugin.core.layers import LayerSpec
-from sm12x_plugin.engines.contract import installed_versions
-from sm12x_plugin.engines.dry_run.outcome import OURS
-from sm12x_plugin.measure import jobs
-from sm12x_plugin.measure.jobs import Point, Timed
-from sm12x_plugin.measure.layer_bench import op_for
-from sm12x_plugin.measure.worker import Failure
+from sm12x_plugin.core.packages import installed_versions
+from sm12x_plugin.core.settings import NAME
+from sm12x_plugin.core.spec import Spec, format_of
+from sm12x_plugin.core.worker import Failure
+from sm12x_plugin.engines.base import Engine
+from sm12x_plugin.ops.base import op_for
 from sm12x_plugin.runtime.device import Device
 
 Report = dict[str, Any]
@@ -44,12 +44,12 @@ def build(
     tables: list[Report] = []
     for layer, role in tqdm(workload.layers.items(), "Timing", unit="layer"):
         baselines = [
-            (engine, backend)
+            (engine, backend.name)
             for engine in workload.engines
-            for backend in engine.backends(layer)
-            if only_backends is None or backend in only_backends
+            for backend in engine.backends_for(layer)
+            if only_backends is None or backend.name in only_backends
         ]
-        labels = {"op": layer.op, "role": role, "shape": layer.key, "format": str(layer.format)}
+        labels = {"op": layer.op, "role": role, "shape": layer.key, "format": str(format_of(layer))}
         found = _tables(layer, baselines, runner, device, peaks, sizes, routings)
         tables += [labels | table for table in found]
     absent = (engine for engine in ENGINES if engine not in workload.engines)
@@ -60,7 +60,10 @@ def build(
         "peaks": peaks._asdict(),
         "model": workload.name,
         "tensor_parallel_size": workload.ranks,
-        "left_out": [*workload.left_out, *(f"{engine.NAME} is not installed" for engine in absent)],
+        "left_out": [
+            *workload.left_out,
+            *(f"{engine.title} is not installed" for engine in absent),
+        ],
         "tokens": list(sizes),
         "layers": tables,
         "speedups": list(_speedups(tables)),
@@ -80,30 +83,33 @@ def _peaks(runner: GpuRunner) -> floor.Peaks:
 
 
 def _tables(
-    layer: LayerSpec,
-    baselines: Sequence[tuple[ModuleType, str]],
+    layer: Spec,
+    baselines: Sequence[tuple[Engine, str]],
     runner: GpuRunner,
     device: Device,
     peaks: floor.Peaks,
     sizes: Sequence[int],
     routings: Sequence[str],
 ) -> Iterator[Report]:
-    """One for each routing, though a kernel is loaded once for all."""
+    """Yield a table for each routing, with the batch sizes that the layer's op takes."""
     is_routed = op_for(layer).is_routed
     routings = routings if is_routed else routings[:1]
-    points: list[Point] = [(size, routing) for routing in routings for size in sizes]
+    taken = [size for size in sizes if size <= layer.max_tokens]
+    if not taken:
+        return
+    points: list[Point] = [(size, routing) for routing in routings for size in taken]
     work = runner.worker.call(jobs.work, layer, points)
     results: dict[str, Timed | Failure]
     if isinstance(work, Failure):
-        results, floors = {OURS: work}, []
+        results, floors = {NAME: work}, []
     else:
         floors = [peaks.microseconds(each) for each in work]
-        results = {OURS: runner.worker.call(jobs.time_ours, layer, device, points)}
+        results = {NAME: runner.worker.call(jobs.time_ours, layer, device, points)}
         for engine, backend in baselines:
-            timed = runner.time_baseline(layer, engine, backend, points, _SECONDS_A_BASELINE)
-            results[f"{engine.PACKAGE} {backend}"] = timed
+            job = jobs.time_baseline, layer, engine, backend, points, _SECONDS_A_BASELINE
+            results[f"{engine.package} {backend}"] = runner.on_baseline(*job)
     for index, routing in enumerate(routings):
-        part = slice(index * len(sizes), (index + 1) * len(sizes))
+        part = slice(index * len(taken), (index + 1) * len(taken))
         yield {
             "routing": routing if is_routed else None,
             "tuned": layer.key in device.tuning.plans,
@@ -128,8 +134,8 @@ def _speedups(tables: Sequence[Report]) -> Iterator[Report]:
             if not (ours["problem"] or baseline["problem"]):
                 pairs = zip(baseline["microseconds"], ours["microseconds"], strict=True)
                 key = table["op"], table["format"], table["routing"], baseline["name"]
-                ratios[key].append([theirs / mine for theirs, mine in pairs])
+                ratios[key].append([other / mine for other, mine in pairs])
     for key, rows in ratios.items():
-        means = [statistics.geometric_mean(column) for column in zip(*rows, strict=True)]
+        means = [statistics.geometric_mean(column) for column in zip(*rows, strict=False)]
         labels = zip(("op", "format", "routing", "against"), key, strict=True)
         yield dict(labels, layers=len(rows), speedup=means)

@@ -3,8 +3,8 @@
 from collections.abc import Iterator, Sequence
 
 from sm12x_plugin.bench.report import Report
-from sm12x_plugin.bench.table import markdown_table
 from sm12x_plugin.bench.workload import title
+from sm12x_plugin.core.text import markdown_table
 
 
 def render(report: Report) -> str:
@@ -37,8 +37,9 @@ def _lines(report: Report) -> Iterator[str]:
             if not row["problem"]
         ]
         if table["floor"]:
+            taken = tokens[: len(table["floor"])]
             rows.append(["floor", *_cells(table["floor"]), "", ""])
-            yield from markdown_table(["Microseconds, by tokens", *tokens, "Error", "Kernel"], rows)
+            yield from markdown_table(["Microseconds, by tokens", *taken, "Error", "Kernel"], rows)
         if failed := [row for row in table["kernels"] if row["problem"]]:
             yield ""
             yield from (f"- {row['name']} was not timed: {row['problem']}" for row in failed)

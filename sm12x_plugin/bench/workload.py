@@ -1,43 +1,47 @@
-"""What a command is to measure: a model's layers on one rank, beside the installed engines."""
+"""Finds what a command is to measure: a model's layers on one rank, and the installed engines."""
 
 from importlib import util
 from pathlib import Path
-from types import ModuleType
 from typing import NamedTuple
 
+from sm12x_plugin import ops
 from sm12x_plugin.bench import presets
 from sm12x_plugin.checkpoint import files
-from sm12x_plugin.checkpoint import layers as model_layers
 from sm12x_plugin.checkpoint.fields import CheckpointError
 from sm12x_plugin.checkpoint.model import Model
-from sm12x_plugin.core.layers import Activation, LayerSpec, LinearSpec
-from sm12x_plugin.engines.sglang import baselines as sglang
-from sm12x_plugin.engines.vllm import baselines as vllm
+from sm12x_plugin.core.spec import Spec
+from sm12x_plugin.engines.base import Engine
+from sm12x_plugin.engines.sglang.compat import ENGINE as SGLANG
+from sm12x_plugin.engines.vllm.compat import ENGINE as VLLM
+from sm12x_plugin.ops.linear.spec import LinearSpec
+from sm12x_plugin.ops.moe.spec import MoeSpec, with_shared_expert
 
-ENGINES = (vllm, sglang)
+ENGINES = VLLM, SGLANG
 
 
 class Workload(NamedTuple):
+    """The layers that the plugin's kernels take, each with its role."""
+
     name: str
     ranks: int | None
-    # Each with its role.
-    layers: dict[LayerSpec, str]
+    layers: dict[Spec, str]
     # Why other layers are not among them.
     left_out: list[str]
-    # The `baselines` module of each that is installed.
-    engines: list[ModuleType]
+    # Those that are installed.
+    engines: list[Engine]
+    dtype: str = "bfloat16"
 
 
 def title(name: str, ranks: int | None) -> str:
     return f"{name} at TP {ranks}" if ranks else name
 
 
-def installed_engines() -> list[ModuleType]:
-    return [engine for engine in ENGINES if util.find_spec(engine.PACKAGE)]
+def installed_engines() -> list[Engine]:
+    return [engine for engine in ENGINES if util.find_spec(engine.package)]
 
 
 def find(source: str, ranks: int | None) -> Workload:
-    """A file or folder comes before a preset of its name. Raises CheckpointError."""
+    """Find a file, a folder or else a preset of this name. Raises CheckpointError."""
     engines = installed_engines()
     if source in presets.SUITES and not Path(source).exists():
         if ranks is not None:
@@ -51,34 +55,28 @@ def find(source: str, ranks: int | None) -> Workload:
             raise CheckpointError("; ".join(left_out) or "it has no layers of a known shape")
     except CheckpointError as error:
         raise CheckpointError(f"{source!r}: {error}") from error
-    return Workload(name, ranks, layers, left_out, engines)
+    return Workload(name, ranks, layers, left_out, engines, checkpoint.model.dtype)
 
 
 def _layers_of(
-    model: Model, ranks: int, engines: list[ModuleType]
-) -> tuple[dict[LayerSpec, str], list[str]]:
-    """Those that the plugin's kernels take, and why the others are left out."""
-    layers: dict[LayerSpec, str] = {}
+    model: Model, ranks: int, engines: list[Engine]
+) -> tuple[dict[Spec, str], list[str]]:
+    """Return the layers as the engines would build them, and why the others are left out."""
+    layers: dict[Spec, str] = {}
     reasons = []
-    if experts := model.experts:
-        spec = model_layers.experts_spec(model, experts, ranks)
-        reasons.append(spec.why_unsupported())
-        if not reasons[0]:
-            model_layers.share(experts.inner, ranks, "the experts' width")
-            if experts.top_k > experts.number:
-                raise CheckpointError(f"a token takes {spec.top_k} of its {spec.experts} experts")
-            if spec.activation.name == "silu":
-                spec = spec._replace(
-                    activation=Activation(limit=model.config.number("swiglu_limit"))
-                )
-            layers[spec] = "experts"
-            if sglang in engines and (fused := model_layers.with_shared_expert(model, spec)):
-                layers[fused] = "experts with the shared one"
-    for format in (model.dense, *model.other_dense):  # Each in every shape.
-        if reason := LinearSpec(128, 128, format).why_unsupported():
+    for spec, role in ops.layers_of(model, ranks):
+        if reason := spec.why_unsupported():
             reasons.append(reason)
-            continue
-        for engine in engines or ENGINES:
-            as_loaded = model._replace(dense=engine.dense_as_loaded(model._replace(dense=format)))
-            layers.update(model_layers.dense_specs(as_loaded, ranks).items())
-    return layers, list(filter(None, reasons))
+        elif isinstance(spec, LinearSpec):
+            for engine in engines or ENGINES:
+                layers[spec._replace(format=engine.dense_as_loaded(model, spec.format))] = role
+        else:
+            layers[spec] = role
+            may_fuse = any(engine.fuses_shared_expert for engine in engines)
+            if (
+                may_fuse
+                and isinstance(spec, MoeSpec)
+                and (fused := with_shared_expert(model, spec))
+            ):
+                layers[fused] = "experts with the shared one"
+    return layers, list(dict.fromkeys(reasons))

@@ -84,10 +84,12 @@ def _modelopt_beside(config: Path) -> dict[str, Any] | None:
 
 def stored_dtype(folder: Path, suffix: str) -> str | None:
     """Return the safetensors dtype of a tensor whose name ends so, if it is in the folder."""
+    from safetensors import SafetensorError
+
     for shard in sorted(folder.glob("*.safetensors")):
         try:
             tensors = headers.of_shard(shard)
-        except (OSError, ValueError, LookupError, TypeError, AttributeError):
+        except (OSError, SafetensorError):
             continue  # The engine has its own words for a damaged shard.
         for name, header in tensors.items():
             if name.endswith(suffix):

@@ -7,8 +7,6 @@ from pathlib import Path
 from typing import NamedTuple
 
 _INDEX = "model.safetensors.index.json"
-# The limit of the safetensors format.
-_MAX_HEADER_BYTES = 100_000_000
 
 
 class Header(NamedTuple):
@@ -47,11 +45,11 @@ def in_folder(folder: Path) -> Headers:
 
 def of_shard(shard: Path) -> dict[str, Header]:
     """Read the header of one safetensors file."""
-    with shard.open("rb") as file:
-        length = int.from_bytes(file.read(8), "little")
-        entries = json.loads(file.read(length if length <= _MAX_HEADER_BYTES else 0))
-    entries.pop("__metadata__", None)
-    return {name: Header(each["dtype"], tuple(each["shape"])) for name, each in entries.items()}
+    from safetensors import safe_open
+
+    with safe_open(shard, "numpy") as file:
+        tensors = {name: file.get_slice(name) for name in file.offset_keys()}
+        return {name: Header(t.get_dtype(), tuple(t.get_shape())) for name, t in tensors.items()}
 
 
 def _on_the_hub(name: str, revision: str | None) -> Headers:

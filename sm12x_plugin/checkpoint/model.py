@@ -135,3 +135,10 @@ def _mlp_widths(fields: Fields, experts: Experts | None) -> tuple[int, ...]:
     if experts and (shared := fields.count("n_shared_experts")):
         widths.append(shared * experts.inner)
     return tuple(sorted({width for width in widths if width}))
+
+
+def share(size: int, ranks: int, what: str) -> int:
+    """Return one rank's part of a size. Raises CheckpointError unless all parts are equal."""
+    if size % ranks:
+        raise CheckpointError(f"{what} is {size}, which {ranks} ranks cannot share evenly")
+    return size // ranks

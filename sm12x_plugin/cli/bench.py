@@ -9,9 +9,9 @@ import sys
 from collections.abc import Callable
 from importlib import util
 from pathlib import Path
-from typing import Any
 
 from sm12x_plugin.bench import links, presets
+from sm12x_plugin.bench.workload import Workload, find
 from sm12x_plugin.checkpoint.fields import CheckpointError
 from sm12x_plugin.checkpoint.presets import PRESETS
 from sm12x_plugin.cli import options
@@ -61,11 +61,11 @@ def configure_tune(parser: argparse.ArgumentParser) -> None:
 
 
 def _run(name: str, command: Callable[..., int], arguments: argparse.Namespace) -> int:
-    from sm12x_plugin.bench import gpu_runner, workload
+    from sm12x_plugin.bench.gpu_runner import NoCardError
 
     try:
-        return command(workload.find(arguments.model, arguments.tp), gpu_runner, arguments)
-    except (CheckpointError, gpu_runner.NoCardError, NewerFormatError, OSError) as error:
+        return command(find(arguments.model, arguments.tp), arguments)
+    except (CheckpointError, NoCardError, NewerFormatError, OSError) as error:
         print(f"sm12x {name}: {error}", file=sys.stderr)
         return 1
     except KeyboardInterrupt:
@@ -74,18 +74,19 @@ def _run(name: str, command: Callable[..., int], arguments: argparse.Namespace) 
         raise
 
 
-def _tune(workload: Any, gpu_runner: Any, arguments: argparse.Namespace) -> int:
+def _tune(workload: Workload, arguments: argparse.Namespace) -> int:
+    from sm12x_plugin.bench import gpu_runner
     from sm12x_plugin.bench.tune.run import tune
 
     with gpu_runner.open_runner() as runner:
         return 0 if tune(workload, runner) else 1
 
 
-def _bench(workload: Any, gpu_runner: Any, arguments: argparse.Namespace) -> int:
-    from sm12x_plugin.bench import report, text
+def _bench(workload: Workload, arguments: argparse.Namespace) -> int:
+    from sm12x_plugin.bench import gpu_runner, report, text
 
     pairs = itertools.product(workload.engines, workload.layers)
-    known = sorted({backend for engine, layer in pairs for backend in engine.backends(layer)})
+    known = sorted({row.name for engine, layer in pairs for row in engine.backends_for(layer)})
     if unknown := [name for name in arguments.peers or () if name not in known]:
         choices = f"choose from {', '.join(known)}" if known else "no engine is installed"
         problem = f"{unknown[0]!r} is not a backend for these layers; {choices}"

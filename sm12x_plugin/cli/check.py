@@ -3,12 +3,11 @@
 import argparse
 import sys
 
-from sm12x_plugin.bench import check, links
-from sm12x_plugin.checkpoint import files
+from sm12x_plugin.bench import check, links, workload
 from sm12x_plugin.checkpoint.fields import CheckpointError
-from sm12x_plugin.checkpoint.layers import mhc_spec
 from sm12x_plugin.checkpoint.presets import PRESETS
 from sm12x_plugin.cli import options
+from sm12x_plugin.core.spec import Case, format_of
 
 
 def configure(parser: argparse.ArgumentParser) -> None:
@@ -22,7 +21,7 @@ def configure(parser: argparse.ArgumentParser) -> None:
 
 
 def _run(arguments: argparse.Namespace) -> int:
-    from sm12x_plugin.measure.card import why_not_the_gpu
+    from sm12x_plugin.autotune.card import why_not_the_gpu
 
     for is_wrong, problem in (
         (arguments.links and (arguments.model or arguments.tp), "--links takes no MODEL or --tp"),
@@ -45,15 +44,9 @@ def _run(arguments: argparse.Namespace) -> int:
         return 1
 
 
-def _cases_of(arguments: argparse.Namespace) -> dict[str, check.Case]:
-    from sm12x_plugin.bench import workload
-
+def _cases_of(arguments: argparse.Namespace) -> dict[str, Case]:
     found = workload.find(arguments.model, arguments.tp)
     for reason in found.left_out:
         print(f"Left out: {reason}")
-    model = files.find(arguments.model).model if found.ranks else None
-    dtype = "float16" if model and model.dtype == "float16" else "bfloat16"
-    cases = {f"{layer.key} {layer.format.name}": check.Case(layer, dtype) for layer in found.layers}
-    if model and (mhc := mhc_spec(model)):
-        cases[mhc.key] = check.Case(mhc)
-    return cases
+    dtype = "float16" if found.dtype == "float16" else "bfloat16"
+    return {f"{spec.key} {format_of(spec).name}": Case(spec, dtype) for spec in found.layers}

@@ -8,12 +8,12 @@ import tempfile
 import time
 from pathlib import Path
 
+from sm12x_plugin.core.packages import version_of
 from sm12x_plugin.engines.command import flag_of
-from sm12x_plugin.engines.contract import version_of
-from sm12x_plugin.engines.sglang import command as sglang
-from sm12x_plugin.engines.vllm import command as vllm
+from sm12x_plugin.engines.sglang.command import CLI as SGLANG
+from sm12x_plugin.engines.vllm.command import CLI as VLLM
 
-_ENGINES = {"vllm": vllm, "sglang": sglang}
+_ENGINES = {"vllm": VLLM, "sglang": SGLANG}
 _REFUSED = {
     **dict.fromkeys(("--plugin", "--host", "--port", "--uds"), "the command sets that itself"),
     **dict.fromkeys(("--api-key", "--admin-api-key"), "its servers listen only on this machine"),

@@ -11,8 +11,8 @@ from sm12x_plugin.checkpoint import files
 from sm12x_plugin.checkpoint.presets import PRESETS
 from sm12x_plugin.cli import options
 from sm12x_plugin.core.secrets import Secrets
-from sm12x_plugin.core.settings import Options
 from sm12x_plugin.doctor import command, machine, report
+from sm12x_plugin.policy.options import Options
 
 
 def configure(parser: argparse.ArgumentParser) -> None:

@@ -1,5 +1,6 @@
 """The table of weight formats. Other code reads these fields, and infers none of them."""
 
+import enum
 import itertools
 import math
 from typing import NamedTuple
@@ -10,7 +11,19 @@ Block = tuple[int, int]
 BLOCK_SIZES = (128, 64, 32)
 
 
+class Layout(enum.Enum):
+    """An arrangement of a layer's weight scales that the plugin's kernels can read in place."""
+
+    AS_LOADED = enum.auto()
+    # Four UE8M0 scales a word, repeated for each row of a block.
+    DEEP_GEMM = enum.auto()
+    # FlashInfer's and CUTLASS's: words of four microscales, in tiles of 128 rows.
+    SWIZZLED = enum.auto()
+
+
 class WeightFormat(NamedTuple):
+    """How a layer's weights are quantized, and how its activations are to be."""
+
     # In tuning files and in `sm12x check`.
     name: str
     # In reports and in the log.
@@ -22,8 +35,6 @@ class WeightFormat(NamedTuple):
     block: Block | None = None
     # The values that a scale takes. Powers of two may still be stored as float32.
     scale: str = "float32"
-    # A second scale, for the whole matrix.
-    global_scale: bool = False
     # The block is fixed, and so fine that the MMA itself has to apply the scales.
     microscaled: bool = False
     # What shares a dynamic scale: a "group" as wide as the block, a "token" or the "tensor".
@@ -55,8 +66,25 @@ class WeightFormat(NamedTuple):
 
     @property
     def is_mx(self) -> bool:
-        """NVFP4 is the one microscaled format that is not."""
+        """Whether it is one of the MX formats: any microscaled one but NVFP4."""
         return self.microscaled and self.scale == "ue8m0"
+
+    @property
+    def is_nvfp4(self) -> bool:
+        """Whether it is NVFP4, which has a second scale for the whole matrix."""
+        return self.name == "nvfp4"
+
+    @property
+    def family(self) -> str:
+        """The name that it shares with the formats for which the engines have the same kernels."""
+        if self.microscaled:
+            return "mxfp8_blocks" if self.block == (32, 32) else self.name.partition("_")[0]
+        return "fp8" if self.kernel else self.name
+
+    @property
+    def key_suffix(self) -> str:
+        """The end of a layer's key, which tells this format from others with the same block."""
+        return f" {self.tag}".rstrip() + ("" if self.may_use_scaled_mma else " weight-only")
 
     def bytes_for(self, columns: int) -> int:
         return columns * self.bits // 8
@@ -66,7 +94,7 @@ class WeightFormat(NamedTuple):
 
     def activation_bytes(self, count: int) -> int:
         """As the MMA takes them."""
-        return 2 * count if self.is_in_bf16 else count // 2 if self.global_scale else count
+        return 2 * count if self.is_in_bf16 else count // 2 if self.is_nvfp4 else count
 
     @property
     def bytes_per_weight(self) -> float:
@@ -96,7 +124,7 @@ class WeightFormat(NamedTuple):
     @property
     def may_keep_activations(self) -> bool:
         """Whether some of the kernels for experts read their activations in 16 bits."""
-        return self.global_scale or (self.weight_only and self.name == "mxfp4")
+        return self.is_nvfp4 or (self.weight_only and self.name == "mxfp4")
 
     @property
     def has_batch_scale(self) -> bool:
@@ -146,12 +174,10 @@ NVFP4 = MXFP4._replace(
     title="NVFP4",
     block=(1, 16),
     scale="e4m3",
-    global_scale=True,
     activation_scale="e4m3",
     kernel="nvfp4",
 )
 UNQUANTIZED = WeightFormat("unquantized", "unquantized", "bf16", 16)
-MHC = UNQUANTIZED._replace(title="hyper-connections")
 
 FORMATS = {
     format.name: format
@@ -167,6 +193,16 @@ FP8_BLOCKS = {
 DENSE_FORMATS = FP8_BLOCKS | {(1, 32): MXFP8}
 # By `mx_linear`'s weight_format.
 PACKED_FORMATS = {name: format for name, format in FORMATS.items() if format.bits < 8}
+
+
+def why_no_kernel(format: WeightFormat, op: str, noun: str) -> str | None:
+    """Return why a GEMM op has no kernel for this format. `noun` names the op's layers."""
+    keeps_activations = format.may_keep_activations if op == "moe" else format.is_nvfp4
+    if op not in format.ops or (format.weight_only and not keeps_activations):
+        return f"the plugin has no kernel for {noun} in {format}"
+    if format.block and not (format.microscaled or set(format.block) <= set(BLOCK_SIZES)):
+        return f"the plugin has no kernel for scale blocks of {format.block[0]}x{format.block[1]}"
+    return None
 
 
 def formats_of(op: str) -> list[WeightFormat]:

@@ -1,22 +1,11 @@
-"""Other programs that the plugin runs."""
+"""Runs another program so that it cannot outlive this process."""
 
 import contextlib
-import csv
 import subprocess
 from collections.abc import Sequence
 from typing import Any
 
-_SECONDS_TO_ANSWER, _SECONDS_TO_DIE = 30, 30
-
-
-def ask_nvidia_smi(fields: str) -> list[list[str]]:
-    """A row for each card. Raises OSError. CUDA would keep memory that a server counts on."""
-    query = ["nvidia-smi", f"--query-gpu={fields}", "--format=csv,noheader"]
-    try:
-        lines = subprocess.check_output(query, text=True, timeout=_SECONDS_TO_ANSWER).splitlines()
-    except (OSError, subprocess.SubprocessError) as error:
-        raise OSError(f"it needs an NVIDIA GPU, and nvidia-smi failed: {error}") from error
-    return list(csv.reader(lines, skipinitialspace=True))
+_SECONDS_TO_DIE = 30
 
 
 class ProcessGroup:

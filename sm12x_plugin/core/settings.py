@@ -2,7 +2,9 @@
 
 import os
 from pathlib import Path
-from typing import NamedTuple
+
+# The plugin's name in flags, and that of its kernels in reports.
+NAME = "sm12x"
 
 PLUGIN = "SM12X_PLUGIN"
 FORCE = "SM12X_FORCE"
@@ -13,7 +15,6 @@ DISABLE = "SM12X_DISABLE"
 ALL_REDUCE = "SM12X_ALL_REDUCE"
 VARIABLES = (PLUGIN, FORCE, OPS, PREFER, CACHE_DIR, DISABLE, ALL_REDUCE)
 
-ALL_OPS = ("moe", "linear", "mhc")
 KERNEL_SWITCHES = SCALED_MMA, PDL = "block-scaled-mma", "dependent-launch"
 RACE, LINK_CHECK = "race", "link-check"
 SWITCHES = (*KERNEL_SWITCHES, RACE, LINK_CHECK)
@@ -30,13 +31,7 @@ def is_on(variable: str) -> bool:
 
 
 def disabled() -> tuple[str, ...]:
-    return _names_in(DISABLE, SWITCHES) or ()
-
-
-def without(op: str) -> str:
-    """Return the setting that leaves this op to the engine, beside those left to it already."""
-    others = (other for other in Options.from_environment().ops if other != op)
-    return f"{OPS}={','.join(others) or 'none'}"
+    return names_in(DISABLE, SWITCHES) or ()
 
 
 def cache_folder() -> Path:
@@ -44,30 +39,8 @@ def cache_folder() -> Path:
     return Path(os.path.expanduser(os.environ.get(CACHE_DIR) or f"{caches}/sm12x-plugin"))
 
 
-class Options(NamedTuple):
-    """What the user asked of the plugin."""
-
-    force: bool
-    # Without any, only the gates and config rules act.
-    ops: tuple[str, ...] = ALL_OPS
-    # The ops that run on our kernels at every batch size, untimed.
-    prefer: tuple[str, ...] = ()
-    disabled: tuple[str, ...] = ()
-    # The lossy format that large all-reduces send, if any.
-    all_reduce: tuple[str, ...] = ()
-
-    @classmethod
-    def from_environment(cls) -> "Options":
-        ops, prefer = _names_in(OPS, ALL_OPS), _names_in(PREFER, ALL_OPS) or ()
-        lists = prefer, disabled(), _names_in(ALL_REDUCE, ("int8",)) or ()
-        return cls(is_on(FORCE), ALL_OPS if ops is None else ops, *lists)
-
-    @classmethod
-    def if_enabled(cls) -> "Options | None":
-        return cls.from_environment() if is_on(PLUGIN) else None
-
-
-def _names_in(variable: str, known: tuple[str, ...]) -> tuple[str, ...] | None:
+def names_in(variable: str, known: tuple[str, ...]) -> tuple[str, ...] | None:
+    """Return the known names that a variable lists, or None if it is unset. Raises ValueError."""
     value = os.environ.get(variable, "")
     names = set(value.lower().replace(",", " ").split())
     if names != {"none"} and not names <= set(known):

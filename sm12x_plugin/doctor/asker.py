@@ -8,10 +8,9 @@ from pathlib import Path
 
 from sm12x_plugin.checkpoint.presets import Preset
 from sm12x_plugin.doctor.command import Command
+from sm12x_plugin.doctor.dry_run.outcome import Machine, Outcome, Request
+from sm12x_plugin.doctor.dry_run.process import DryRunner
 from sm12x_plugin.engines.command import HEAD, LOOPBACK
-from sm12x_plugin.engines.contract import Engine
-from sm12x_plugin.engines.dry_run.outcome import Machine, Outcome, Request
-from sm12x_plugin.engines.dry_run.process import DryRunner
 
 
 class Asker:
@@ -19,10 +18,10 @@ class Asker:
 
     def __init__(self, command: Command, machine: Machine, preset: Preset | None = None) -> None:
         self.machine, self._preset = machine, preset
-        self._engine: Engine = command.engine.ENGINE
+        self._engine = command.cli.engine
         self._scratch = tempfile.TemporaryDirectory(prefix="sm12x-doctor-")
         variables = dict(command.variables) | {"TMPDIR": self._scratch.name}
-        self._runner = DryRunner(self._engine.package, machine, variables)
+        self._runner = DryRunner(self._engine, machine, variables)
         self._answers: dict[Request, Outcome] = {}
         if preset:
             (folder := Path(self._scratch.name, "preset")).mkdir()

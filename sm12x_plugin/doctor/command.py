@@ -5,20 +5,20 @@ import os
 import re
 import shlex
 from collections.abc import Sequence
-from types import ModuleType
 from typing import NamedTuple
 
 from sm12x_plugin.core import secrets
-from sm12x_plugin.engines.command import Words, flag_of, value_of
-from sm12x_plugin.engines.sglang import command as sglang
-from sm12x_plugin.engines.vllm import command as vllm
+from sm12x_plugin.engines.command import Cli, Words, flag_of, value_of
+from sm12x_plugin.engines.sglang.command import CLI as SGLANG
+from sm12x_plugin.engines.vllm.command import CLI as VLLM
 
-ENGINES = vllm, sglang
+CLIS = VLLM, SGLANG
 
 
 class Command(NamedTuple):
-    # The engine's command.py.
-    engine: ModuleType
+    """A serve command, in the parts that doctor changes."""
+
+    cli: Cli
     program: Words
     arguments: Words
     variables: tuple[tuple[str, str], ...] = ()
@@ -50,7 +50,7 @@ class Command(NamedTuple):
 
     def on_node(self, node: int) -> Words:
         """Return that node's arguments."""
-        return *self.arguments, *(self.engine.on_node(node, self.nodes) if self.nodes > 1 else ())
+        return *self.arguments, *(self.cli.on_node(node, self.nodes) if self.nodes > 1 else ())
 
     def lines(self) -> list[str]:
         """Return each node's command, quoted for a shell and with references for its secrets."""
@@ -67,7 +67,7 @@ def read(words: Sequence[str]) -> Command:
     prefix = list(itertools.takewhile(re.compile(r"env$|[A-Za-z_]\w*=").match, words))
     variables = tuple(word.partition("=")[::2] for word in prefix if word != "env")
     program, *rest = words[len(prefix) :] or [""]
-    for engine, length in itertools.product(ENGINES, (1, 2)):
-        if engine.PROGRAM.fullmatch(" ".join([os.path.basename(program), *rest[:length]])):
-            return Command(engine, (program, *rest[:length]), tuple(rest[length:]), variables)
+    for cli, length in itertools.product(CLIS, (1, 2)):
+        if cli.PROGRAM.fullmatch(" ".join([os.path.basename(program), *rest[:length]])):
+            return Command(cli, (program, *rest[:length]), tuple(rest[length:]), variables)
     raise ValueError("it begins with neither vllm serve nor sglang serve")

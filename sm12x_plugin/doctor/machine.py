@@ -1,20 +1,19 @@
 """The cards and software at hand, or the cards that a user names."""
 
+import contextlib
 import re
 from collections.abc import Mapping
-from pathlib import Path
 from typing import NamedTuple
 
-from sm12x_plugin.core import tuning
+from sm12x_plugin.comm import topology
+from sm12x_plugin.core import toolkit, tuning
 from sm12x_plugin.core.capability import Card, is_spark
-from sm12x_plugin.engines import toolkit
-from sm12x_plugin.engines.contract import installed_versions
-from sm12x_plugin.engines.dry_run.outcome import Machine
+from sm12x_plugin.core.packages import installed_versions
+from sm12x_plugin.doctor.dry_run.outcome import Machine
 from sm12x_plugin.policy.memory import GIB
 
 # How many cards one stands for, if it is named without a count.
 MOST_CARDS = 16
-_DRIVER = Path("/proc/driver/nvidia/version")
 # With the memory that CUDA reports. The first of a capability stands for it.
 _CARDS = {
     spelling: Card(capability, name=name, sm_count=sms, memory_bytes=int(gibibytes * GIB))
@@ -98,13 +97,15 @@ def find_tuning(card: Card) -> tuning.Tuning:
 
 
 def find_software() -> Software:
-    driver = re.search(r" (\d{3,})\.\d", _DRIVER.read_text()) if _DRIVER.exists() else None
+    driver = None
+    with contextlib.suppress(OSError, IndexError):
+        driver = int(topology.slots()[0].driver.partition(".")[0])
     runtime = toolkit.release_of(toolkit.RUNTIME) or toolkit.release_of(f"{toolkit.RUNTIME}-cu12")
     software = Software(
         installed_versions(),
         toolkit.machines_nvcc(),
         deep_gemm_nvcc=toolkit.deep_gemms_nvcc(),
-        driver=int(driver[1]) if driver else None,
+        driver=driver,
         runtime=runtime[0] if runtime else None,
     )
     try:

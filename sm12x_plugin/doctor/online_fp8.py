@@ -5,8 +5,8 @@ import re
 import shlex
 from collections.abc import Iterator, Sequence
 
+from sm12x_plugin.doctor.dry_run.outcome import UNQUANTIZED, Layer
 from sm12x_plugin.doctor.trap import Trap
-from sm12x_plugin.engines.dry_run.outcome import UNQUANTIZED, Layer
 from sm12x_plugin.policy.memory import GIB
 
 FLAG = "--quantization-config"

@@ -13,10 +13,10 @@ from sm12x_plugin.core.capability import is_spark
 from sm12x_plugin.doctor import refusals
 from sm12x_plugin.doctor.asker import Asker
 from sm12x_plugin.doctor.command import Command
+from sm12x_plugin.doctor.dry_run.outcome import Outcome, Settings, Step
 from sm12x_plugin.doctor.machine import MOST_CARDS, Cards
 from sm12x_plugin.doctor.trap import Severity, Trap
 from sm12x_plugin.engines.command import LOOPBACK, flag_of
-from sm12x_plugin.engines.dry_run.outcome import Outcome, Settings, Step
 
 PLUGIN = "--plugin", "sm12x"
 # With room for less, a model does not count as fitting, nor is a drafter worth its memory.
@@ -111,20 +111,20 @@ class Planner:
     def _at_size(self, start: Command, size: int) -> Plan:
         """Try the fullest command first, and then do without what is refused."""
         assert self.checkpoint is not None
-        engine, model = start.engine, self.checkpoint.model
-        bare = start.plus(*PLUGIN, engine.TP_SIZE, str(size), "--host", LOOPBACK)
-        bare = bare.plus(*(engine.FRACTION, str(engine.SPARK_FRACTION)) * self._is_spark)
-        bare, traps = self._on_enough_nodes(bare.plus(*engine.offloading(model)), size)
+        cli, model = start.cli, self.checkpoint.model
+        bare = start.plus(*PLUGIN, cli.TP_SIZE, str(size), "--host", LOOPBACK)
+        bare = bare.plus(*(cli.FRACTION, str(cli.SPARK_FRACTION)) * self._is_spark)
+        bare, traps = self._on_enough_nodes(bare.plus(*cli.offloading(model)), size)
         traps *= self._cards.are_here and not self._is_spark
-        tools, reasoning = engine.parsers(family_of(self.checkpoint))
-        drafts, why = engine.speculation(model), f"{size} card{'s' * (size > 1)}"
+        tools, reasoning = cli.parsers(family_of(self.checkpoint))
+        drafts, why = cli.speculation(model), f"{size} card{'s' * (size > 1)}"
         plan = self._mended(bare.plus(*drafts, *tools, *reasoning), traps, why)
         failure = plan.outcome.failure
         if failure and failure.step is Step.CONFIG and "parser" in failure.message:
             tools = reasoning = ()  # An older release may lack them.
             plan = self._mended(bare.plus(*drafts), traps, why)
         if plan.passes and not plan.holds(_CONTEXT_WITH_DRAFTS) and self._higher_fraction(plan):
-            bare = bare.setting(engine.FRACTION, self._higher_fraction(plan))
+            bare = bare.setting(cli.FRACTION, self._higher_fraction(plan))
             plan = self._mended(bare.plus(*drafts, *tools, *reasoning), traps, f"more of {why}")
         is_too_large = refusals.cards_needed(plan.outcome, self._asker.machine) > size
         failure, memory = plan.outcome.failure, plan.outcome.memory
@@ -149,7 +149,7 @@ class Planner:
         if read.nodes == 1 and not read.has_ray:
             command, traps = self._on_enough_nodes(command, read.world_size)
         if self._is_spark and (read.memory_fraction or 0) > _HIGHEST_SPARK_FRACTION:
-            flag, safe = command.engine.FRACTION, command.engine.SPARK_FRACTION
+            flag, safe = command.cli.FRACTION, command.cli.SPARK_FRACTION
             command = command.setting(flag, safe)
             problem = f"At {flag} {read.memory_fraction}, a Spark's system runs out of memory."
             traps.append(Trap("unified-memory", problem, f"Use {safe}.", Severity.CHANGE))
@@ -181,46 +181,46 @@ class Planner:
         command, read, failure = plan.command, plan.outcome.settings, plan.outcome.failure
         if read is None or self.checkpoint is None or (failure and not failure.is_refusal):
             return
-        engine, model = command.engine, self.checkpoint.model
+        cli, model = command.cli, self.checkpoint.model
         if self._wrong_drafter(plan):
-            words = engine.speculation(model)
-            own = command.without(*engine.SPECULATION).plus(*words)
+            words = cli.speculation(model)
+            own = command.without(*cli.SPECULATION).plus(*words)
             yield Change("wrong-drafter", f"Use {shlex.join(words)}", own)
         if failure is None:
             return
-        words = engine.FEWER_REQUESTS
+        words = cli.FEWER_REQUESTS
         if failure.step is not Step.CONFIG and words[0][2:] in failure.message.replace("_", "-"):
             yield Change("too-many-requests", f"Use {shlex.join(words)}", command.setting(*words))
         if failure.step is Step.MEMORY:
             yield from self._changes_for_memory(plan, read)
         elif model.experts and read.tp_size > 1 and not read.has_expert_parallelism:
-            words = engine.expert_parallelism(read.tp_size)
+            words = cli.expert_parallelism(read.tp_size)
             if _ABOUT_SHARDS.search(failure.message):
                 yield Change("uneven-shards", f"Pass {shlex.join(words)}", command.plus(*words))
 
     def _changes_for_memory(self, plan: Plan, read: Settings) -> Iterator[Change]:
         assert self.checkpoint is not None
-        command, engine = plan.command, plan.command.engine
-        words = engine.offloading(self.checkpoint.model)
+        command, cli = plan.command, plan.command.cli
+        words = cli.offloading(self.checkpoint.model)
         if words and words[0] not in command.arguments:
             yield Change("tables-on-the-card", f"Pass {shlex.join(words)}", command.plus(*words))
         if refusals.cards_needed(plan.outcome, self._asker.machine) > read.tp_size * read.pp_size:
             return
-        fitted = shlex.join(engine.FITTED_CONTEXT) if read.context_length else ""
+        fitted = shlex.join(cli.FITTED_CONTEXT) if read.context_length else ""
         if fitted:
-            command = command.setting(*engine.FITTED_CONTEXT)
+            command = command.setting(*cli.FITTED_CONTEXT)
             yield Change("context-too-long", f"Use {fitted}, or more cards.", command)
         if highest := self._higher_fraction(plan):
-            remedy = f"Use {engine.FRACTION} {highest} {fitted}".strip()
-            yield Change("low-memory-fraction", remedy, command.setting(engine.FRACTION, highest))
-        elif read.memory_fraction and not (engine.HIGHEST_FRACTION or self._is_spark):
-            remedy = f"Leave out {engine.FRACTION}, which the plugin then chooses."
-            yield Change("low-memory-fraction", remedy, command.without(engine.FRACTION))
+            remedy = f"Use {cli.FRACTION} {highest} {fitted}".strip()
+            yield Change("low-memory-fraction", remedy, command.setting(cli.FRACTION, highest))
+        elif read.memory_fraction and not (cli.HIGHEST_FRACTION or self._is_spark):
+            remedy = f"Leave out {cli.FRACTION}, which the plugin then chooses."
+            yield Change("low-memory-fraction", remedy, command.without(cli.FRACTION))
 
     def _higher_fraction(self, plan: Plan) -> float | None:
         """Return the highest memory fraction that is safe, if the plan's is lower."""
-        engine, memory = plan.command.engine, plan.outcome.memory
-        highest = engine.SPARK_FRACTION if self._is_spark else engine.HIGHEST_FRACTION
+        cli, memory = plan.command.cli, plan.outcome.memory
+        highest = cli.SPARK_FRACTION if self._is_spark else cli.HIGHEST_FRACTION
         is_lower = highest and memory and memory.fraction and round(memory.fraction, 3) < highest
         return highest if is_lower else None
 
@@ -234,12 +234,12 @@ class Planner:
 
     def _missing_flags(self, command: Command, read: Settings) -> Iterator[Trap]:
         assert self.checkpoint is not None
-        tools, reasoning = command.engine.parsers(family_of(self.checkpoint))
+        tools, reasoning = command.cli.parsers(family_of(self.checkpoint))
         for purpose, has, words in (
             (
                 "speculative decoding",
                 read.has_drafts,
-                command.engine.speculation(self.checkpoint.model),
+                command.cli.speculation(self.checkpoint.model),
             ),
             ("tool calls", read.has_tool_parser, tools),
             ("reasoning apart from the answer", read.has_reasoning_parser, reasoning),
@@ -249,12 +249,12 @@ class Planner:
                 yield Trap("missing-flag", problem, f"Add {shlex.join(words)}, and ask again.")
 
     def _refusal(self, plan: Plan) -> Trap:
-        title = plan.command.engine.ENGINE.title
+        title = plan.command.cli.engine.title
         return refusals.trap_of(title, plan.outcome, self._asker.machine, self.checkpoint)
 
     def _judged(self, plan: Plan) -> Plan:
         """Add what stops the plan, or else what the engine would do without the plugin."""
-        title, cards, read = plan.command.engine.ENGINE.title, self._cards, plan.outcome.settings
+        title, cards, read = plan.command.cli.engine.title, self._cards, plan.outcome.settings
         if (
             read
             and read.world_size > len(cards.each)

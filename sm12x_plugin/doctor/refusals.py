@@ -5,8 +5,8 @@ import re
 
 from sm12x_plugin.checkpoint.files import CONFIG, Checkpoint
 from sm12x_plugin.core.capability import is_spark
+from sm12x_plugin.doctor.dry_run.outcome import UNQUANTIZED, Machine, Outcome, Step
 from sm12x_plugin.doctor.trap import Severity, Trap
-from sm12x_plugin.engines.dry_run.outcome import UNQUANTIZED, Machine, Outcome, Step
 from sm12x_plugin.policy.memory import GIB, SMALLEST_RESERVE, UNIFIED_SHARE, context_bytes
 
 _PUBLISHED = f"Use the {CONFIG} that was published with the weights."

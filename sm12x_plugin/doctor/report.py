@@ -1,32 +1,32 @@
 """The report, as the data that `--json` prints."""
 
 import contextlib
-import importlib
 import os
 import re
 from collections.abc import Iterable, Iterator, Sequence
-from types import ModuleType
 from typing import Any, NamedTuple
 
-from sm12x_plugin import __version__
+import msgspec
+
+from sm12x_plugin import __version__, ops
 from sm12x_plugin.checkpoint import files
 from sm12x_plugin.checkpoint.files import Checkpoint
 from sm12x_plugin.checkpoint.presets import PRESETS
 from sm12x_plugin.core import settings
 from sm12x_plugin.core.capability import dotted, is_sm12x
+from sm12x_plugin.core.packages import DISTRIBUTIONS
 from sm12x_plugin.core.secrets import Secrets
-from sm12x_plugin.core.tuning import LEAST_GAIN, Tuning
+from sm12x_plugin.core.tuning import Tuning
 from sm12x_plugin.doctor import gains, online_fp8, traps, without_engine
 from sm12x_plugin.doctor.asker import Asker
-from sm12x_plugin.doctor.command import ENGINES, Command
+from sm12x_plugin.doctor.command import CLIS, Command
+from sm12x_plugin.doctor.dry_run.outcome import MODULE_OPS, Memory
 from sm12x_plugin.doctor.machine import Cards, Software, find_tuning
 from sm12x_plugin.doctor.plan import Plan, Planner
 from sm12x_plugin.doctor.trap import VERDICTS, Severity, Trap, verdict_of
-from sm12x_plugin.engines.command import flag_of
-from sm12x_plugin.engines.contract import DISTRIBUTIONS
-from sm12x_plugin.engines.dry_run.outcome import Memory
-from sm12x_plugin.engines.feature import Feature
-from sm12x_plugin.policy import findings
+from sm12x_plugin.engines.command import Cli, flag_of
+from sm12x_plugin.engines.hooks import Feature, features_of
+from sm12x_plugin.policy import timings
 
 Report = dict[str, Any]
 
@@ -56,9 +56,9 @@ class Answer(NamedTuple):
 def build(question: Question, software: Software) -> Report:
     """Ask the engines that are installed, or cover both if neither is. Raises CheckpointError."""
     cards, command = question.cards, question.command
-    installed = [engine for engine in ENGINES if engine.ENGINE.package in software.versions]
-    engines = [command.engine] if command else installed or ENGINES
-    answers = {engine: _answer(engine, question, software) for engine in engines}
+    installed = [cli for cli in CLIS if cli.engine.package in software.versions]
+    clis = [command.cli] if command else installed or CLIS
+    answers = {cli: _answer(cli, question, software) for cli in clis}
     first = next(iter(answers.values()))
     checkpoint, read = first.checkpoint, first.plan and first.plan.outcome.settings
     shared = [*traps.of_machine(cards, software)]
@@ -80,8 +80,8 @@ def build(question: Question, software: Software) -> Report:
         "tuning": [_tuning(tuning, software) for tuning in tunings if tuning.path],
         "traps": _traps(shared, question),
         "engines": {
-            engine.ENGINE.package: _engine(engine, question, answer, software, shared)
-            for engine, answer in answers.items()
+            cli.engine.package: _engine(cli, question, answer, software, shared)
+            for cli, answer in answers.items()
         },
     }
 
@@ -91,21 +91,21 @@ def has_obstacle(report: Report) -> bool:
     return any(trap["severity"] in VERDICTS for part in parts for trap in part["traps"])
 
 
-def _answer(engine: ModuleType, question: Question, software: Software) -> Answer:
+def _answer(cli: Cli, question: Question, software: Software) -> Answer:
     cards, checkpoint, command = question.cards, question.checkpoint, question.command
-    found = list(traps.of_installation(engine, software))
+    found = list(traps.of_installation(cli, software))
     # Elsewhere, as after --served-model-name, a preset's name is only a name.
     if command and (preset := files.preset_of(name := command.model or "")):
         named = (preset.name if word == name else word for word in command.arguments)
         command, checkpoint = command._replace(arguments=tuple(named)), files.of_preset(preset)
     if not ((checkpoint or command) and cards.each) or _is_another_config(checkpoint):
         return Answer(found, checkpoint)
-    if engine.ENGINE.package not in software.versions:
+    if cli.engine.package not in software.versions:
         checkpoint, ranks = without_engine.read(command, checkpoint, question.tp_size)
         return Answer(
-            [*found, without_engine.judge(engine.ENGINE, checkpoint, cards, ranks)], checkpoint
+            [*found, without_engine.judge(cli.engine, checkpoint, cards, ranks)], checkpoint
         )
-    start = _with_variables(command or _bare_command(engine, question), is_users=bool(command))
+    start = _with_variables(command or _bare_command(cli, question), is_users=bool(command))
     is_preset = checkpoint and checkpoint.file is None
     presets = (p for p in PRESETS.values() if checkpoint and p.name == checkpoint.name)
     asker = Asker(start, cards.to_fake(), next(presets) if is_preset else None)
@@ -122,7 +122,7 @@ def _answer(engine: ModuleType, question: Question, software: Software) -> Answe
         found += [*gains.traps(plan, model), *traps.of_memory(plan.outcome, cards)]
         found += [*traps.of_links(read, cards), *traps.of_toolkit(model, cards, software)]
         may_offer = online_fp8.FLAG not in map(flag_of, plan.command.arguments)
-        if may_offer and engine is ENGINES[0] and is_sm12x(cards.each[0].capability):
+        if may_offer and cli.engine.package == "vllm" and is_sm12x(cards.each[0].capability):
             found += online_fp8.offer(plan.outcome.layers)
     return Answer(found, planner.checkpoint, plan)
 
@@ -131,27 +131,25 @@ def _is_another_config(checkpoint: Checkpoint | None) -> bool:
     return bool(checkpoint and checkpoint.file and checkpoint.file.name != files.CONFIG)
 
 
-def _bare_command(engine: ModuleType, question: Question) -> Command:
+def _bare_command(cli: Cli, question: Question) -> Command:
     assert question.checkpoint is not None
     name, revision = question.checkpoint.name, question.checkpoint.revision
-    words = *engine.SERVE[2:], name, *(("--revision", revision) if revision else ())
-    return Command(engine, engine.SERVE[:2], words).plus(
-        *["--trust-remote-code"] * question.trusts_code
-    )
+    words = *cli.SERVE[2:], name, *(("--revision", revision) if revision else ())
+    return Command(cli, cli.SERVE[:2], words).plus(*["--trust-remote-code"] * question.trusts_code)
 
 
 def _with_variables(command: Command, is_users: bool) -> Command:
     """Put the shell's variables that bear on the verdict in front, so that they go with it."""
-    engine = command.engine
-    others = "" if is_users else f"|CUDA_VISIBLE_DEVICES|{engine.ENGINE.package.upper()}_.*"
+    cli = command.cli
+    others = "" if is_users else f"|CUDA_VISIBLE_DEVICES|{cli.engine.package.upper()}_.*"
     bearing = re.compile("|".join(settings.VARIABLES) + others)
     variables = {
         n: value for n, value in sorted(os.environ.items()) if value and bearing.fullmatch(n)
     }
     variables |= command.variables
-    if not engine.allows_plugin(allowed := os.environ.get(engine.ALLOW_LIST, "sm12x")):
+    if not cli.allows_plugin(allowed := os.environ.get(cli.ALLOW_LIST, "sm12x")):
         listed = filter(None, map(str.strip, allowed.split(",")))
-        variables[engine.ALLOW_LIST] = ",".join(dict.fromkeys([*listed, "sm12x"]))
+        variables[cli.ALLOW_LIST] = ",".join(dict.fromkeys([*listed, "sm12x"]))
     return command._replace(variables=tuple(variables.items()))
 
 
@@ -171,6 +169,10 @@ def _model(checkpoint: Checkpoint, ranks: int | None) -> Report:
             "hidden_size": model.hidden,
             "intermediate_size": experts.inner,
         },
+        "other_layers": [
+            {"op": spec.op, "role": role, "shape": spec.key}
+            for spec, role in ops.layers_of(model, ranks or 1, but=MODULE_OPS)
+        ],
     }
 
 
@@ -182,41 +184,36 @@ def _tuning(tuning: Tuning, software: Software) -> Report:
         "file": str(tuning.path),
         "shapes": list(tuning.plans),
         "timings": [
-            t._asdict() | {"due": software.versions.get(t.engine, t.release) != t.release}
+            msgspec.to_builtins(t)
+            | {"due": software.versions.get(t.engine, t.release) != t.release}
             for t in tuning.timings
         ],
         "kernels": [
-            dict(zip(_COLUMNS, row, strict=True))
-            for t in tuning.timings
-            for row in findings.rows(t)
+            dict(zip(_COLUMNS, row, strict=True)) for t in tuning.timings for row in timings.rows(t)
         ],
-        "faults": [fault._asdict() for fault in tuning.faults],
-        "faster_peers": {
-            t.format_1_key: {"kernel": t.kernel, "speedup": t.speedup}
-            for t in tuning.timings
-            if t.speedup > LEAST_GAIN or not t.tokens
-        },
+        "faults": msgspec.to_builtins(list(tuning.faults)),
+        "failed_races": msgspec.to_builtins(list(tuning.failed_races)),
     }
 
 
 def _engine(
-    engine: ModuleType,
+    cli: Cli,
     question: Question,
     answer: Answer,
     software: Software,
     shared: Sequence[Trap],
 ) -> Report:
-    package, plan = engine.ENGINE.package, answer.plan
+    package, plan = cli.engine.package, answer.plan
     is_asked, installed = question.checkpoint or question.command, package in software.versions
     verdict = verdict_of([*shared, *answer.traps]) if is_asked else None
     has_passed = plan and plan.stock and verdict != VERDICTS[Severity.FATAL]
     commands = plan.command.lines() if plan and has_passed else []
-    listed = importlib.import_module(f"sm12x_plugin.engines.{package}.features").ALL
+    listed = features_of(cli.engine)
     features = {f: f.why_off(question.rereads) for f in listed if installed and f.hooks}
     capability = question.cards.each and dotted(question.cards.each[0].capability)
     hide = _secrets(question).scrub
     return {
-        "name": engine.ENGINE.title,
+        "name": cli.engine.title,
         "installed": installed,
         "verdict": verdict,
         "command": commands[0] if commands else None,

@@ -13,7 +13,7 @@ from rich.text import Text
 from sm12x_plugin.doctor.report import Report
 from sm12x_plugin.doctor.trap import STARTS, VERDICTS, Severity
 from sm12x_plugin.engines.command import HEAD, LOOPBACK
-from sm12x_plugin.policy import findings
+from sm12x_plugin.policy import timings
 from sm12x_plugin.policy.memory import GIB
 
 _TITLES = {
@@ -63,6 +63,7 @@ def show(report: Report, verbose: bool) -> None:
         if moe := model["moe"]:
             shape = "{experts} experts, top-{top_k}, H = {hidden_size}, I = {intermediate_size}"
             rows.insert(0, ["moe", f"{moe['format']}; {shape.format_map(moe)}"])
+        rows += [[layer["op"], layer["shape"]] for layer in model["other_layers"]]
         page.section("Model: {architecture} in {dtype}".format_map(model), rows)
     for tuning in report["tuning"]:
         rows = [[shape, "tuned"] for shape in tuning["shapes"]]
@@ -73,9 +74,11 @@ def show(report: Report, verbose: bool) -> None:
             )
         for fault in tuning["faults"]:
             rows.append([fault["layer"], "{variant} is avoided: {reason}".format_map(fault)])
+        for race in tuning["failed_races"]:
+            rows.append([race["layer"], "{engine}'s {backend} failed: {reason}".format_map(race)])
         page.section(f"Tuning in {tuning['file']}", rows)
         if kernels := [list(row.values()) for row in tuning["kernels"]]:
-            page.section("Kernels by batch size", [list(findings.HEADINGS), *kernels])
+            page.section("Kernels by batch size", [list(timings.HEADINGS), *kernels])
     cards = collections.Counter(map(_card, report["cards"]))
     versions = [f"{name} {version}" for name, version in report["versions"].items() if version]
     page.line("Machine", "bold")

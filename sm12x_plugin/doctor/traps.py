@@ -4,17 +4,16 @@ import contextlib
 import difflib
 import os
 from collections.abc import Iterator
-from types import ModuleType
 
 from sm12x_plugin.checkpoint.files import CONFIG, UNFETCHED, Checkpoint
 from sm12x_plugin.checkpoint.model import Model
-from sm12x_plugin.core import settings, tuning
+from sm12x_plugin.comm import result
+from sm12x_plugin.core import settings, toolkit, tuning
 from sm12x_plugin.core.capability import dotted, emulates_fp8, is_sm12x, is_spark
+from sm12x_plugin.doctor.dry_run.outcome import Outcome, Settings
 from sm12x_plugin.doctor.machine import Cards, Software
 from sm12x_plugin.doctor.trap import Severity, Trap
-from sm12x_plugin.engines import toolkit
-from sm12x_plugin.engines.dry_run.outcome import Outcome, Settings
-from sm12x_plugin.links import result
+from sm12x_plugin.engines.command import Cli
 from sm12x_plugin.policy.memory import GIB, UNIFIED_SHARE
 
 # How far off the rule of thumb for activations and CUDA may well be.
@@ -65,18 +64,18 @@ def of_machine(cards: Cards, software: Software) -> Iterator[Trap]:
             yield Trap("unknown-variable", problem, f"The nearest that it reads is {nearest}.")
 
 
-def of_installation(engine: ModuleType, software: Software) -> Iterator[Trap]:
-    version, newest = software.versions.get(engine.ENGINE.package), engine.ENGINE.tested[-1]
-    if version and not engine.ENGINE.is_tested(version):
+def of_installation(cli: Cli, software: Software) -> Iterator[Trap]:
+    version, newest = software.versions.get(cli.engine.package), cli.engine.tested[-1]
+    if version and not cli.engine.is_tested(version):
         yield Trap(
             "unsupported-engine",
-            f"The plugin has not been tested with {engine.ENGINE.title} {version}.",
+            f"The plugin has not been tested with {cli.engine.title} {version}.",
             f"Features that do not fit it stay off. The newest tested release is {newest}.",
         )
-    if not engine.allows_plugin(os.environ.get(engine.ALLOW_LIST, "sm12x")):
+    if not cli.allows_plugin(os.environ.get(cli.ALLOW_LIST, "sm12x")):
         yield Trap(
             "plugin-not-allowed",
-            f"{engine.ALLOW_LIST} leaves the plugin out, so --plugin is not recognized.",
+            f"{cli.ALLOW_LIST} leaves the plugin out, so --plugin is not recognized.",
             "Add sm12x to it, without spaces.",
             Severity.CHANGE,
         )

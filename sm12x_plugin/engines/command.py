@@ -1,9 +1,13 @@
-"""What both engines' commands share. Each engine's command.py has its own spellings."""
+"""An engine's command line, as doctor and `compare` read and write it."""
 
 import argparse
 import re
+from abc import ABC, abstractmethod
 from collections.abc import Sequence
 from typing import NamedTuple
+
+from sm12x_plugin.checkpoint.model import Model
+from sm12x_plugin.engines.base import Engine
 
 # Stands for the first node's address, where the user has given none.
 HEAD = "FIRST_NODE_IP"
@@ -32,6 +36,57 @@ class Load(NamedTuple):
             "seed": self.seed,
         }
         return [f"--{flag}={value}" for flag, value in values.items()]
+
+
+class Cli(ABC):
+    """How one engine spells its flags."""
+
+    engine: Engine
+    # Matches the words before a serve command's arguments.
+    PROGRAM: re.Pattern[str]
+    # The words before the model: as a user has them, and after `python -m`.
+    SERVE: Words
+    SERVER: Words
+    # The variable that lists the plugins which may load.
+    ALLOW_LIST: str
+    # The flags for the tensor parallel size and for the share of a card's memory.
+    TP_SIZE: str
+    FRACTION: str
+    SPARK_FRACTION: float
+    # How far doctor may raise that share, and the words that fit the context to the KV cache.
+    HIGHEST_FRACTION: float | None = None
+    FITTED_CONTEXT: Words = ()
+    FEWER_REQUESTS: Words
+    # The flags that choose a drafter.
+    SPECULATION: Words
+
+    @abstractmethod
+    def allows_plugin(self, allow_list: str) -> bool:
+        """Return whether the engine loads the plugin with this value of ALLOW_LIST."""
+
+    @abstractmethod
+    def expert_parallelism(self, tp_size: int) -> Words:
+        """Return the flags that spread the experts over the ranks."""
+
+    @abstractmethod
+    def on_node(self, node: int, nodes: int) -> Words:
+        """Return the flags for one of several nodes."""
+
+    @abstractmethod
+    def parsers(self, family: str | None) -> tuple[Words, Words]:
+        """Return the flags for a family's tool calls, and those for its reasoning."""
+
+    @abstractmethod
+    def speculation(self, model: Model) -> Words:
+        """Return the flags for the checkpoint's own drafter, if it has one."""
+
+    def offloading(self, model: Model) -> Words:
+        """Return the flags that keep Engram's tables on the host, if that is not the default."""
+        return ()
+
+    @abstractmethod
+    def client(self, url: str, model: str, served: str, flags: Words, load: Load) -> list[str]:
+        """Return the benchmark client's words for a server. A file for results is to follow."""
 
 
 def flag_of(word: str) -> str | None:

@@ -1,4 +1,4 @@
-"""`--plugin sm12x`, for either engine's parser."""
+"""The features that both engines get in the same way: the flag, and the steps of the warm-up."""
 
 import argparse
 import functools
@@ -7,12 +7,11 @@ import os
 from collections.abc import Callable, Mapping
 from typing import Any
 
-from sm12x_plugin.core import settings
-from sm12x_plugin.engines import source, toolkit
-from sm12x_plugin.engines.contract import Engine, Log
-from sm12x_plugin.engines.feature import Feature, Hook
-
-NAME = "sm12x"
+from sm12x_plugin.core import settings, toolkit
+from sm12x_plugin.core.settings import NAME
+from sm12x_plugin.engines import source
+from sm12x_plugin.engines.base import Engine
+from sm12x_plugin.engines.hooks import Feature, Hook
 
 
 class _Enable(argparse.Action):
@@ -23,8 +22,8 @@ class _Enable(argparse.Action):
         setattr(namespace, self.dest, values)
 
 
-def flag_feature(engine: Engine, target: str, log: Log) -> Feature:
-    """`target` adds the engine's own flags to a parser."""
+def flag_feature(engine: Engine, target: str) -> Feature:
+    """Return the feature that adds `--plugin`, after `target` has added the engine's own flags."""
 
     def add_flag(original: Callable[..., Any], parser: Any, *args: Any, **kwargs: Any) -> Any:
         result = original(parser, *args, **kwargs)
@@ -32,69 +31,68 @@ def flag_feature(engine: Engine, target: str, log: Log) -> Feature:
         try:
             parser.add_argument("--plugin", action=_Enable, choices=[NAME], help=summary)
         except argparse.ArgumentError:
-            log(logging.WARNING, f"--plugin is already taken; enable with {settings.PLUGIN}=1")
+            taken = f"--plugin is already taken; enable with {settings.PLUGIN}=1"
+            engine.log(logging.WARNING, taken)
         return result
 
     name = f"--plugin, for which {settings.PLUGIN}=1 can stand in"
     return Feature(engine, name, (Hook(target, ("parser",), add_flag, "adds --plugin"),))
 
 
-def results_feature(engine: Engine, target: str, log: Log) -> Feature:
-    """`target` is a method that a worker has run once it is warm."""
+def results_feature(engine: Engine, target: str) -> Feature:
+    """Return the feature that logs the races' results, once `target` has warmed a worker up."""
 
     def show_afterwards(original: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
-        from sm12x_plugin.engines.chooser import end_the_start
-        from sm12x_plugin.engines.race import results
-
         value = original(*args, **kwargs)
-        end_the_start()
-        results.show(log)
+        engine.server.end_the_start()
         return value
 
     hook = Hook(target, ("self",), show_afterwards, "logs each layer's kernel by batch size")
     return Feature(engine, "the table of kernels", (hook,))
 
 
+def autotuning_feature(engine: Engine, target: str) -> Feature:
+    """Return the feature that runs postponed races, once `target` has had FlashInfer tune."""
+
+    def race_afterwards(original: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+        import torch
+
+        value = original(*args, **kwargs)
+        engine.server.has_autotuned = True
+        with torch.inference_mode():
+            engine.server.run_postponed()
+        return value
+
+    hook = Hook(target, (), race_afterwards, "FlashInfer's kernels race once they are tuned")
+    return Feature(engine, "the race after FlashInfer's autotuning", (hook,))
+
+
 def merged_nvfp4_feature(engine: Engine, products: Mapping[str, str], newer: str = "") -> Feature:
-    """`products` has each class that loads NVFP4 dense layers, and its forward function's name.
+    """Return the feature that keeps the global scales of a merged NVFP4 layer's parts.
 
-    Older releases lack the class `newer`. If any other is missing, the feature is off and says so.
+    `products` has each class that loads NVFP4 dense layers, and its forward function's name. Older
+    releases lack the class `newer`.
     """
-
-    def is_needed(method: str) -> bool:
-        return method != newer or source.has(method)
-
-    def process(product: str, original: Callable[..., None], self: Any, layer: Any) -> None:
-        from sm12x_plugin.engines import merged_nvfp4
-
-        merged_nvfp4.process(original, self, layer, product)
-
     hooks = tuple(
         Hook(
             f"{method}.process_weights_after_loading",
             ("self", "layer"),
-            functools.partial(process, product),
+            f"{__package__}.nvfp4:process_merged",
             "all parts of a merged NVFP4 layer get one global scale",
-            functools.partial(is_needed, method),
+            functools.partial(source.has, method) if method == newer else lambda: True,
+            first=(product,),
         )
         for method, product in products.items()
     )
     return Feature(engine, "each part's global scale in merged NVFP4 layers", hooks)
 
 
-def autotuning_feature(engine: Engine, target: str) -> Feature:
-    """`target` is the part of a worker's warm-up in which FlashInfer tunes its kernels."""
-
-    def race_afterwards(original: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
-        import torch
-
-        from sm12x_plugin.engines.autotuning import postponed
-
-        value = original(*args, **kwargs)
-        postponed.is_over = True
-        with torch.inference_mode():
-            postponed.run()
-        return value
-
-    hook = Hook(target, (), race_afterwards, "FlashInfer's kernels race once they are tuned")
-    return Feature(engine, "the race after FlashInfer's autotuning", (hook,))
+def mhc_hook(engine: Engine, target: str, still_needed: Callable[[], bool] = lambda: True) -> Hook:
+    """Return the hook on one of an engine's `mhc_fused_post_pre` functions."""
+    parameters = (
+        "x", "residual", "post_layer_mix", "comb_res_mix", "fn", "hc_scale", "hc_base", "rms_eps",
+        "hc_pre_eps", "hc_sinkhorn_eps", "hc_post_mult_value", "sinkhorn_repeat",
+    )  # fmt: skip
+    reason = "hyper-connections go to the faster kernels at each batch size"
+    around = engine.ours("ops.mhc:post_pre")
+    return Hook(target, parameters, around, reason, still_needed, ("norm_weight", "norm_eps"))

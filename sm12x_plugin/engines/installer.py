@@ -11,15 +11,18 @@ import sys
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from importlib.machinery import ModuleSpec
+from pkgutil import resolve_name
 from types import ModuleType
 from typing import Any
 
-from sm12x_plugin.engines.contract import Log
-from sm12x_plugin.engines.feature import Feature, Hook, Site, locate, wrap
+from sm12x_plugin.core.text import Log
+from sm12x_plugin.engines.hooks import Feature, Hook, Site, locate, wrap
 
 
 @dataclass
 class Installer:
+    """Installs hooks, and lets each act only while its whole feature does."""
+
     log: Log
     is_enabled: Callable[[], bool]
     # For a module that is loaded already, and so may have handed its functions to others.
@@ -30,6 +33,7 @@ class Installer:
     # By the features' names and the hooks' targets, as torch.compile traces through some hooks.
     _acting: dict[str, tuple[str, ...]] = field(default_factory=dict)
     _off: dict[str, str] = field(default_factory=dict)
+    _handlers: dict[str, Callable[..., Any]] = field(default_factory=dict)
 
     def install(self, feature: Feature, *, always: bool = False) -> None:
         """`always` is for the feature that enables the plugin. Installing twice changes nothing."""
@@ -37,7 +41,7 @@ class Installer:
             return
         self.features.append(feature)
         for hook in feature.hooks:
-            around = hook.around if always else functools.partial(self._call, feature, hook)
+            around: Any = hook.around if always else functools.partial(self._call, feature, hook)
             put = functools.partial(self._put, feature, hook, around, hook.module in sys.modules)
             when_imported(hook.module, put)
 
@@ -78,9 +82,14 @@ class Installer:
         self, feature: Feature, hook: Hook, original: Any, /, *args: Any, **kwargs: Any
     ) -> Any:
         is_on = self.is_enabled() and not self.why_off(feature)
-        if is_on and hook.target in self._acting[feature.name]:
-            return hook.around(original, *args, **kwargs)
-        return original(*args, **kwargs)
+        if not (is_on and hook.target in self._acting[feature.name]):
+            return original(*args, **kwargs)
+        if isinstance(around := hook.around, str):
+            if around not in self._handlers:  # All at once, as a later one's call may be traced.
+                named = (each.around for each in feature.hooks if isinstance(each.around, str))
+                self._handlers |= {name: resolve_name(name) for name in named}
+            around = self._handlers[around]
+        return around(*hook.first, original, *args, **kwargs)
 
 
 Action = Callable[[], object]

@@ -1,16 +1,19 @@
-"""NVFP4 experts as both engines load them: by ModelOpt's names, or by compressed-tensors'."""
+"""Reads NVFP4 layers as both engines load them, by ModelOpt's names or compressed-tensors'."""
 
+import functools
+from collections.abc import Callable
 from typing import Any
 
 import torch
 
-from sm12x_plugin.core.formats import WeightFormat
-from sm12x_plugin.core.layers import MoeSpec
-from sm12x_plugin.moe.args import MoeWeights
+from sm12x_plugin.core.formats import Layout, WeightFormat
+from sm12x_plugin.ops.moe.args import MoeWeights
+from sm12x_plugin.ops.moe.spec import MoeSpec
 from sm12x_plugin.policy.gates import nvfp4_shape_refusal
-from sm12x_plugin.runtime.dtypes import FP4_MAX, FP8_MAX, from_swizzled
+from sm12x_plugin.runtime.dtypes import FP4_MAX, FP8_MAX, view_scales
 
 _MATRICES = "w13", "w2"
+_FACTORS = "sm12x_part_factors"
 
 
 def keep(layer: Any, name: str, value: Any) -> None:
@@ -59,13 +62,16 @@ def experts_largest_input(layer: Any) -> float | None:
     return largest_input(_factor(layer, "w13_input_scale", "w13_input_global_scale"))
 
 
-def weights_of(layer: Any, format: WeightFormat, is_swizzled: bool, up_first: bool) -> MoeWeights:
+def weights_of(
+    layer: Any, format: WeightFormat, layout: Layout | None, up_first: bool
+) -> MoeWeights:
+    """Return views of a layer of experts, whose global scales have been kept."""
     weights, scales = [], []
     for matrix in _MATRICES:
         weight = _first_of(layer, f"{matrix}_weight", f"{matrix}_weight_packed")
         scale = _first_of(layer, f"{matrix}_blockscale_swizzled", f"{matrix}_weight_scale")
         weights.append(weight)
-        scales.append(from_swizzled(scale, weight.shape[1], len(weight)) if is_swizzled else scale)
+        scales.append(view_scales(layout, format, weight, scale))
     return MoeWeights(
         weights[0],
         weights[1],
@@ -80,3 +86,42 @@ def weights_of(layer: Any, format: WeightFormat, is_swizzled: bool, up_first: bo
 
 def _first_of(layer: Any, *names: str) -> torch.Tensor:
     return next(found.data for name in names if (found := getattr(layer, name, None)) is not None)
+
+
+def process_merged(product: str, original: Callable[..., None], method: Any, layer: Any) -> None:
+    """Give each part of a merged dense layer, such as q, k and v, its own global scale.
+
+    The engines' kernels take one for the layer. So all parts get the largest before the engine
+    sees them, and a factor on each part's columns of the output makes up for that, whichever
+    kernel runs. `product` is the name of the method's forward function.
+    """
+    _share_the_largest_scale(layer)
+    original(method, layer)
+    if hasattr(layer, _FACTORS):
+        setattr(method, product, functools.partial(_scaled, getattr(type(method), product), method))
+
+
+def _share_the_largest_scale(layer: Any) -> None:
+    # compressed-tensors stores reciprocals.
+    is_divisor = getattr(layer, "weight_scale_2", None) is None
+    stored = getattr(layer, "weight_global_scale" if is_divisor else "weight_scale_2", None)
+    widths = getattr(layer, "logical_widths", ())
+    if stored is None or stored.is_meta or stored.shape != (len(widths),):
+        return
+    scales = 1 / stored.data.float() if is_divisor else stored.data.float()
+    # The engine has its own words for a part that did not load.
+    is_loaded = (scales.isfinite() & (scales > 0)).all()
+    if is_loaded and (len(scales.unique()) > 1 or hasattr(layer, _FACTORS)):
+        counts = torch.tensor(widths, device=scales.device)
+        keep(layer, _FACTORS, (scales / scales.max()).repeat_interleave(counts))
+        stored.data.fill_(stored.data[scales.argmax()].item())
+
+
+def _scaled(
+    product: Callable[..., torch.Tensor], method: Any, layer: Any, x: Any, bias: Any = None
+) -> torch.Tensor:
+    if (factors := getattr(layer, _FACTORS, None)) is None:  # Layers may share their method.
+        return product(method, layer, x, bias)
+    out = product(method, layer, x, None)
+    scaled = out * factors if bias is None else torch.addcmul(bias, out, factors)
+    return scaled.to(out.dtype)

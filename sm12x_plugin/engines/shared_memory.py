@@ -9,13 +9,13 @@ from collections.abc import Callable
 from typing import Any
 
 from sm12x_plugin.core.capability import is_sm12x
-from sm12x_plugin.engines.contract import Engine, Log
-from sm12x_plugin.engines.feature import Feature, Hook
+from sm12x_plugin.engines.base import Engine
+from sm12x_plugin.engines.hooks import Feature, Hook
 
 MOST_BYTES = 101_376
 
 
-def feature(engine: Engine, log: Log) -> Feature:
+def feature(engine: Engine) -> Feature:
     """Return the gate, which acts as a kernel is compiled and so adds nothing to a launch."""
 
     def fit(
@@ -28,7 +28,7 @@ def feature(engine: Engine, log: Log) -> Feature:
             smaller = original(src, target, {**(options or {}), "num_stages": stages}, **more)
             if smaller.metadata.shared <= MOST_BYTES:
                 needs = f"{kernel.name} needs {kernel.metadata.shared} bytes of shared memory"
-                log(logging.INFO, f"gate: {needs}, and fits with num_stages={stages}")
+                engine.log(logging.INFO, f"gate: {needs}, and fits with num_stages={stages}")
                 return smaller
         return kernel  # Triton says what it lacks, if it is ever launched.
 

@@ -7,16 +7,12 @@ from collections.abc import Iterable, Iterator
 from pathlib import Path
 from typing import NamedTuple
 
+from sm12x_plugin.core.packages import package_folder
+
 
 class _Found(NamedTuple):
     module: str
     node: ast.AST
-
-
-def package_folder(package: str) -> Path | None:
-    spec = importlib.util.find_spec(package)
-    is_package = spec and spec.submodule_search_locations is not None
-    return Path(spec.origin).parent if spec and spec.origin and is_package else None
 
 
 def definition(target: str) -> ast.AST | None:

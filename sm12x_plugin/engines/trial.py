@@ -7,20 +7,19 @@ change in how the engine lays out what it loads would go unnoticed.
 import contextlib
 import functools
 import hashlib
-import importlib
 import logging
 
 import torch
 
 from sm12x_plugin import __version__
-from sm12x_plugin.core import settings
-from sm12x_plugin.core.layers import MoeSpec
-from sm12x_plugin.core.settings import Options
-from sm12x_plugin.engines.chooser import Chooser, gpu
-from sm12x_plugin.engines.contract import Engine, Log
-from sm12x_plugin.measure import jobs
-from sm12x_plugin.measure.layer_bench import LayerBench, op_for
-from sm12x_plugin.measure.worker import Failure, Worker, only_gpu
+from sm12x_plugin.autotune import jobs
+from sm12x_plugin.autotune.layer_bench import LayerBench
+from sm12x_plugin.autotune.server import gpu
+from sm12x_plugin.core import cache, settings
+from sm12x_plugin.core.worker import Failure, Worker, only_gpu
+from sm12x_plugin.engines.base import Engine
+from sm12x_plugin.ops.base import op_for
+from sm12x_plugin.ops.moe.spec import MoeSpec
 
 _LAYER = MoeSpec(experts=4, top_k=2, hidden=256, inner=128)
 _TOKENS = 2
@@ -30,9 +29,7 @@ _SECONDS = 300
 _offered: list[MoeSpec] | None = None
 
 
-def why_fails(
-    engine: Engine, chooser: Chooser, layer: MoeSpec, producer: str, index: int | None
-) -> str | None:
+def why_fails(engine: Engine, layer: MoeSpec, producer: str, index: int | None) -> str | None:
     """Return why the engine would not load such a layer as our kernels read it, or None.
 
     `producer` is the checkpoint's, as an engine has a loader for each.
@@ -40,16 +37,16 @@ def why_fails(
     if _offered is not None:
         _offered.append(layer)
         return None
-    if engine.is_as_tested() or (options := chooser.options()) is None:
+    if engine.is_as_tested() or (options := engine.server.options()) is None:
         return None
     activation = jobs.with_plain_activation(layer).activation
     small = _LAYER._replace(format=layer.format, activation=activation)
-    return _try_once(engine, small, producer, options, gpu(index).index, chooser.log)
+    return _try_once(engine, small, producer, options.force, gpu(index).index)
 
 
 @functools.cache
 def _try_once(
-    engine: Engine, layer: MoeSpec, producer: str, options: Options, index: int | None, log: Log
+    engine: Engine, layer: MoeSpec, producer: str, force: bool, index: int | None
 ) -> str | None:
     """A pass is remembered for as long as the engine's source and the plugin stay the same."""
     what = repr((__version__, engine.digests(), layer, producer))
@@ -57,31 +54,34 @@ def _try_once(
     if passed.exists():
         return None
     build = f"{engine.title} {engine.version()}"
-    log(logging.INFO, f"this build of {build} is untested: trying its {layer.format} loader, once")
+    trying = f"this build of {build} is untested: trying its {layer.format} loader, once"
+    engine.log(logging.INFO, trying)
     variables = {
         settings.PLUGIN: "1",
-        settings.FORCE: str(int(options.force)),
+        settings.FORCE: str(int(force)),
         settings.OPS: "moe",
         settings.PREFER: "moe",
     }
     with contextlib.closing(Worker(variables | only_gpu(index))) as worker:
-        failure = worker.call(_load_and_run, engine.package, layer, producer, seconds=_SECONDS)
+        failure = worker.call(_load_and_run, engine, layer, producer, seconds=_SECONDS)
     if failure:
         return f"{build} failed the trial of its {layer.format} loader: {failure.reason}"
     with contextlib.suppress(OSError):
-        passed.parent.mkdir(parents=True, exist_ok=True)
-        passed.touch()
+        cache.write(passed, "")
     return None
 
 
-def _load_and_run(package: str, layer: MoeSpec, producer: str) -> Failure | None:
+def _load_and_run(engine: Engine, layer: MoeSpec, producer: str) -> Failure | None:
     global _offered
     _offered = []
-    baselines = importlib.import_module(f"{__package__}.{package}.baselines")
     bench = LayerBench(op_for(layer), gpu(None), cold=False)
-    ((_, run),) = baselines.load(layer, bench.copies, baselines.ours(layer), producer)
+    # SGLang offers us MX experts only on its Triton runner.
+    backend = "triton" if engine.package == "sglang" and layer.format.is_mx else "auto"
+    ((_, run),) = engine.load_layer(layer, bench.copies, backend, producer)
     if not _offered:
         return Failure("it did not offer the layer to the plugin")
     with torch.no_grad():
         error = bench.error([run], _TOKENS, "uniform")
-    return Failure(f"a row is {error:.0%} off the reference") if error > bench.error_limit else None
+    return (
+        Failure(f"a row is {error:.0%} off the reference") if error > bench.op.agreement else None
+    )

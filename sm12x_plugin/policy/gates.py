@@ -8,7 +8,7 @@ from dataclasses import dataclass
 
 from sm12x_plugin.checkpoint.model import Model
 from sm12x_plugin.core.capability import Capability, dotted
-from sm12x_plugin.core.layers import LinearSpec
+from sm12x_plugin.ops.linear.spec import LinearSpec
 
 E5M2_REMEDY = "Use a checkpoint in E4M3."
 

@@ -6,8 +6,6 @@ GIB = 2**30
 SMALLEST_RESERVE = 4 * GIB
 # Of memory that the CPU shares. The system hangs, rather than the server, if it runs out.
 UNIFIED_SHARE = 0.85
-# In what that leaves, nvcc may run this many times at once. One of FlashInfer's takes several GiB.
-UNIFIED_COMPILE_JOBS = 2
 
 
 def context_bytes(cards: int) -> int:

@@ -92,7 +92,7 @@ def expect_whole_words(name: str, tensor: torch.Tensor) -> None:
 def expect_global_scale(
     name: str, scale: Any, format: WeightFormat, device: torch.device, *shapes: Sequence[int]
 ) -> None:
-    if format.global_scale:
+    if format.is_nvfp4:
         expect(name, scale, (torch.float32,), device, *shapes)
     elif scale is not None:
         raise UnsupportedValueError(f"{name} is given; expected None, as {format.title} has none")

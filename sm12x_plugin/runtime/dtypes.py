@@ -2,7 +2,7 @@
 
 import torch
 
-from sm12x_plugin.core.formats import MXFP8_BLOCKS, WeightFormat
+from sm12x_plugin.core.formats import MXFP8_BLOCKS, Layout, WeightFormat
 
 FP8 = torch.float8_e4m3fn
 FP8_MAX, FP4_MAX = 448.0, 6.0
@@ -70,3 +70,14 @@ def from_swizzled(scale: torch.Tensor, rows: int, *matrices: int) -> torch.Tenso
 def unswizzled(scale: torch.Tensor, rows: int) -> torch.Tensor:
     """A copy of `from_swizzled`'s view, as [rows, words]."""
     return scale.flatten(-4, -2)[..., :rows, :]
+
+
+def view_scales(
+    layout: Layout | None, format: WeightFormat, weight: torch.Tensor, scale: torch.Tensor
+) -> torch.Tensor:
+    """Return a view of an engine's weight scales, in the form that the kernels take."""
+    if layout is Layout.SWIZZLED:
+        return from_swizzled(scale, weight.shape[-2], *weight.shape[:-2])
+    if layout is Layout.DEEP_GEMM and format.block and scale.dtype == PACKED_SCALES:
+        return scale[..., :: format.block[0], :]
+    return scale

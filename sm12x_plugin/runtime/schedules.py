@@ -1,14 +1,14 @@
 """What both planners share: a schedule of plans by batch size, and tuned plans laid over it."""
 
 import warnings
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any, TypeVar
 
-from sm12x_plugin.core.layers import LayerSpec
+from sm12x_plugin.core.spec import Spec
 from sm12x_plugin.core.tuning import Knobs
 from sm12x_plugin.runtime.device import Device
 
-# Either op's: a named tuple of numbers, or of such tuples.
+# A kernel variant: a named tuple of numbers, or of such tuples.
 Plan = TypeVar("Plan")
 # Each plan, after the most tokens that it serves, in rising order.
 Schedule = tuple[tuple[int, Plan], ...]
@@ -22,12 +22,16 @@ def plans_in(schedule: Schedule[Plan]) -> list[Plan]:
     return list(dict.fromkeys(plan for _, plan in schedule))
 
 
-def with_tuning(planned: Schedule[Any], spec: LayerSpec, device: Device) -> Schedule[Any]:
+def with_tuning(
+    planned: Schedule[Plan], spec: Spec, device: Device, is_sound: Callable[[Plan, int], bool]
+) -> Schedule[Plan]:
+    """Lay a layer's tuned plans over the planner's. `is_sound` takes a plan and its most tokens."""
     schedule, limit, tuning = list(planned), planned[-1][0], device.tuning
-    for fewest, most, knobs in tuning.plans.get(spec.key, ()):
+    for step in tuning.plans.get(spec.key, ()):
+        fewest, most = step.fewest_tokens, step.most_tokens
         try:
-            plan = from_knobs(planned[0][1], knobs)
-            if most > limit or not plan.is_sound(spec, device, most):
+            plan = from_knobs(planned[0][1], step.plan)
+            if most > limit or not is_sound(plan, most):
                 raise ValueError("the kernels cannot run one of them")
         except (TypeError, ValueError) as error:
             message = f"sm12x: ignoring the plans for {spec.key} in {tuning.path}: {error}"
@@ -36,7 +40,7 @@ def with_tuning(planned: Schedule[Any], spec: LayerSpec, device: Device) -> Sche
         below = {bound: other for bound, other in schedule if bound < fewest}
         if fewest > 1:
             below[fewest - 1] = plan_at(schedule, fewest - 1)
-        schedule = [*below.items(), (most, plan), *(step for step in schedule if step[0] > most)]
+        schedule = [*below.items(), (most, plan), *(each for each in schedule if each[0] > most)]
     return tuple(schedule)
 
 

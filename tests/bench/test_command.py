@@ -6,11 +6,11 @@ import sys
 
 import pytest
 
+from sm12x_plugin.autotune import jobs
 from sm12x_plugin.bench import floor, gpu_runner, plot, presets, text
 from sm12x_plugin.cli import main
-from sm12x_plugin.measure import jobs
-from sm12x_plugin.measure.worker import Failure
-from sm12x_plugin.moe import op as moe_op
+from sm12x_plugin.core.worker import Failure
+from sm12x_plugin.ops.moe import op as moe_op
 from tests.formats import CHANGES
 from tests.measuring import InThisProcess, TorchEngine, fake_card, small_model
 

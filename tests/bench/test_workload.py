@@ -5,7 +5,7 @@ import pytest
 from sm12x_plugin.bench import workload
 from sm12x_plugin.checkpoint.fields import CheckpointError
 from sm12x_plugin.core.formats import FP8_CHANNEL, MXFP4, MXFP8, MXFP8_BLOCKS, NVFP4
-from sm12x_plugin.core.layers import MoeSpec
+from sm12x_plugin.ops.moe.spec import MoeSpec
 from tests.formats import write_format
 from tests.support import real_sizes
 from tests.support.checkpoints import write_config
@@ -28,13 +28,13 @@ def test_deepseek_v3(engines):
     assert experts == MODELS["deepseek-v3-tp8"].shape
     others = {(4096, 512), (4608, 7168), (7168, 2304)}  # kv_b, and the first layers' MLP.
     assert {shape[:2] for shape in dense} == {s[:2] for s in list(LINEARS.values())[:5]} | others
-    engines.append(workload.sglang)
+    engines.append(workload.SGLANG)
     fused = MODELS["deepseek-v3-shared-expert"].shape
     assert shapes("deepseek-v3")[:3] == [experts, fused, dense[0]]
 
 
 def test_deepseek_v4_flash(engines):
-    engines.append(workload.sglang)
+    engines.append(workload.SGLANG)
     experts, *dense = workload.find("deepseek-v4-flash", None).layers
     assert (experts.format, experts[:4], experts.activation.limit) == (
         MXFP4,
@@ -42,7 +42,9 @@ def test_deepseek_v4_flash(engines):
         10,
     )
     assert LINEARS["v4-wo-a-tp2"].key in [layer.key for layer in dense]
+    *dense, hyper_connections = dense
     assert all(layer.format.scale == "ue8m0" for layer in dense)
+    assert hyper_connections.key == "mhc H=4096"
 
 
 def test_grouped_query_attention_repeats_its_kv_heads(tmp_path):

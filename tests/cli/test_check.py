@@ -9,15 +9,16 @@ from unittest import mock
 import pytest
 import torch
 
+from sm12x_plugin.autotune import card
+from sm12x_plugin.autotune.card import why_not_the_gpu
+from sm12x_plugin.autotune.selfcheck import self_check
 from sm12x_plugin.bench import check
 from sm12x_plugin.cli import main
 from sm12x_plugin.core.formats import FP8_BLOCKS
-from sm12x_plugin.core.layers import Activation, MhcSpec, MoeSpec
-from sm12x_plugin.measure import card
-from sm12x_plugin.measure.card import why_not_the_gpu
-from sm12x_plugin.moe import op as moe_op
-from sm12x_plugin.moe.op import MoeOp
-from sm12x_plugin.verify.selfcheck import self_check
+from sm12x_plugin.ops.mhc.spec import MhcSpec
+from sm12x_plugin.ops.moe import op as moe_op
+from sm12x_plugin.ops.moe.op import MoeOp
+from sm12x_plugin.ops.moe.spec import Activation, MoeSpec
 from tests.conftest import ON_GPU
 from tests.layers import DEVICE
 from tests.measuring import InThisProcess, small_model
@@ -114,7 +115,7 @@ def test_check_takes_a_models_own_layers(in_this_process, monkeypatch, tmp_path,
     checked = []
     assert main(["check", model]) == 0
     experts = MoeSpec(8, 2, 256, 64, FP8_BLOCKS[64, 64], activation=Activation(limit=10))
-    assert checked[0] == check.Case(experts, "float16") and checked[-1].layer.op == "linear"
+    assert checked[0] == check.Case(experts, "float16") and checked[-1].spec.op == "linear"
     for name, last in (("v4-flash", MhcSpec(4096)), ("v4.1-flash", MhcSpec(5120, delayed=True))):
         (tmp_path / "config.json").write_text(json.dumps(CONFIGS[name]))
         assert main(["check", str(tmp_path)]) == 0 and checked[-1] == check.Case(last)

@@ -45,8 +45,15 @@ def test_both_servers_are_timed_and_scored(model, capsys):
         "| 100 (50 to 100)",
         "1.25x",
         "sm12x: plugin is enabled",
+        "| mhc H=4096 | 1 to 128 | 5.0 | 9.0 | sm12x |",
     ):
         assert words in text
+
+
+def test_a_newline_in_a_path_stays_inside_the_reports_block_of_code(model):
+    (odd := model.with_name("my\n# model")).symlink_to(model)
+    assert main(["compare", str(odd), "--report", "mine.md"]) == 0
+    assert "\n    # model" in Path("mine.md").read_text()
 
 
 def test_a_model_that_starts_only_with_the_plugin_is_still_timed(model, capsys):

@@ -11,14 +11,14 @@ import torch
 import triton
 from triton.backends.nvidia.compiler import CUDABackend
 
-from sm12x_plugin.all_reduce import int8
 from sm12x_plugin.bench.tune.compiler import AbsentCard
-from sm12x_plugin.linear.pipeline import launches as linear_launches
-from sm12x_plugin.linear.synthetic import meta_layer as linear_meta_layer
-from sm12x_plugin.mhc.op import MhcOp
-from sm12x_plugin.moe.args import Batch
-from sm12x_plugin.moe.pipeline import Pipeline
-from sm12x_plugin.moe.synthetic import meta_layer
+from sm12x_plugin.comm import int8
+from sm12x_plugin.ops.linear.pipeline import launches as linear_launches
+from sm12x_plugin.ops.linear.synthetic import meta_layer as linear_meta_layer
+from sm12x_plugin.ops.mhc.op import MhcOp
+from sm12x_plugin.ops.moe.args import Batch
+from sm12x_plugin.ops.moe.pipeline import Pipeline
+from sm12x_plugin.ops.moe.synthetic import meta_layer
 from sm12x_plugin.runtime.device import describe
 from sm12x_plugin.runtime.launch import Launch
 from sm12x_plugin.runtime.schedules import plans_in

@@ -12,7 +12,8 @@ import triton
 
 from sm12x_plugin.core.capability import emulates_fp8
 from sm12x_plugin.core.formats import BLOCK_SIZES, FP8_BLOCKS, MXFP4
-from sm12x_plugin.core.layers import MAX_MHC_WIDTH, MhcSpec, MoeSpec
+from sm12x_plugin.ops.mhc.spec import MAX_MHC_WIDTH, MhcSpec
+from sm12x_plugin.ops.moe.spec import MoeSpec
 from tests.compile.build import (
     build,
     build_all_reduce,
@@ -267,7 +268,7 @@ _PACKED_O = [name for name in PACKED_LINEARS if name.startswith("o-")]
 )
 def test_four_and_six_bit_linear_kernels_fit(compiler, layer, capability):
     shape = PACKED_LINEARS[layer]
-    if shape.format.global_scale:
+    if shape.format.is_nvfp4:
         for is_swizzled in (False, True):
             kernels = compiler(build_linear, shape, capability, not is_swizzled, is_swizzled)
             assert_nvfp4_fits(kernels, capability)

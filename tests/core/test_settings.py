@@ -1,6 +1,7 @@
 import pytest
 
 from sm12x_plugin.core import settings
+from sm12x_plugin.policy.options import Options
 
 
 @pytest.mark.parametrize(("text", "on"), [("1", True), (" True", True), ("0", False), ("", False)])
@@ -26,7 +27,7 @@ def test_a_switch_that_is_neither_on_nor_off_is_refused(monkeypatch):
 )
 def test_the_choice_of_ops(monkeypatch, value, ops):
     monkeypatch.setenv("SM12X_OPS", value)
-    assert settings.Options.from_environment().ops == ops
+    assert Options.from_environment().ops == ops
 
 
 @pytest.mark.parametrize("value", ["dense", "moe,none"])
@@ -34,4 +35,4 @@ def test_the_choice_of_ops(monkeypatch, value, ops):
 def test_an_unknown_op_is_refused(monkeypatch, variable, value):
     monkeypatch.setenv(variable, value)
     with pytest.raises(ValueError, match="expected some of moe,linear"):
-        settings.Options.from_environment()
+        Options.from_environment()

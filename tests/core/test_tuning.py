@@ -8,22 +8,24 @@ from pathlib import Path
 
 import pytest
 
+from sm12x_plugin.autotune.timing import name_race
 from sm12x_plugin.core import settings, tuning
 from sm12x_plugin.core.capability import Card
-from sm12x_plugin.core.formats import FP8_BLOCKS, FP8_STATIC, MXFP4
-from sm12x_plugin.core.layers import LinearSpec, MoeSpec
-from sm12x_plugin.core.settings import Options
+from sm12x_plugin.core.formats import FP8_BLOCKS, FP8_STATIC, MXFP4, Layout
 from sm12x_plugin.core.tuning import Step, Tuning
-from sm12x_plugin.moe import api
-from sm12x_plugin.moe import plan as moe
-from sm12x_plugin.moe.reference import reference_moe
-from sm12x_plugin.policy.select import Baseline, select
+from sm12x_plugin.ops.linear.spec import LinearSpec
+from sm12x_plugin.ops.moe import api
+from sm12x_plugin.ops.moe import plan as moe
+from sm12x_plugin.ops.moe.reference import reference_moe
+from sm12x_plugin.ops.moe.spec import MoeSpec
+from sm12x_plugin.policy.decide import Baseline, decide
+from sm12x_plugin.policy.options import Options
 from sm12x_plugin.runtime.device import describe, device_of
 from sm12x_plugin.runtime.schedules import knobs_of
 from tests.layers import DEVICE, assert_rows_match, call, exact_case
 from tests.support.models import V3_TP8
 from tests.support.plans import plan_for, reachable_plans
-from tests.support.tunings import path_here, record
+from tests.support.tunings import OPS, path_here, record
 
 pytestmark = [pytest.mark.usefixtures("cache"), pytest.mark.filterwarnings("error:sm12x")]
 
@@ -47,9 +49,9 @@ def test_version_1_opens_whole():
         plan = plan_for(shape, step["most_tokens"], dataclasses.replace(SM120, tuning=loaded))
         assert knobs_of(plan).items() >= step["plan"].items()
     (timing,) = loaded.timings
-    assert {timing.format_1_key: {"kernel": timing.kernel, "speedup": timing.speedup}} == (
-        stored["faster_peers"]
-    )
+    key = f"{timing.engine} {timing.release} {timing.backend}: {timing.layer} {timing.format}"
+    found = {"kernel": timing.kernel, "speedup": timing.engine_speedup}
+    assert {key: found} == stored["faster_peers"]
 
 
 @pytest.mark.parametrize(
@@ -71,14 +73,14 @@ def test_a_finding_of_version_1_still_decides_its_layer_after_a_save(name, layer
     assert json.loads(path.read_text())["version"] == 2
     assert (after.plans, after.timings) == (before.plans, before.timings)
     theirs = Baseline(None, False, requantizes=False, engine="vllm", backend="auto")
-    choice = select(layer, Card((12, 0)), Options(False), theirs, after.timings)
+    choice = decide(layer, Card((12, 0)), Options(False, OPS), theirs, after.timings)
     assert not choice.takes and "TritonExperts was 1.08x as fast" in choice.why
 
 
 def test_version_2_opens_whole_and_is_saved_as_it_was_read():
     loaded = tuning.load(VERSION_2)
     tuning.save_plans(path := path_here(), loaded.plans)
-    tuning.save_timing(path, MoeSpec(256, 6, 4096, 1024, MXFP4), "vllm", "auto", *loaded.timings)
+    tuning.save_race(path, MoeSpec(256, 6, 4096, 1024, MXFP4), *loaded.timings)
     saved, stored = (json.loads(file.read_text()) for file in (path, VERSION_2))
     stored["timings"][0] |= {"shared": False, "plugin": ""}
     assert saved == stored
@@ -92,7 +94,7 @@ def test_the_fingerprint_changes_only_with_a_timing_that_decides_a_layout():
     empty = fingerprint()
     tuning.save_plans(path_here(), {"a layer": []})
     for layer in (LinearSpec(128, 128), V3_TP8):
-        record(layer, THEIRS._replace(backend="triton", same_weights=True))
+        record(layer, THEIRS._replace(backend="triton", layout=Layout.AS_LOADED))
     assert fingerprint() == empty
     record(V3_TP8, THEIRS)
     slower = fingerprint()
@@ -121,7 +123,7 @@ def test_saves_at_once_lose_nothing_and_a_timing_can_be_withdrawn():
 
     with ThreadPoolExecutor(4) as pool:
         list(pool.map(save, layers))
-    tuning.save_timing(path, layers[0], THEIRS.engine, THEIRS.backend)
+    tuning.save_race(path, layers[0], tuning.Race(**name_race(layers[0], THEIRS)))
     loaded, keys = tuning.load.__wrapped__(path), [layer.key for layer in layers]
     assert sorted(loaded.plans) == keys
     assert sorted(timing.layer for timing in loaded.timings) == keys[1:]
@@ -134,6 +136,47 @@ def test_a_save_that_fails_leaves_the_old_file(monkeypatch):
     with pytest.raises(OSError):
         tuning.save_plans(path, {"new": []})
     assert path.read_bytes() == before
+
+
+def test_releases_that_share_a_file_keep_each_others_timings(monkeypatch):
+    def stored():
+        return [(t.release, t.plugin, t.engine_speedup) for t in tuning.read(path_here()).timings]
+
+    build = tuning.plugin_build()
+    for release, ratio in (("1", 2), ("2", 3), ("1", 4)):
+        record(V3_TP8, THEIRS._replace(release=release), (ratio, ratio))
+    monkeypatch.setattr(tuning, "__version__", "9")
+    record(V3_TP8, THEIRS._replace(release="2"), (5, 5))
+    assert stored() == [("2", build, 3), ("1", build, 4), ("2", "9", 5)]
+    for nightly in range(20):
+        record(V3_TP8, THEIRS._replace(release=f"dev{nightly}"))
+    assert [release for release, *_ in stored()] == [f"dev{n}" for n in range(4, 20)]
+
+
+def test_a_save_keeps_the_files_mode():
+    tuning.save_plans(path := path_here(), {})
+    path.chmod(0o640)
+    record(V3_TP8, THEIRS)
+    assert path.stat().st_mode & 0o777 == 0o640
+
+
+@pytest.mark.skipif(os.geteuid() != 0, reason="only root can give a file away")
+def test_root_leaves_nothing_in_a_users_cache_that_the_user_does_not_own(tmp_path):
+    os.chown(tmp_path, 1234, 5678)
+    tuning.check_writable(path := path_here())
+    tuning.save_plans(path, {})
+    assert {(each.stat().st_uid, each.stat().st_gid) for each in tmp_path.rglob("*")} == {
+        (1234, 5678)
+    }
+    os.chown(path, 4321, 8765)
+    record(V3_TP8, THEIRS)
+    assert (path.stat().st_uid, path.stat().st_gid) == (4321, 8765)
+
+
+def test_a_lock_that_cannot_be_taken_shows_before_anything_is_timed():
+    path_here().with_suffix(".lock").mkdir(parents=True)
+    with pytest.raises(OSError):
+        tuning.check_writable(path_here())
 
 
 def edited(old, new, file=VERSION_1):

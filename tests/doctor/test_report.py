@@ -6,12 +6,11 @@ import triton
 
 from sm12x_plugin.cli import main
 from sm12x_plugin.core import tuning
-from sm12x_plugin.core.layers import MoeSpec
-from sm12x_plugin.core.settings import Options
 from sm12x_plugin.engines import source
 from sm12x_plugin.engines.sglang import compat as sglang
-from sm12x_plugin.engines.sglang import selection
+from sm12x_plugin.engines.sglang import hooks
 from sm12x_plugin.engines.vllm import compat as vllm
+from sm12x_plugin.ops.moe.spec import MoeSpec
 from tests.doctor.conftest import install_cards, traps
 from tests.formats import CHANGES, write_format
 from tests.support.tunings import record
@@ -31,8 +30,8 @@ def test_it_lists_the_cards_tuning(doctor, cache, monkeypatch, capsys):
     install_cards(monkeypatch, (12, 0))
     path, experts = tuning.path_for((12, 0), 188, triton.__version__), MoeSpec(32, 4, 1024, 256)
     tuning.save_plans(path, {"a shape": []})
-    record(experts, sglang.ENGINE.baseline("triton", "triton"), path=path)
-    record(experts, vllm.ENGINE.baseline("triton", "auto", release="0.1.0"), path=path)
+    record(experts, sglang.ENGINE.identify("triton", "triton"), path=path)
+    record(experts, vllm.ENGINE.identify("triton", "auto", release="0.1.0"), path=path)
     (found,) = doctor(vllm="0.36.0")["tuning"]
     assert (found["file"], found["shapes"]) == (str(path), ["a shape"])
     assert [timing["due"] for timing in found["timings"]] == [False, True]
@@ -43,7 +42,9 @@ def test_it_lists_the_cards_tuning(doctor, cache, monkeypatch, capsys):
 def test_it_shows_the_races_table_and_the_variants_to_avoid(doctor, cache, monkeypatch, capsys):
     install_cards(monkeypatch, (12, 0))
     path, layer = tuning.path_for((12, 0), 188, triton.__version__), MoeSpec(32, 4, 1024, 256)
-    record(layer, vllm.ENGINE.sharing("triton"), (0.5, 0.8, 2), (1, 4, 64), path=path)
+    record(
+        layer, vllm.ENGINE.baseline("moe", "fp8", "triton"), (0.5, 0.8, 2), (1, 4, 64), path=path
+    )
     tuning.save_faults(path, [tuning.Fault(layer.key, "moe block decode", True, "it hung")])
     assert [list(row.values())[1:] for row in doctor()["tuning"][0]["kernels"]] == [
         ["1 to 4", "25.0 to 40.0", "50.0 to 50.0", "sm12x"],
@@ -92,6 +93,6 @@ def test_patterns_pick_the_layers_of_each_format(doctor, tmp_path):
 
 
 def test_an_sglang_without_the_wo_a_helper_is_supported_but_keeps_wo_a_off_our_kernel(monkeypatch):
-    monkeypatch.setattr(source, "has", lambda target: False)
-    assert selection.WO_A.why_off() is None
-    assert not selection.serves_wo_a((12, 0), Options(force=False))
+    monkeypatch.setattr(source, "package_folder", lambda name: "a folder")
+    monkeypatch.setattr(source, "definition", lambda target: None)
+    assert hooks.WO_A.why_off() is None and not hooks.WO_A_EINSUM.still_needed()

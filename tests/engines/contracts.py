@@ -19,7 +19,7 @@ def assert_the_release_keeps_the_contract(compat, features):
 
 def assert_only_listed_names_are_used(compat):
     used, imported = set(), set()
-    for file in Path(compat.__file__).parent.glob("*.py"):
+    for file in Path(compat.__file__).parent.rglob("*.py"):
         for node in ast.walk(ast.parse(file.read_text())):
             match node:
                 case ast.Attribute(value=ast.Name(id="compat"), attr=name):

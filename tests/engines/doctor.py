@@ -10,8 +10,8 @@ from unittest import mock
 
 from sm12x_plugin.cli import main
 from sm12x_plugin.doctor import asker
-from sm12x_plugin.engines.dry_run import process
-from sm12x_plugin.engines.dry_run.outcome import Failure, Step
+from sm12x_plugin.doctor.dry_run import process
+from sm12x_plugin.doctor.dry_run.outcome import Failure, Step
 
 # Each stands for as many as it takes.
 CARDS, SPARKS = "12.0", "Spark"
@@ -21,7 +21,7 @@ def _attempt_and_check(driver, machine, request):
     """A layer that its kernel would reject at the first batch makes the verdict "not known"."""
 
     def run(start, request):
-        from sm12x_plugin.engines.dry_run.start import FinishedError
+        from sm12x_plugin.doctor.dry_run.start import FinishedError
         from tests.engines import rejections
 
         with contextlib.suppress(FinishedError):
@@ -29,17 +29,17 @@ def _attempt_and_check(driver, machine, request):
         if not request.is_stock and (found := rejections.of_models(start.models, driver.describe)):
             start.outcome.failure = Failure(Step.BUILD, f"rejected: {found}", is_refusal=False)
 
-    return process.attempt(types.SimpleNamespace(**vars(driver) | dict(run=run)), machine, request)
+    return process.attempt(driver._replace(run=run), machine, request)
 
 
 # The latest two, as each process holds over a gigabyte.
 _runners = {}
 
 
-def _runner(package, machine, variables):
+def _runner(engine, machine, variables):
     kept = {name: value for name, value in variables.items() if name != "TMPDIR"}
-    key = package, machine, tuple(kept.items())
-    runner = _runners[key] = _runners.pop(key, None) or process.DryRunner(package, machine, kept)
+    key = engine, machine, tuple(kept.items())
+    runner = _runners[key] = _runners.pop(key, None) or process.DryRunner(engine, machine, kept)
     runner.attempt = _attempt_and_check
     if len(_runners) > 2:
         _runners.pop(next(iter(_runners))).close()

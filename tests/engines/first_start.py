@@ -13,12 +13,12 @@ from types import SimpleNamespace
 import pytest
 import torch
 
+from sm12x_plugin.autotune import group
+from sm12x_plugin.autotune.bind import _Binding
 from sm12x_plugin.core import tuning
-from sm12x_plugin.core.layers import MoeSpec
-from sm12x_plugin.engines import group
-from sm12x_plugin.engines.proof import Proof
-from sm12x_plugin.moe import op as moe_op
-from sm12x_plugin.moe.reference import reference_moe
+from sm12x_plugin.ops.moe import op as moe_op
+from sm12x_plugin.ops.moe.reference import reference_moe
+from sm12x_plugin.ops.moe.spec import MoeSpec
 from sm12x_plugin.runtime.device import device_of
 from tests.measuring import fake_race
 from tests.support import fp4_kernels
@@ -68,9 +68,9 @@ def _start(engine, case, folder, rank):
         os.environ["SM12X_DISABLE"] = "dependent-launch"
     if case == "it stalls":
         patch.setattr(group, "SECONDS_TO_WAIT", 1.0)
-        compare = Proof._why_engine_disagrees
+        compare = _Binding._why_baseline_disagrees
         patch.setattr(
-            Proof, "_why_engine_disagrees", lambda p: time.sleep(3 * is_odd) or compare(p)
+            _Binding, "_why_baseline_disagrees", lambda p: time.sleep(3 * is_odd) or compare(p)
         )
 
     def our_kernel(layer, batch, out, plan, memory=None):

@@ -4,10 +4,10 @@ import torch
 
 from sm12x_plugin.core.formats import BLOCK_SIZES, DENSE_FORMATS, MXFP8, NVFP4
 from sm12x_plugin.engines import nvfp4
-from sm12x_plugin.linear import validate as linear
-from sm12x_plugin.linear.args import LinearArgs
-from sm12x_plugin.moe import validate as moe
-from sm12x_plugin.moe.args import Batch, MoeWeights
+from sm12x_plugin.ops.linear import validate as linear
+from sm12x_plugin.ops.linear.args import LinearArgs
+from sm12x_plugin.ops.moe import validate as moe
+from sm12x_plugin.ops.moe.args import Batch, MoeWeights
 from sm12x_plugin.runtime.arguments import UnsupportedError
 
 # By a part of a vLLM class's name: what N and K must be multiples of on sm_12x, from its source.

@@ -3,7 +3,8 @@
 import os
 import shutil
 
-from sm12x_plugin.engines import source, trial
+from sm12x_plugin.core.packages import package_folder
+from sm12x_plugin.engines import trial
 from tests.engines import contracts
 
 
@@ -16,7 +17,7 @@ def as_a_nightly(engine, fake_card, folder, monkeypatch, edit=None):
         return
     name, old, new = edit
     copy = folder / engine.package
-    shutil.copytree(source.package_folder(engine.package), copy, copy_function=os.symlink)
+    shutil.copytree(package_folder(engine.package), copy, copy_function=os.symlink)
     text = (copy / name).read_text()
     assert old in text
     (copy / name).unlink()

@@ -56,7 +56,7 @@ def assert_two_ranks_reach_one_verdict(two_ranks, model, folder):
 def _with_the_handover_after_5_tokens(path, log):
     content = json.loads(path.read_text())
     for timing in content["timings"]:
-        assert {1, 16} < set(timing["tokens"]) and f"  {timing['layer']}  " in log
+        assert {1, 16} < set(timing["tokens"]) and f"| {timing['layer']} " in log
         timing.update(tokens=[4, 8], plugin_microseconds=[1, 2], engine_microseconds=[2, 1])
     path.write_text(text := json.dumps(content))
     return text

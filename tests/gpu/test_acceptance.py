@@ -6,9 +6,9 @@ import pytest
 import torch
 
 from sm12x_plugin.core.formats import FP8_BLOCKS
-from sm12x_plugin.core.layers import MoeSpec
-from sm12x_plugin.moe.args import Batch
-from sm12x_plugin.moe.reference import reference_moe
+from sm12x_plugin.ops.moe.args import Batch
+from sm12x_plugin.ops.moe.reference import reference_moe
+from sm12x_plugin.ops.moe.spec import MoeSpec
 from sm12x_plugin.runtime.dtypes import FP8_MAX
 from tests.layers import DEVICE, call, mean_relative_error, normal_case, seeded
 

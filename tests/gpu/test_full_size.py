@@ -2,8 +2,8 @@
 
 import pytest
 
-from sm12x_plugin.core.layers import Activation, MoeSpec
-from sm12x_plugin.moe.reference import reference_moe
+from sm12x_plugin.ops.moe.reference import reference_moe
+from sm12x_plugin.ops.moe.spec import Activation, MoeSpec
 from tests.layers import (
     assert_every_plan_matches,
     assert_rows_match,

@@ -6,8 +6,8 @@ import itertools
 import pytest
 import torch
 
-from sm12x_plugin.core.layers import LinearSpec
-from sm12x_plugin.linear.reference import reference_linear
+from sm12x_plugin.ops.linear.reference import reference_linear
+from sm12x_plugin.ops.linear.spec import LinearSpec
 from sm12x_plugin.runtime.device import device_of
 from sm12x_plugin.runtime.dtypes import FP8
 from tests.layers import DEVICE, assert_rows_match, mean_relative_error

@@ -8,9 +8,8 @@ import pytest
 import torch
 import torch.distributed as dist
 
-from sm12x_plugin.all_reduce import int8
-from sm12x_plugin.links import check, probe, ranks, result, timing
-from sm12x_plugin.measure.worker import Worker
+from sm12x_plugin.comm import check, int8, probe, ranks, result, timing
+from sm12x_plugin.core.worker import Worker
 from tests.gpu.serving import as_a_host
 
 

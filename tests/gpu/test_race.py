@@ -1,29 +1,29 @@
 """The race with the card's own clock, and faults that really end a CUDA context. Run them alone."""
 
 import contextlib
-import logging
 import subprocess
 import sys
 
 import pytest
 import torch
 
+from sm12x_plugin.autotune.server import Serving
 from sm12x_plugin.bench import check
 from sm12x_plugin.core import tuning
-from sm12x_plugin.core.layers import MoeSpec
-from sm12x_plugin.core.settings import Options
-from sm12x_plugin.engines.chooser import Chooser
-from sm12x_plugin.engines.dispatch import CheckedPlans
-from sm12x_plugin.engines.proof import Names
-from sm12x_plugin.engines.race import Serving
-from sm12x_plugin.measure.worker import Worker
-from sm12x_plugin.moe import op as moe_op
-from sm12x_plugin.policy.select import Baseline
+from sm12x_plugin.core.formats import Layout
+from sm12x_plugin.core.worker import Worker
+from sm12x_plugin.engines.moe import try_experts
+from sm12x_plugin.ops.moe import op as moe_op
+from sm12x_plugin.ops.moe.spec import MoeSpec
+from sm12x_plugin.policy.decide import Baseline
 from tests.layers import call, normal_case
+from tests.support.servers import PlainServer
 from tests.support.tunings import path_here
 
 SHAPE = MoeSpec(64, 4, 2048, 256)
-THEIRS = Baseline("Theirs", False, requantizes=False, same_weights=True, engine="e", backend="b")
+THEIRS = Baseline(
+    "Theirs", False, requantizes=False, layout=Layout.AS_LOADED, engine="e", backend="b"
+)
 
 
 def slowed(function):
@@ -35,20 +35,14 @@ def slowed(function):
 def start(cache, monkeypatch):
     """Gives whether our kernels run a layer's batches, and the warnings."""
     monkeypatch.setenv("SM12X_DISABLE", "")
+    monkeypatch.setenv("SM12X_FORCE", "1")
     layer, batch = normal_case(SHAPE, "block", 4)
     call(layer, batch)
 
     def start(rival):
-        log = []
-        chooser = Chooser(
-            lambda *entry: log.append(entry),
-            torch.cuda.get_device_capability,
-            lambda: Options(force=True),
-            lambda: Serving((1, 4, 24), 2048),
-        )
-        plans = CheckedPlans(chooser, Names("ours", "theirs"))
-        is_ours = plans.try_moe(layer, batch, torch.empty_like(batch.x), THEIRS, rival=rival)
-        return is_ours, [line for level, line in log if level >= logging.WARNING]
+        server = PlainServer(Serving(2048), torch.cuda.get_device_capability())
+        is_ours = try_experts(server, layer, batch, torch.empty_like(batch.x), THEIRS, rival)
+        return is_ours, server.warnings()
 
     return start
 
@@ -93,7 +87,7 @@ def check_on_a_faulty_card(case, plan):
             launch.run()
         return out
 
-    from sm12x_plugin.verify import faults
+    from sm12x_plugin.autotune import faults
 
     sound, moe_op.execute, faults.HANG_SECONDS = moe_op.execute, execute, 2
     try:

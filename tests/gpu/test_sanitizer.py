@@ -10,12 +10,14 @@ from pathlib import Path
 import pytest
 import torch
 
+from sm12x_plugin.autotune.selfcheck import Probe
 from sm12x_plugin.core.formats import FP8_BLOCKS, MXFP4, NVFP4, formats_of
-from sm12x_plugin.core.layers import LinearSpec, MhcSpec, MoeSpec
-from sm12x_plugin.measure.layer_bench import op_for
-from sm12x_plugin.moe.op import MoeOp
+from sm12x_plugin.ops.base import op_for
+from sm12x_plugin.ops.linear.spec import LinearSpec
+from sm12x_plugin.ops.mhc.spec import MhcSpec
+from sm12x_plugin.ops.moe.op import MoeOp
+from sm12x_plugin.ops.moe.spec import MoeSpec
 from sm12x_plugin.runtime.schedules import plans_in
-from sm12x_plugin.verify.selfcheck import Probe
 from tests.support import sm120_on_hopper
 from tests.support.models import with_packed_scales
 

@@ -3,7 +3,7 @@
 import pytest
 import torch
 
-from sm12x_plugin.core.layers import MoeSpec
+from sm12x_plugin.ops.moe.spec import MoeSpec
 from tests.layers import (
     FP8_FORMATS,
     MX_FORMATS,

@@ -7,7 +7,7 @@ import transformers
 from safetensors.torch import load_file
 
 from sm12x_plugin.core.formats import MXFP4
-from sm12x_plugin.verify.reference import dequantize, dequantize_weights
+from sm12x_plugin.ops.reference import dequantize, dequantize_weights
 from tests.gpu.judge import Judge
 from tests.layers import DEVICE
 from tests.support.checkpoints import VOCABULARY

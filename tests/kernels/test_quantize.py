@@ -6,10 +6,10 @@ import torch
 from sm12x_plugin.core.formats import FP8_BLOCKS, FP8_CHANNEL, MXFP4, MXFP8, NVFP4
 from sm12x_plugin.kernels.quantize import quantize
 from sm12x_plugin.kernels.quantize_nvfp4 import quantize_nvfp4
+from sm12x_plugin.ops.reference import as_multiplied, dequantize_weights, to_fp8
 from sm12x_plugin.runtime.device import device_of
 from sm12x_plugin.runtime.dtypes import FP8, scale_values
 from sm12x_plugin.runtime.launch import chain
-from sm12x_plugin.verify.reference import as_multiplied, dequantize_weights, to_fp8
 from tests.layers import DEVICE, seeded
 
 

@@ -7,9 +7,10 @@ import pytest
 import torch
 
 from sm12x_plugin.core.formats import MXFP4
-from sm12x_plugin.core.layers import LinearSpec, MoeSpec
-from sm12x_plugin.linear import op as linear
-from sm12x_plugin.moe import op as moe
+from sm12x_plugin.ops.linear import op as linear
+from sm12x_plugin.ops.linear.spec import LinearSpec
+from sm12x_plugin.ops.moe import op as moe
+from sm12x_plugin.ops.moe.spec import MoeSpec
 from sm12x_plugin.runtime import replay
 from sm12x_plugin.runtime.device import device_of
 from sm12x_plugin.runtime.launch import Launch

@@ -6,9 +6,9 @@ import math
 import torch
 import torch.nn.functional as F
 
-from sm12x_plugin.engines.synthetic_checkpoint import compressed_tensors
+from sm12x_plugin.engines.synthetic import compressed_tensors
+from sm12x_plugin.ops.reference import code_values, recut
 from sm12x_plugin.runtime.dtypes import FP4_MAX, FP8, FP8_MAX
-from sm12x_plugin.verify.reference import code_values, recut
 
 VOCABULARY = 512
 _HIDDEN, _RANK, _HEADS, _EXPERTS, _INNER, _LAYERS = 1024, 512, 16, 32, 256, 3

@@ -4,9 +4,12 @@ import os
 import sys
 import time
 from pathlib import Path
+from types import SimpleNamespace
 
-import sm12x_plugin.links
-from sm12x_plugin.links import check, pcie
+import pynvml
+
+import sm12x_plugin.comm
+from sm12x_plugin.comm import check, pcie
 
 SET_BY_THE_PLUGIN = (
     "NCCL_P2P_DISABLE",
@@ -14,15 +17,23 @@ SET_BY_THE_PLUGIN = (
     "VLLM_ALLREDUCE_USE_FLASHINFER_PCIE_IPC",
     "SGLANG_ENABLE_PCIE_IPC_ALLREDUCE",
 )
-_NVIDIA_SMI = """#!/bin/sh
-for n in 0 1 2 3; do echo "GPU-$n, A card, ${FAKE_DRIVER:-580.1}, 00000000:FF:0$n.7, 5, 16"; done
-"""
 
 
 def install(monkeypatch, folder, trouble=""):
     """Returns a function that gives the processes that have started on a card so far."""
-    (folder / "nvidia-smi").write_text(_NVIDIA_SMI)
-    (folder / "nvidia-smi").chmod(0o755)
+    for name, function in dict(
+        nvmlInit=lambda: None,
+        nvmlShutdown=lambda: None,
+        nvmlDeviceGetCount=lambda: 4,
+        nvmlDeviceGetHandleByIndex=lambda index: index,
+        nvmlDeviceGetUUID=lambda n: f"GPU-{n}",
+        nvmlDeviceGetName=lambda n: "A card",
+        nvmlSystemGetDriverVersion=lambda: os.environ.get("FAKE_DRIVER", "580.1"),
+        nvmlDeviceGetPciInfo=lambda n: SimpleNamespace(busId=f"00000000:FF:0{n}.7"),
+        nvmlDeviceGetMaxPcieLinkGeneration=lambda n: 5,
+        nvmlDeviceGetMaxPcieLinkWidth=lambda n: 16,
+    ).items():
+        monkeypatch.setattr(pynvml, name, function)
     (started := folder / "started").write_text("")
     monkeypatch.setenv("FAKE_LINKS", trouble)
     monkeypatch.setenv("FAKE_STARTED", str(started))
@@ -30,8 +41,7 @@ def install(monkeypatch, folder, trouble=""):
     for name in SET_BY_THE_PLUGIN:  # So that they are unset again afterwards.
         monkeypatch.setenv(name, "")
         monkeypatch.delenv(name)
-    monkeypatch.setenv("PATH", f"{folder}{os.pathsep}{os.environ['PATH']}")
-    monkeypatch.setattr(sm12x_plugin.links, "probe", sys.modules[__name__], raising=False)
+    monkeypatch.setattr(sm12x_plugin.comm, "probe", sys.modules[__name__], raising=False)
     for deadline in ("SECONDS_A_COPY", "SECONDS_AN_ALL_REDUCE"):
         monkeypatch.setattr(check, deadline, 1.0)
     monkeypatch.setattr(pcie, "SECONDS_TO_RUN", 1.0)

@@ -4,7 +4,7 @@ import torch
 import torch.nn.functional as F
 
 from sm12x_plugin.core.formats import NVFP4
-from sm12x_plugin.verify.reference import dequantize_weights
+from sm12x_plugin.ops.reference import dequantize_weights
 from tests.layers import normal_case
 
 LARGEST = 6 * 448

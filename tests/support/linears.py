@@ -4,12 +4,12 @@ import torch
 
 import sm12x_plugin
 from sm12x_plugin.core.formats import MXFP8
-from sm12x_plugin.core.layers import LinearSpec
-from sm12x_plugin.linear import synthetic
-from sm12x_plugin.linear.op import execute
-from sm12x_plugin.linear.reference import reference_linear
+from sm12x_plugin.ops.linear import synthetic
+from sm12x_plugin.ops.linear.op import execute
+from sm12x_plugin.ops.linear.reference import reference_linear
+from sm12x_plugin.ops.linear.spec import LinearSpec
+from sm12x_plugin.ops.reference import dequantize, to_fp8
 from sm12x_plugin.runtime.device import describe, device_of
-from sm12x_plugin.verify.reference import dequantize, to_fp8
 from tests.layers import DEVICE, seeded
 from tests.support.plans import reachable_plans
 

@@ -2,9 +2,8 @@
 
 import torch
 
-from sm12x_plugin.mhc.args import Constants
-from sm12x_plugin.mhc.op import MhcOp
-from sm12x_plugin.runtime.op import tensors_in
+from sm12x_plugin.ops.base import tensors_in
+from sm12x_plugin.ops.mhc.op import Constants, MhcOp
 from tests.layers import DEVICE
 
 # No two alike, and each large enough to show.

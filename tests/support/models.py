@@ -13,7 +13,8 @@ from sm12x_plugin.core.formats import (
     NVFP4,
     PACKED_FORMATS,
 )
-from sm12x_plugin.core.layers import Activation, LinearSpec, MoeSpec
+from sm12x_plugin.ops.linear.spec import LinearSpec
+from sm12x_plugin.ops.moe.spec import Activation, MoeSpec
 from sm12x_plugin.runtime.dtypes import from_swizzled
 
 
@@ -132,7 +133,7 @@ def with_packed_scales(layer):
     For NVFP4, a layer of the shapes and strides of FlashInfer's.
     """
     scales = {name: getattr(layer, name) for name in ("w13_scale", "w2_scale")}
-    if layer.format.global_scale:
+    if layer.format.is_nvfp4:
         tiled = {name: swizzled_like(scale) for name, scale in scales.items()}
         return dataclasses.replace(layer, **tiled, up_first=True)
     packed = {name: scale.view(torch.int32).mT.contiguous().mT for name, scale in scales.items()}

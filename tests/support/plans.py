@@ -1,6 +1,6 @@
 """Either op's plans for a layer."""
 
-from sm12x_plugin.measure.layer_bench import op_for
+from sm12x_plugin.ops.base import op_for
 from sm12x_plugin.runtime.schedules import plan_at, plans_in
 
 

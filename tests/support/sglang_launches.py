@@ -5,7 +5,7 @@ import os
 from typing import NamedTuple
 from unittest import mock
 
-from sm12x_plugin.engines.sglang import baselines
+from sm12x_plugin.engines.sglang import standalone
 from tests.engines.processes import or_error
 
 WO_A = "SGLANG_OPT_FP8_WO_A_GEMM"
@@ -40,7 +40,7 @@ def launch_each(launches):
         lines.flush()
         getattr(envs, WO_A).clear()
         with mock.patch.dict(os.environ, launch.environment):
-            result = or_error(baselines.resolve, launch.folder, *launch.flags.split())
+            result = or_error(standalone.resolve, launch.folder, *launch.flags.split())
             failed = isinstance(result, str)
             resolved = {} if failed else result.resolved_dict()
             outcomes[name] = Outcome(
@@ -57,4 +57,4 @@ def launch_each(launches):
 def become_scheduler(folder, *flags):
     """Needs no fake: the GPU tests use it too."""
     with mock.patch.dict(os.environ):
-        baselines.become_scheduler(folder, *flags)
+        standalone.become_scheduler(folder, *flags)

@@ -9,15 +9,15 @@ from sglang.srt.layers.moe.token_dispatcher.standard import StandardDispatchOutp
 from sglang.srt.layers.moe.topk import StandardTopKOutput
 from sglang.srt.layers.moe.utils import MoeRunnerBackend
 
-from sm12x_plugin.engines.sglang import baselines
+from sm12x_plugin.engines.sglang import standalone
 from tests.formats import write_format
 
 
 def load(whole, name, top_k=2, rank=0, ranks=1, **options):
     """One rank's FusedMoE. `name` is one of `tests.formats.CHANGES`."""
     with tempfile.TemporaryDirectory() as root:
-        quantization = baselines.quantization_of(write_format(Path(root), name))
-    return baselines.load_experts(quantization, whole, top_k, rank, ranks, **options)
+        quantization = standalone.quantization_of(write_format(Path(root), name))
+    return standalone.load_experts(quantization, whole, top_k, rank, ranks, **options)
 
 
 def runner_for(layer, top_k, quant=(), **config):

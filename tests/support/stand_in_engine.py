@@ -22,7 +22,8 @@ def serve(model, *flags):
     print("arguments:", flags, os.environ.get("HF_TOKEN"), flush=True)  # As the engines log theirs.
     if "--needs-plugin" in flags and not has_plugin:
         sys.exit("no kernel image is available")
-    print("INFO sm12x: plugin is enabled" * has_plugin, flush=True)
+    table = "  | mhc H=4096 | 1 to 128 | 5.0 | 9.0 | sm12x |"
+    print(f"INFO sm12x: plugin is enabled\n{table}" * has_plugin, flush=True)
     Path(model, "seconds").write_text("0.008" if has_plugin else "0.01")
 
     class Handler(http.server.BaseHTTPRequestHandler):

@@ -12,7 +12,7 @@ from vllm.model_executor.layers.fused_moe.activation import MoEActivation
 from vllm.model_executor.layers.fused_moe.oracle import fp8 as oracle
 from vllm.model_executor.layers.quantization.utils import quant_utils as keys
 
-from sm12x_plugin.engines.vllm import baselines
+from sm12x_plugin.engines.vllm import standalone
 from tests.formats import write_format
 
 KEYS = {
@@ -104,14 +104,13 @@ def load(whole, name, top_k=2, rank=0, ranks=1, expert_parallel=False, backend="
     """`name` is one of `tests.formats.CHANGES`."""
     with tempfile.TemporaryDirectory() as root:
         folder = write_format(Path(root), name)
-        config = baselines.config_of(folder, enable_expert_parallel=expert_parallel)
+        config = standalone.config_of(folder, enable_expert_parallel=expert_parallel)
     config.kernel_config.moe_backend = backend
-    with baselines.as_worker(config, rank, ranks):
-        return baselines.load_experts(config, whole, top_k)
+    with standalone.as_worker(config, rank, ranks):
+        return standalone.load_experts(config, whole, top_k)
 
 
 def config_of_at_most(tokens):
     config = VllmConfig()
     config.scheduler_config.max_num_batched_tokens = tokens
-    config.compilation_config.cudagraph_capture_sizes = [1, 3]
     return config

@@ -7,7 +7,7 @@ from transformers import DeepseekV3Config
 from vllm.config import CompilationConfig, KernelConfig, VllmConfig
 from vllm.model_executor.layers.quantization import get_quantization_config
 
-from sm12x_plugin.engines.vllm import baselines
+from sm12x_plugin.engines.vllm import standalone
 from tests.conftest import ON_GPU
 from tests.formats import CHANGES, RARER
 from tests.layers import DEVICE
@@ -29,8 +29,8 @@ def load(call, checkpoint="block", backend="auto", before_processing=lambda laye
     )
     method = "modelopt_fp4" if "NVFP4" in options.get("quant_algo", "") else options["quant_method"]
     quantization = get_quantization_config(method).from_config(dict(options))
-    with baselines.as_worker(config), DEVICE:
-        layer = baselines.fill_linear(quantization, call)
+    with standalone.as_worker(config), DEVICE:
+        layer = standalone.fill_linear(quantization, call)
         before_processing(layer)
         layer.quant_method.process_weights_after_loading(layer)
     return layer

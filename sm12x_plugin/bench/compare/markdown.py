@@ -5,8 +5,8 @@ import shlex
 from collections.abc import Iterator
 
 from sm12x_plugin.bench.compare.run import Report
-from sm12x_plugin.bench.table import markdown_table
 from sm12x_plugin.core import secrets
+from sm12x_plugin.core.text import markdown_table
 
 _SIDES = {"stock": "Without the plugin", "plugin": "With it"}
 
@@ -33,7 +33,7 @@ def render(report: Report) -> str:
     return "\n".join(lines) + "\n"
 
 
-def _speeds(report: Report) -> Iterator[str]:
+def _speeds(report: Report) -> list[str]:
     loads = [report[side]["loads"] for side in _SIDES]
     rows = []
     for name, load in (loads[0] | loads[1]).items():
@@ -64,5 +64,5 @@ def _problems(report: Report) -> Iterator[str]:
 
 
 def _block(lines: list[str]) -> list[str]:
-    """Indented, as a log may hold any fence."""
-    return ["", *(f"    {line}" for line in lines)]
+    """Return a block of code. It is indented, as a log may hold any fence."""
+    return ["", *(f"    {line}" for text in lines for line in text.splitlines())]

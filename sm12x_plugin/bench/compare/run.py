@@ -9,18 +9,18 @@ import statistics
 import sys
 from collections.abc import Iterator, Sequence
 from pathlib import Path
-from types import ModuleType
 from typing import Any
 
 from tqdm import tqdm
 
 from sm12x_plugin import __version__
 from sm12x_plugin.bench.compare.server import Server, ServerError
+from sm12x_plugin.comm.topology import slots
 from sm12x_plugin.core import settings
-from sm12x_plugin.core.process import ProcessGroup, ask_nvidia_smi
+from sm12x_plugin.core.packages import installed_versions
+from sm12x_plugin.core.process import ProcessGroup
 from sm12x_plugin.core.secrets import Secrets
-from sm12x_plugin.engines.command import Load
-from sm12x_plugin.engines.contract import installed_versions
+from sm12x_plugin.engines.command import Cli, Load
 
 SCHEMA_VERSION = 1
 Report = dict[str, Any]
@@ -54,12 +54,10 @@ _TEXTS = (
 
 def cards() -> list[dict[str, str]]:
     """Raises OSError."""
-    return [
-        {"name": name, "driver": driver} for name, driver in ask_nvidia_smi("name,driver_version")
-    ]
+    return [{"name": slot.name, "driver": slot.driver} for slot in slots()]
 
 
-def compare(engine: ModuleType, model: str, flags: Sequence[str], logs: Path) -> Report:
+def compare(cli: Cli, model: str, flags: Sequence[str], logs: Path) -> Report:
     """`engine` is its `command` module. A server that fails has a problem in place of results."""
     secrets = Secrets()
     secrets.note_environment()
@@ -67,7 +65,7 @@ def compare(engine: ModuleType, model: str, flags: Sequence[str], logs: Path) ->
         "schema_version": SCHEMA_VERSION,
         "cards": cards(),
         "versions": {"sm12x-plugin": __version__} | installed_versions(),
-        "command": secrets.hide_flags([*engine.SERVE, model, *flags]),
+        "command": secrets.hide_flags([*cli.SERVE, model, *flags]),
         "variables": {name: os.environ[name] for name in settings.VARIABLES if name in os.environ},
     }
     scores = {}
@@ -75,7 +73,7 @@ def compare(engine: ModuleType, model: str, flags: Sequence[str], logs: Path) ->
         for side, more in (("stock", ()), ("plugin", ("--plugin", "sm12x"))):
             report[side] = {"problem": None, "loads": {}}
             progress.set_description(f"{side}: starting")
-            command = [sys.executable, "-m", *engine.SERVER, model, *flags, *more]
+            command = [sys.executable, "-m", *cli.SERVER, model, *flags, *more]
             with contextlib.closing(
                 Server(command, _environment(), logs / f"{side}.log")
             ) as server:
@@ -86,7 +84,7 @@ def compare(engine: ModuleType, model: str, flags: Sequence[str], logs: Path) ->
                     for seed, (name, load) in enumerate(_LOADS.items()):
                         progress.set_description(f"{side}: {name}")
                         load = _fitted(load, served.get("max_model_len"))._replace(seed=seed)
-                        client = engine.client(server.url, model, served["id"], flags, load)
+                        client = cli.client(server.url, model, served["id"], tuple(flags), load)
                         report[side]["loads"][name] = _drive(client, load, logs / f"{side}-{seed}")
                         progress.update()
                     progress.set_description(f"{side}: log-probabilities")
@@ -177,8 +175,6 @@ def _differences(stock: list[float], plugin: list[float]) -> Report:
 
 
 def _plugins_lines(log: Path) -> list[str]:
-    """Each once, whatever the rank, and with the rows of its table."""
-    found = re.findall(
-        r"sm12x: .*|  (?:layer +tokens|moe E=|linear N=).*", log.read_text(errors="replace")
-    )
+    """Return the plugin's lines and the rows of its table, each once whatever the rank."""
+    found = re.findall(r"sm12x: .*|  \|(?:[^|\n]+\|){5}", log.read_text(errors="replace"))
     return list(dict.fromkeys(found))

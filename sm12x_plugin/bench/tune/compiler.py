@@ -10,9 +10,9 @@ import triton
 from triton.backends.compiler import GPUTarget
 
 from sm12x_plugin.core.capability import Capability
-from sm12x_plugin.core.layers import LayerSpec
-from sm12x_plugin.measure.layer_bench import op_for
-from sm12x_plugin.measure.worker import Failure, Worker
+from sm12x_plugin.core.spec import Spec
+from sm12x_plugin.core.worker import Failure, Worker
+from sm12x_plugin.ops.base import op_for
 from sm12x_plugin.runtime.device import Device
 
 # Each holds torch, in about half a gigabyte.
@@ -36,7 +36,7 @@ class AbsentCard:
         return 0
 
 
-def build(layer: LayerSpec, plan: Any, device: Device) -> int:
+def build(layer: Spec, plan: Any, device: Device) -> int:
     """The most shared memory that one of the plan's kernels takes."""
     triton.runtime.driver.set_active(AbsentCard(device.capability))
     launches = op_for(layer).launches(plan, device)
@@ -55,7 +55,7 @@ class Compiler:
         for worker in self._workers:
             self._idle.put(worker)
 
-    def build_all(self, plans: Sequence[tuple[LayerSpec, Any]]) -> Iterator[int | Failure]:
+    def build_all(self, plans: Sequence[tuple[Spec, Any]]) -> Iterator[int | Failure]:
         return self._threads.map(self._build, plans)
 
     def close(self) -> None:
@@ -65,7 +65,7 @@ class Compiler:
             for worker in self._workers:
                 worker.close()
 
-    def _build(self, which: tuple[LayerSpec, Any]) -> int | Failure:
+    def _build(self, which: tuple[Spec, Any]) -> int | Failure:
         worker = self._idle.get()
         try:
             return worker.call(build, *which, self._device, seconds=_SECONDS_A_PLAN)

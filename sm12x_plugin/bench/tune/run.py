@@ -2,27 +2,30 @@
 
 import collections
 import contextlib
-import functools
 import hashlib
 import time
 from collections.abc import Sequence
-from types import ModuleType
 
 from sm12x_plugin import __version__
+from sm12x_plugin.autotune import jobs
+from sm12x_plugin.autotune.timing import name_race, race_sizes
 from sm12x_plugin.bench.gpu_runner import GpuRunner
 from sm12x_plugin.bench.tune.compiler import Compiler
 from sm12x_plugin.bench.tune.search import SIZES, Contest, search
 from sm12x_plugin.bench.tune.trials import TOO_LARGE, Journal, Trials
 from sm12x_plugin.bench.workload import Workload, title
 from sm12x_plugin.core import tuning
-from sm12x_plugin.core.layers import LayerSpec
-from sm12x_plugin.core.settings import Options
-from sm12x_plugin.measure import jobs
-from sm12x_plugin.measure.worker import Failure
-from sm12x_plugin.policy.select import HANDOVER, select
+from sm12x_plugin.core.spec import Spec
+from sm12x_plugin.core.worker import Failure
+from sm12x_plugin.engines.base import Engine
+from sm12x_plugin.ops.base import uses_scaled_mma
+from sm12x_plugin.policy.decide import decide
+from sm12x_plugin.policy.options import Options
 from sm12x_plugin.runtime.schedules import knobs_of
 
 _SECONDS_A_BASELINE = 120
+# The engines' usual largest batch.
+_LARGEST = 8192
 
 
 def tune(workload: Workload, runner: GpuRunner) -> bool:
@@ -56,8 +59,8 @@ def tune(workload: Workload, runner: GpuRunner) -> bool:
     for layer, found in by_layer.items():
         print(f"\n{workload.layers[layer]}: {layer.key}\n  {_gains(found)}", flush=True)
         for engine in workload.engines:
-            for backend in engine.displaced(layer):
-                if _compare(runner, layer, engine, backend):
+            for backend in engine.defaults_for(layer):
+                if _race(runner, layer, engine, backend):
                     break
     if not trials.unfinished:
         journal.discard()
@@ -65,31 +68,30 @@ def tune(workload: Workload, runner: GpuRunner) -> bool:
     return layers == list(workload.layers) and all(contest.gain for contest in contests)
 
 
-def _compare(runner: GpuRunner, layer: LayerSpec, engine: ModuleType, backend: str) -> bool:
-    """Race the two kernels as a first start does, and store the result.
-
-    False asks for the next backend. Only one that cannot run loses its earlier timing.
-    """
-    save = functools.partial(tuning.save_timing, runner.tuning_path, layer, engine.PACKAGE, backend)
-    timing = runner.race(layer, engine, backend, sorted({*SIZES, HANDOVER}), _SECONDS_A_BASELINE)
-    if isinstance(timing, Failure):
-        print(f"  {engine.NAME}'s {backend} was not timed: {timing.reason}", flush=True)
-        if not timing.transient:
-            save()
-        return timing.transient
-    save(timing)
-    baseline = engine.describe(layer, backend, timing.kernel)
-    choice = select(layer, runner.card, Options(force=True), baseline, [timing])
-    outcome = f"runs this layer{choice.when}" if choice.takes else "leaves it this layer"
-    print(
-        f"  {engine.NAME}'s {timing.kernel} is {timing.speedup:.2f}x as fast; the plugin {outcome}"
+def _race(runner: GpuRunner, layer: Spec, engine: Engine, backend: str) -> bool:
+    """Race a backend as a first start does, and store the result. False asks for the next one."""
+    sizes = race_sizes(min(_LARGEST, layer.max_tokens))
+    timing = runner.on_baseline(
+        jobs.race_baseline, layer, engine, backend, sizes, _SECONDS_A_BASELINE
     )
+    if isinstance(timing, Failure):
+        print(f"  {engine.title}'s {backend} was not timed: {timing.reason}", flush=True)
+        if not timing.transient:  # This release's timing no longer holds, and a start races again.
+            race = tuning.Race(**name_race(layer, engine.identify(backend, backend)))
+            tuning.save_race(runner.tuning_path, layer, race)
+        return timing.transient
+    tuning.save_race(runner.tuning_path, layer, timing)
+    baseline = engine.baseline_of(layer, backend, timing.kernel)
+    decision = decide(layer, runner.card, Options(True, (layer.op,)), baseline, [timing])
+    outcome = f"runs this layer{decision.when}" if decision.takes else "leaves it this layer"
+    speed = f"{timing.kernel} is {timing.engine_speedup:.2f}x as fast"
+    print(f"  {engine.title}'s {speed}; the plugin {outcome}")
     return True
 
 
-def _fits(layer: LayerSpec, runner: GpuRunner) -> bool:
+def _fits(layer: Spec, runner: GpuRunner) -> bool:
     """Otherwise each of the layer's trials would fail in turn."""
-    result = runner.worker.call(jobs.work, layer, [(SIZES[-1], "uniform")])
+    result = runner.worker.call(jobs.work, layer, [(min(SIZES[-1], layer.max_tokens), "uniform")])
     if isinstance(result, Failure):
         print(f"Not tuned: {layer.key}: {result.reason}")
     return not isinstance(result, Failure)
@@ -103,7 +105,7 @@ def _steps(contests: Sequence[Contest]) -> list[tuning.Step]:
 def _gains(contests: Sequence[Contest]) -> str:
     words = {0: "all-failed", float("inf"): "untuned-failed"}
     text = "  ".join(words.get(contest.gain, f"{contest.gain:.2f}x") for contest in contests)
-    plain = [c.tokens for c in contests if c.planned.block_scaled_mma > c.best.block_scaled_mma]
+    plain = [c.tokens for c in contests if uses_scaled_mma(c.planned) > uses_scaled_mma(c.best)]
     return f"{text}; on the plain MMA at {', '.join(map(str, plain))}" if plain else text
 
 

@@ -9,19 +9,17 @@ from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, replace
 from typing import Any, NamedTuple
 
-from sm12x_plugin.core.layers import LayerSpec
+from sm12x_plugin.core.spec import Spec, format_of
 from sm12x_plugin.core.tuning import LEAST_GAIN, Knobs
-from sm12x_plugin.measure.layer_bench import op_for
+from sm12x_plugin.ops.base import op_for, uses_scaled_mma
 from sm12x_plugin.runtime.device import Device
 from sm12x_plugin.runtime.schedules import from_knobs, knobs_of, plan_at
 
 SIZES = (1, 4, 16, 64, 256, 1024, 4096)
 
-_DOUBLED = ("m", "n", "k", "warps", "groups", "sweep", "lanes", "parts")
-
 
 class Trial(NamedTuple):
-    layer: LayerSpec
+    layer: Spec
     tokens: int
     plan: Any
     # To time the same thing again.
@@ -36,7 +34,7 @@ Measure = Callable[[str, Sequence[Trial]], dict[Trial, float]]
 class Contest:
     """For one layer's batches of about one size."""
 
-    layer: LayerSpec
+    layer: Spec
     tokens: int
     fewest_tokens: int
     most_tokens: int
@@ -49,7 +47,7 @@ class Contest:
         return Trial(self.layer, self.tokens, plan, repeat)
 
 
-def search(layers: Sequence[LayerSpec], device: Device, measure: Measure) -> list[Contest]:
+def search(layers: Sequence[Spec], device: Device, measure: Measure) -> list[Contest]:
     """`device` is untuned."""
     contests = [contest for layer in layers for contest in _contests(layer, device)]
     times: dict[Trial, float] = {}
@@ -63,30 +61,32 @@ def search(layers: Sequence[LayerSpec], device: Device, measure: Measure) -> lis
 
     hold("the planner's plans", lambda contest: _starts(contest, device))
     starts = {id(contest): contest.best for contest in contests}
-    hold("one change each", lambda contest: list(_variations(contest.best)))
+    hold("one change each", lambda contest: list(_variations(contest.layer, contest.best)))
     hold("the changes together", lambda c: [_combined(c, starts[id(c)], times)])
     _confirm(contests, times, measure)
     return contests
 
 
-def _contests(layer: LayerSpec, device: Device) -> Iterator[Contest]:
+def _contests(layer: Spec, device: Device) -> Iterator[Contest]:
     """A size speaks for batches from half to twice as large that get the same plan untuned."""
     schedule = op_for(layer).schedule(device)
-    for size in SIZES:
+    sizes = [size for size in SIZES if size <= layer.max_tokens]
+    for size in sizes:
         below = max((most for most, _ in schedule if most < size), default=0)
         most, planned = next(step for step in schedule if step[0] >= size)
-        most = most if size == SIZES[-1] else min(most, 2 * size)
+        most = most if size == sizes[-1] else min(most, 2 * size)
         yield Contest(layer, size, max(below, size // 2) + 1, most, planned, planned)
 
 
 def _sound(plans: Sequence[Any], contest: Contest, device: Device) -> list[Any]:
-    if contest.layer.format.global_scale and not contest.planned.block_scaled_mma:
+    if format_of(contest.layer).is_nvfp4 and not uses_scaled_mma(contest.planned):
         # The FP4 MMA would round a small batch's activations to four bits.
         device = replace(device, block_scaled_mma=False)
+    op = op_for(contest.layer)
     return [
         plan
         for plan in dict.fromkeys(plans)
-        if plan == contest.planned or plan.is_sound(contest.layer, device, contest.most_tokens)
+        if plan == contest.planned or op.is_sound(plan, device, contest.most_tokens)
     ]
 
 
@@ -96,27 +96,16 @@ def _starts(contest: Contest, device: Device) -> list[Any]:
     return [
         plan_at(op.schedule(variant), tokens)
         for variant in (device, replace(device, block_scaled_mma=False))
-        for tokens in (size, max(1, size // 4), 4 * size)
+        for tokens in (size, max(1, size // 4), min(4 * size, op.spec.max_tokens))
     ]
 
 
-def _variations(plan: Any) -> Iterator[Any]:
+def _variations(layer: Spec, plan: Any) -> Iterator[Any]:
+    """Yield the plans that differ from this one in one knob."""
     knobs = knobs_of(plan)
     for knob, value in knobs.items():
-        for other in _other_values(knob.rpartition(".")[2], value or 0):
+        for other in op_for(layer).other_values(knob, value or 0):
             yield from_knobs(plan, knobs | {knob: other})
-
-
-def _other_values(field: str, value: int) -> tuple[int, ...]:
-    if field == "stages":
-        return value - 1, value + 1
-    if field == "early":
-        return tuple(other for other in (0, 2, 4) if other != value)
-    if field == "slab_mib":
-        return tuple(other for other in (16, 32, 64) if other != value)
-    if field == "band":
-        return (8 if value == 1 else 1,)
-    return (value // 2, 2 * value) if field in _DOUBLED else ()
 
 
 def _combined(contest: Contest, start: Any, times: dict[Trial, float]) -> Any:
@@ -126,7 +115,7 @@ def _combined(contest: Contest, start: Any, times: dict[Trial, float]) -> Any:
     knobs = knobs_of(start)
     changes: Knobs = {}
     # The fastest comes last, and so has the last word on its knob.
-    for plan in sorted(_variations(start), key=time, reverse=True):
+    for plan in sorted(_variations(contest.layer, start), key=time, reverse=True):
         if time(plan) * math.sqrt(LEAST_GAIN) < time(start):
             changes.update(knobs_of(plan).items() - knobs.items())
     return from_knobs(start, knobs | changes)

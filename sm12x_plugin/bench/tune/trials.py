@@ -6,37 +6,42 @@ import json
 import math
 from collections.abc import Sequence
 from pathlib import Path
-from typing import Any
+from typing import Annotated, Any
 
+import msgspec
 from tqdm import tqdm
 
+from sm12x_plugin.autotune import jobs
 from sm12x_plugin.bench.gpu_runner import GpuRunner
 from sm12x_plugin.bench.tune.compiler import Compiler
 from sm12x_plugin.bench.tune.search import Trial
-from sm12x_plugin.core.layers import LayerSpec
-from sm12x_plugin.measure import jobs
-from sm12x_plugin.measure.worker import Failure
+from sm12x_plugin.core import cache
+from sm12x_plugin.core.spec import Spec
+from sm12x_plugin.core.worker import Failure
+from sm12x_plugin.ops.base import op_for
 from sm12x_plugin.runtime.schedules import knobs_of
 
 # Microseconds, or why there are none.
 Result = float | str
+_Stored = Annotated[float, msgspec.Meta(gt=0)] | str
 
 
 class Journal:
+    """The results of a run's trials so far, from which the same command resumes."""
+
     def __init__(self, path: Path) -> None:
         self.path = path
         self.results: dict[str, Result] = {}
         for line in path.read_bytes().splitlines() if path.exists() else ():
             # The last line may be cut short. What cannot be read is measured again.
-            with contextlib.suppress(ValueError, RecursionError):
-                match json.loads(line):
-                    case [str(key), str(reason)]:
-                        self.results[key] = reason
-                    case [str(key), float(microseconds)] if microseconds > 0:
-                        self.results[key] = microseconds
+            with contextlib.suppress(msgspec.DecodeError, UnicodeError, RecursionError):
+                key, result = msgspec.json.decode(line, type=tuple[str, _Stored])
+                self.results[key] = result
 
     def record(self, key: str, result: Result) -> None:
         self.results[key] = result
+        if not self.path.exists():
+            cache.write(self.path, "")
         with self.path.open("a") as file:
             file.write("\n" + json.dumps([key, result]))
 
@@ -47,7 +52,7 @@ class Journal:
 TOO_LARGE = "it needs more shared memory than the card has"
 _SECONDS_A_CALL = 60
 
-Candidate = tuple[LayerSpec, Any]
+Candidate = tuple[Spec, Any]
 
 
 class Trials:
@@ -61,7 +66,7 @@ class Trials:
         self._transient: set[Candidate] = set()
 
     @property
-    def unfinished(self) -> set[LayerSpec]:
+    def unfinished(self) -> set[Spec]:
         return {layer for layer, _ in self._transient}
 
     def measure(self, title: str, trials: Sequence[Trial]) -> dict[Trial, float]:
@@ -81,7 +86,7 @@ class Trials:
     def _build(self, title: str, candidates: list[Candidate]) -> None:
         limit = self._runner.card.shared_bytes
         for layer, plan in candidates:
-            if plan.stage_bytes(layer) > limit:
+            if op_for(layer).stage_bytes(plan) > limit:
                 self.skipped[layer, plan] = TOO_LARGE
         new = [c for c in candidates if c not in self._built and c not in self.skipped]
         built = zip(new, self._compiler.build_all(new), strict=True)
@@ -100,7 +105,7 @@ class Trials:
         if candidate in self.skipped:
             return self.skipped[candidate]
         failure = None if candidate in self._checked else call(jobs.check, layer, [plan])
-        result: Any = failure or call(jobs.time_plan, layer, plan, (trial.tokens, "uniform"))
+        result: Any = failure or call(jobs.time_plan, layer, plan, trial.tokens)
         self._checked.add(candidate)
         if isinstance(result, Failure):
             return self._skip(candidate, result)
@@ -113,4 +118,4 @@ class Trials:
 
 
 def _key(trial: Trial) -> str:
-    return json.dumps([trial.layer, trial.tokens, trial.repeat, knobs_of(trial.plan)])
+    return json.dumps([repr(trial.layer), trial.tokens, trial.repeat, knobs_of(trial.plan)])

@@ -10,7 +10,7 @@ from typing import Any
 from sm12x_plugin.checkpoint.model import Model
 from sm12x_plugin.core.capability import is_sm12x
 from sm12x_plugin.engines import source
-from sm12x_plugin.engines.feature import Feature, Hook
+from sm12x_plugin.engines.hooks import Feature, Hook
 from sm12x_plugin.engines.sglang import compat
 from sm12x_plugin.engines.sglang.compat import log_once
 from sm12x_plugin.engines.sglang.server_args import MODEL_DEFAULTS, ServerArgsView, at_step

@@ -1,26 +1,10 @@
 """Spells the flags that doctor and `compare` give to SGLang."""
 
 import re
-from collections.abc import Sequence
 
 from sm12x_plugin.checkpoint.model import Model
-from sm12x_plugin.engines.command import HEAD, Load, Words, value_of
+from sm12x_plugin.engines.command import HEAD, Cli, Load, Words, value_of
 from sm12x_plugin.engines.sglang import compat
-
-ENGINE = compat.ENGINE
-PROGRAM = re.compile(r"sglang serve|python[\d.]* -m sglang\.launch_server")
-# The words before the model: as a user has them, and after `python -m`.
-SERVE, SERVER = ("sglang", "serve", "--model-path"), ("sglang.launch_server", "--model-path")
-ALLOW_LIST = "SGLANG_PLUGINS"
-TP_SIZE, FRACTION = "--tp-size", "--mem-fraction-static"
-# A Spark's safe share, less the activations, which SGLang's fraction does not cover.
-SPARK_FRACTION = 0.815
-# The plugin raises the default as far as it has to, and SGLang shortens the context.
-HIGHEST_FRACTION, FITTED_CONTEXT = None, ()
-FEWER_REQUESTS = "--max-running-requests", "32"
-SPECULATION = tuple(
-    f"--speculative-{name}" for name in ("algorithm", "num-steps", "eagle-topk", "num-draft-tokens")
-)
 
 # By family: the parsers of tool calls and of reasoning.
 _PARSERS = {
@@ -45,51 +29,62 @@ _MTP = (
 )
 
 
-def allows_plugin(allow_list: str) -> bool:
-    return not allow_list or "sm12x" in map(str.strip, allow_list.split(","))
-
-
-def expert_parallelism(tp_size: int) -> Words:
-    return "--ep-size", str(tp_size)
-
-
-def on_node(node: int, nodes: int) -> Words:
-    return "--nnodes", str(nodes), "--node-rank", str(node), "--dist-init-addr", f"{HEAD}:20000"
-
-
-def parsers(family: str | None) -> tuple[Words, Words]:
-    """Return the flags for a family's tool calls, and those for its reasoning."""
-    tools, reasoning = _PARSERS.get(family or "", (None, None))
-    return (
-        ("--tool-call-parser", tools) if tools else (),
-        ("--reasoning-parser", reasoning) if reasoning else (),
+class SglangCli(Cli):
+    engine = compat.ENGINE
+    PROGRAM = re.compile(r"sglang serve|python[\d.]* -m sglang\.launch_server")
+    SERVE, SERVER = ("sglang", "serve", "--model-path"), ("sglang.launch_server", "--model-path")
+    ALLOW_LIST = "SGLANG_PLUGINS"
+    TP_SIZE, FRACTION = "--tp-size", "--mem-fraction-static"
+    # A Spark's safe share, less the activations, which SGLang's fraction does not cover.
+    SPARK_FRACTION = 0.815
+    # The plugin raises the default as far as it has to, and SGLang shortens the context.
+    HIGHEST_FRACTION = None
+    FEWER_REQUESTS = "--max-running-requests", "32"
+    SPECULATION = tuple(
+        f"--speculative-{name}"
+        for name in ("algorithm", "num-steps", "eagle-topk", "num-draft-tokens")
     )
 
+    def allows_plugin(self, allow_list: str) -> bool:
+        return not allow_list or "sm12x" in map(str.strip, allow_list.split(","))
 
-def speculation(model: Model) -> Words:
-    """Return the flags for the checkpoint's own drafter, if it has one."""
-    if model.dspark_tokens:
-        return SPECULATION[0], "DSPARK"
-    return tuple(_MTP.split()) if model.has_mtp else ()
+    def expert_parallelism(self, tp_size: int) -> Words:
+        return "--ep-size", str(tp_size)
+
+    def on_node(self, node: int, nodes: int) -> Words:
+        return "--nnodes", str(nodes), "--node-rank", str(node), "--dist-init-addr", f"{HEAD}:20000"
+
+    def parsers(self, family: str | None) -> tuple[Words, Words]:
+        tools, reasoning = _PARSERS.get(family or "", (None, None))
+        return (
+            ("--tool-call-parser", tools) if tools else (),
+            ("--reasoning-parser", reasoning) if reasoning else (),
+        )
+
+    def speculation(self, model: Model) -> Words:
+        if model.dspark_tokens:
+            return self.SPECULATION[0], "DSPARK"
+        return tuple(_MTP.split()) if model.has_mtp else ()
+
+    def offloading(self, model: Model) -> Words:
+        return ("--engram-config", '{"placement":"cpu"}') * bool(
+            model.config.get("engram_layer_ids")
+        )
+
+    def client(self, url: str, model: str, served: str, flags: Words, load: Load) -> list[str]:
+        module = "server_traffic" if self.engine.is_among(">=1") else "serving"
+        return [
+            *(f"sglang.benchmark.{module}", "--backend", "sglang", "--base-url", url),
+            *("--model", model, "--tokenizer", value_of(flags, "--tokenizer-path") or model),
+            *("--dataset-name", "random-ids", "--tokenize-prompt", "--random-range-ratio=1"),
+            *(
+                *load.flags(),
+                "--warmup-requests=0",
+                "--disable-tqdm",
+                "--output-details",
+                "--output-file",
+            ),
+        ]
 
 
-def offloading(model: Model) -> Words:
-    """Return the flags that keep Engram's tables in the host's memory, if it has any."""
-    return ("--engram-config", '{"placement":"cpu"}') * bool(model.config.get("engram_layer_ids"))
-
-
-def client(url: str, model: str, served: str, flags: Sequence[str], load: Load) -> list[str]:
-    """For a server with these flags. The name of a file for its results is to follow."""
-    module = "server_traffic" if ENGINE.is_among(">=1") else "serving"
-    return [
-        *(f"sglang.benchmark.{module}", "--backend", "sglang", "--base-url", url),
-        *("--model", model, "--tokenizer", value_of(flags, "--tokenizer-path") or model),
-        *("--dataset-name", "random-ids", "--tokenize-prompt", "--random-range-ratio=1"),
-        *(
-            *load.flags(),
-            "--warmup-requests=0",
-            "--disable-tqdm",
-            "--output-details",
-            "--output-file",
-        ),
-    ]
+CLI = SglangCli()

@@ -2,8 +2,8 @@
 
 from typing import Any
 
-from sm12x_plugin.engines.contract import Engine, Name, names_in, once_a_process
-from sm12x_plugin.policy.select import Baseline
+from sm12x_plugin.engines.base import Engine, Name, names_in
+from sm12x_plugin.engines.sglang.backends import BACKENDS, KERNELS, dense_as_loaded
 
 TESTED = ("0.5.21", "0.5.22", "0.5.23", "1.0.1")
 
@@ -138,6 +138,7 @@ _STANDALONE = {
     **names_in("sglang.srt.runtime_context", "publish"),
     **names_in("sglang.srt.server_args", "prepare_server_args"),
     **names_in(f"{LAYERS}.linear", "ReplicatedLinear"),
+    **names_in("sglang.kernels.ops.layernorm.mhc", "mhc_fused_post_pre"),
     **names_in(f"{LAYERS}.moe.fused_moe_triton", "FusedMoE"),
     **names_in(f"{LAYERS}.moe.utils", "initialize_moe_config"),
     **names_in(f"{LAYERS}.quantization.fp4_utils", "initialize_fp4_gemm_config"),
@@ -165,18 +166,12 @@ _DRY_RUN = {
 
 _IN_WORKERS = NVFP4_EXPERTS | NVFP4_LINEAR | MXFP8_LINEAR | ALL_REDUCE | MEMORY | _STANDALONE
 _IN_LAUNCHER = LAUNCHER | SWITCHES | ATTENTION | _DRY_RUN
-_KERNELS = {
-    "flashinfermxfp4": Baseline("flashinfer_mxfp4", requantizes=False),
-    "flashinfercutlass": Baseline("flashinfer_cutlass", requantizes=False),
-    "marlin": Baseline("marlin", native=False, weight_only=True, requantizes=False),
-    "cutlass": Baseline("cutlass", requantizes=False),
-    "triton": Baseline("triton", native=False, requantizes=False),
-}
-ENGINE = Engine("SGLang", "sglang", TESTED, _REGISTRY | _IN_WORKERS | _IN_LAUNCHER, _KERNELS)
+_NAMES = _REGISTRY | _IN_WORKERS | _IN_LAUNCHER
+ENGINE = Engine(
+    "SGLang", "sglang", TESTED, _NAMES, KERNELS, BACKENDS, dense_as_loaded, fuses_shared_expert=True
+)
+log_once = ENGINE.log
 
 
 def __getattr__(name: str) -> Any:
     return ENGINE.load(name)
-
-
-log_once = once_a_process("sglang.sm12x_plugin")

@@ -5,14 +5,13 @@ from collections.abc import Callable
 from typing import Any
 
 from sm12x_plugin import __version__
-from sm12x_plugin.core import settings
-from sm12x_plugin.core.settings import Options
-from sm12x_plugin.engines import toolkit
+from sm12x_plugin.core import settings, toolkit
 from sm12x_plugin.engines.enable import autotuning_feature, flag_feature, results_feature
-from sm12x_plugin.engines.feature import Feature, Hook
+from sm12x_plugin.engines.hooks import Feature, Hook
 from sm12x_plugin.engines.installer import Installer
 from sm12x_plugin.engines.sglang import compat
 from sm12x_plugin.engines.sglang.compat import log_once
+from sm12x_plugin.policy.options import Options
 
 
 def _announce(original: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
@@ -23,10 +22,8 @@ def _announce(original: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
     return original(*args, **kwargs)
 
 
-FLAG = flag_feature(compat.ENGINE, "sglang.srt.server_args:ServerArgs.add_cli_args", log_once)
-RESULTS = results_feature(
-    compat.ENGINE, "sglang.srt.managers.scheduler:Scheduler.get_init_info", log_once
-)
+FLAG = flag_feature(compat.ENGINE, "sglang.srt.server_args:ServerArgs.add_cli_args")
+RESULTS = results_feature(compat.ENGINE, "sglang.srt.managers.scheduler:Scheduler.get_init_info")
 AUTOTUNING = autotuning_feature(
     compat.ENGINE, "sglang.srt.model_executor.runner.base_runner:BaseRunner.warmup"
 )

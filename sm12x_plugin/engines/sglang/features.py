@@ -1,17 +1,16 @@
 """All that the plugin adds to SGLang."""
 
-from sm12x_plugin.core import settings
-from sm12x_plugin.engines import shared_memory, toolkit
+from sm12x_plugin.core import settings, toolkit
+from sm12x_plugin.engines import shared_memory
 from sm12x_plugin.engines.sglang import (
     attention,
+    comm,
     compat,
-    config_rules,
+    config,
     enable,
     gates,
-    links,
+    hooks,
     memory,
-    nvfp4_selection,
-    selection,
 )
 from sm12x_plugin.engines.sglang.enable import installer
 
@@ -20,23 +19,15 @@ ALL = (
     enable.REPORT,
     enable.AUTOTUNING,
     enable.RESULTS,
-    selection.EXPERTS,
-    selection.LINEAR,
-    selection.MXFP8_LINEAR,
-    selection.WO_A,
-    selection.MX_EXPERTS,
-    nvfp4_selection.EXPERTS,
-    nvfp4_selection.LINEAR,
-    # After that one, so that it is the outer of their hooks on one method.
-    nvfp4_selection.MERGED,
+    *hooks.FEATURES,
     gates.FEATURE,
-    shared_memory.feature(compat.ENGINE, compat.log_once),
-    config_rules.FEATURE,
+    shared_memory.feature(compat.ENGINE),
+    config.FEATURE,
     attention.FEATURE,
     memory.SPARK,
     memory.ROOM,
-    links.CHECK,
-    links.INT8,
+    comm.CHECK,
+    comm.INT8,
 )
 
 

@@ -9,9 +9,8 @@ from sm12x_plugin.checkpoint.model import Model
 from sm12x_plugin.core import formats
 from sm12x_plugin.core.capability import Capability, Card, is_sm12x
 from sm12x_plugin.core.formats import WeightFormat
-from sm12x_plugin.core.layers import MoeSpec
-from sm12x_plugin.engines.contract import version_of
-from sm12x_plugin.engines.feature import Feature
+from sm12x_plugin.core.packages import version_of
+from sm12x_plugin.engines.hooks import Feature
 from sm12x_plugin.engines.sglang import compat
 from sm12x_plugin.engines.sglang.compat import log_once
 from sm12x_plugin.engines.sglang.server_args import (
@@ -20,8 +19,9 @@ from sm12x_plugin.engines.sglang.server_args import (
     ServerArgsView,
     at_step,
 )
+from sm12x_plugin.ops.moe.spec import MoeSpec
 from sm12x_plugin.policy import gates
-from sm12x_plugin.policy.select import Baseline, select
+from sm12x_plugin.policy.decide import Baseline, decide
 
 FP4_GEMMS = {
     "flashinfer_cutlass": gates.CUTLASS_FP4_GEMM,
@@ -162,7 +162,7 @@ def launch_shape_refusal(view: ServerArgsView) -> str | None:
 def check_expert_shapes(view: ServerArgsView) -> None:
     """For the runner that the launch has ended on."""
     flags, experts = view.resolved, view.model.experts
-    is_nvfp4 = experts and experts.format.global_scale
+    is_nvfp4 = experts and experts.format.is_nvfp4
     # The plugin takes such NVFP4 experts whole, behind that same runner.
     if (refusal := launch_shape_refusal(view)) and not (is_nvfp4 and view.plugin_takes_nvfp4()):
         raise ValueError(f"sm12x: {refusal}. Use --ep-size {flags.tp_size}.")
@@ -185,7 +185,7 @@ def _without_mx_kernel(reason: str) -> str:
 def mx_baseline(runner: str, capability: Capability) -> Baseline:
     """FlashInfer's MXFP4 runner is weight-only on Hopper."""
     native = capability >= (10, 0)
-    return compat.ENGINE.baseline(runner, runner, native=native, weight_only=not native)
+    return compat.ENGINE.identify(runner, runner, native=native, weight_only=not native)
 
 
 def choose_mx_runner(view: ServerArgsView) -> None:
@@ -194,7 +194,7 @@ def choose_mx_runner(view: ServerArgsView) -> None:
     is_default = view.raw.moe_runner_backend == "auto" and runner in MOE_RUNNERS
     if not (is_default and experts and experts.format.is_mx):
         return
-    reason = view.why_no_mx() or _why_theirs_is_better(view, view.experts_spec(experts), runner)
+    reason = view.why_no_mx() or _why_runner_stays(view, view.experts_spec(experts), runner)
     if reason:
         log_once(logging.INFO, f"SGLang's own kernel runs the MX experts: {reason}")
     else:
@@ -202,23 +202,22 @@ def choose_mx_runner(view: ServerArgsView) -> None:
         log_once(logging.INFO, f"the plugin's kernels run the MX experts, in place of {runner}")
 
 
-def _why_theirs_is_better(view: ServerArgsView, spec: MoeSpec, runner: str) -> str | None:
-    from sm12x_plugin.engines import race, trial
-    from sm12x_plugin.engines.sglang.card import launchers_chooser as chooser
+def _why_runner_stays(view: ServerArgsView, spec: MoeSpec, runner: str) -> str | None:
+    """Return why SGLang's runner is to keep MX experts, or None if our kernels take them."""
+    from sm12x_plugin.engines import trial
+    from sm12x_plugin.engines.sglang.server import LAUNCHER
 
     card, index = view.capability, view.resolved.base_gpu_id
     baseline = None if launch_shape_refusal(view) else mx_baseline(runner, card)
     if view.resolved.nnodes > 1:
         # Each node has a launcher and a tuning file, and the launchers cannot ask each other.
-        choice = select(spec, Card(card, version_of("triton")), view.options, baseline)
+        decision = decide(spec, Card(card, version_of("triton")), view.options, baseline)
     else:
         if baseline:
-            chooser.race_before_loading(spec, baseline, index)
-        choice = chooser.choose(spec, baseline, index)
-        race.results.show(log_once)
-    if not choice.takes:
-        return choice.why
-    return trial.why_fails(compat.ENGINE, chooser, spec, "native", index)
+            LAUNCHER.race_before_loading(spec, baseline, index)
+        decision = LAUNCHER.decide(spec, baseline, index)
+        LAUNCHER.show_results()
+    return trial.why_fails(compat.ENGINE, spec, "native", index) if decision.takes else decision.why
 
 
 FEATURE = Feature(

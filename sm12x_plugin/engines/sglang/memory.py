@@ -9,9 +9,9 @@ import logging
 from collections.abc import Callable
 from typing import Any
 
+from sm12x_plugin.core import toolkit
 from sm12x_plugin.core.capability import is_sm12x, is_spark
-from sm12x_plugin.engines import toolkit
-from sm12x_plugin.engines.feature import Feature, Hook
+from sm12x_plugin.engines.hooks import Feature, Hook
 from sm12x_plugin.engines.sglang import compat
 from sm12x_plugin.engines.sglang.compat import log_once
 from sm12x_plugin.engines.sglang.server_args import ENVIRONMENT, ServerArgsView, at_step
@@ -89,10 +89,8 @@ def _leave_room(original: Callable[..., Any], self: Any, *args: Any, **kwargs: A
     """Size the KV cache, once the model and its draft have loaded. A default that will do stays."""
     if self.is_draft_worker or (most := _largest_fraction()) is None:
         return original(self, *args, **kwargs)
-    from sm12x_plugin.engines.sglang.card import chooser
-
     own, before = _free_bytes(), self.pre_model_load_memory * GIB
-    free = min(chooser.agreed().group.gather("a look at free memory", own) or [own])
+    free = min(compat.ENGINE.server.agreed().group.gather("a look at free memory", own) or [own])
     default, fraction = self.mem_fraction_static, min(most, halfway(before, free))
     if fraction <= default:
         return original(self, *args, **kwargs)

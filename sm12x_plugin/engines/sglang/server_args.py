@@ -9,16 +9,15 @@ from typing import Any
 
 from sm12x_plugin.checkpoint import files
 from sm12x_plugin.checkpoint.fields import CheckpointError
-from sm12x_plugin.checkpoint.layers import experts_spec
 from sm12x_plugin.checkpoint.model import Experts, Model, describe
 from sm12x_plugin.core.capability import Capability
-from sm12x_plugin.core.layers import MoeSpec
-from sm12x_plugin.core.settings import Options
-from sm12x_plugin.engines.feature import Feature, Hook
-from sm12x_plugin.engines.sglang import compat, nvfp4_selection, selection
+from sm12x_plugin.engines.hooks import Feature, Hook
+from sm12x_plugin.engines.sglang import compat, hooks
 from sm12x_plugin.engines.sglang.compat import log_once
 from sm12x_plugin.engines.sglang.enable import installer
-from sm12x_plugin.policy.select import why_off
+from sm12x_plugin.ops.moe.spec import MoeSpec, experts_spec
+from sm12x_plugin.policy.decide import why_off
+from sm12x_plugin.policy.options import Options
 
 # The steps at which we act, in their order. The last has SGLang's last word on its variables.
 MODEL_DEFAULTS = "model_hook:handle_model_specific_adjustments"
@@ -99,18 +98,21 @@ class ServerArgsView:
     def plugin_serves_wo_a(self) -> bool:
         if self.resolved.enable_deterministic_inference:
             return False  # The order of its sums depends on the batch size.
-        return all(selection.serves_wo_a(capability, self.options) for capability in self.cards)
+        is_off = any(why_off("linear", capability, self.options) for capability in self.cards)
+        return not (is_off or hooks.WO_A.why_off()) and hooks.WO_A_EINSUM.still_needed()
 
     def why_no_mx(self) -> str | None:
         """Why the plugin's kernels would not take the checkpoint's experts as MX ones."""
         experts = self.model.experts
         if experts is None or not experts.format.is_mx:
             return "the checkpoint does not store its experts in that format"
-        return selection.why_not_hooked(self.model) or self._why_not(experts, selection.MX_EXPERTS)
+        if (producer := self.model.producer) not in ("native", "modelopt"):
+            return f"SGLang loads {producer} checkpoints by a path that the plugin does not take"
+        return self._why_not(experts, hooks.MX_EXPERTS)
 
     def plugin_takes_nvfp4(self) -> bool:
         experts = self.model.experts
-        return experts is not None and not self._why_not(experts, nvfp4_selection.EXPERTS)
+        return experts is not None and not self._why_not(experts, hooks.NVFP4_EXPERTS)
 
     def _why_not(self, experts: Experts, feature: Feature) -> str | None:
         flags = self.resolved

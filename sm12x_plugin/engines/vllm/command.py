@@ -1,26 +1,11 @@
 """Spells the flags that doctor and `compare` give to vLLM."""
 
 import re
-from collections.abc import Sequence
 
 from sm12x_plugin.checkpoint.model import Model
-from sm12x_plugin.engines.command import HEAD, Load, Words, flag_of, value_of
+from sm12x_plugin.engines.command import HEAD, Cli, Load, Words, flag_of, value_of
 from sm12x_plugin.engines.vllm import compat
 from sm12x_plugin.policy.memory import UNIFIED_SHARE
-
-ENGINE = compat.ENGINE
-PROGRAM = re.compile(r"vllm serve|python[\d.]* -m vllm\.entrypoints\.openai\.api_server")
-# The words before the model: as a user has them, and after `python -m`.
-SERVE, SERVER = ("vllm", "serve"), ("vllm.entrypoints.cli.main", "serve")
-ALLOW_LIST = "VLLM_PLUGINS"
-TP_SIZE, FRACTION = "--tensor-parallel-size", "--gpu-memory-utilization"
-SPARK_FRACTION = UNIFIED_SHARE
-# The default of releases that do not measure what is free is lower, and can be raised this far.
-HIGHEST_FRACTION = 0.96
-# vLLM stops unless the cache holds one request of the longest context.
-FITTED_CONTEXT = "--max-model-len", "auto"
-FEWER_REQUESTS = "--max-num-seqs", "32"
-SPECULATION = "--speculative-config", "-sc", "--spec-method", "--spec-model", "--spec-tokens"
 
 # By family: the parsers of tool calls and of reasoning.
 _PARSERS = {
@@ -40,48 +25,52 @@ _PARSERS = {
 }
 
 
-def allows_plugin(allow_list: str) -> bool:
-    """vLLM neither strips spaces nor takes an empty list for none."""
-    return "sm12x" in allow_list.split(",")
+class VllmCli(Cli):
+    engine = compat.ENGINE
+    PROGRAM = re.compile(r"vllm serve|python[\d.]* -m vllm\.entrypoints\.openai\.api_server")
+    SERVE, SERVER = ("vllm", "serve"), ("vllm.entrypoints.cli.main", "serve")
+    ALLOW_LIST = "VLLM_PLUGINS"
+    TP_SIZE, FRACTION = "--tensor-parallel-size", "--gpu-memory-utilization"
+    SPARK_FRACTION = UNIFIED_SHARE
+    # The default of releases that do not measure what is free is lower, and can be raised this far.
+    HIGHEST_FRACTION = 0.96
+    # vLLM stops unless the cache holds one request of the longest context.
+    FITTED_CONTEXT = "--max-model-len", "auto"
+    FEWER_REQUESTS = "--max-num-seqs", "32"
+    SPECULATION = "--speculative-config", "-sc", "--spec-method", "--spec-model", "--spec-tokens"
+
+    def allows_plugin(self, allow_list: str) -> bool:
+        """vLLM neither strips spaces nor takes an empty list for none."""
+        return "sm12x" in allow_list.split(",")
+
+    def expert_parallelism(self, tp_size: int) -> Words:
+        return ("--enable-expert-parallel",)
+
+    def on_node(self, node: int, nodes: int) -> Words:
+        where = "--nnodes", str(nodes), "--node-rank", str(node), "--master-addr", HEAD
+        return *where, *["--headless"] * bool(node)
+
+    def parsers(self, family: str | None) -> tuple[Words, Words]:
+        tools, reasoning = _PARSERS.get(family or "", (None, None))
+        return (
+            ("--tool-call-parser", tools, "--enable-auto-tool-choice") if tools else (),
+            ("--reasoning-parser", reasoning) if reasoning else (),
+        )
+
+    def speculation(self, model: Model) -> Words:
+        method, tokens = ("dspark", model.dspark_tokens) if model.dspark_tokens else ("mtp", 2)
+        config = f'{{"method":"{method}","num_speculative_tokens":{tokens}}}'
+        return (self.SPECULATION[0], config) if model.dspark_tokens or model.has_mtp else ()
+
+    def client(self, url: str, model: str, served: str, flags: Words, load: Load) -> list[str]:
+        return [
+            *(self.SERVER[0], "bench", "serve", "--base-url", url, "--model", served),
+            *("--tokenizer", value_of(flags, "--tokenizer") or model),
+            *("--tokenizer-mode", value_of(flags, "--tokenizer-mode") or "auto"),
+            *{"--trust-remote-code"}.intersection(map(flag_of, flags)),
+            *("--dataset-name", "random", *load.flags(), "--ignore-eos", "--disable-tqdm"),
+            *("--save-result", "--save-detailed", "--result-filename"),
+        ]
 
 
-def expert_parallelism(tp_size: int) -> Words:
-    return ("--enable-expert-parallel",)
-
-
-def on_node(node: int, nodes: int) -> Words:
-    where = "--nnodes", str(nodes), "--node-rank", str(node), "--master-addr", HEAD
-    return *where, *["--headless"] * bool(node)
-
-
-def parsers(family: str | None) -> tuple[Words, Words]:
-    """Return the flags for a family's tool calls, and those for its reasoning."""
-    tools, reasoning = _PARSERS.get(family or "", (None, None))
-    return (
-        ("--tool-call-parser", tools, "--enable-auto-tool-choice") if tools else (),
-        ("--reasoning-parser", reasoning) if reasoning else (),
-    )
-
-
-def speculation(model: Model) -> Words:
-    """Return the flags for the checkpoint's own drafter, if it has one."""
-    method, tokens = ("dspark", model.dspark_tokens) if model.dspark_tokens else ("mtp", 2)
-    config = f'{{"method":"{method}","num_speculative_tokens":{tokens}}}'
-    return (SPECULATION[0], config) if model.dspark_tokens or model.has_mtp else ()
-
-
-def offloading(model: Model) -> Words:
-    """vLLM keeps Engram's tables on the host by default."""
-    return ()
-
-
-def client(url: str, model: str, served: str, flags: Sequence[str], load: Load) -> list[str]:
-    """For a server with these flags. The name of a file for its results is to follow."""
-    return [
-        *(SERVER[0], "bench", "serve", "--base-url", url, "--model", served),
-        *("--tokenizer", value_of(flags, "--tokenizer") or model),
-        *("--tokenizer-mode", value_of(flags, "--tokenizer-mode") or "auto"),
-        *{"--trust-remote-code"}.intersection(map(flag_of, flags)),
-        *("--dataset-name", "random", *load.flags(), "--ignore-eos", "--disable-tqdm"),
-        *("--save-result", "--save-detailed", "--result-filename"),
-    ]
+CLI = VllmCli()

@@ -2,8 +2,8 @@
 
 from typing import Any
 
-from sm12x_plugin.engines.contract import Engine, Name, names_in, once_a_process
-from sm12x_plugin.policy.select import Baseline
+from sm12x_plugin.engines.base import Engine, Name, names_in
+from sm12x_plugin.engines.vllm.backends import BACKENDS, KERNELS, dense_as_loaded
 
 TESTED = ("0.31.0", "0.32.0", "0.33.0", "0.34.0", "0.35.0", "0.36.0")
 
@@ -26,7 +26,6 @@ SHARED = {
     ),
     **names_in(
         "vllm.config",
-        CompilationConfig="cudagraph_capture_sizes",
         ParallelConfig="data_parallel_size enable_elastic_ep tensor_parallel_size",
         ModelConfig="is_moe original_max_model_len",
         SchedulerConfig="max_num_batched_tokens",
@@ -158,11 +157,16 @@ _WEIGHT_CACHE = {
 # For timing vLLM's layers outside a server. No feature needs them.
 _STANDALONE = {
     "parallel_state": Name("vllm.distributed.parallel_state:", "_TP"),
-    **names_in("vllm.config", "set_current_vllm_config"),
+    **names_in("vllm.config", "CompilationConfig", "set_current_vllm_config"),
     **names_in("vllm.utils.torch_utils", "set_default_torch_dtype"),
     **names_in("vllm.v1.worker.workspace", "init_workspace_manager"),
     **names_in(f"{_MOE}.layer", "FusedMoEFactory"),
     **names_in(f"{LAYERS}.linear", "ReplicatedLinear"),
+    **names_in(
+        "vllm.model_executor.kernels.mhc.tilelang",
+        "mhc_fused_post_pre_tilelang",
+        "mhc_fused_post_pre_delayed_tilelang",
+    ),
 }
 _LOADERS = "vllm.model_executor.model_loader"
 # For doctor's dry run. No feature needs them.
@@ -184,25 +188,10 @@ _DRY_RUN = {
 }
 
 _FOR_LAYERS = EXPERTS | MXFP4 | MXFP8 | NVFP4 | LINEAR | PACKED_LINEAR | _WEIGHT_CACHE | _STANDALONE
-_KERNELS = {
-    **{
-        name.lower(): Baseline(f"{name} (weight-only)", False, True, requantizes=False)
-        for name in ("Marlin", "Humming", "Emulation")
-    },
-    "deepgemm": Baseline("DeepGEMM"),
-    "b12x": Baseline("b12x", requantizes=False),
-    **dict.fromkeys(("flashinfer", "trtllm"), Baseline("FlashInfer", requantizes=False)),
-    "cutlass": Baseline("CUTLASS", requantizes=False),
-    "tilelang": Baseline("TileLang", requantizes=False),
-    "triton": Baseline("Triton", native=False, requantizes=False),
-}
 _NAMES = BASICS | _ARGUMENTS | COMPILER | LINKS | ALL_REDUCE | MEMORY | WO_A | _FOR_LAYERS
-ENGINE = Engine("vLLM", "vllm", TESTED, _NAMES | _DRY_RUN, _KERNELS)
+ENGINE = Engine("vLLM", "vllm", TESTED, _NAMES | _DRY_RUN, KERNELS, BACKENDS, dense_as_loaded)
+log_once = ENGINE.log
 
 
 def __getattr__(name: str) -> Any:
     return ENGINE.load(name)
-
-
-# vLLM configures only the loggers under its own name.
-log_once = once_a_process("vllm.sm12x_plugin")

@@ -5,16 +5,20 @@ import os
 from collections.abc import Callable
 from typing import Any
 
-from sm12x_plugin import __version__
+import msgspec
+
+from sm12x_plugin import __version__, ops
 from sm12x_plugin.core import settings
-from sm12x_plugin.core.layers import LayerSpec
-from sm12x_plugin.core.settings import Options
-from sm12x_plugin.engines.contract import version_of
-from sm12x_plugin.engines.enable import NAME, autotuning_feature, flag_feature, results_feature
-from sm12x_plugin.engines.feature import Feature, Hook
+from sm12x_plugin.core.packages import version_of
+from sm12x_plugin.core.settings import NAME
+from sm12x_plugin.engines.enable import autotuning_feature, flag_feature, results_feature
+from sm12x_plugin.engines.hooks import Feature, Hook
 from sm12x_plugin.engines.installer import Installer
 from sm12x_plugin.engines.vllm import compat
 from sm12x_plugin.engines.vllm.compat import log_once
+from sm12x_plugin.ops.linear.spec import LinearSpec
+from sm12x_plugin.ops.moe.spec import MoeSpec
+from sm12x_plugin.policy.options import Options
 
 _carried: Options | None = None
 _config: Any = None
@@ -23,21 +27,28 @@ _config: Any = None
 def current_options() -> Options | None:
     """What the user asked of the plugin, or None if it is not enabled."""
     global _carried, _config
-    if (config := compat.get_current_vllm_config_or_none()) is None and _carried:
-        return _carried  # vLLM asks about a layer again when it reloads weights.
+    config = compat.get_current_vllm_config_or_none()
+    # vLLM asks about a layer again when it reloads weights, and torch.compile traces some calls.
+    if _carried and (config is None or (config is _config and _carried_in(config) is not None)):
+        return _carried
     _config = config or _config
-    extra = getattr(config, "additional_config", None)
-    if not (isinstance(extra, dict) and isinstance(carried := extra.get(NAME), dict)):
-        return Options.if_enabled()
-    is_first, ops = _carried is None, tuple(carried.get("ops", settings.ALL_OPS))
-    lists = (tuple(carried.get(name, ())) for name in ("prefer", "disabled", "all_reduce"))
-    _carried = Options(bool(carried.get("force")), ops, *lists)
+    if (carried := _carried_in(config)) is None:
+        return Options.from_environment() if settings.is_on(settings.PLUGIN) else None
+    is_first, defaults = _carried is None, Options(False, tuple(ops.registry()))._asdict()
+    _carried = msgspec.convert([carried.get(*field) for field in defaults.items()], Options)
     if is_first:  # The planners read the switches there, and the remedies the ops.
         os.environ[settings.DISABLE] = ",".join(_carried.disabled)
-        os.environ[settings.OPS] = ",".join(ops) or "none"
+        os.environ[settings.OPS] = ",".join(_carried.ops) or "none"
         carried["triton"] = version_of("triton")  # A worker's may not be the launcher's.
         installer.report()
     return _carried
+
+
+def _carried_in(config: Any) -> dict[str, Any] | None:
+    """Return the plugin's part of a config of vLLM's, if it has one."""
+    extra = getattr(config, "additional_config", None)
+    carried = extra.get(NAME) if isinstance(extra, dict) else None
+    return carried if isinstance(carried, dict) else None
 
 
 def last_config() -> Any:
@@ -46,13 +57,12 @@ def last_config() -> Any:
     return _config
 
 
-def note_taken(layer: LayerSpec) -> None:
+def note_taken(layer: MoeSpec | LinearSpec) -> None:
     """Record that our kernels take a layer whole, in the config, which keys vLLM's caches.
 
     That changes what vLLM compiles. Which kernel gets a batch size of a shared layer does not.
     """
-    extra = getattr(_config, "additional_config", None)
-    if isinstance(extra, dict) and isinstance(carried := extra.get(NAME), dict):
+    if (carried := _carried_in(_config)) is not None:
         carried["whole"] = sorted({*carried.get("whole", ()), f"{layer.key} {layer.format.name}"})
 
 
@@ -66,10 +76,9 @@ def _carry_to_workers(original: Callable[..., Any], self: Any, *args: Any, **kwa
         if self.moe_backend == NAME:  # vLLM's oracles for MX and NVFP4 do not know that name.
             self.moe_backend = "auto"
             options = options._replace(prefer=tuple(dict.fromkeys(("moe", *options.prefer))))
-        carried = {"version": __version__} | {
-            name: list(value) if isinstance(value, tuple) else value
-            for name, value in options._asdict().items()
-        }
+        carried = {"version": __version__} | msgspec.json.decode(
+            msgspec.json.encode(options._asdict())
+        )
         if isinstance(self.additional_config, dict):
             self.additional_config = {**self.additional_config, NAME: carried}
         else:
@@ -84,10 +93,10 @@ def _carry_to_workers(original: Callable[..., Any], self: Any, *args: Any, **kwa
 
 
 RESULTS = results_feature(
-    compat.ENGINE, "vllm.v1.worker.gpu_worker:Worker.compile_or_warm_up_model", log_once
+    compat.ENGINE, "vllm.v1.worker.gpu_worker:Worker.compile_or_warm_up_model"
 )
 AUTOTUNING = autotuning_feature(compat.ENGINE, "vllm.v1.worker.gpu_worker:kernel_warmup")
-FLAG = flag_feature(compat.ENGINE, "vllm.engine.arg_utils:EngineArgs.add_cli_args", log_once)
+FLAG = flag_feature(compat.ENGINE, "vllm.engine.arg_utils:EngineArgs.add_cli_args")
 SETTINGS = Feature(
     compat.ENGINE,
     f"settings for Ray workers, which otherwise need {settings.PLUGIN}=1 themselves",

@@ -2,46 +2,25 @@
 
 import logging
 
-from sm12x_plugin.core import settings
-from sm12x_plugin.engines import shared_memory, toolkit
-from sm12x_plugin.engines.vllm import (
-    compat,
-    config_rules,
-    dense_selection,
-    enable,
-    gates,
-    links,
-    mhc_selection,
-    mx_selection,
-    nvfp4_selection,
-    routing_gates,
-    selection,
-)
+from sm12x_plugin.core import settings, toolkit
+from sm12x_plugin.engines import shared_memory
+from sm12x_plugin.engines.vllm import comm, compat, config, enable, gates, hooks, routing_gates
 from sm12x_plugin.engines.vllm.compat import log_once
 
 _ON_CUDA = (
-    selection.EXPERTS,
-    selection.LINEAR,
-    dense_selection.MXFP8_LINEAR,
-    dense_selection.PACKED_LINEAR,
-    dense_selection.WO_A,
-    mhc_selection.MHC,
-    mx_selection.MXFP4,
-    mx_selection.MXFP8,
-    nvfp4_selection.EXPERTS,
-    nvfp4_selection.MERGED,
+    *hooks.FEATURES,
     enable.AUTOTUNING,
     enable.RESULTS,
     *gates.FEATURES,
     *routing_gates.FEATURES,
-    shared_memory.feature(compat.ENGINE, log_once),
-    config_rules.E5M2,
-    config_rules.SPARK,
-    config_rules.TOOLKIT,
-    config_rules.CONTEXT,
-    config_rules.WEIGHT_CACHE,
-    links.CHECK,
-    links.INT8,
+    shared_memory.feature(compat.ENGINE),
+    config.E5M2,
+    config.SPARK,
+    config.TOOLKIT,
+    config.CONTEXT,
+    config.WEIGHT_CACHE,
+    comm.CHECK,
+    comm.INT8,
 )
 ALL = (enable.FLAG, enable.SETTINGS, *_ON_CUDA)
 

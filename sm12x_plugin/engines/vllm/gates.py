@@ -6,8 +6,9 @@ from collections.abc import Callable
 from typing import Any
 
 from sm12x_plugin.core.capability import is_sm12x
+from sm12x_plugin.core.packages import package_folder
 from sm12x_plugin.engines import source
-from sm12x_plugin.engines.feature import Feature, Hook
+from sm12x_plugin.engines.hooks import Feature, Hook
 from sm12x_plugin.engines.vllm import card, compat
 from sm12x_plugin.engines.vllm.compat import log_once
 from sm12x_plugin.policy import gates
@@ -91,7 +92,7 @@ def _keep_on_cutlass(original: Callable[..., Any], *args: Any, **kwargs: Any) ->
 
 
 def _lets_flashinfer_choose() -> bool:
-    if source.package_folder("flashinfer") is None:
+    if package_folder("flashinfer") is None:
         return False
     caller = "vllm.utils.flashinfer:flashinfer_scaled_fp8_mm"
     steers_sm12x = source.mentions(caller, "is_device_capability_family(120)")

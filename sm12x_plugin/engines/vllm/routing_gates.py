@@ -4,7 +4,7 @@ import inspect
 from collections.abc import Callable
 from typing import Any
 
-from sm12x_plugin.engines.feature import Feature, Hook
+from sm12x_plugin.engines.hooks import Feature, Hook
 from sm12x_plugin.engines.vllm import compat
 
 # An expert with this logit scores zero, and with this bias it comes after every real one.

@@ -3,17 +3,18 @@ import json
 import pytest
 import torch
 
+from sm12x_plugin.autotune import card
+from sm12x_plugin.autotune.selfcheck import CheckReport
 from sm12x_plugin.bench.tune import run, search
 from sm12x_plugin.cli import main
 from sm12x_plugin.core import tuning
 from sm12x_plugin.core.formats import FP8_CHANNEL
-from sm12x_plugin.core.layers import LinearSpec, MoeSpec
-from sm12x_plugin.linear import op as linear_op
-from sm12x_plugin.measure import card
-from sm12x_plugin.measure.worker import Failure
+from sm12x_plugin.core.worker import Failure
+from sm12x_plugin.ops.linear import op as linear_op
+from sm12x_plugin.ops.linear.spec import LinearSpec
+from sm12x_plugin.ops.moe.spec import MoeSpec
 from sm12x_plugin.runtime.device import device_of
 from sm12x_plugin.runtime.schedules import plans_in
-from sm12x_plugin.verify.selfcheck import CheckReport
 from tests.measuring import CARD, TorchEngine, fake_card, small_model
 from tests.support.tunings import record
 
@@ -33,7 +34,7 @@ def clock(cache, monkeypatch):
     monkeypatch.setattr(run.Compiler, "build_all", build_all)
     for module in (search, run):
         monkeypatch.setattr(module, "SIZES", (4, 8))
-    monkeypatch.setattr(run, "HANDOVER", 8)
+    monkeypatch.setattr(run, "race_sizes", lambda _: [4, 8])
     return clock
 
 
@@ -138,7 +139,7 @@ def test_both_kernels_times_replace_the_earlier_ones(
     monkeypatch.setattr(run.jobs, "self_check", passes)
     layer = LinearSpec(256, 512)
     tuning.save_plans(path(), {"another model's": []})
-    record(layer, TorchEngine.describe(layer, backend, "earlier"), path=path())
+    record(layer, TorchEngine(backend).baseline("linear", "fp8", backend), path=path())
     clock.engines.append(TorchEngine("refused", backend))
     clock.cost = lambda plan: ours
     assert main(["tune", dense]) == 0
@@ -162,7 +163,11 @@ def test_a_card_that_gets_busy_leaves_the_races_timing(clock, dense, monkeypatch
         return 100.0
 
     monkeypatch.setattr(run.jobs, "check", lambda *_: None)
-    record(layer := LinearSpec(256, 512), TorchEngine.describe(layer, "cutlass", "a"), path=path())
+    record(
+        LinearSpec(256, 512),
+        TorchEngine("cutlass").baseline("linear", "fp8", "cutlass"),
+        path=path(),
+    )
     raced, clock.cost = stored()["timings"], cost
     clock.engines.append(TorchEngine("cutlass"))
     main(["tune", dense])

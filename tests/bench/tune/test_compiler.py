@@ -6,7 +6,8 @@ import os
 import pytest
 
 from sm12x_plugin.bench.tune.compiler import Compiler
-from sm12x_plugin.core.layers import LinearSpec, MoeSpec
+from sm12x_plugin.ops.linear.spec import LinearSpec
+from sm12x_plugin.ops.moe.spec import MoeSpec
 from sm12x_plugin.runtime.device import describe
 from tests.support.plans import plan_for
 

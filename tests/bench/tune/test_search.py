@@ -7,12 +7,13 @@ from itertools import chain
 
 import pytest
 
+from sm12x_plugin.autotune.selfcheck import self_check
 from sm12x_plugin.bench.tune.search import _variations, search
 from sm12x_plugin.core.formats import FP8_BLOCKS, FP8_CHANNEL, MXFP4, MXFP6_E3M2, NVFP4
-from sm12x_plugin.core.layers import LinearSpec, MoeSpec
-from sm12x_plugin.measure.layer_bench import op_for
+from sm12x_plugin.ops.base import op_for
+from sm12x_plugin.ops.linear.spec import LinearSpec
+from sm12x_plugin.ops.moe.spec import MoeSpec
 from sm12x_plugin.runtime.device import describe
-from sm12x_plugin.verify.selfcheck import self_check
 from tests.layers import DEVICE, HAS_DOT_SCALED
 from tests.support.models import LINEARS, MODELS, NVFP4_EXPERTS, PACKED_LINEARS
 from tests.support.plans import plan_for
@@ -119,7 +120,9 @@ def test_plans_far_from_the_planners_are_right_if_they_are_sound(layer):
     plans = [plan_for(layer, tokens, device) for tokens in (1, 16)]
     for _ in range(12):
         plans = [
-            choose([other for other in _variations(plan) if other.is_sound(layer, device, 64)])
+            choose(
+                [other for other in _variations(layer, plan) if other.is_sound(layer, device, 64)]
+            )
             for plan in plans
         ]
     assert [result.passed for result in self_check(op_for(layer), DEVICE, plans).results] == [

@@ -12,6 +12,7 @@ from tests.engines.processes import (
     patches_for,
     run_fresh,
 )
+from tests.support.servers import outcomes
 
 _FAKE_CARD = Path(__file__).parent / "fake_card"
 os.environ.update(FAKE_CARD="12.0", FAKE_DEEP_GEMM="old", HF_HUB_OFFLINE="1")
@@ -53,7 +54,7 @@ def stock(scheduler, monkeypatch):
     import torch
     from sglang.srt.layers.moe.moe_runner.triton_utils import fused_moe
 
-    from sm12x_plugin.engines.sglang import moe as adapter
+    from sm12x_plugin.engines.sglang.ops import moe as adapter
 
     def on_cpu(op):
         cuda = torch.DispatchKeySet(torch.DispatchKey.CUDA)
@@ -65,7 +66,6 @@ def stock(scheduler, monkeypatch):
     for name in ("inplace_fused_experts", "outplace_fused_experts"):
         monkeypatch.setattr(fused_moe, name, on_cpu(getattr(torch.ops.sglang, name)))
     monkeypatch.setattr(fused_moe, "_prepare_fused_moe_run", needs_a_card)
-    monkeypatch.setattr(adapter.plans, "tables", {})
     monkeypatch.setattr(adapter, "_settings", {})
     return fused_moe
 
@@ -77,4 +77,4 @@ def log(caplog):
 
     log_once.cache_clear()
     caplog.set_level(logging.INFO, "sglang.sm12x_plugin")
-    return lambda: [line for line in caplog.messages if line.startswith("sm12x:")]
+    return lambda: outcomes(line for line in caplog.messages if line.startswith("sm12x:"))

@@ -17,8 +17,8 @@ def child(server_args):
     from sglang.srt.layers.moe.moe_runner.triton_utils.fused_moe import fused_experts_impl
     from sglang.srt.runtime_context import publish
 
-    from sm12x_plugin.core.layers import MoeSpec
-    from sm12x_plugin.moe.reference import reference_moe
+    from sm12x_plugin.ops.moe.reference import reference_moe
+    from sm12x_plugin.ops.moe.spec import MoeSpec
 
     with mock.patch.dict(os.environ):  # The tests' own set-up clears the plugin's variables.
         from tests.layers import assert_rows_match, exact_case

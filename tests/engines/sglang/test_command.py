@@ -7,7 +7,7 @@ import pytest
 
 from sm12x_plugin.checkpoint import family
 from sm12x_plugin.engines.command import Load
-from sm12x_plugin.engines.sglang import command
+from sm12x_plugin.engines.sglang.command import CLI
 
 
 @pytest.fixture
@@ -26,20 +26,20 @@ def test_every_familys_parsers(parse):
     from sglang.srt.parser.reasoning_parser import ReasoningParser
 
     for *_, name in family._FAMILIES:
-        tools, reasoning = command.parsers(name)
+        tools, reasoning = CLI.parsers(name)
         found = parse(["--model-path", "a", *tools, *reasoning])
         assert found.tool_call_parser in FunctionCallParser.ToolCallParserEnum
         assert found.reasoning_parser in (None, *ReasoningParser.DetectorMap)
 
 
 def test_a_later_nodes_flags(parse):
-    found = parse(["--model-path", "a", *command.on_node(1, 2)])
+    found = parse(["--model-path", "a", *CLI.on_node(1, 2)])
     assert (found.nnodes, found.node_rank) == (2, 1)
 
 
 def test_compares_client(monkeypatch):
     load = Load(4, 5, 128, 256)
-    name, *words = command.client("http://127.0.0.1:1", "a/model", "name", ["--tp", "2"], load)
+    name, *words = CLI.client("http://127.0.0.1:1", "a/model", "name", ["--tp", "2"], load)
     client, runs = importlib.import_module(name), []
     monkeypatch.setattr(client, "run_benchmark", runs.append)
     monkeypatch.setattr("sys.argv", [name, *words, "out.json"])

@@ -9,18 +9,18 @@ import pytest
 import torch
 
 from sm12x_plugin.core.formats import FP8_BLOCKS
-from sm12x_plugin.core.layers import LinearSpec
-from sm12x_plugin.core.settings import Options
-from sm12x_plugin.engines.sglang import linear as adapter
-from sm12x_plugin.engines.sglang.baselines import resolve
 from sm12x_plugin.engines.sglang.server_args import ServerArgsView
-from sm12x_plugin.linear import op as linear_op
-from sm12x_plugin.linear.reference import reference_linear
+from sm12x_plugin.engines.sglang.standalone import resolve
+from sm12x_plugin.ops.linear import op as linear_op
+from sm12x_plugin.ops.linear.reference import reference_linear
+from sm12x_plugin.ops.linear.spec import LinearSpec
+from sm12x_plugin.ops.reference import dequantize
+from sm12x_plugin.policy.options import Options
 from sm12x_plugin.runtime.dtypes import FP8
-from sm12x_plugin.verify.reference import dequantize
 from tests.formats import write_format
 from tests.layers import assert_rows_match
 from tests.support.linears import exact_call
+from tests.support.tunings import OPS
 
 OURS = "sm12x_block_fp8_linear"
 CUTLASS = "cutlass_w8a8_block_fp8_linear_with_fallback"
@@ -30,8 +30,6 @@ CUTLASS = "cutlass_w8a8_block_fp8_linear_with_fallback"
 def fp8_utils(scheduler, monkeypatch):
     from sglang.srt.layers.quantization import fp8_utils
 
-    for plans in (adapter.plans, adapter.wo_a_plans):
-        monkeypatch.setattr(plans, "tables", {})
     return fp8_utils
 
 
@@ -117,7 +115,7 @@ def test_selection(enabled, fp8_utils, monkeypatch, log, environment, expected, 
 def test_deterministic_inference_keeps_wo_a_off_our_kernel(scheduler, tmp_path):
     with mock.patch.dict(os.environ):  # SGLang sets its variables as it resolves.
         server_args = resolve(write_format(tmp_path, "block"))
-    launch = ServerArgsView(server_args, Options(force=False))
+    launch = ServerArgsView(server_args, Options(False, OPS))
     assert launch.plugin_serves_wo_a()
     launch.resolved = SimpleNamespace(enable_deterministic_inference=True)
     assert not launch.plugin_serves_wo_a()
@@ -169,4 +167,4 @@ def test_wo_a_with_deep_gemms_own_scales_is_left_to_it(enabled, wo_a):
 def test_wo_a_is_still_right_after_a_failed_self_check(enabled, wo_a, monkeypatch, log):
     monkeypatch.setattr(linear_op, "execute", lambda call, out, plan: out.zero_())
     assert_rows_match(wo_a[0](recipe=(1, 128, 128)), wo_a[1])
-    assert "plain torch takes its batches" in log()[0]
+    assert "own kernel takes its batches" in log()[0]

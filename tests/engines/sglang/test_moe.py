@@ -7,13 +7,13 @@ import pytest
 import torch
 import torch.nn.functional as F
 
-from sm12x_plugin.core.layers import SILU_THEN_CLAMP, Activation, MoeSpec
-from sm12x_plugin.engines import dispatch
-from sm12x_plugin.engines.sglang import baselines, selection
-from sm12x_plugin.engines.sglang import moe as adapter
-from sm12x_plugin.moe import op as moe_op
-from sm12x_plugin.moe.op import execute
-from sm12x_plugin.moe.reference import _activate, reference_moe
+from sm12x_plugin.engines import moe as shared
+from sm12x_plugin.engines.sglang import hooks, standalone
+from sm12x_plugin.engines.sglang.ops import moe as adapter
+from sm12x_plugin.ops.moe import op as moe_op
+from sm12x_plugin.ops.moe.op import execute
+from sm12x_plugin.ops.moe.reference import _activate, reference_moe
+from sm12x_plugin.ops.moe.spec import SILU_THEN_CLAMP, Activation, MoeSpec
 from tests.engines.sglang.conftest import ReachedStockError
 from tests.layers import (
     FP8_FORMATS,
@@ -47,7 +47,7 @@ def assert_both_paths_match(run, layer, batch, expect, **changes):
 def test_the_hook_went_through_sglangs_registry(stock):
     from sglang.srt.plugins.hook_registry import HookRegistry
 
-    assert selection.EXPERTS.hooks[0].target.replace(":", ".") in HookRegistry._patched
+    assert hooks.FUSED_EXPERTS.target.replace(":", ".") in HookRegistry._patched
 
 
 def test_installed_but_not_enabled_changes_nothing(run, log):
@@ -166,7 +166,7 @@ def test_ranks_whose_shards_split_a_block_sum_to_the_whole_layer(enabled, stock,
     whole, batch = exact_case(MoeSpec(4, 2, 128, 384), "block", 3)
     ranks = [load(whole, "block", rank=rank, ranks=2) for rank in range(2)]
     assert ranks[0].w13_weight_scale_inv.shape == (4, 6, 1)
-    output = sum(baselines.forward(module, batch) for module in ranks)
+    output = sum(standalone.forward(module, batch) for module in ranks)
     # Each rank quantizes its activations in groups of 64, and the whole layer in groups of 128.
     assert mean_relative_error(output, reference_moe(whole, batch)) < 0.04
     assert ["I=192" in line and "self-check passed" in line for line in log()] == [True]
@@ -177,7 +177,7 @@ def test_under_expert_parallelism_the_planner_counts_every_ranks_experts(enabled
 
     shapes = []
     monkeypatch.setattr(
-        adapter.plans, "try_moe", lambda layer, *_, **__: not shapes.append(layer.spec(2))
+        adapter, "try_experts", lambda server, layer, *_, **__: not shapes.append(layer.spec(2))
     )
     layer, batch = exact_case(SHAPE, "block", 3)
     ranks = {"tp_size": 8, "attn_tp_size": 8, "moe_ep_size": 8, "moe_tp_size": 1}
@@ -223,9 +223,9 @@ def test_an_argument_from_a_later_sglang_is_declined_unless_at_its_default(enabl
     layer, (x, weights, ids) = exact_case(SHAPE, "tensor", 1)
     call = later, x, layer.w13, layer.w2, weights, ids
     named = dict(use_fp8_w8a8=True, w1_scale=layer.w13_scale, w2_scale=layer.w2_scale)
-    assert isinstance(selection.EXPERTS.hooks[0].around(*call, **named, novel=1), torch.Tensor)
+    assert isinstance(adapter.fused_experts(*call, **named, novel=1), torch.Tensor)
     with pytest.raises(ReachedStockError):
-        selection.EXPERTS.hooks[0].around(*call, **named, novel=2)
+        adapter.fused_experts(*call, **named, novel=2)
     assert "novel=2" in log()[-1]
 
 
@@ -258,7 +258,7 @@ def test_a_variant_that_fails_the_self_check_never_serves(enabled, run, log, mon
         return execute(layer, batch, out, plan, memory).mul_(2 if plan.decode else 1)
 
     monkeypatch.setattr(moe_op, "execute", faulty_card)
-    monkeypatch.setattr(adapter.plans, "_size_workspace", lambda *_: None)  # It needs the card.
+    monkeypatch.setattr(shared, "_size_workspace", lambda *_: None)  # It needs the card.
     layer, batch = exact_case(SHAPE, "block", 3)
     assert_rows_match(run(layer, batch), reference_moe(layer, batch))
     with pytest.raises(ReachedStockError):
@@ -270,6 +270,6 @@ def test_nothing_is_validated_or_chosen_again(enabled, run, monkeypatch):
     layer, batch = exact_case(SHAPE, "block", 3)
     run(layer, batch)
     monkeypatch.setattr(adapter, "_settings_of", None)
-    monkeypatch.setattr(adapter.plans, "chooser", None)
-    monkeypatch.setattr(dispatch, "validate_moe", None)
+    monkeypatch.setattr(adapter.SERVER, "decide", None)
+    monkeypatch.setattr(shared, "validate", None)
     assert_both_paths_match(run, layer, batch, lambda part: reference_moe(layer, part))

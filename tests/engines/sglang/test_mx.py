@@ -6,11 +6,11 @@ from types import SimpleNamespace
 import pytest
 import torch
 
-from sm12x_plugin.core.layers import Activation, MoeSpec
-from sm12x_plugin.engines.sglang import baselines, card, compat
-from sm12x_plugin.engines.sglang.baselines import forward
-from sm12x_plugin.moe import op as moe_op
-from sm12x_plugin.moe.reference import reference_moe
+from sm12x_plugin.engines.sglang import compat, server, standalone
+from sm12x_plugin.engines.sglang.standalone import forward
+from sm12x_plugin.ops.moe import op as moe_op
+from sm12x_plugin.ops.moe.reference import reference_moe
+from sm12x_plugin.ops.moe.spec import Activation, MoeSpec
 from tests.layers import assert_rows_match, exact_case
 
 FORMATS = {"v4-flash": "mxfp4", "mxfp8": "mxfp8"}
@@ -67,13 +67,13 @@ def test_sglangs_kernel_never_gets_weights_that_it_cannot_read(layers, monkeypat
     whole, batch = case()
     layer = layers.load(whole, "v4-flash")
     with monkeypatch.context() as patch:
-        patch.setattr(card, "why_unsupported", lambda: "deterministic inference is on")
+        patch.setattr(server.SERVER, "why_unsupported", lambda: "deterministic inference is on")
         with pytest.raises(RuntimeError, match=r"deterministic inference is on.*SM12X_OPS=linear"):
             forward(layer, batch)
 
 
 def test_a_failed_self_check_stops_the_start_before_any_weights_load(layers, monkeypatch):
-    monkeypatch.setattr(baselines, "expert_tensors", lambda *_: pytest.fail("weights loaded"))
+    monkeypatch.setattr(standalone, "expert_tensors", lambda *_: pytest.fail("weights loaded"))
     monkeypatch.setattr(moe_op, "execute", lambda layer, batch, out, *_: out.zero_())
     with pytest.raises(RuntimeError, match="SELF-CHECK FAILED"):
         layers.load(case()[0], "v4-flash")

@@ -4,19 +4,13 @@ import pytest
 import torch
 
 from sm12x_plugin.core.formats import MXFP8, MXFP8_BLOCKS
-from sm12x_plugin.core.layers import LinearSpec
-from sm12x_plugin.engines.sglang import linear as adapter
-from sm12x_plugin.engines.sglang.baselines import load_linear
-from sm12x_plugin.linear.reference import reference_linear
+from sm12x_plugin.engines.sglang.standalone import load_linear
+from sm12x_plugin.ops.linear.reference import reference_linear
+from sm12x_plugin.ops.linear.spec import LinearSpec
 from tests.layers import assert_rows_match
 from tests.support import linears
 
 pytestmark = pytest.mark.usefixtures("enabled", "scheduler")
-
-
-@pytest.fixture(autouse=True)
-def _unchecked(monkeypatch):
-    monkeypatch.setattr(adapter.plans, "tables", {})
 
 
 def load(call, **options):

@@ -7,14 +7,15 @@ from pathlib import Path
 import pytest
 import torch
 
+from sm12x_plugin.core import toolkit
 from sm12x_plugin.core.formats import NVFP4
-from sm12x_plugin.core.layers import LinearSpec, MoeSpec
-from sm12x_plugin.engines import toolkit
-from sm12x_plugin.engines.sglang import baselines, compat
-from sm12x_plugin.engines.sglang.baselines import forward
-from sm12x_plugin.engines.synthetic_checkpoint import linear_tensors
-from sm12x_plugin.linear.reference import reference_linear
-from sm12x_plugin.moe.reference import reference_moe
+from sm12x_plugin.engines.sglang import compat, standalone
+from sm12x_plugin.engines.sglang.standalone import forward
+from sm12x_plugin.engines.synthetic import linear_tensors
+from sm12x_plugin.ops.linear.reference import reference_linear
+from sm12x_plugin.ops.linear.spec import LinearSpec
+from sm12x_plugin.ops.moe.reference import reference_moe
+from sm12x_plugin.ops.moe.spec import MoeSpec
 from tests.formats import write_format
 from tests.layers import assert_rows_match
 from tests.support import fp4_kernels, linears
@@ -35,11 +36,7 @@ def theirs(enabled, monkeypatch):
         compressed_tensors_w4a4_nvfp4,
     )
 
-    from sm12x_plugin.engines.sglang import linear, nvfp4_moe
-
     kernels = fp4_kernels.Kernels()
-    for adapter in (nvfp4_moe, linear):
-        monkeypatch.setattr(adapter.plans, "tables", {})
     if compat.ENGINE.is_among("<1"):  # As the plugin's gate has it in a launcher.
         cutlass = utils.MoeRunnerBackend.FLASHINFER_CUTLASS
         for module in (modelopt_quant, moe):
@@ -136,8 +133,8 @@ def test_what_we_cannot_run_stays_with_sglang(options, reason, log):
 def test_dense_layers(name, reached, theirs):
     call = linears.normal_call(LinearSpec(160, 160, NVFP4), 129)
     with tempfile.TemporaryDirectory() as root:
-        quantization = baselines.quantization_of(write_format(Path(root), name))
-    layer, expected = baselines.load_linear(quantization, call), reference_linear(call, BF16)[:, 0]
+        quantization = standalone.quantization_of(write_format(Path(root), name))
+    layer, expected = standalone.load_linear(quantization, call), reference_linear(call, BF16)[:, 0]
     theirs.clear()
     assert_rows_match(layer(call.x[:5, 0])[0], expected[:5])
     assert_rows_match(layer(call.x[:, 0])[0], expected)
@@ -155,7 +152,7 @@ def test_a_share_that_flashinfer_rejects_is_ours_alone(theirs, log):
 )
 def test_each_part_of_a_merged_dense_layer_keeps_its_global_scale(name, reached, theirs, tmp_path):
     call, expected = linears.merged_nvfp4_case(NVFP4._replace(weight_only=name not in W4A4), 129)
-    quantization = baselines.quantization_of(write_format(tmp_path, name))
+    quantization = standalone.quantization_of(write_format(tmp_path, name))
     layer = compat.ReplicatedLinear(
         128, 128, params_dtype=BF16, quant_config=quantization, prefix="proj"
     )

@@ -4,15 +4,15 @@ import contextlib
 
 import pytest
 
-from sm12x_plugin.engines.sglang import baselines, card, compat, enable
+from sm12x_plugin.engines.sglang import compat, enable, server, standalone
 from tests.engines import first_start
 from tests.engines.sglang.test_nvfp4 import load, theirs  # noqa: F401
 
 
 class Sglang:
-    baseline = compat.ENGINE.sharing("flashinfer_cutlass")
+    baseline = compat.ENGINE.baseline("moe", "nvfp4", "flashinfer_cutlass")
     shares = 2
-    forward = staticmethod(baselines.forward)
+    forward = staticmethod(standalone.forward)
 
     def use_kernel(self, patch, kernel):
         from sglang.srt.layers.moe.moe_runner import flashinfer_cutlass as runner
@@ -27,12 +27,12 @@ class Sglang:
         patch.setattr(parallel_state, "is_cuda_alike", lambda: False)
         group = parallel_state.init_world_group([0, 1], rank, "gloo")
         self.rank, self.context = rank, contextlib.ExitStack()
-        self.context.enter_context(baselines.as_rank(rank, 2))
+        self.context.enter_context(standalone.as_rank(rank, 2))
         self.context.enter_context(compat.get_parallel().override(tp_group=group))
         for name in ("_TP", "_PP"):
             patch.setattr(parallel_state, name, group)
-        serving = card._serving()._replace(graph_sizes=(), largest=first_start.SIZES[-1])
-        patch.setitem(vars(card.chooser), "serving", lambda: serving)
+        serving = server.SERVER.serving()._replace(largest=first_start.SIZES[-1])
+        patch.setitem(vars(server.SERVER), "serving", lambda: serving)
         return group.cpu_group
 
     def load(self, whole):

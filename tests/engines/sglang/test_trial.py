@@ -5,9 +5,9 @@ from pathlib import Path
 import pytest
 
 from sm12x_plugin.engines import trial
-from sm12x_plugin.engines.sglang import compat, nvfp4_moe
-from sm12x_plugin.engines.sglang.baselines import forward
-from sm12x_plugin.moe.reference import reference_moe
+from sm12x_plugin.engines.sglang import compat
+from sm12x_plugin.engines.sglang.standalone import forward
+from sm12x_plugin.ops.moe.reference import reference_moe
 from tests.engines.sglang.test_nvfp4 import SHAPE, W4A4, load, theirs  # noqa: F401
 from tests.engines.trials import as_a_nightly
 from tests.layers import assert_rows_match
@@ -36,7 +36,7 @@ def test_a_nightly_that_loads_as_the_release_does_is_tried_once_and_served(
     for _ in ("the first start", "the next"):
         assert_rows_match(forward(load(whole, W4A4[0]), batch), reference_moe(whole, batch))
         trial._try_once.cache_clear()
-        nvfp4_moe.plans.tables.clear()
+        compat.ENGINE.server.layers.clear()
         monkeypatch.setattr(trial, "Worker", None)
     assert "0.1.dev20904+g179dd0fa9 is untested" in log()[0]
 

@@ -12,6 +12,7 @@ from pathlib import Path
 import pytest
 
 from tests.engines.processes import patches_for, run_fresh
+from tests.support.servers import outcomes
 
 # vLLM's own kernels judge every layer by the first card.
 CARDS = ["12.0", "12.1", "8.6", "8.9", "9.0", "10.0"]
@@ -79,10 +80,6 @@ def worker(enabled, monkeypatch):
     import torch
     from vllm.v1.worker import workspace
 
-    from sm12x_plugin.engines.vllm import moe
-
-    monkeypatch.setattr(moe.plans, "tables", {})
-    monkeypatch.setattr(moe.plans, "largest", {})
     monkeypatch.setattr(torch.accelerator, "empty_cache", lambda: None)
     workspace.init_workspace_manager(torch.device("cpu"))
     yield
@@ -97,4 +94,4 @@ def log(caplog, monkeypatch):
     monkeypatch.setattr(logging.getLogger("vllm"), "propagate", True)
     caplog.set_level(logging.INFO, "vllm")
     logger._print_warning_once.cache_clear()
-    return lambda: [line for line in caplog.messages if "sm12x" in line]
+    return lambda: outcomes(line for line in caplog.messages if "sm12x" in line)

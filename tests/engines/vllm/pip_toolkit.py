@@ -22,13 +22,13 @@ def build_both(folder):
     import vllm
     from vllm.utils import deep_gemm, flashinfer
 
-    from sm12x_plugin.engines import toolkit
+    from sm12x_plugin.core import toolkit
 
     toolkit._DEFAULT_HOME = Path(os.environ.pop("CUDA_HOME"))
     assert not flashinfer.has_flashinfer()
     fake_torch_card()
-    from sm12x_plugin.engines.dry_run.outcome import Outcome, Request
-    from sm12x_plugin.engines.vllm import dry_run
+    from sm12x_plugin.doctor.dry_run import vllm as dry_run
+    from sm12x_plugin.doctor.dry_run.outcome import Outcome, Request
 
     request = Request((str(write_format(folder, "block")), "--plugin", "sm12x"))
     dry_run._configure(SimpleNamespace(outcome=Outcome()), request)

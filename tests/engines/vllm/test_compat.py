@@ -19,10 +19,10 @@ def test_the_adapters_reach_vllm_through_compat_alone():
 def _without_the_plugin(folder):
     from vllm.plugins import load_general_plugins
 
-    from sm12x_plugin.engines.vllm import baselines
+    from sm12x_plugin.engines.vllm import standalone
 
     load_general_plugins()
-    baselines.config_of(folder)
+    standalone.config_of(folder)
     return contracts.files_parsed()
 
 

@@ -14,9 +14,9 @@ from vllm.engine.arg_utils import AsyncEngineArgs, EngineArgs
 from vllm.utils.argparse_utils import FlexibleArgumentParser
 
 from sm12x_plugin import __version__
-from sm12x_plugin.core.layers import MoeSpec
-from sm12x_plugin.engines.feature import Feature, Hook
+from sm12x_plugin.engines.hooks import Feature, Hook
 from sm12x_plugin.engines.vllm import compat, enable, register
+from sm12x_plugin.ops.moe.spec import MoeSpec
 from tests.engines.vllm.conftest import CARDS
 from tests.support.checkpoints import write_config
 from tests.support.tiers import tiered
@@ -68,7 +68,7 @@ def test_the_compile_caches_key_has_this_models_decisions_alone(configure, cache
         return repr(factors())
 
     before = key_in_a_new_worker()
-    record(layer, compat.ENGINE.baseline("triton", "auto"))
+    record(layer, compat.ENGINE.identify("triton", "auto"))
     assert key_in_a_new_worker() == before
     enable.note_taken(layer)
     assert repr(factors()) != before

@@ -8,7 +8,6 @@ import torch
 from vllm import __version_tuple__ as VERSION
 from vllm.model_executor.kernels import linear
 
-from sm12x_plugin.engines import source
 from sm12x_plugin.engines.vllm import compat, gates
 from sm12x_plugin.policy import gates as table
 from tests.engines.vllm.conftest import on_card
@@ -120,8 +119,5 @@ def test_the_nvfp4_gates_retire_in_0_35():
 
 
 def test_without_flashinfer_its_gate_is_not_missed(monkeypatch):
-    folder = source.package_folder
-    monkeypatch.setattr(
-        source, "package_folder", lambda name: folder(name) if name == "vllm" else None
-    )
+    monkeypatch.setattr(gates, "package_folder", lambda name: None)
     assert not gates.CUBLAS.hooks[0].still_needed() and gates.CUBLAS.why_off() is None

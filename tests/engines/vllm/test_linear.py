@@ -10,13 +10,13 @@ from vllm.model_executor.layers.quantization.utils import fp8_utils
 from vllm.model_executor.layers.quantization.utils.quant_utils import get_and_maybe_dequant_weights
 
 from sm12x_plugin.core.formats import FP8_BLOCKS
-from sm12x_plugin.core.layers import LinearSpec
 from sm12x_plugin.engines.vllm import compat
-from sm12x_plugin.engines.vllm import linear as adapter
-from sm12x_plugin.engines.vllm.baselines import linear_kernel_of
-from sm12x_plugin.linear import op as linear_op
-from sm12x_plugin.linear.reference import reference_linear
-from sm12x_plugin.verify.reference import dequantize
+from sm12x_plugin.engines.vllm.ops import block_linear as adapter
+from sm12x_plugin.engines.vllm.standalone import linear_kernel_of
+from sm12x_plugin.ops.linear import op as linear_op
+from sm12x_plugin.ops.linear.reference import reference_linear
+from sm12x_plugin.ops.linear.spec import LinearSpec
+from sm12x_plugin.ops.reference import dequantize
 from tests.layers import assert_rows_match
 from tests.measuring import fake_race
 from tests.support.linears import as_deep_gemm_packs, exact_call, multiply_as_deep_gemm, normal_call
@@ -26,9 +26,7 @@ SHAPE = LinearSpec(128, 256)
 OURS = adapter.Sm12xLinearKernel
 
 
-@pytest.fixture(autouse=True)
-def _worker(enabled, monkeypatch):
-    monkeypatch.setattr(adapter.plans, "tables", {})
+pytestmark = pytest.mark.usefixtures("enabled")
 
 
 @pytest.fixture(autouse=True)
@@ -57,7 +55,7 @@ def test_a_loaded_layer_is_served_byte_for_byte(checkpoint, log):
     call, expected = case(shape=shape, bias=torch.empty((), dtype=torch.bfloat16))
     layer = load(call, checkpoint)
     assert_rows_match(layer(call.x[:, 0]), expected)
-    assert ["runs on Sm12xLinearKernel" in line for line in log()] == [True]
+    assert ["runs on the plugin's kernels" in line for line in log()] == [True]
     assert torch.equal(layer.weight.view(torch.uint8), call.weight[0].view(torch.uint8))
 
 

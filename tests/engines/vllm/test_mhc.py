@@ -8,19 +8,17 @@ from vllm.model_executor.kernels.mhc.torch import (
     mhc_pre_torch,
 )
 
-from sm12x_plugin.core.layers import MAX_MHC_TOKENS, MhcSpec
-from sm12x_plugin.engines.proof import Proof
-from sm12x_plugin.engines.vllm import mhc
-from sm12x_plugin.engines.vllm.mhc_selection import _post_pre
+from sm12x_plugin.autotune.bind import _Binding
+from sm12x_plugin.engines.vllm.ops import mhc
+from sm12x_plugin.engines.vllm.ops.mhc import post_pre
+from sm12x_plugin.ops.mhc.spec import MAX_MHC_TOKENS, MhcSpec
 from tests.measuring import fake_race
 from tests.support.mhc import assert_results_match, case, in_vllms_terms
 
 V4, V41 = MhcSpec(64), MhcSpec(64, delayed=True)
 
 
-@pytest.fixture(autouse=True)
-def _worker(enabled, cache, monkeypatch):
-    monkeypatch.setattr(mhc.plans, "tables", {})
+pytestmark = pytest.mark.usefixtures("enabled", "cache")
 
 
 @pytest.fixture
@@ -42,7 +40,7 @@ def stock():
 @pytest.fixture
 def without_tilelang(monkeypatch):
     """vLLM's own kernels need a card, so there is nothing to compare ours with."""
-    monkeypatch.setattr(Proof, "_why_engine_disagrees", lambda _: None)
+    monkeypatch.setattr(_Binding, "_why_baseline_disagrees", lambda _: None)
 
 
 def test_v4s_model_reaches_our_kernels(stock, without_tilelang, log):
@@ -68,8 +66,8 @@ def test_each_size_goes_to_the_faster(stock, monkeypatch, spec):
     fake_race(monkeypatch).theirs = lambda tokens: 20.0 if tokens == 2 else 5.0
     for tokens in (4, 2, 1):
         args, options = in_vllms_terms(*case(spec, tokens))
-        _post_pre(stock, *args, **options)
-    assert stock.sizes[-2:] == [4, 1] and mhc.layers.chooser.agreed().timings[0].tokens == [1, 2, 4]
+        post_pre(stock, *args, **options)
+    assert stock.sizes[-2:] == [4, 1] and mhc.SERVER.agreed().timings[0].tokens == [1, 2, 4]
 
 
 @pytest.mark.parametrize(
@@ -86,7 +84,7 @@ def test_each_size_goes_to_the_faster(stock, monkeypatch, spec):
 )
 def test_vllm_keeps_what_we_do_not_compute(spec, tokens, change, reason, without_tilelang, log):
     args, options = in_vllms_terms(*case(spec, tokens))
-    assert _post_pre(lambda *_, **given: given.keys(), *args, **options | change) >= change.keys()
+    assert post_pre(lambda *_, **given: given.keys(), *args, **options | change) >= change.keys()
     assert reason in log()[-1]
 
 
@@ -94,7 +92,7 @@ def test_vllm_keeps_what_we_do_not_compute(spec, tokens, change, reason, without
 def test_and_all_if_the_user_asks(stock, monkeypatch, setting):
     monkeypatch.setenv(*setting.split("="))
     args, options = in_vllms_terms(*case(V4, 1))
-    _post_pre(stock, *args, **options)
+    post_pre(stock, *args, **options)
     assert stock.sizes == [1]
 
 
@@ -107,5 +105,5 @@ def test_vllm_keeps_hyper_connections_that_it_computes_otherwise(races, stock, m
     if races:
         fake_race(monkeypatch)
     args, options = in_vllms_terms(*case(V4, 2))
-    assert torch.equal(_post_pre(negating, *args, **options)[0], negating(*args, **options)[0])
+    assert torch.equal(post_pre(negating, *args, **options)[0], negating(*args, **options)[0])
     assert ["the two kernels' results differ" in line for line in log()] == [True]

@@ -10,18 +10,19 @@ from vllm.model_executor.layers.fused_moe.activation import MoEActivation
 from vllm.model_executor.layers.fused_moe.experts.triton_moe import TritonExperts
 from vllm.v1.worker import workspace
 
+from sm12x_plugin.autotune import bind, timing
+from sm12x_plugin.autotune.timing import BaselineError
 from sm12x_plugin.core.formats import FP8_BLOCKS
-from sm12x_plugin.core.layers import Activation, MoeSpec
-from sm12x_plugin.engines import dispatch, proof
+from sm12x_plugin.engines import moe as shared
 from sm12x_plugin.engines.vllm import compat
-from sm12x_plugin.engines.vllm import moe as adapter
-from sm12x_plugin.engines.vllm.baselines import experts_of, forward
-from sm12x_plugin.measure.race import EngineKernelError
-from sm12x_plugin.moe import op as moe_op
-from sm12x_plugin.moe.op import execute
-from sm12x_plugin.moe.reference import reference_moe
-from sm12x_plugin.moe.synthetic import meta_layer
-from sm12x_plugin.policy import select
+from sm12x_plugin.engines.vllm.ops import moe as adapter
+from sm12x_plugin.engines.vllm.standalone import experts_of, forward
+from sm12x_plugin.ops.moe import op as moe_op
+from sm12x_plugin.ops.moe.op import execute
+from sm12x_plugin.ops.moe.reference import reference_moe
+from sm12x_plugin.ops.moe.spec import Activation, MoeSpec
+from sm12x_plugin.ops.moe.synthetic import meta_layer
+from sm12x_plugin.policy import decide
 from tests.layers import FP8_FORMATS, assert_rows_match, exact_case, normal_case
 from tests.support.models import HEADLINE, MODELS
 from tests.support.tiers import tiered
@@ -42,10 +43,10 @@ def stock_calls(monkeypatch):
         calls.append(len(call["output"]))
 
     def fails(*_):
-        raise EngineKernelError("it needs a card")
+        raise BaselineError("it needs a card")
 
     monkeypatch.setattr(adapter, "apply_fallback", needs_a_card)
-    monkeypatch.setattr(proof, "compare", fails)
+    monkeypatch.setattr(timing, "compare", fails)
     return calls
 
 
@@ -54,7 +55,7 @@ def test_a_loaded_checkpoint_is_served_byte_for_byte(format, log):
     whole, batch = normal_case(MoeSpec(4, 2, 128, 128), format, 3)
     layer = load(whole, format)
     assert_rows_match(forward(layer, batch), reference_moe(whole, batch))
-    assert ["runs on Sm12xExperts" in line for line in log()] == [True]
+    assert ["runs on the plugin's kernels" in line for line in log()] == [True]
 
     experts = experts_of(layer)
     held = [layer.w13_weight, layer.w2_weight, experts.w1_scale, experts.w2_scale]
@@ -127,7 +128,7 @@ def test_activation_parameters_reach_the_kernels(kind, activation):
 @pytest.mark.parametrize(("alpha", "handed_over"), [(None, [3]), (1.702, [])])
 def test_no_speed_hands_an_alpha_to_a_kernel_that_drops_it(cache, stock_calls, alpha, handed_over):
     layer, batch = exact_case(SHAPE, "block", 3)
-    record(SHAPE, compat.ENGINE.sharing("triton"), (2, 2))
+    record(SHAPE, compat.ENGINE.baseline("moe", "fp8", "triton"), (2, 2))
     cache()
     modular_kernel(layer, 2, swiglu_alpha=alpha)[1](batch)
     assert stock_calls == handed_over
@@ -176,17 +177,17 @@ def test_scratch_is_at_most_a_third_of_stocks(model):
 
 
 def test_identical_layers_are_validated_chosen_for_and_checked_once(monkeypatch):
-    homes = {"self_check": proof, "validate_moe": dispatch, "select": select}
+    homes = {"self_check": bind, "validate": shared, "decide": decide}
     spies = {name: mock.Mock(wraps=vars(home)[name]) for name, home in homes.items()}
     for name, spy in spies.items():
         monkeypatch.setattr(homes[name], name, spy)
     for seed in range(2):
         layer, batch = exact_case(SHAPE, "block", 2 + seed, seed=seed)
         _, run = modular_kernel(layer, 2)
-        chosen_before = spies["select"].call_count
+        chosen_before = spies["decide"].call_count
         run(batch)
-    assert spies["select"].call_count == chosen_before
-    assert spies["self_check"].call_count == spies["validate_moe"].call_count == 1
+    assert spies["decide"].call_count == chosen_before
+    assert spies["self_check"].call_count == spies["validate"].call_count == 1
 
 
 def test_a_bias_attached_after_selection_goes_to_vllm(stock_calls, log):

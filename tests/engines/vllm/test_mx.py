@@ -16,16 +16,16 @@ from vllm.model_executor.layers.quantization.utils.quant_utils import kMxfp8Dyna
 
 from sm12x_plugin.checkpoint.model import describe
 from sm12x_plugin.core.formats import MXFP4, MXFP8
-from sm12x_plugin.core.layers import Activation, MoeSpec
-from sm12x_plugin.core.settings import Options
-from sm12x_plugin.engines.synthetic_checkpoint import microscaled
-from sm12x_plugin.engines.vllm import compat, layers
-from sm12x_plugin.engines.vllm import moe as adapter
-from sm12x_plugin.engines.vllm.baselines import experts_of, forward
+from sm12x_plugin.engines.synthetic import microscaled
+from sm12x_plugin.engines.vllm import compat, server
 from sm12x_plugin.engines.vllm.enable import current_options
-from sm12x_plugin.moe import op as moe_op
-from sm12x_plugin.moe.op import execute
-from sm12x_plugin.moe.reference import reference_moe
+from sm12x_plugin.engines.vllm.ops import moe as adapter
+from sm12x_plugin.engines.vllm.standalone import experts_of, forward
+from sm12x_plugin.ops.moe import op as moe_op
+from sm12x_plugin.ops.moe.op import execute
+from sm12x_plugin.ops.moe.reference import reference_moe
+from sm12x_plugin.ops.moe.spec import Activation, MoeSpec
+from sm12x_plugin.policy.options import Options
 from tests.layers import assert_rows_match, exact_case, normal_case, worst_row_error
 from tests.support.self_check import skipping_the_self_check
 from tests.support.tunings import record
@@ -79,9 +79,9 @@ def test_a_loaded_checkpoint_is_served_byte_for_byte(name, format, log):
 )
 def test_two_ranks_of_v4_sum_to_the_whole_layer(expert_parallel):
     whole, batch = case()
-    layers = [load(whole, "v4-flash", 2, rank, 2, expert_parallel) for rank in range(2)]
-    assert all(isinstance(experts_of(layer), adapter.Sm12xExperts) for layer in layers)
-    assert_rows_match(sum(forward(layer, batch) for layer in layers), reference_moe(whole, batch))
+    server = [load(whole, "v4-flash", 2, rank, 2, expert_parallel) for rank in range(2)]
+    assert all(isinstance(experts_of(layer), adapter.Sm12xExperts) for layer in server)
+    assert_rows_match(sum(forward(layer, batch) for layer in server), reference_moe(whole, batch))
 
 
 def chosen(method=Mxfp4MoEMethod, **changes):
@@ -176,7 +176,7 @@ def test_a_measurement_decides_against_a_kernel_with_its_own_layout(
     monkeypatch.setattr(DeepGemmFP4Experts, "_supports_current_device", lambda: False)
     monkeypatch.delenv("SM12X_PREFER")
     monkeypatch.setenv("SM12X_OPS", "none")
-    theirs = compat.ENGINE.baseline(chosen(), "auto")
+    theirs = compat.ENGINE.identify(chosen(), "auto")
     monkeypatch.delenv("SM12X_OPS")
     record(MoeSpec(256, 8, 7168, 2048, MXFP4), theirs, (ratio, ratio))
     cache()
@@ -204,7 +204,7 @@ def test_a_weight_only_checkpoint_keeps_its_activations_in_16_bits(monkeypatch):
 
 
 def test_weight_only_mxfp8_is_left_to_vllm(monkeypatch, log):
-    monkeypatch.setattr(layers, "current_model", lambda: describe(weight_only))
+    monkeypatch.setattr(server, "current_model", lambda: describe(weight_only))
     weight_only = {"model_type": "x", "quantization_config": microscaled(MXFP8, weight_only=True)}
     with some_config():
         experts = select_mxfp8_moe_backend(moe_config())[1]
@@ -216,7 +216,7 @@ def test_a_kernel_that_sums_with_atomics_is_never_chosen_unasked(backend, cache,
     monkeypatch.delenv("SM12X_PREFER")
     monkeypatch.setattr(DeepGemmFP4Experts, "_supports_current_device", lambda: False)
     spec = MoeSpec(256, 8, 7168, 2048, MXFP4)
-    record(spec, compat.ENGINE.baseline("marlin", "auto"), (0.5, 0.5))
-    record(spec, compat.ENGINE.baseline(backend, backend), (4, 4))
+    record(spec, compat.ENGINE.identify("marlin", "auto"), (0.5, 0.5))
+    record(spec, compat.ENGINE.identify(backend, backend), (4, 4))
     cache()
     assert chosen() == "Sm12xExperts"

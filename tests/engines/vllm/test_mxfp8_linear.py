@@ -12,13 +12,14 @@ from vllm.utils import deep_gemm
 
 from sm12x_plugin.core import tuning
 from sm12x_plugin.core.formats import MXFP8, fp8_blocks
-from sm12x_plugin.core.layers import LinearSpec
-from sm12x_plugin.engines.vllm import compat, mxfp8_linear, wo_a
-from sm12x_plugin.engines.vllm.baselines import linear_kernel_of
-from sm12x_plugin.linear import op as linear_op
-from sm12x_plugin.linear.reference import reference_linear
+from sm12x_plugin.engines.vllm import compat, server
+from sm12x_plugin.engines.vllm.ops import wo_a
+from sm12x_plugin.engines.vllm.standalone import linear_kernel_of
+from sm12x_plugin.ops.linear import op as linear_op
+from sm12x_plugin.ops.linear.reference import reference_linear
+from sm12x_plugin.ops.linear.spec import LinearSpec
+from sm12x_plugin.ops.reference import dequantize
 from sm12x_plugin.runtime.dtypes import FP8
-from sm12x_plugin.verify.reference import dequantize
 from tests.layers import assert_rows_match
 from tests.measuring import fake_race
 from tests.support import linears
@@ -29,10 +30,7 @@ from tests.support.vllm_linears import load, project
 SHAPE, BF16 = LinearSpec(160, 160, MXFP8), torch.bfloat16
 
 
-@pytest.fixture(autouse=True)
-def _worker(enabled, cache, monkeypatch):
-    for adapter in (mxfp8_linear, wo_a):
-        monkeypatch.setattr(adapter.plans, "tables", {})
+pytestmark = pytest.mark.usefixtures("enabled", "cache")
 
 
 @pytest.fixture
@@ -104,13 +102,13 @@ def test_flashinfer_keeps_a_layer_that_we_would_read_otherwise(flashinfer_calls,
 def test_the_race_gives_the_whole_layer_to_marlin_or_to_us(theirs, dtype, on_marlin, monkeypatch):
     fake_race(monkeypatch).theirs = lambda _: theirs
     limits = config_of_at_most(4)
-    monkeypatch.setattr(mxfp8_linear.layers, "last_config", lambda: limits)
+    monkeypatch.setattr(server, "last_config", lambda: limits)
     call, expected = case()
     layer = load(call, "mxfp8")
     assert layer.weight.dtype == dtype
     assert_rows_match(layer(call.x[:, 0]), expected)
     (timing,) = tuning.read(path_here()).timings
-    assert (timing.layer, timing.tokens, timing.shared) == (SHAPE.key, [1, 2, 3, 4], False)
+    assert (timing.layer, timing.tokens, timing.shared) == (SHAPE.key, [1, 2, 4], False)
 
 
 def test_marlin_keeps_a_layer_that_fails_the_self_check(on_marlin, monkeypatch, log):

@@ -12,13 +12,15 @@ from vllm.model_executor.layers.quantization.utils.nvfp4_emulation_utils import 
 
 from sm12x_plugin.core import tuning
 from sm12x_plugin.core.formats import MXFP4, MXFP6_E2M3, NVFP4
-from sm12x_plugin.core.layers import LinearSpec, MoeSpec
-from sm12x_plugin.engines import synthetic_checkpoint
-from sm12x_plugin.engines.vllm import baselines, compat, layers, moe, mxfp8_linear, nvfp4_moe
-from sm12x_plugin.engines.vllm.baselines import experts_of, forward, linear_kernel_of
-from sm12x_plugin.linear.reference import reference_linear
-from sm12x_plugin.moe.reference import reference_moe
-from sm12x_plugin.verify.reference import dequantize_weights
+from sm12x_plugin.engines import synthetic
+from sm12x_plugin.engines.vllm import compat, server, standalone
+from sm12x_plugin.engines.vllm.ops import moe
+from sm12x_plugin.engines.vllm.standalone import experts_of, forward, linear_kernel_of
+from sm12x_plugin.ops.linear.reference import reference_linear
+from sm12x_plugin.ops.linear.spec import LinearSpec
+from sm12x_plugin.ops.moe.reference import reference_moe
+from sm12x_plugin.ops.moe.spec import MoeSpec
+from sm12x_plugin.ops.reference import dequantize_weights
 from tests.engines.vllm.gate_probe import without_humming_setup
 from tests.layers import assert_rows_match, normal_case, worst_row_error
 from tests.measuring import fake_race
@@ -39,8 +41,6 @@ W4A4 = ["modelopt-nvfp4", "compressed-nvfp4"]
 def theirs(monkeypatch):
     """The batch sizes that reached vLLM's kernels."""
     kernels = fp4_kernels.Kernels()
-    for adapter in (nvfp4_moe, mxfp8_linear):
-        monkeypatch.setattr(adapter.plans, "tables", {})
     monkeypatch.setattr(torch.Tensor, "cuda", lambda tensor: tensor)
     monkeypatch.setattr(flashinfer_cutlass_moe, "flashinfer_cutlass_fused_moe", kernels.experts)
     monkeypatch.setattr(utils, "_nvfp4_quantize", fp4_kernels.quantize)
@@ -83,7 +83,7 @@ def test_flashinfer_keeps_its_layout_and_the_large_batches(name, theirs):
 
 @pytest.mark.newest
 def test_the_two_are_compared_on_inputs_that_flashinfer_does_not_clip(theirs, monkeypatch):
-    monkeypatch.setattr(synthetic_checkpoint, "_LARGEST_INPUT", 0.25)
+    monkeypatch.setattr(synthetic, "_LARGEST_INPUT", 0.25)
     whole, batch = normal_case(SHAPE, "nvfp4", 1)
     layer = load(whole, "modelopt-nvfp4")
     assert_rows_match(forward(layer, batch), reference_moe(whole, batch))
@@ -207,7 +207,7 @@ def test_the_race_may_give_a_dense_layer_to_marlin(monkeypatch):
     monkeypatch.setattr(dense_kernels.marlin.MarlinNvFp4LinearKernel, "apply_weights", apply)
     fake_race(monkeypatch).theirs = lambda _: 5.0
     limits = config_of_at_most(2)
-    monkeypatch.setattr(layers, "last_config", lambda: limits)
+    monkeypatch.setattr(server, "last_config", lambda: limits)
     layer = vllm_linears.load(
         linears.exact_call(LinearSpec(64, 128, NVFP4), 1), W4A4[0] + "-weights"
     )
@@ -221,11 +221,12 @@ def test_the_race_may_give_a_dense_layer_to_marlin(monkeypatch):
     "layer", [SHAPE._replace(format=NVFP4), LinearSpec(64, 128, NVFP4)], ids=str
 )
 def test_bench_loads_vllms_own_layer(layer, theirs, monkeypatch):
-    from sm12x_plugin.measure.layer_bench import LayerBench, op_for
+    from sm12x_plugin.autotune.layer_bench import LayerBench
+    from sm12x_plugin.ops.base import op_for
 
     monkeypatch.setenv("SM12X_OPS", "none")
     bench = LayerBench(op_for(layer), torch.device("cpu"), cold=False)
-    ((name, run),) = baselines.load(layer, bench.copies, "flashinfer_cutlass")
+    ((name, run),) = standalone.load(layer, bench.copies, "flashinfer_cutlass")
     assert bench.error([run], 2, "uniform") < 0.02 and theirs == [2]
-    described = baselines.describe(layer, "flashinfer_cutlass", name)
-    assert described == compat.ENGINE.sharing("flashinfer_cutlass")
+    described = compat.ENGINE.baseline_of(layer, "flashinfer_cutlass", name)
+    assert described == compat.ENGINE.baseline("moe", "nvfp4", "flashinfer_cutlass")

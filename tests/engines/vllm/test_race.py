@@ -14,14 +14,14 @@ from vllm.model_executor.layers.quantization.utils import fp8_utils
 from vllm.utils import deep_gemm
 from vllm.v1.worker import workspace
 
+from sm12x_plugin.autotune.bind import _Binding
 from sm12x_plugin.core import tuning
 from sm12x_plugin.core.formats import MXFP4
-from sm12x_plugin.core.layers import Activation, MoeSpec
-from sm12x_plugin.engines.proof import Proof
-from sm12x_plugin.engines.vllm import baselines, layers, moe
-from sm12x_plugin.moe import op as moe_op
-from sm12x_plugin.moe.args import Batch
-from sm12x_plugin.moe.reference import reference_moe
+from sm12x_plugin.engines.vllm import server, standalone
+from sm12x_plugin.ops.moe import op as moe_op
+from sm12x_plugin.ops.moe.args import Batch
+from sm12x_plugin.ops.moe.reference import reference_moe
+from sm12x_plugin.ops.moe.spec import Activation, MoeSpec
 from tests.layers import assert_rows_match, exact_case
 from tests.measuring import fake_race
 from tests.support.self_check import skipping_the_self_check
@@ -55,15 +55,15 @@ def beside_deep_gemm(monkeypatch):
     def start(byte_order=(0, 1, 2, 3)):
         monkeypatch.setattr(fp8_utils, "transform_sf_into_required_layout", packing(byte_order))
         module = load(whole, "v4-flash")
-        assert isinstance(baselines.experts_of(module), deep_gemm_moe.DeepGemmFP4Experts)
+        assert isinstance(standalone.experts_of(module), deep_gemm_moe.DeepGemmFP4Experts)
         assert module.w13_weight_scale.dtype == torch.int32
 
         def is_ours(tokens):
             batch = exact_case(SHAPE, "mxfp4", tokens)[1]
             with set_current_vllm_config(config_of_at_most(4)):
-                baselines.forward(module, batch)
+                standalone.forward(module, batch)
                 theirs.clear()
-                assert_rows_match(baselines.forward(module, batch), reference_moe(whole, batch))
+                assert_rows_match(standalone.forward(module, batch), reference_moe(whole, batch))
             return not theirs
 
         return is_ours
@@ -72,7 +72,6 @@ def beside_deep_gemm(monkeypatch):
     monkeypatch.setattr(B12xExperts, "_supports_current_device", lambda: False)
     monkeypatch.setattr(deep_gemm, "get_mk_alignment_for_contiguous_layout", lambda: [128, 128])
     monkeypatch.setattr(FusedMoEKernel, "apply", stock)
-    monkeypatch.setattr(moe._beside_deep_gemm, "tables", {})
 
     return start
 
@@ -84,15 +83,15 @@ def test_mxfp4_experts_read_deep_gemms_scales_and_take_small_batches(beside_deep
 
 def test_deep_gemm_keeps_a_layer_whose_scales_we_would_misread(beside_deep_gemm, log):
     assert not beside_deep_gemm(byte_order=(3, 2, 1, 0))(1)
-    assert "vLLM's DeepGEMM runs this layer: the two kernels' results differ" in log()[-1]
+    assert "vLLM's own kernel runs this layer: the two kernels' results differ" in log()[-1]
 
 
-def test_they_race_at_vllms_own_sizes(beside_deep_gemm, monkeypatch):
+def test_they_race_up_to_vllms_largest_batch(beside_deep_gemm, monkeypatch):
     clock = fake_race(monkeypatch)
-    clock.theirs = lambda tokens: 20.0 if tokens == 3 else 5.0
+    clock.theirs = lambda tokens: 20.0 if tokens == 4 else 5.0
     is_ours = beside_deep_gemm()
-    assert [is_ours(tokens) for tokens in (1, 2, 3, 4)] == [False, False, True, False]
-    assert clock.sizes == [4, 3, 2, 1]
+    assert [is_ours(tokens) for tokens in (1, 2, 3, 4)] == [False, False, True, True]
+    assert clock.sizes == [4, 2, 1]
 
 
 @pytest.mark.skipif(not hasattr(workspace, "use_workspace_lane"), reason="it has one workspace")
@@ -113,8 +112,7 @@ def test_a_drafts_workspace_is_sized_for_the_batches_that_deep_gemm_keeps(monkey
     monkeypatch.setattr(
         moe_op, "execute", lambda _, b, out, *__: (ours.append(len(b.x)), out.zero_())[1]
     )
-    monkeypatch.setattr(Proof, "_check", lambda self, _: {plan: plan for _, plan in self.schedule})
-    monkeypatch.setattr(moe._beside_deep_gemm, "tables", {})
+    monkeypatch.setattr(_Binding, "_check", lambda _, plans: {plan: plan for plan in plans})
     fake_race(monkeypatch).theirs = lambda tokens: 5.0 if tokens == 32 else 20.0
     whole, batch = exact_case(SHAPE, "mxfp4", 256)
     target, draft = load(whole, "v4-flash"), load(whole, "v4-flash")
@@ -124,7 +122,7 @@ def test_a_drafts_workspace_is_sized_for_the_batches_that_deep_gemm_keeps(monkey
     def run(layer, tokens):
         with workspace.use_workspace_lane(layer is draft), set_current_vllm_config(limits):
             ours.clear()
-            baselines.forward(layer, batch._make(rows[:tokens] for rows in batch))
+            standalone.forward(layer, batch._make(rows[:tokens] for rows in batch))
         return tokens in ours
 
     limits = config_of_at_most(256)
@@ -135,12 +133,12 @@ def test_a_drafts_workspace_is_sized_for_the_batches_that_deep_gemm_keeps(monkey
 
 @pytest.mark.parametrize(("theirs", "expected"), [(5.0, "MarlinExperts"), (20.0, "Sm12xExperts")])
 def test_a_made_up_layer_decides_against_another_layout(monkeypatch, theirs, expected):
-    def marlin(layer, copies, backend):
+    def marlin(layer, copies, backend, producer):
         return [("MarlinExperts", lambda batch, w=w: reference_moe(w, batch)) for w in copies]
 
     for experts in (B12xExperts, deep_gemm_moe.DeepGemmFP4Experts):
         monkeypatch.setattr(experts, "_supports_current_device", lambda: False)
-    monkeypatch.setattr(baselines, "load", marlin)
+    monkeypatch.setattr(standalone, "load", marlin)
     clock, config = fake_race(monkeypatch), config_of_at_most(4)
     config.additional_config = {"sm12x": {}}
     clock.theirs = lambda _: theirs
@@ -158,7 +156,7 @@ def test_experts_that_deep_gemm_would_pad_are_ours_alone(inner, shares, monkeypa
     monkeypatch.setattr(deep_gemm_moe.DeepGemmFP4Experts, "_supports_current_device", lambda: True)
     with set_current_vllm_config(VllmConfig()), skipping_the_self_check():
         method = Mxfp4MoEMethod(moe := moe_config(384, 6, 5120, inner))
-    assert getattr(method, "shares_with_sm12x", False) is shares
+    assert hasattr(method, "shares_with_sm12x") is shares
     sizes = method.maybe_roundup_sizes(5120, inner, moe.in_dtype, moe.moe_parallel_config)
     assert sizes == (5120, inner)
     assert ["MiB a layer" in line for line in log()] == [True] * (not shares)
@@ -168,5 +166,5 @@ def test_switches_reach_a_worker_that_lacks_the_variables(monkeypatch):
     monkeypatch.setenv("SM12X_DISABLE", "")
     carried = {"sm12x": {"disabled": ["dependent-launch"]}}
     with set_current_vllm_config(VllmConfig(additional_config=carried)):
-        assert layers.chooser.options().disabled == ("dependent-launch",)
+        assert server.SERVER.options().disabled == ("dependent-launch",)
     assert tuning.plugin_build().endswith("without dependent-launch")

@@ -5,8 +5,8 @@ from vllm.config import ParallelConfig, set_current_vllm_config
 from vllm.distributed import parallel_state
 from vllm.model_executor.layers.fused_moe.experts import flashinfer_cutlass_moe
 
-from sm12x_plugin.engines.dry_run.card import without_communicators
-from sm12x_plugin.engines.vllm import baselines, compat, enable
+from sm12x_plugin.doctor.dry_run.card import without_communicators
+from sm12x_plugin.engines.vllm import compat, enable, standalone
 from tests.engines import first_start
 from tests.engines.vllm.test_nvfp4 import theirs  # noqa: F401
 from tests.formats import write_format
@@ -14,13 +14,13 @@ from tests.support.vllm_layers import config_of_at_most, load
 
 
 class Vllm:
-    baseline = compat.ENGINE.sharing("flashinfer_cutlass")
+    baseline = compat.ENGINE.baseline("moe", "nvfp4", "flashinfer_cutlass")
     shares = 1
-    forward = staticmethod(baselines.forward)
+    forward = staticmethod(standalone.forward)
 
     def __init__(self, folder):
         self.config = config_of_at_most(first_start.SIZES[-1])
-        self.config.model_config = baselines.config_of(folder).model_config
+        self.config.model_config = standalone.config_of(folder).model_config
         self.config.kernel_config.enable_flashinfer_autotune = True
 
     def use_kernel(self, patch, kernel):

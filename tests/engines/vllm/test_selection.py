@@ -8,7 +8,7 @@ from vllm.model_executor.layers.fused_moe.activation import ApplyMoEActivationCo
 from vllm.model_executor.layers.quantization.utils import quant_utils as keys
 from vllm.platforms import current_platform
 
-from sm12x_plugin.engines.vllm import layers
+from sm12x_plugin.engines.vllm.ops import moe
 from tests.engines.vllm.conftest import CARDS
 from tests.support.vllm_layers import KEYS, chosen
 
@@ -120,9 +120,9 @@ def test_an_activation_parameter_from_a_later_vllm_is_declined():
     later = dataclasses.make_dataclass(
         "Later", [("gamma", float, 1.0)], bases=(ApplyMoEActivationConfig,), frozen=True
     )
-    assert layers.activation_of(MoEActivation.SILU, later()).name == "silu"
+    assert moe.activation_of(MoEActivation.SILU, later()).name == "silu"
     with pytest.raises(ValueError, match="gamma"):
-        layers.activation_of(MoEActivation.SILU, later(gamma=2.0))
+        moe.activation_of(MoEActivation.SILU, later(gamma=2.0))
 
 
 def test_deep_gemm_switched_off_does_not_matter(enabled, monkeypatch):

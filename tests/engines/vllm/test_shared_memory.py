@@ -7,7 +7,7 @@ from unittest import mock
 import pytest
 import torch
 
-from sm12x_plugin.measure.worker import Failure, Worker
+from sm12x_plugin.core.worker import Failure, Worker
 from tests.engines.processes import plugin
 
 CARD_BYTES = 101_376

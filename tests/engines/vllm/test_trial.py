@@ -4,10 +4,11 @@ from pathlib import Path
 
 import pytest
 
-from sm12x_plugin.core.layers import MoeSpec
-from sm12x_plugin.engines.vllm import compat, moe
-from sm12x_plugin.engines.vllm.baselines import forward
-from sm12x_plugin.moe.reference import reference_moe
+from sm12x_plugin.engines.vllm import compat
+from sm12x_plugin.engines.vllm.ops import moe
+from sm12x_plugin.engines.vllm.standalone import forward
+from sm12x_plugin.ops.moe.reference import reference_moe
+from sm12x_plugin.ops.moe.spec import MoeSpec
 from tests.engines.trials import as_a_nightly
 from tests.layers import assert_rows_match, exact_case
 from tests.support.vllm_layers import load, moe_config, some_config

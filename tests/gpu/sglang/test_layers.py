@@ -5,10 +5,11 @@ import dataclasses
 import pytest
 import torch
 
-from sm12x_plugin.core.layers import SILU_THEN_CLAMP, Activation, LinearSpec, MoeSpec
-from sm12x_plugin.engines.sglang import linear, moe
-from sm12x_plugin.linear.reference import reference_linear
-from sm12x_plugin.moe.reference import reference_moe
+from sm12x_plugin.engines.sglang.ops import linear
+from sm12x_plugin.ops.linear.reference import reference_linear
+from sm12x_plugin.ops.linear.spec import LinearSpec
+from sm12x_plugin.ops.moe.reference import reference_moe
+from sm12x_plugin.ops.moe.spec import SILU_THEN_CLAMP, Activation, MoeSpec
 from sm12x_plugin.runtime.dtypes import FP8
 from tests.engines.processes import plugin
 from tests.layers import (
@@ -74,7 +75,6 @@ def test_a_graph_replays_in_place_with_other_inputs_and_routing(format, meaning,
     ids=str,
 )
 def test_agrees_with_sglangs_triton_kernel(format, config, monkeypatch):
-    monkeypatch.setattr(moe.plans, "tables", {})
     layer, batch = normal_case(SHAPE, format, 300)
     run = runner(layer, inplace=False, **config)
     for tokens in (300, 33, 1):
@@ -83,14 +83,14 @@ def test_agrees_with_sglangs_triton_kernel(format, config, monkeypatch):
             stock = run(part)
         ours = run(part)
         assert ours.shape == stock.shape and mean_relative_error(ours, stock) < 0.05, tokens
-    assert runs_ours(moe.plans)
+    assert runs_ours()
 
 
 @pytest.mark.parametrize(("name", "format"), [("v4-flash", "mxfp4"), ("mxfp8", "mxfp8")])
 def test_two_ranks_of_mx_experts_through_the_loader(name, format, monkeypatch):
     from sglang.srt.layers.quantization.fp8 import Fp8Config
 
-    from sm12x_plugin.engines.sglang.baselines import forward
+    from sm12x_plugin.engines.sglang.standalone import forward
     from tests.support.sglang_layers import load
 
     # SGLang refuses a whole MXFP8 model below 10.0, for its dense layers' sake.
@@ -112,21 +112,22 @@ def test_a_linear_layer_agrees_with_sglangs_triton_kernel():
         operands = call.x[:tokens, 0], call.weight[0], [128, 128], call.weight_scale[0]
         stock = fp8_utils.triton_w8a8_block_fp8_linear(*operands)
         assert mean_relative_error(ours(*operands), stock) < 0.01, tokens
-    assert runs_ours(linear.plans)
+    assert runs_ours()
 
 
 @pytest.mark.parametrize("tokens", [1, 16, 700])
-def test_wo_a_in_a_graph(tokens):
+def test_wo_a_in_a_graph(tokens, monkeypatch):
+    monkeypatch.setenv("SM12X_FORCE", "1")
     call = exact_call(LinearSpec(1024, 4096, groups=4), tokens, FP8)
     operands = call.x, call.x_scale, call.weight, call.weight_scale
-    linear.wo_a(*operands)
+    linear.wo_a_einsum(None, *operands, (1, 128, 128))
     graph = torch.cuda.CUDAGraph()
     with torch.cuda.graph(graph):
-        out = linear.wo_a(*operands)
+        out = linear.wo_a_einsum(None, *operands, (1, 128, 128))
     graph.replay()
     assert_rows_match(out, reference_linear(call, torch.bfloat16))
-    assert runs_ours(linear.wo_a_plans)
+    assert runs_ours()
 
 
-def runs_ours(plans):
-    return any(plan for table in plans.tables.values() for _, (plan, _) in table)
+def runs_ours():
+    return any(layer.is_taken for layer in linear.SERVER.layers.values())

@@ -4,11 +4,11 @@ import pytest
 import torch
 from vllm.v1.worker import workspace
 
-from sm12x_plugin.core.layers import Activation, MoeSpec
-from sm12x_plugin.engines.vllm import moe as adapter
-from sm12x_plugin.engines.vllm.baselines import experts_of, forward
-from sm12x_plugin.moe import op as moe_op
-from sm12x_plugin.moe.reference import reference_moe
+from sm12x_plugin.engines.vllm.ops import moe as adapter
+from sm12x_plugin.engines.vllm.standalone import experts_of, forward
+from sm12x_plugin.ops.moe import op as moe_op
+from sm12x_plugin.ops.moe.reference import reference_moe
+from sm12x_plugin.ops.moe.spec import Activation, MoeSpec
 from tests.layers import (
     DEVICE,
     FP8_FORMATS,
@@ -24,7 +24,6 @@ SHAPE = MoeSpec(32, 4, 1024, 256)
 
 @pytest.fixture(autouse=True)
 def _worker(enabled, monkeypatch):
-    monkeypatch.setattr(adapter.plans, "tables", {})
     workspace.init_workspace_manager(DEVICE)
     yield
     workspace.reset_workspace_manager()

@@ -9,12 +9,12 @@ import pytest
 import torch
 
 from sm12x_plugin.core.formats import MXFP8, fp8_blocks
-from sm12x_plugin.core.layers import LinearSpec
-from sm12x_plugin.engines.vllm import compat, layers, register
-from sm12x_plugin.engines.vllm import linear as adapter
-from sm12x_plugin.engines.vllm.baselines import linear_kernel_of
-from sm12x_plugin.linear import op as linear_op
-from sm12x_plugin.linear.reference import reference_linear
+from sm12x_plugin.engines.vllm import compat, register, server
+from sm12x_plugin.engines.vllm.ops import block_linear as adapter
+from sm12x_plugin.engines.vllm.standalone import linear_kernel_of
+from sm12x_plugin.ops.linear import op as linear_op
+from sm12x_plugin.ops.linear.reference import reference_linear
+from sm12x_plugin.ops.linear.spec import LinearSpec
 from sm12x_plugin.runtime.dtypes import scale_values
 from tests.layers import mean_relative_error
 from tests.support.linears import as_deep_gemm_packs, normal_call
@@ -24,9 +24,7 @@ from tests.support.vllm_linears import load, project
 SHAPE = LinearSpec(2112, 7168)
 
 
-@pytest.fixture(autouse=True)
-def _worker(enabled, monkeypatch):
-    monkeypatch.setattr(adapter.plans, "tables", {})
+pytestmark = pytest.mark.usefixtures("enabled")
 
 
 def in_a_graph(layer, x):
@@ -108,7 +106,7 @@ def test_deep_gemm_packs_scales_as_the_other_tests_do(blocks):
 
 def test_an_mxfp8_layer_races_vllms_kernel(raced, monkeypatch):
     limits = config_of_at_most(8192)
-    monkeypatch.setattr(layers, "last_config", lambda: limits)
+    monkeypatch.setattr(server, "last_config", lambda: limits)
     call = normal_call(LinearSpec(5120, 2048, MXFP8), 300)
     layer, expected = load(call, "mxfp8"), reference_linear(call, torch.bfloat16)[:, 0]
     assert {1, 8192} < set(raced().tokens)

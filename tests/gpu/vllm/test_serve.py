@@ -42,7 +42,7 @@ def test_scales_by_channel_agree_with_stock(tmp_path):
     model = write_checkpoint(tmp_path / "model", "channel")
     stock, ours = Vllm(model, tmp_path / "stock.log"), Vllm(model, tmp_path / "ours.log", *ON)
     assert_servers_agree(stock, ours)
-    ours.assert_log_shows("runs on Sm12xExperts")
+    ours.assert_log_shows("runs on the plugin's kernels")
 
 
 def test_mxfp4_experts_agree_with_stock_on_the_same_values_in_fp8(tmp_path):
@@ -51,7 +51,7 @@ def test_mxfp4_experts_agree_with_stock_on_the_same_values_in_fp8(tmp_path):
     )
     ours = Vllm(write_checkpoint(tmp_path / "fp4", "block", "mxfp4"), tmp_path / "ours.log", *ON)
     assert_servers_agree(stock, ours)
-    ours.assert_log_shows("MXFP4 MoE .* runs on Sm12xExperts")
+    ours.assert_log_shows("MXFP4 MoE .* runs on the plugin's kernels")
 
 
 def test_an_int8_all_reduce_costs_little_accuracy(trained_model, tmp_path):

@@ -40,7 +40,9 @@ def test_the_plugin_is_as_close_to_float32_as_stock(servers, ratios, name):
     assert max(ratios(name)) <= MOST_ERROR
     experts = "E=16" if name == "expert parallel" else "E=32"
     servers[name].assert_log_shows(
-        "torch.compile took", f"{experts}.* runs on Sm12xExperts", "runs on Sm12xLinearKernel"
+        "torch.compile took",
+        f"{experts}.* runs on the plugin's kernels",
+        "runs on the plugin's kernels",
     )
     assert "Sm12x" not in servers["stock"].log.read_text()
 

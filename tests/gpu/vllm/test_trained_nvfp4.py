@@ -48,4 +48,4 @@ def test_the_plugin_is_as_close_to_float32_as_marlin(servers, ratios):
 
 def test_what_fp8_costs_in_the_16_bit_layers(servers, ratios):
     assert max(ratios("in FP8")) < min(ratios("faulty"))
-    servers["in FP8"].assert_log_shows("runs on Sm12xLinearKernel")
+    servers["in FP8"].assert_log_shows("runs on the plugin's kernels")

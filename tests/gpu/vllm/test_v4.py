@@ -13,7 +13,7 @@ from tests.gpu.vllm.server import Vllm
 from tests.support.v4_checkpoint import write_v4_checkpoint, write_v41_checkpoint
 
 ON = "--plugin", "sm12x"
-ON_OUR_EXPERTS = "MXFP4 MoE .* runs on Sm12xExperts"
+ON_OUR_EXPERTS = "MXFP4 MoE .* runs on the plugin's kernels"
 FLAGS = "--kv-cache-dtype", "fp8", "--tokenizer-mode", "hf"
 FLAGS += ("--kernel-config.enable_jit_warmup=false",)
 
@@ -42,7 +42,9 @@ def test_v4_is_as_close_to_float32_as_on_stock(drafter, tokens, start, tmp_path)
     assert max(v4.in_float32(model).ratios_to_stock(servers)("ours")) <= MOST_ERROR
     assert_long_prompts_decode_as_they_prefill(servers["ours"])
     assert bool(servers["ours"].drafted_tokens()) is bool(drafter)
-    servers["ours"].assert_log_shows(ON_OUR_EXPERTS, "runs on Sm12xLinearKernel", "mHC .* runs on")
+    servers["ours"].assert_log_shows(
+        ON_OUR_EXPERTS, "runs on the plugin's kernels", "mHC .* runs on"
+    )
 
 
 def test_v41_is_as_close_to_16_bit_activations_as_stocks_fp8_kernels(start, tmp_path):

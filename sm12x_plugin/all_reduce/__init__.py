@@ -1,1 +1,0 @@
-"""A lossy all-reduce that sends INT8, around an engine's own collectives."""

@@ -1,0 +1,214 @@
+"""Offers SGLang's microscaled experts to our kernels as they load.
+
+MX experts reach them through the Triton runner. An NVFP4 layer keeps its runner, which the rest of
+SGLang goes by, and our kernels give that runner's result.
+"""
+
+import dataclasses
+import logging
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+import torch
+
+from sm12x_plugin.autotune.bind import CannotRunError
+from sm12x_plugin.core import toolkit
+from sm12x_plugin.core.formats import MXFP4, MXFP8, NVFP4
+from sm12x_plugin.engines import nvfp4
+from sm12x_plugin.engines.moe import try_experts, why_check_fails
+from sm12x_plugin.engines.sglang import compat
+from sm12x_plugin.engines.sglang.compat import ENGINE, log_once
+from sm12x_plugin.engines.sglang.hooks import NVFP4_METHODS
+from sm12x_plugin.engines.sglang.ops.moe import spec_of
+from sm12x_plugin.engines.sglang.server import SERVER
+from sm12x_plugin.ops.moe.args import Batch, MoeWeights
+from sm12x_plugin.policy.decide import Baseline
+from sm12x_plugin.runtime.arguments import UnsupportedError
+
+_FLASHINFER = ENGINE.baseline("moe", "nvfp4", "flashinfer_cutlass")
+_MARLIN = ENGINE.baseline("moe", "nvfp4", "marlin")
+_NVFP4_LAYER = "this NVFP4 MoE layer"
+
+
+class Served(NamedTuple):
+    """How an NVFP4 layer runs on our kernels."""
+
+    # The fields of MoeWeights that hold no weights.
+    settings: dict[str, Any]
+    # The kernel with which ours share the layer, if they do.
+    baseline: Baseline | None = None
+    largest_input: float | None = None
+
+
+def offer_mx(original: Callable[..., Any], self: Any, layer: Any, *args: Any, **kwargs: Any) -> Any:
+    """Decide MX experts before their weights are created. Raises if their self-check fails."""
+    if not _holds_mx(self) or kwargs.get("with_bias"):
+        return original(self, layer, *args, **kwargs)
+    config, runner = layer.moe_runner_config, compat.get_moe_runner_backend().value
+    try:
+        spec = spec_of(config, MXFP4 if self.is_fp4_expert else MXFP8)
+        reason = (
+            _why_not_in_place(config) if (decision := SERVER.decide(spec)).takes else decision.why
+        )
+        if decision.takes and runner not in ("auto", "triton"):
+            reason = f"the plugin serves only the Triton runner, not {runner}"
+    except UnsupportedError as error:
+        reason = str(error)
+    self.on_sm12x_kernels = reason is None
+    if reason:
+        SERVER.leave("this MX MoE layer", reason)
+    elif failure := why_check_fails(ENGINE, spec, config.params_dtype, "native"):
+        raise CannotRunError(failure, "moe")  # SGLang's Triton runner has no kernel for them.
+    elif self.is_fp4_expert:
+        # SGLang's own choice is float32, which would add a sixth to the layer's memory.
+        kwargs["fp4_scale_dtype"] = torch.float8_e8m0fnu
+    return original(self, layer, *args, **kwargs)
+
+
+def process_mx(original: Callable[..., Any], self: Any, layer: Any) -> None:
+    """Keep SGLang from repacking MX experts that our kernels have taken."""
+    if not getattr(self, "on_sm12x_kernels", False):
+        original(self, layer)
+
+
+def mx_quant_info(original: Callable[..., Any], self: Any, layer: Any) -> Any:
+    """Describe MX experts to the Triton runner. UE8M0 scales mark them as not repacked."""
+    if not getattr(self, "on_sm12x_kernels", False):
+        return original(self, layer)
+    dtype = torch.uint8 if self.is_fp4_expert else layer.w2_weight.dtype
+    return compat.TritonMoeQuantInfo(
+        w13_weight=layer.w13_weight.view(dtype),
+        w2_weight=layer.w2_weight.view(dtype),
+        use_fp8_w8a8=True,
+        w13_scale=layer.w13_weight_scale_inv.view(torch.float8_e8m0fnu),
+        w2_scale=layer.w2_weight_scale_inv.view(torch.float8_e8m0fnu),
+        block_shape=list(MXFP8.block or ()),
+    )
+
+
+def process_nvfp4(original: Callable[..., None], self: Any, layer: Any) -> None:
+    """Decide NVFP4 experts once they have loaded, and leave the result in `self.sm12x`."""
+    served = getattr(self, "sm12x", None)
+    if served and not served.baseline:  # A reload.
+        nvfp4.keep_global_scales(layer)
+    else:
+        self.sm12x = served = _decide_nvfp4(self, layer)
+    if served is None or served.baseline:
+        original(self, layer)
+    else:  # ModelOpt's method has made room for a second copy of the scales.
+        layer.w13_blockscale_swizzled = layer.w2_blockscale_swizzled = None
+
+
+def apply_nvfp4(original: Callable[..., Any], self: Any, layer: Any, dispatch_output: Any) -> Any:
+    """Run a batch of NVFP4 experts on the faster kernel."""
+    if (served := getattr(self, "sm12x", None)) is None:
+        return original(self, layer, dispatch_output)
+
+    def kernel(_: MoeWeights, batch: Batch) -> torch.Tensor:
+        routing = compat.StandardTopKOutput(batch.topk_weights, batch.topk_ids, None)
+        dispatched = compat.StandardDispatchOutput(batch.x, None, routing)
+        return original(self, layer, dispatched).hidden_states
+
+    settings, baseline, largest_input = served
+    up_first = getattr(self, "load_up_proj_weight_first", False)
+    weights = nvfp4.weights_of(layer, settings["format"], baseline and baseline.layout, up_first)
+    routing = dispatch_output.topk_output
+    tensors = dispatch_output.hidden_states, routing.topk_weights, routing.topk_ids
+    batch = Batch(*(tensor.contiguous() for tensor in tensors))
+    call = dataclasses.replace(weights, **settings), batch, (out := torch.empty_like(batch.x))
+    if try_experts(SERVER, *call, baseline, kernel if baseline else None, None, largest_input):
+        return compat.StandardCombineInput(hidden_states=out)
+    return original(self, layer, dispatch_output)
+
+
+def _decide_nvfp4(method: Any, layer: Any) -> Served | None:
+    """Return how our kernels run a layer that is still as it was loaded, or None."""
+    config, runner = layer.moe_runner_config, getattr(method, "runner", None)
+    backend = runner.runner_backend.value if runner else "an all-to-all backend"
+    format = NVFP4._replace(weight_only=_is_weight_only(method))
+    try:
+        decision = SERVER.decide(spec := spec_of(config, format))
+        reason = _why_not_nvfp4(method, layer, backend) if decision.takes else decision.why
+    except UnsupportedError as error:
+        reason = str(error)
+    if reason:
+        SERVER.leave(_NVFP4_LAYER, reason)
+        return None
+    is_marlin = backend == "marlin"
+    settings: dict[str, Any] = dict(format=format, activation=spec.activation)
+    # Marlin's runner gets local ids and applies the factor. FlashInfer's does neither.
+    if is_marlin:
+        factor = config.routed_scaling_factor
+        settings |= dict(output_scale=factor, global_experts=spec.global_experts)
+    elif spec.global_experts:
+        local = torch.arange(spec.global_experts, device=layer.w2_weight_scale.device)
+        local -= layer.moe_ep_rank * spec.experts
+        settings["expert_map"] = local.where((local >= 0) & (local < spec.experts), -1).int()
+
+    nvfp4.keep_global_scales(layer)
+    baseline, own = None, nvfp4.why_needed(layer, spec, on_flashinfer=not is_marlin)
+    if not (own or is_marlin or toolkit.has_nvcc()):
+        own = "FlashInfer has no nvcc to build with"
+    # Under expert parallelism, one rank's experts may need us and another's not.
+    if needed := SERVER.agreed().group.first("a look at NVFP4 experts", own):
+        log_once(logging.INFO, f"the plugin runs these NVFP4 experts at every size: {needed}")
+    elif is_marlin:
+        SERVER.race_before_loading(spec, baseline := _MARLIN, None)
+    elif "moe" not in SERVER.options().prefer:
+        return Served(settings, _FLASHINFER, nvfp4.experts_largest_input(layer))
+    producer = "modelopt" if hasattr(layer, "w13_weight_scale_2") else "compressed-tensors"
+    if not (decision := SERVER.decide(spec, baseline)).takes:
+        SERVER.leave(_NVFP4_LAYER, decision.why)
+    elif failure := why_check_fails(ENGINE, spec, config.params_dtype, producer):
+        SERVER.leave(_NVFP4_LAYER, failure, logging.ERROR)
+    else:
+        return Served(settings)
+    return None
+
+
+def _holds_mx(method: Any) -> bool:
+    """Return whether the experts load in an MX format, and are not to be converted."""
+    if method.is_fp4_expert:
+        return not method.dequant_fp4_to_fp8
+    stored = method.use_mxfp8 and method.quant_config.is_checkpoint_fp8_serialized
+    return stored and not method.convert_mxfp8_to_block
+
+
+def _is_weight_only(method: Any) -> bool:
+    is_w4a16 = getattr(getattr(method, "quant_config", None), "is_w4a16", False)
+    return is_w4a16 or not getattr(method, "has_input_global_scale", True)
+
+
+def _why_not_nvfp4(method: Any, layer: Any, backend: str) -> str | None:
+    config, kind = layer.moe_runner_config, type(method).__name__
+    if not any(target.endswith(f":{kind}") for target in NVFP4_METHODS):
+        return f"{kind} lays the weights out itself"
+    if backend not in ("flashinfer_cutlass", "marlin"):
+        return f"the plugin does not take NVFP4 experts from {backend}"
+    if backend == "marlin" and compat.get_moe_runner_backend().value == backend:
+        return "its Marlin runner was asked for"
+    if getattr(layer, "inference_moe_w13_interleaved", False):
+        return "kernel does not support interleaved gate and up rows"
+    if config.apply_router_weight_on_input or config.no_combine:
+        return "kernel takes router weights only on the experts' summed outputs"
+    # The runners disagree on what a limit without alpha means.
+    beta = None if config.gemm1_alpha is None else 1
+    has_other_beta = getattr(config, "gemm1_beta", None) not in (None, beta)
+    if has_other_beta or (config.gemm1_clamp_limit and not beta):
+        return "kernel does not support this mix of limit, alpha and beta"
+    if compat.should_use_flashinfer_cutlass_moe_fp4_allgather():
+        return "the ranks send each other tokens that are already in four bits"
+    return _why_not_in_place(config)
+
+
+def _why_not_in_place(config: Any) -> str | None:
+    """Return what keeps our kernels from standing in for any runner, or None."""
+    if not compat.get_moe_a2a_backend().is_none():
+        return "kernel does not support an all-to-all backend"
+    if compat.is_symmetric_memory_enabled():
+        return "kernel does not allocate its output in symmetric memory"
+    if compat.get_lora().enable_lora:
+        return "kernel does not support LoRA"
+    if not config.is_gated:
+        return "kernel does not support an activation without a gate"
+    return SERVER.why_unsupported()

@@ -1,0 +1,1 @@
+"""The adapters between the engine's layers and our ops. A hook imports one when it is called."""

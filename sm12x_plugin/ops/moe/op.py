@@ -1,0 +1,146 @@
+"""Runs a validated call under a plan, and describes the op to the checks and the benchmarks."""
+
+import dataclasses
+from collections.abc import Hashable, Iterator
+from typing import Any
+
+import torch
+
+from sm12x_plugin.ops.base import GemmOp, Work
+from sm12x_plugin.ops.moe import synthetic
+from sm12x_plugin.ops.moe.args import Batch, MoeWeights
+from sm12x_plugin.ops.moe.pipeline import Pipeline
+from sm12x_plugin.ops.moe.plan import Plan, schedule
+from sm12x_plugin.ops.moe.reference import reference_moe
+from sm12x_plugin.ops.moe.scratch import scratch_bytes
+from sm12x_plugin.ops.moe.spec import MoeSpec
+from sm12x_plugin.runtime import replay
+from sm12x_plugin.runtime.device import Device
+from sm12x_plugin.runtime.launch import Launch, alignment
+from sm12x_plugin.runtime.schedules import Schedule
+
+
+def execute(
+    layer: MoeWeights,
+    batch: Batch,
+    out: torch.Tensor,
+    plan: Plan,
+    memory: torch.Tensor | None = None,
+) -> torch.Tensor:
+    """Any plan gives the right result for any batch that is not empty.
+
+    `memory` is uint8 scratch of at least `scratch_bytes`, apart from every other tensor.
+    """
+    batch = readable(layer, batch)
+    if memory is None:
+        tokens, top_k = batch.topk_ids.shape
+        size = scratch_bytes(layer.spec(top_k), tokens, batch.x.dtype)
+        memory = out.new_empty(size, dtype=torch.uint8)
+    replay.run(_launches, out.device, plan, out, memory, *batch, *vars(layer).values())
+    return out
+
+
+def readable(layer: MoeWeights, batch: Batch) -> Batch:
+    """Return the batch with dense rows, if the GEMMs may read x itself."""
+    return batch._replace(x=batch.x.contiguous()) if layer.format.may_keep_activations else batch
+
+
+def _launches(
+    device: Device, plan: Plan, out: torch.Tensor, memory: torch.Tensor, *fields: Any
+) -> list[Launch]:
+    batch, layer = Batch(*fields[:3]), MoeWeights(*fields[3:])
+    return Pipeline(layer, batch, out, memory).launches(plan, device)
+
+
+def signature(layer: MoeWeights, batch: Batch, out: torch.Tensor) -> Hashable:
+    """Equal for calls that run the same compiled kernels, whatever their batch size."""
+    x, weights, ids = batch
+    scales = (layer.w13_scale, layer.w2_scale, layer.a1_scale, layer.a2_scale)
+    global_scales = layer.w13_global_scale, layer.w2_global_scale
+    tensors = (layer.w13, layer.w2, *scales, *global_scales, layer.expert_map)
+    return (
+        tuple(None if t is None else (t.dtype, t.shape, t.stride()) for t in tensors),
+        (layer.format, layer.down_block, layer.activation, layer.weight_gate_up),
+        (layer.output_scale is None, layer.global_experts, layer.up_first),
+        (x.device, x.dtype, x.shape[1], x.stride(1), out.dtype, out.stride(-1), alignment(out)),
+        (ids.dtype, ids.shape[1], None if weights is None else weights.dtype),
+        (alignment(x), *(t is None or t.data_ptr() % 16 == 0 for t in tensors[:4])),
+    )
+
+
+class MoeOp(GemmOp[MoeWeights, Batch]):
+    """The MoE op, for calls with weights like `pattern` and batches like `like`."""
+
+    spec: MoeSpec
+    is_routed = True
+
+    def __init__(self, pattern: MoeWeights, like: Batch, out: torch.Tensor | None = None) -> None:
+        stored = pattern.w13, pattern.w2, pattern.w13_scale, pattern.w2_scale
+        super().__init__(pattern.spec(like.topk_ids.shape[1]), pattern, *stored)
+        self.like, self.out = like, like.x if out is None else out
+
+    @classmethod
+    def of(
+        cls,
+        spec: MoeSpec,
+        dtype: torch.dtype = torch.bfloat16,
+        scale_dtype: torch.dtype | None = None,
+    ) -> "MoeOp":
+        x, routes = torch.empty(2, spec.hidden, dtype=dtype, device="meta"), (2, spec.top_k)
+        weights, ids = (x.new_empty(routes, dtype=kind) for kind in (torch.float32, torch.int32))
+        return cls(synthetic.meta_layer(spec, scale_dtype), Batch(x, weights, ids))
+
+    def schedule(self, device: Device) -> Schedule[Plan]:
+        return schedule(self.spec, device)
+
+    def launches(self, plan: Plan, device: Device) -> list[Launch]:
+        return Pipeline(self.pattern, self.like, self.out).launches(plan, device)
+
+    def run(
+        self, weights: MoeWeights, batch: Batch, plan: Plan, out: torch.Tensor | None = None
+    ) -> torch.Tensor:
+        return execute(weights, batch, torch.empty_like(batch.x) if out is None else out, plan)
+
+    def reference(
+        self, weights: MoeWeights, batch: Batch, plan: Plan | None = None
+    ) -> torch.Tensor:
+        return reference_moe(weights, batch, bool(plan and plan.block_scaled_mma))
+
+    def exact_weights(self, generator: torch.Generator) -> MoeWeights:
+        return synthetic.exact_layer(self.pattern, generator, synthetic.probed(self.spec.experts))
+
+    def exact_batch(self, weights: MoeWeights, plan: Plan, generator: torch.Generator) -> Batch:
+        # One expert gets a full tile and a partial one.
+        routes = 0 if plan.decode else 2 * plan.gate_up.m
+        return synthetic.exact_batch(weights, self.like, routes, generator)
+
+    def copy(self, weights: MoeWeights) -> MoeWeights:
+        return dataclasses.replace(weights, w13=weights.w13.clone(), w2=weights.w2.clone())
+
+    def weights(self, generator: torch.Generator) -> MoeWeights:
+        return synthetic.normal_layer(self.pattern, generator)
+
+    def batches(self, tokens: int, routing: str, generator: torch.Generator) -> Iterator[Batch]:
+        """Each is routed afresh, and then moved onto the experts that have been idle longest."""
+        (experts, top_k, hidden, *_), device, like = self.spec, generator.device, self.like
+        experts = self.spec.global_experts or experts
+
+        def normal(*size: int) -> torch.Tensor:
+            return torch.randn(size, generator=generator, device=device, dtype=like.x.dtype)
+
+        x, rank = normal(tokens, hidden), torch.arange(1, experts + 1, device=device)
+        popularity = 1 / rank if routing == "skewed" else torch.ones_like(rank, dtype=torch.float32)
+        idle = torch.randperm(experts, generator=generator, device=device)
+        while True:
+            drawn = popularity.repeat(tokens, 1).multinomial(top_k, generator=generator)
+            used, ids = drawn.unique(return_inverse=True)
+            weights, ids = normal(*ids.shape).float().div(2).softmax(1), idle[ids]
+            given = None if like.topk_weights is None else weights.to(like.topk_weights.dtype)
+            # Without a map, the engine marks the routes that other ranks serve.
+            yield Batch(x, given, ids.where(ids < self.pattern.num_ids, -1).to(like.topk_ids.dtype))
+            idle = idle.roll(-len(used))
+
+    def work(self, batch: Batch) -> Work:
+        (experts, _, hidden, inner, *_), ids = self.spec, batch.topk_ids
+        read = self.weight_bytes * ids.unique().numel() / (self.spec.global_experts or experts)
+        return Work(read, 2 * batch.x.nbytes, 2 * ids.numel() * 3 * hidden * inner)

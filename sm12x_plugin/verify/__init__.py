@@ -1,1 +1,0 @@
-"""The self-check, which compares kernels with their reference on the card at hand."""
