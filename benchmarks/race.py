@@ -1,10 +1,10 @@
 """What the plugin adds to vLLM's first start and to a later one, and whether its choices repeat.
 
-    python -m benchmarks.race {v4-flash,v4.1-flash,v3} [--layers 8] [--starts 5] [vLLM's flags]
+    python -m benchmarks.race {v4-flash,v4.1-flash,v3} [--layers 8] [--dspark] [--starts 5] [flags]
 
 The model is that of `benchmarks.step`, and each start is a process of its own. The engine's own
-kernels are built first, in a start that is not timed. The plugin's first start then has no tuning
-file and none of the plugin's kernels in Triton's cache.
+kernels are built first, by a start with the plugin and one without. The plugin's first start then has
+no tuning file and none of the plugin's kernels in Triton's cache.
 """
 
 import argparse
@@ -60,24 +60,26 @@ def report_choices(caches):
 
 
 def main():
-    from benchmarks.ranks import RANKS, write_rank
+    from benchmarks.ranks import DSPARK, RANKS, write_rank
 
     parser = argparse.ArgumentParser(description=__doc__.partition("\n")[0])
     parser.add_argument("model", choices=RANKS)
     parser.add_argument("--layers", type=int, default=8)
     parser.add_argument("--starts", type=int, default=5)
+    parser.add_argument("--dspark", action="store_true")
     options, flags = parser.parse_known_args()
-    flags = [*RANKS[options.model][1], *flags]
+    flags = [*RANKS[options.model][1], *DSPARK * options.dspark, *flags]
     with tempfile.TemporaryDirectory() as name:
         (model := (root := Path(name)) / "model").mkdir()
-        write_rank(model, options.model, options.layers)
-        os.environ["TRITON_CACHE_DIR"] = str(root / "triton")
+        write_rank(model, options.model, options.layers, options.dspark)
 
         def start(title, cache=None):
             variables = dict(SM12X_PLUGIN="1", SM12X_CACHE_DIR=str(cache)) if cache else {}
             print(f"{title}: {seconds_to_start(str(model), flags, **variables):.0f} s", flush=True)
 
-        start("The engine's own first start")
+        for name, cache in (("triton-spent", root / "spent"), ("triton", None)):
+            os.environ["TRITON_CACHE_DIR"] = str(root / name)
+            start("Building the engine's kernels", cache)
         start("Without the plugin")
         caches = [root / str(index) for index in range(options.starts)]
         start("First start", caches[0])

@@ -21,11 +21,12 @@ RANKS = {
     "v4.1-flash": (4, (*_V4_FLAGS, "--language-model-only")),
     "v3": (8, ()),
 }
+DSPARK = "--speculative-config", '{"method":"dspark","num_speculative_tokens":5}'
 # The spread of a weight before its scale, by its type.
 _SPREADS = {torch.float8_e4m3fn: 64, torch.uint8: 2.9}
 
 
-def write_rank(folder, name, layers):
+def write_rank(folder, name, layers, has_dspark=False):
     config = json.loads(json.dumps(CONFIGS[name]))
     text = config.get("text_config", config)
     text |= {key: text[key] // RANKS[name][0] for key in _SHARDED if key in text}
@@ -38,6 +39,10 @@ def write_rank(folder, name, layers):
         half = layers // 2  # A prefill runs the second half on its last tokens only.
         text["compress_ratios"] = [0, *[2] * (half - 1), *[1] * (layers - half)]
         text["kv_source_layer_ids"] = text["index_source_layer_ids"] = [1, half]
+    if has_dspark:
+        text |= dict(num_nextn_predict_layers=1, dspark_block_size=5, dspark_markov_rank=256)
+        text |= dict(dspark_noise_token_id=2, dspark_target_layer_ids=[*range(layers)][-3:])
+        text["compress_ratios"] += [0, 0, 0]
     (folder / "config.json").write_text(json.dumps(config))
 
 

@@ -105,3 +105,4 @@ def test_deepseek_v4_is_as_close_to_float32_as_on_stock(drafter, tmp_path, monke
         assert bool(reply["meta_info"].get("spec_verify_ct")) is bool(drafter)
     log = servers["ours"].log.read_text()
     assert all(re.search(f"{op} .* runs on the plugin's", log) for op in ("MXFP4 MoE", "linear"))
+    assert re.search("mHC .* runs on the plugin's", log)
