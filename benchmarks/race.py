@@ -3,8 +3,8 @@
     python -m benchmarks.race {v4-flash,v4.1-flash,v3} [--layers 8] [--dspark] [--starts 5] [flags]
 
 The model is that of `benchmarks.step`, and each start is a process of its own. The engine's own
-kernels are built first, by a start with the plugin and one without. The plugin's first start then has
-no tuning file and none of the plugin's kernels in Triton's cache.
+kernels are built first, by a start with the plugin and one without. The plugin's first start then
+has no tuning file and none of the plugin's kernels in Triton's cache.
 """
 
 import argparse

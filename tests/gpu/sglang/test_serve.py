@@ -19,7 +19,8 @@ AS_ON_SM120 = dict(
     FP8_PAGED_MQA_LOGITS_TORCH="1",
     OPT_FP8_WO_A_GEMM="0",
     OPT_USE_TOPK_V2="0",
-    OPT_USE_TILELANG_MHC_PRE="0",
+    # On sm_120 the fused hyper-connections run without this. On Hopper they need it.
+    OPT_USE_TILELANG_MHC_PRE="1",
     OPT_DEEPGEMM_HC_PRENORM="0",
 )
 DRAFTING = {
