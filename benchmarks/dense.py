@@ -20,8 +20,8 @@ from vllm.utils.deep_gemm import fp8_gemm_nt
 
 from benchmarks.clock import microseconds
 from sm12x_plugin import fp8_linear
+from sm12x_plugin.autotune.dense import DenseLayer
 from sm12x_plugin.core.formats import FP8_BLOCK
-from sm12x_plugin.engines.linear import DenseLayer
 from sm12x_plugin.engines.vllm.ops import block_linear as adapter
 from tests.layers import mean_relative_error
 from tests.support.linears import normal_call

@@ -8,7 +8,7 @@ import torch
 from vllm.model_executor.model_loader import register_model_loader
 from vllm.model_executor.model_loader.dummy_loader import DummyModelLoader
 
-from sm12x_plugin.engines.installer import when_imported
+from sm12x_plugin.core.imports import when_imported
 from tests.support.real_sizes import CONFIGS
 
 LOAD_FORMAT = "random"

@@ -2,8 +2,8 @@
 
 import json
 
+from sm12x_plugin.autotune.synthetic import compressed_tensors, microscaled
 from sm12x_plugin.core.formats import MXFP4, MXFP6_E2M3, MXFP8, NVFP4
-from sm12x_plugin.engines.synthetic import compressed_tensors, microscaled
 from tests.support.checkpoints import QUANTIZATION_CONFIGS, write_config
 
 _BLOCK = QUANTIZATION_CONFIGS["block"]

@@ -13,6 +13,7 @@ PACKAGE = Path(sm12x_plugin.__file__).parent
 FOLDERS = [
     ["cli"],
     ["doctor", "bench"],
+    ["commands"],
     ["engines.vllm", "engines.sglang"],
     ["engines"],
     ["comm"],

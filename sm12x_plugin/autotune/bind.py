@@ -57,7 +57,7 @@ class Offer(NamedTuple):
 
 
 class DeclinedError(Exception):
-    """Our kernels are not to run a layer. `level` is that of the line in the log."""
+    """Says that our kernels are not to run a layer, and at which level to log that."""
 
     def __init__(self, why: str, level: int = logging.WARNING) -> None:
         super().__init__(why)

@@ -77,7 +77,7 @@ class Clock:
         ]
 
     def is_shared(self) -> bool:
-        """A short graph can run between another process's slices of time, and a long one cannot."""
+        """Return whether another process is busy: its slices of time delay only a long graph."""
         fill = torch.empty(_FILLED_BYTES, dtype=torch.uint8, device=self._device).zero_().zero_
         short, long = self.in_turns([[fill] * 2, [fill] * 48])
         return statistics.median(long) > 1.25 * min(short)

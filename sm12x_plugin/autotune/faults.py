@@ -39,7 +39,7 @@ def fault_of(spec: Spec, variant: Plan, card: Device, reason: str = "") -> Fault
 
 
 def on_record(spec: Spec, variant: Plan, card: Device) -> str | None:
-    """Layers of other sizes share most of a variant's code, so a fault on any of them counts."""
+    """Return why a variant is avoided, if it has failed before on a layer of any size."""
     own = fault_of(spec, variant, card)
     for fault in card.tuning.faults:
         if (fault.variant, fault.dependent_launch) == (own.variant, own.dependent_launch):
@@ -56,7 +56,7 @@ def remedy(spec: Spec, variant: Plan, card: Device) -> str:
 
 
 def wait(device: torch.device) -> None:
-    """For what has been launched, which is when CUDA reports its faults."""
+    """Wait for what has been launched, which is when CUDA reports its faults."""
     if device.type != "cuda":
         return
     done, deadline = (
@@ -70,7 +70,7 @@ def wait(device: torch.device) -> None:
 
 
 def explain(error: Exception, spec: Spec, variant: Plan, device: torch.device) -> str:
-    """In a line. Raises instead if the GPU is lost, or if the variant is not to blame."""
+    """Return an error in one line. Raises if the GPU is lost, or the variant is not to blame."""
     lines, card = str(error).strip().splitlines() or [""], device_of(device)
     if isinstance(error, TimeoutError) or is_lost(device):
         fault = fault_of(spec, variant, card, lines[0])

@@ -43,7 +43,7 @@ class Group:
     """This rank's view of its group. Every rank takes the same steps, in the same order."""
 
     def __init__(self, process_group: Any, log: Log) -> None:
-        """`process_group` is None for a rank that is alone."""
+        """Join a process group, which is None for a rank that is alone."""
         self._process_group, self._log, self._steps = process_group, log, 0
         self.is_first = process_group is None or process_group.rank() == 0
         # The ranks no longer meet, so none may do what the others would have to know of.

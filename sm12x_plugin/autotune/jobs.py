@@ -101,12 +101,12 @@ def race_baseline(
 ) -> tuning.Timing | Failure:
     """Race one of an engine's backends. A server checks its own layer again before that serves."""
     bench = bench_for(with_plain_activation(spec))
+    gc.collect()
+    (name, *_), kernel = zip(*engine.load_layer(spec, bench.copies, backend), strict=True)
     passed = self_check(bench.op, bench.device).passed
     schedule = bench.op.schedule(device_of(bench.device))
     if any(plan_at(schedule, size) not in passed for size in sizes):
         return Failure("a variant of the plugin's failed its self-check", transient=True)
-    gc.collect()
-    (name, *_), kernel = zip(*engine.load_layer(spec, bench.copies, backend), strict=True)
     baseline = engine.baseline_of(spec, backend, name)
     try:
         with torch.no_grad():

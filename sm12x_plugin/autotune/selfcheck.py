@@ -58,8 +58,8 @@ def self_check(
     """
     card = device_of(device)
     plans = plans_in(op.schedule(card)) if plans is None else plans
+    compile_plans(op, device, plans)
     probe, report = Probe(op, device, largest), CheckReport([], {})
-    probe.compile(plans)
     for plan in plans:
         for variant in dict.fromkeys([plan, op.fallback(plan)]):
             before = faults.on_record(op.spec, variant, card)
@@ -71,6 +71,19 @@ def self_check(
     return report
 
 
+def compile_plans(op: Op, device: torch.device, plans: Sequence[Plan]) -> None:
+    """Compile plans side by side. What fails here fails again in `Probe.check`, which says why."""
+
+    def build(launch: Launch) -> None:
+        with on_device(device), contextlib.suppress(Exception):
+            launch.compile()
+
+    if not interpreting():
+        with ThreadPoolExecutor(min(_MOST_COMPILERS, len(os.sched_getaffinity(0)))) as pool:
+            for plan in plans:
+                pool.map(build, op.launches(plan, device_of(device)))
+
+
 class Probe:
     """A made-up layer as large as the op's. Batches reach `largest` tokens."""
 
@@ -78,18 +91,6 @@ class Probe:
         self.op, self.device, self.card = op, device, device_of(device)
         self.largest = min(largest, op.spec.max_tokens)
         self.weights = op.exact_weights(torch.Generator(device).manual_seed(0))
-
-    def compile(self, plans: Sequence[Plan]) -> None:
-        """Side by side. What fails here fails again in `check`, which says why."""
-
-        def build(launch: Launch) -> None:
-            with on_device(self.device), contextlib.suppress(Exception):
-                launch.compile()
-
-        if not interpreting():
-            with ThreadPoolExecutor(min(_MOST_COMPILERS, len(os.sched_getaffinity(0)))) as pool:
-                for plan in plans:
-                    pool.map(build, self.op.launches(plan, self.card))
 
     def check(self, variant: Plan) -> CheckResult:
         """Run a variant on each of its cases.

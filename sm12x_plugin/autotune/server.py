@@ -4,6 +4,7 @@ import contextlib
 import logging
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Hashable
+from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
@@ -14,6 +15,7 @@ import triton
 
 from sm12x_plugin.autotune import card, jobs
 from sm12x_plugin.autotune.group import SECONDS_TO_WAIT, Group
+from sm12x_plugin.autotune.selfcheck import compile_plans
 from sm12x_plugin.autotune.timing import name_race, race_sizes
 from sm12x_plugin.core import settings, tuning
 from sm12x_plugin.core.capability import Capability, Card, has_fp8
@@ -22,11 +24,13 @@ from sm12x_plugin.core.spec import Spec, format_of
 from sm12x_plugin.core.text import markdown_table
 from sm12x_plugin.core.tuning import FailedRace, Timing
 from sm12x_plugin.core.worker import Failure, Worker, only_gpu
+from sm12x_plugin.ops.base import op_for
 from sm12x_plugin.ops.moe.spec import MoeSpec
 from sm12x_plugin.policy import decide, timings
 from sm12x_plugin.policy.decide import Baseline, Decision, Use
 from sm12x_plugin.policy.options import Options
 from sm12x_plugin.runtime.device import device_of, interpreting, tuning_path
+from sm12x_plugin.runtime.schedules import plans_in
 
 # The ranks first meet as they begin to build the model, unless one lacks the plugin.
 SECONDS_FOR_THE_ROLL_CALL = 120.0
@@ -169,10 +173,12 @@ class Server(ABC):
         def measure() -> Timing | Failure:
             if spec.global_experts:
                 return Failure("a made-up layer has no experts on other ranks", transient=True)
+            op, where = op_for(spec), gpu(index)
             job = spec, self.engine, baseline.backend, race_sizes(self.serving().largest)
-            with contextlib.closing(
-                Worker(jobs.ENVIRONMENT | only_gpu(gpu(index).index))
-            ) as worker:
+            worker = Worker(jobs.ENVIRONMENT | only_gpu(where.index))
+            with ThreadPoolExecutor(1) as pool, contextlib.closing(worker):
+                # It finds our kernels in Triton's cache once it has imported the engine.
+                pool.submit(compile_plans, op, where, plans_in(op.schedule(device_of(where))))
                 return worker.call(jobs.race_baseline, *job, seconds=_SECONDS_FOR_A_BASELINE)
 
         if self.decide(spec, baseline, index).needs_timing:

@@ -35,7 +35,7 @@ def usual_cases(on_gpu: bool) -> dict[str, Case]:
 
 
 def run(cases: Mapping[str, Case], why_no_gpu: str | None) -> bool:
-    """Whether every variant passed."""
+    """Check the cases and print a table. Return whether every variant passed."""
 
     width, problems = max(map(len, cases)) + 2, []
     with contextlib.closing(Worker({"TRITON_INTERPRET": "1" if why_no_gpu else "0"})) as worker:
@@ -53,7 +53,7 @@ def run(cases: Mapping[str, Case], why_no_gpu: str | None) -> bool:
 
 
 def _check_case(call: Any, case: Case, records: Path | None) -> tuple[list[str], float, int]:
-    """Its problems, its worst error and the count of its variants."""
+    """Check one case, and return its problems, its worst error and its count of variants."""
     if isinstance(variants := call(_variants, case), Failure):
         return [f"was not checked: {variants.reason}"], float("nan"), 0
     problems, worst, passed, failed = [], 0.0, [], {}
@@ -83,7 +83,7 @@ def _check_case(call: Any, case: Case, records: Path | None) -> tuple[list[str],
 
 
 def _machine(why_no_gpu: str | None) -> tuple[str, Path | None]:
-    """Its name, and where its faults are recorded."""
+    """Return the machine's name, and the file in which its faults are recorded."""
     import torch
     import triton
 
@@ -103,7 +103,7 @@ _probes: dict[Case, Any] = {}
 
 
 def _probe(case: Case) -> Any:
-    """The card may have room for only one."""
+    """Return a case's made-up layer, in place of the last: the card may have room for only one."""
     import torch
 
     from sm12x_plugin.autotune.selfcheck import Probe
@@ -120,13 +120,14 @@ def _probe(case: Case) -> Any:
 
 def _variants(case: Case) -> list[Variant]:
     from sm12x_plugin.autotune.faults import fault_of, remedy
+    from sm12x_plugin.autotune.selfcheck import compile_plans
     from sm12x_plugin.runtime.schedules import plans_in
 
     probe = _probe(case)
     plans = plans_in(probe.op.schedule(probe.card))
     # A server falls back on the plain MMA.
     plans = list(dict.fromkeys([*plans, *map(probe.op.fallback, plans)]))
-    probe.compile(plans)
+    compile_plans(probe.op, probe.device, plans)
     about = ((plan, (case.spec, plan, probe.card)) for plan in plans)
     return [Variant(plan, fault_of(*which), remedy(*which)) for plan, which in about]
 

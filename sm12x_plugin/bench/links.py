@@ -19,7 +19,7 @@ _SECONDS_TO_TIME = 300
 
 
 def _indices(probe: ModuleType) -> range:
-    """Raises OSError."""
+    """Return the numbers of the cards whose links are to be tried. Raises OSError."""
     with contextlib.closing(Worker({})) as worker:
         count = worker.call(probe.count)
     if isinstance(count, Failure) or count < 2:
@@ -29,7 +29,7 @@ def _indices(probe: ModuleType) -> range:
 
 
 def run_check(as_json: bool) -> bool:
-    """Whether the links work as they are."""
+    """Check the links and print the result. Return whether they work as they are."""
     from sm12x_plugin.comm import probe
 
     links = check.check(_indices(probe), probe)
@@ -67,7 +67,7 @@ def describe(links: Links) -> str:
 
 
 def run_bench(sizes: Sequence[int], as_json: bool) -> None:
-    """Raises OSError."""
+    """Time both all-reduces and print the result. Raises OSError."""
     from sm12x_plugin.comm import probe, timing
 
     indices = _indices(probe)

@@ -11,7 +11,7 @@ _MOST_COLUMNS = 4
 
 
 def draw(report: Report) -> Figure:
-    """Times over the floor, as the times themselves span three decades and hide the gaps."""
+    """Draw times over the floor, as the times themselves span three decades and hide the gaps."""
     tables, tokens = report["layers"], report["tokens"]
     columns = min(_MOST_COLUMNS, len(tables))
     rows = ceil_div(len(tables), columns)

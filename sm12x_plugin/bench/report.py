@@ -126,7 +126,7 @@ def _row(name: str, result: Timed | Failure, part: slice) -> Report:
 
 
 def _speedups(tables: Sequence[Report]) -> Iterator[Report]:
-    """Ours over each baseline, as the geometric mean over the like layers on which both ran."""
+    """Yield our speed-up over each baseline, as the geometric mean over like layers."""
     ratios = collections.defaultdict(list)
     for table in tables:
         ours, *baselines = table["kernels"]

@@ -27,7 +27,7 @@ class Workload(NamedTuple):
     layers: dict[Spec, str]
     # Why other layers are not among them.
     left_out: list[str]
-    # Those that are installed.
+    # The engines that are installed.
     engines: list[Engine]
     dtype: str = "bfloat16"
 

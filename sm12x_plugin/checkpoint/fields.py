@@ -10,11 +10,11 @@ _LONGEST_TEXT = 10_000
 
 
 class CheckpointError(ValueError):
-    """The message is one line, fit to show as it is."""
+    """Says in one line, fit to show as it is, why a checkpoint cannot be read."""
 
 
 class Fields:
-    """Several JSON objects read as one: the first with a value that is not null wins."""
+    """Reads several JSON objects as one: the first with a value that is not null wins."""
 
     def __init__(self, *objects: Mapping[str, Any]) -> None:
         self._objects = objects
@@ -43,7 +43,7 @@ class Fields:
         return values
 
     def count(self, *names: str) -> int | None:
-        """Where a model gives one for each layer, the largest. Zero is as good as none."""
+        """Return a count, or the largest if each layer has one. Zero counts as absent."""
         name, value = self._find(names)
         if value is None:
             return None
@@ -52,7 +52,7 @@ class Fields:
         return max(values) or None
 
     def number(self, name: str) -> float | None:
-        """Zero is as good as none."""
+        """Return a number. Zero counts as absent."""
         value = self.get(name)
         is_number = type(value) in (int, float) and 0 <= value < _LARGEST_COUNT
         _expect(value is None or is_number, name, value, "a positive number")

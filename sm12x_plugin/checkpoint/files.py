@@ -31,7 +31,7 @@ class Checkpoint(NamedTuple):
 
 
 def preset_of(source: str) -> Preset | None:
-    """A file or folder comes before a preset of its name."""
+    """Return the preset of this name, unless a file or folder has the name too."""
     preset = PRESETS.get(source.lower())
     return preset if preset and not Path(source).exists() else None
 
@@ -41,7 +41,7 @@ def of_preset(preset: Preset) -> Checkpoint:
 
 
 def find(source: str, revision: str | None = None) -> Checkpoint:
-    """As `load`, for what a user typed, which may also be a preset or an address on the Hub."""
+    """Load what a user typed, which may also be a preset or an address on the Hub."""
     if preset := preset_of(source):
         return of_preset(preset)
     if address := _HUB_ADDRESS.fullmatch(source):
@@ -50,7 +50,7 @@ def find(source: str, revision: str | None = None) -> Checkpoint:
 
 
 def load(source: str, revision: str | None = None) -> Checkpoint:
-    """`source` is a folder, a config file or a name on the Hub. Raises CheckpointError."""
+    """Load a folder, a config file or a name on the Hub. Raises CheckpointError."""
     is_complete = True
     try:
         path = Path(source).expanduser()
@@ -72,7 +72,7 @@ def load(source: str, revision: str | None = None) -> Checkpoint:
 
 
 def modelopt_of(name: str) -> dict[str, Any] | None:
-    """hf_quant_config.json of a folder, or of a model on the Hub. Raises CheckpointError."""
+    """Read hf_quant_config.json of a folder, or of a model on the Hub. Raises CheckpointError."""
     config = load(name).file
     return _modelopt_beside(config) if config else None
 
@@ -105,7 +105,7 @@ def _read(file: Path) -> dict[str, Any]:
 
 
 def _download(name: str, revision: str | None) -> tuple[Path, bool]:
-    """The config, and whether the Hub or its cache could say what lies beside it."""
+    """Download the config, and say whether the Hub or its cache knows what lies beside it."""
     from huggingface_hub import errors, hf_hub_download
 
     try:

@@ -40,7 +40,7 @@ class Model(NamedTuple):
 
     @property
     def is_v4(self) -> bool:
-        """DeepSeek-V4, or a later model of its line."""
+        """Whether it is DeepSeek-V4, or a later model of its line."""
         return self.model_type.startswith("deepseek_v4")
 
     @property
@@ -82,7 +82,7 @@ class Model(NamedTuple):
 
 
 def describe(config: Mapping[str, Any], modelopt: Mapping[str, Any] | None = None) -> Model:
-    """`modelopt` is hf_quant_config.json, where older ModelOpt exports state their format."""
+    """Read a config. `modelopt` is hf_quant_config.json, where older exports state their format."""
     top = Fields(config)
     outer = top.section("thinker_config") + top
     fields = outer.section("text_config", "llm_config", "language_config") + outer

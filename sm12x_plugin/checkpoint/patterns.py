@@ -43,14 +43,14 @@ def matches_regex(target: str, names: Iterable[str]) -> bool:
 
 
 def owners(name: str) -> Iterator[str]:
-    """The layer, and then each module that holds it."""
+    """Yield a layer's name, and then that of each module that holds it."""
     while name:
         yield name
         name = name.rpartition(".")[0]
 
 
 class Patterns:
-    """Each is a module's name or the end of one, a glob, or a regular expression."""
+    """Matches layers against module names, ends of names, globs and regular expressions."""
 
     def __init__(self, patterns: Iterable[str]) -> None:
         self._plain: set[str] = set()

@@ -43,7 +43,7 @@ _MODELOPT = {
 
 
 def formats_of(model: Fields, quantization: Fields) -> LayerFormats:
-    """Lists of layers left unquantized are not applied: these are the formats of the rest."""
+    """Return the producer and the formats of the layers that a config does not leave in 16 bits."""
     method = (quantization.text("quant_method") or "").lower()
     if method in ("fp8", "deepseek_v4_fp8", "mxfp8"):
         return _native(model, quantization, method)
@@ -82,7 +82,7 @@ def _native(model: Fields, quantization: Fields, method: str) -> LayerFormats:
 
 
 def modelopt_layers(quantization: Fields) -> dict[str, WeightFormat]:
-    """Of a checkpoint in mixed precision, which names each layer that it quantized."""
+    """Return the layers that a checkpoint in mixed precision names as quantized."""
     layers = (quantization.section("quantization") + quantization).section("quantized_layers")
     return {name: _modelopt_format(fields.text("quant_algo")) for name, fields in layers.sections()}
 
@@ -104,7 +104,7 @@ def _modelopt(quantization: Fields) -> LayerFormats:
 
 
 def _compressed_tensors(quantization: Fields) -> LayerFormats:
-    """A group that names the experts takes them from a group for every Linear."""
+    """Read the formats. A group that names the experts takes them from one for every Linear."""
     general, experts, dense = [], [], []
     for target, format in targets_of(quantization):
         if target == "Linear":

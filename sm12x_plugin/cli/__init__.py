@@ -20,7 +20,7 @@ def main(argv: Sequence[str] | None = None) -> int:
 
     class Parser(argparse.ArgumentParser):
         def error(self, message: str) -> NoReturn:
-            """Its messages quote the arguments, which may be a serve command's."""
+            """Fail without the secrets of a serve command, which the message may quote."""
             super().error(Secrets.of(words).scrub(message))
 
     parser = Parser(prog="sm12x", description="FP8 kernels for sm_120 and sm_121.")

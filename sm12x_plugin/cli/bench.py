@@ -104,7 +104,7 @@ def _bench(workload: Workload, arguments: argparse.Namespace) -> int:
 
 
 def _chart(value: str) -> Path:
-    """Refuses now what would otherwise fail after minutes of timing."""
+    """Parse the chart's path, and refuse now what would fail after minutes of timing."""
     path = Path(value)
     if path.suffix.lower() not in _CHART_SUFFIXES:
         raise argparse.ArgumentTypeError(f"{value!r} does not end in {', '.join(_CHART_SUFFIXES)}")

@@ -8,10 +8,10 @@ import tempfile
 import time
 from pathlib import Path
 
+from sm12x_plugin.commands.base import flag_of
+from sm12x_plugin.commands.sglang import CLI as SGLANG
+from sm12x_plugin.commands.vllm import CLI as VLLM
 from sm12x_plugin.core.packages import version_of
-from sm12x_plugin.engines.command import flag_of
-from sm12x_plugin.engines.sglang.command import CLI as SGLANG
-from sm12x_plugin.engines.vllm.command import CLI as VLLM
 
 _ENGINES = {"vllm": VLLM, "sglang": SGLANG}
 _REFUSED = {

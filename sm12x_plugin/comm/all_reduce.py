@@ -33,7 +33,7 @@ class Int8AllReduce:
     calls: int = 0
 
     def takes(self, x: torch.Tensor) -> bool:
-        """Only by what is the same on every rank."""
+        """Return whether a tensor is sent as INT8, going only by what is the same on every rank."""
         return x.dtype in ACTIVATION_DTYPES and x.numel() >= self.fewest_values
 
     def __call__(self, x: torch.Tensor, out: torch.Tensor | None = None) -> torch.Tensor:
@@ -55,7 +55,7 @@ def set_up(
     obstacle: str | None,
     log: Log,
 ) -> Int8AllReduce | None:
-    """`group` is a torch process group of the ranks, and `own` the engine's all-reduce."""
+    """Check and time INT8 over `group`, beside the engine's `own` all-reduce. None if it is off."""
     problems = _agree(group, "ready", obstacle or _why_kernels_fail(wires.ranks, device))
     if not any(problems):
         problems = _agree(group, "checked", _why_sums_differ(group.rank(), wires, device))
@@ -83,7 +83,7 @@ def _agree(group: Any, step: str, own: object) -> list[Any]:
 
 
 def _why_kernels_fail(ranks: int, device: torch.device) -> str | None:
-    """With no other rank, so that a failure leaves none waiting. It also compiles them."""
+    """Compile and check the kernels with no other rank, so that a failure leaves none waiting."""
     alone = int8.Wires(ranks, torch.Tensor.copy_, lambda out, x: out.view(ranks, -1).copy_(x))
     try:
         for dtype in ACTIVATION_DTYPES:
@@ -105,7 +105,7 @@ def _why_sums_differ(rank: int, wires: int8.Wires, device: torch.device) -> str 
 
 
 def _normal(seed: int, device: torch.device) -> torch.Tensor:
-    """The same on any kind of card."""
+    """Return normal values that are the same on any kind of card."""
     generator = torch.Generator("cpu").manual_seed(seed)
     values = torch.randn(_CHECKED_VALUES, generator=generator, device="cpu", dtype=torch.float32)
     return values.to(device)

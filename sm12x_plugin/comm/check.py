@@ -18,7 +18,7 @@ _DETOURS = {"NCCL_P2P_DISABLE": "1"}, {"NCCL_P2P_DISABLE": "1", "NCCL_SHM_DISABL
 
 
 def check(indices: Sequence[int], probe: ModuleType) -> Links:
-    """Raises OSError if it could not tell. `probe` is that module, which imports torch."""
+    """Check the links between these cards with the module `probe`. Raises OSError if it cannot."""
     devices = list(map(probe.device, indices))
     slots = {slot.uuid: slot._asdict() for slot in topology.slots()}
     problems: list[str] = []
@@ -48,7 +48,7 @@ def check(indices: Sequence[int], probe: ModuleType) -> Links:
 def _copies(
     ranks: Ranks, indices: Sequence[int], probe: ModuleType, problems: list[str]
 ) -> list[list[float | None]]:
-    """Up to the first that fails, as each hang would take its whole deadline."""
+    """Try copies between the cards up to the first that fails, as each hang costs a deadline."""
     copies: list[list[float | None]] = [[None] * len(indices) for _ in indices]
     worker, devices = ranks.workers[0], ranks.devices
     # One process makes them all, since each context on a card takes half a second to create.

@@ -9,7 +9,7 @@ from sm12x_plugin.comm import kernels
 from sm12x_plugin.runtime.launch import Launch, ceil_div, on_device
 
 GROUP = kernels.GROUP.value
-# Of the bytes that 16-bit values take.
+# The bytes that are sent, over those that 16-bit values take.
 WIRE_SHARE = (GROUP + 2) / (2 * GROUP)
 _GROUPS_A_BLOCK = 64
 
@@ -24,7 +24,7 @@ class Wires(NamedTuple):
 
 
 def all_reduce(x: torch.Tensor, wires: Wires, out: torch.Tensor) -> torch.Tensor:
-    """Both are contiguous and not empty, and may be one. Every rank ends with the same bits."""
+    """Sum contiguous `x` over the ranks into `out`, which may be `x`. All get the same bits."""
     ranks, count = wires.ranks, x.numel()
     blocks = ceil_div(count, ranks * _GROUPS_A_BLOCK * GROUP)
     size = blocks * _GROUPS_A_BLOCK * (GROUP + 2)

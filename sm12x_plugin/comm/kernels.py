@@ -14,7 +14,7 @@ _jit = triton.jit(do_not_specialize=["blocks"])
 def _places(
     messages: tl.tensor, index: tl.tensor, block: tl.tensor, blocks: tl.tensor, GROUPS: tl.constexpr
 ) -> tuple[tl.tensor, tl.tensor]:
-    """Of one block's values and scales, in a message of `blocks` blocks."""
+    """Return pointers to one block's values and scales, in a message of `blocks` blocks."""
     message = messages + index.to(tl.int64) * blocks * (GROUPS * (GROUP + 2))
     group = block.to(tl.int64) * GROUPS + tl.arange(0, GROUPS)[:, None]
     scales = (message + blocks.to(tl.int64) * (GROUPS * GROUP)).to(tl.pointer_type(tl.bfloat16))
@@ -59,7 +59,7 @@ def sum_shares_kernel(
     RANKS: tl.constexpr,
     GROUPS: tl.constexpr,
 ) -> None:
-    """In the order of the ranks, so that the same call gives the same bits."""
+    """Sum the ranks' shares in their order, so that the same call gives the same bits."""
     block, first = tl.program_id(0), tl.zeros((), tl.int32)
     values = tl.zeros((GROUPS, GROUP), tl.float32)
     for rank in tl.static_range(RANKS):

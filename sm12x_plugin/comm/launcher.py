@@ -29,7 +29,7 @@ class Server(NamedTuple):
 
 
 def prepare(server: Server, log: Log) -> bool:
-    """Sets variables that the user has not. Says whether the custom all-reduce has to go."""
+    """Set the variables that the user has not. Return whether the custom all-reduce has to go."""
     has_links = len(server.indices) > 1 and all(map(is_sm12x, server.capabilities))
     if settings.LINK_CHECK in settings.disabled() or not has_links:
         return False

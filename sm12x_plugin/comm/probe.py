@@ -25,7 +25,7 @@ def device(index: int) -> str:
 
 
 def start(device: str) -> str:
-    """The card's UUID. No link is used yet."""
+    """Start CUDA on a card and return its UUID. No link is used yet."""
     torch.ones(1, device=device).item()
     if device == "cpu":
         return device
@@ -34,7 +34,7 @@ def start(device: str) -> str:
 
 
 def copy(source: str, target: str) -> float | None:
-    """GB/s, or None if the driver offers no direct way."""
+    """Time a copy in GB/s, or return None if the driver offers no direct way."""
     if source != "cpu" and not torch.cuda.can_device_access_peer(source, target):
         return None
     sent, expected = (_pattern(_LARGE_BYTES, device) for device in (source, target))
@@ -45,13 +45,13 @@ def copy(source: str, target: str) -> float | None:
 
 
 def join(device: str, rank: int, ranks: int, meeting: str) -> None:
-    """`meeting` is a file that is not there yet."""
+    """Join the other ranks by way of `meeting`, a file that is not there yet."""
     backend = "gloo" if device == "cpu" else "nccl"
     dist.init_process_group(backend, f"file://{meeting}", rank=rank, world_size=ranks)
 
 
 def all_reduce(device: str, rank: int, ranks: int, meeting: str) -> tuple[float, float]:
-    """Microseconds for the small buffer, and GB/s for the large one."""
+    """Time NCCL's all-reduce: in microseconds for the small buffer, and GB/s for the large one."""
     join(device, rank, ranks, meeting)
     small, large = (_summed(size, device, rank, ranks) for size in (_SMALL_BYTES, _LARGE_BYTES))
     return round(small * 1e6, 1), round(_LARGE_BYTES / large / 1e9, 1)
@@ -65,7 +65,7 @@ def _summed(size: int, device: str, rank: int, ranks: int) -> float:
 
 
 def _pattern(size: int, device: str) -> torch.Tensor:
-    """Words that all differ, and use every bit. Their sums wrap, so they are exact."""
+    """Return words that all differ and use every bit. Their sums wrap, so they are exact."""
     return torch.arange(1, size // 4 + 1, dtype=torch.int32, device=device) * 0x61C88647
 
 
@@ -75,7 +75,7 @@ def _expect(actual: torch.Tensor, expected: torch.Tensor) -> None:
 
 
 def seconds(work: Callable[[], object], *devices: str) -> float:
-    """For each call but the first."""
+    """Return the seconds that a call takes, leaving out the first."""
     moments = []
     for calls in (1, _REPEATS):
         for _ in range(calls):
@@ -122,7 +122,7 @@ def time_pcie(
 
 
 def _microseconds_in_a_graph(call: Callable[[], object], device: str) -> float:
-    """Outside a graph, the host would take longer over either call than the card does."""
+    """Time a call in a CUDA graph, outside which the host would take longer than the card."""
     call()
     if device == "cpu":
         return seconds(call) * 1e6

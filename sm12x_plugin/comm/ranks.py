@@ -18,14 +18,14 @@ class Ranks:
         self._threads = ThreadPoolExecutor(len(devices))
 
     def start(self, start: Callable[[str], str]) -> list[str]:
-        """Raises OSError."""
+        """Start a worker on each card. Raises OSError."""
         results = self._each(start, [(device,) for device in self.devices], _SECONDS_TO_START)
         if isinstance(results, Failure):
             raise OSError(f"a process could not start on its card: {results.reason}")
         return results
 
     def together(self, function: Callable[..., Any], *args: Any, seconds: float) -> Any:
-        """The first rank's result, or a Failure. `function` first takes what `join` does."""
+        """Run `function` on all ranks with `join`'s arguments, and return the first's result."""
         with tempfile.TemporaryDirectory() as folder:
             group = len(self.devices), str(Path(folder, "meeting"))
             calls = [(device, rank, *group, *args) for rank, device in enumerate(self.devices)]

@@ -28,7 +28,7 @@ class Links(msgspec.Struct, frozen=True):
     # From a row's card to a column's, in GB/s. None where no direct copy was seen to work.
     copies: list[list[float | None]]
     problems: list[str]
-    # With which the all-reduce worked, and how fast.
+    # The settings with which the all-reduce worked, and how fast it was.
     variables: dict[str, str]
     flags: list[str]
     small_microseconds: float | None = None
@@ -61,12 +61,12 @@ class Links(msgspec.Struct, frozen=True):
 
 
 def folder() -> Path:
-    """For these cards, slots and driver. Raises OSError."""
+    """Return the folder for these cards, slots and driver. Raises OSError."""
     return settings.cache_folder() / "links" / topology.fingerprint(topology.slots())
 
 
 def save(links: Links, where: Path) -> None:
-    """One that found nothing to work is dropped, as its cause may lie outside the links."""
+    """Store a result, unless nothing worked: the cause of that may lie outside the links."""
     # Any result for two of the same cards may no longer hold, whichever numbers they had in it.
     for file, earlier in _stored(where.parent, "*/*.json").items():
         if links.verdict != earlier.verdict and len(links.identities & earlier.identities) > 1:
@@ -76,7 +76,7 @@ def save(links: Links, where: Path) -> None:
 
 
 def find(indices: Sequence[int], where: Path) -> Links | None:
-    """Links that are sound for more are so for them."""
+    """Return the stored result for these cards, or a sound one for a group that includes them."""
     for links in _stored(where).values():
         has_all = set(indices) <= set(links.indices)
         if has_all and (links.verdict == SOUND or len(indices) == len(links.indices)):
@@ -85,7 +85,7 @@ def find(indices: Sequence[int], where: Path) -> Links | None:
 
 
 def _stored(where: Path, pattern: str = "*.json") -> dict[Path, Links]:
-    """A damaged file counts as none, as the check can be run again."""
+    """Read the stored results. A damaged file counts as none, as the check can be run again."""
     found = {}
     for file in sorted(where.glob(pattern)):
         with contextlib.suppress(OSError, ValueError, LookupError, TypeError):

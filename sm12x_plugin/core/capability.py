@@ -8,7 +8,7 @@ Capability = tuple[int, int]
 
 
 class Card(NamedTuple):
-    """Of one that is only asked about, little is known."""
+    """A GPU. Of one that is only asked about, little more than the capability is known."""
 
     capability: Capability
     # The version of the Triton that compiles for it.
@@ -37,10 +37,10 @@ def is_sm12x(capability: Capability) -> bool:
 
 
 def is_spark(capability: Capability) -> bool:
-    """A DGX Spark has one GPU, which shares its memory with the CPU."""
+    """Return whether this is a DGX Spark, whose one GPU shares its memory with the CPU."""
     return capability == (12, 1)
 
 
 def emulates_fp8(capability: Capability, triton_version: str | None) -> bool:
-    """Whether this Triton widens FP8 to 16 bits on a card that has FP8 tensor cores."""
+    """Return whether this Triton widens FP8 to 16 bits on a card that has FP8 tensor cores."""
     return capability == (12, 1) and Version(triton_version or "3.8").release < (3, 8)

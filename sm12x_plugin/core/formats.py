@@ -24,12 +24,13 @@ class Layout(enum.Enum):
 class WeightFormat(NamedTuple):
     """How a layer's weights are quantized, and how its activations are to be."""
 
-    # In tuning files and in `sm12x check`.
+    # Its name in tuning files and in `sm12x check`.
     name: str
-    # In reports and in the log.
+    # Its name in reports and in the log.
     title: str
     element: str = "e4m3"
-    # Of an element, or 0 if it is not known. Narrow ones are packed, the first in the low bits.
+    # The bits of an element, or 0 if they are not known. Narrow elements are packed,
+    # with the first in the low bits.
     bits: int = 8
     # The rows and columns that share a scale. Without one, a whole row or matrix does.
     block: Block | None = None
@@ -93,17 +94,17 @@ class WeightFormat(NamedTuple):
         return row_bytes * 8 // self.bits
 
     def activation_bytes(self, count: int) -> int:
-        """As the MMA takes them."""
+        """Return the bytes of this many activations, as the MMA takes them."""
         return 2 * count if self.is_in_bf16 else count // 2 if self.is_nvfp4 else count
 
     @property
     def bytes_per_weight(self) -> float:
-        """With the scales, where they count."""
+        """The bytes that a weight takes, with its share of any microscales."""
         return self.bits / 8 + (1 / math.prod(self.block) if self.block and self.microscaled else 0)
 
     @property
     def in_bf16(self) -> "WeightFormat":
-        """A microscaled format, as a card without the block-scaled MMA multiplies it."""
+        """This microscaled format, as a card without the block-scaled MMA multiplies it."""
         is_unrounded = self.is_mx and self.weight_only
         return self._replace(kernel=f"{self.kernel}{'_a16' * is_unrounded}_bf16")
 
@@ -214,5 +215,5 @@ def fp8_blocks(block: Block, ue8m0: bool = False) -> WeightFormat:
 
 
 def other_format(title: str) -> WeightFormat:
-    """One of which only a config's name for it is known."""
+    """Return a format of which only a config's name for it is known."""
     return WeightFormat("other", title, "", 0)

@@ -8,7 +8,7 @@ MAX_BYTES = 16 * 2**20
 
 
 def read_object(file: Path) -> dict[str, Any]:
-    """Raises OSError, or ValueError with a message of one line."""
+    """Read a JSON object. Raises OSError, or ValueError with a message of one line."""
     if not file.is_file():
         raise ValueError("not a regular file" if file.exists() else "no such file")
     if file.stat().st_size > MAX_BYTES:

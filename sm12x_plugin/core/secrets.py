@@ -36,7 +36,7 @@ class Reference(str):
 
 
 class Secrets:
-    """Those that have been found so far."""
+    """Collects the secrets in a command, and hides them in any text."""
 
     def __init__(self) -> None:
         # The reference to each value, and to each text within one.
@@ -131,6 +131,6 @@ def _is_secret_flag(flag: str, value: str) -> bool:
 
 
 def _holds_a_secret(value: str) -> bool:
-    """For JSON, a URL or a list of settings."""
+    """Return whether JSON, a URL or a list of settings has a secret in it."""
     names = _NAME_IN_A_VALUE.findall(value)
     return bool(_LOGIN_IN_A_URL.search(value)) or any(map(_SECRET_NAME.search, names))

@@ -52,7 +52,7 @@ class NoToolkitError(Exception):
 
 
 def machines_nvcc() -> Release | None:
-    """The release of the nvcc that DeepGEMM and FlashInfer would run without the plugin."""
+    """Return the release of the nvcc that DeepGEMM and FlashInfer would run without the plugin."""
     home = _users_home()
     nvcc = home / "bin/nvcc" if home else shutil.which("nvcc") or _DEFAULT_HOME / "bin/nvcc"
     return _ask_release(nvcc)
@@ -60,12 +60,12 @@ def machines_nvcc() -> Release | None:
 
 @functools.cache
 def has_nvcc() -> bool:
-    """For a server's process, in which the plugin has set up any that it brings."""
+    """Return whether a server has an nvcc, counting the one that the plugin has set up."""
     return is_pips() or machines_nvcc() is not None
 
 
 def deep_gemms_nvcc() -> Release | None:
-    """DeepGEMM prefers the compiler that this variable names."""
+    """Return the release of the nvcc that DeepGEMM's own variable names, if that is set."""
     nvcc = os.environ.get("DG_JIT_NVCC_COMPILER")
     return _ask_release(nvcc) if nvcc else None
 
@@ -80,7 +80,7 @@ def _ask_release(nvcc: Path | str) -> Release | None:
 
 
 def wanted_wheels() -> Wheels | None:
-    """None where the user chose a toolkit, or the machine's will do. Raises NoToolkitError."""
+    """Return pip's toolkit, or None if another one will do. Raises NoToolkitError."""
     if _users_home() or (machines_nvcc() or (0, 0)) >= OLDEST:
         return None
     if (release := release_of(RUNTIME)) is None:
@@ -100,7 +100,7 @@ def wanted_wheels() -> Wheels | None:
 
 @functools.cache
 def use_wheels() -> tuple[int, str] | None:
-    """Child processes inherit the setting. Returns a line for the log, which may not be up yet."""
+    """Point CUDA_HOME at pip's toolkit if need be, and return a line for the log."""
     try:
         if (wheels := wanted_wheels()) is None:
             return None
@@ -136,7 +136,7 @@ def is_pips() -> bool:
 
 
 def _users_home() -> Path | None:
-    """One of ours may have come from another node's launcher, and not exist on this one."""
+    """Return the user's own CUDA_HOME. One of ours may have come from another node's launcher."""
     homes = (Path(home) for name in ("CUDA_HOME", "CUDA_PATH") if (home := os.environ.get(name)))
     return next((home for home in homes if home.parent.name != _FOLDER), None)
 

@@ -56,7 +56,7 @@ class Worker:
             part.close()
 
     def _start(self) -> tuple[ProcessGroup, Connection]:
-        """`multiprocessing` gives an engine's workers no children, and reruns a user's script."""
+        """Start the process. `multiprocessing` would refuse in a worker, or rerun a script."""
         ours, theirs = multiprocessing.Pipe()
         with theirs:
             group = ProcessGroup(
@@ -93,7 +93,7 @@ def failure_of(error: BaseException) -> Failure:
 
 
 def one_line(error: BaseException) -> str:
-    """Triton's errors quote the kernel, and have the point in the one that caused them."""
+    """Return an error in one line. Triton's quote the kernel, so their cause is used."""
     while type(error).__name__ == "CompilationError" and error.__cause__:
         error = error.__cause__
     text = getattr(error, "error_message", None) or str(error)

@@ -7,14 +7,14 @@ import tempfile
 from pathlib import Path
 
 from sm12x_plugin.checkpoint.presets import Preset
+from sm12x_plugin.commands.base import HEAD, LOOPBACK
 from sm12x_plugin.doctor.command import Command
 from sm12x_plugin.doctor.dry_run.outcome import Machine, Outcome, Request
 from sm12x_plugin.doctor.dry_run.process import DryRunner
-from sm12x_plugin.engines.command import HEAD, LOOPBACK
 
 
 class Asker:
-    """All of its commands have the same variables. Close it to end the engine's process."""
+    """Puts commands with the same variables to one engine. Close it to end the engine's process."""
 
     def __init__(self, command: Command, machine: Machine, preset: Preset | None = None) -> None:
         self.machine, self._preset = machine, preset

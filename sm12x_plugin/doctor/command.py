@@ -7,10 +7,10 @@ import shlex
 from collections.abc import Sequence
 from typing import NamedTuple
 
+from sm12x_plugin.commands.base import Cli, Words, flag_of, value_of
+from sm12x_plugin.commands.sglang import CLI as SGLANG
+from sm12x_plugin.commands.vllm import CLI as VLLM
 from sm12x_plugin.core import secrets
-from sm12x_plugin.engines.command import Cli, Words, flag_of, value_of
-from sm12x_plugin.engines.sglang.command import CLI as SGLANG
-from sm12x_plugin.engines.vllm.command import CLI as VLLM
 
 CLIS = VLLM, SGLANG
 

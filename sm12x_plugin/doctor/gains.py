@@ -6,13 +6,13 @@ from collections.abc import Iterator
 from typing import NamedTuple
 
 from sm12x_plugin.checkpoint.model import Model
+from sm12x_plugin.commands.base import flag_of
 from sm12x_plugin.core import settings
 from sm12x_plugin.core.settings import NAME
 from sm12x_plugin.doctor.command import Command
 from sm12x_plugin.doctor.dry_run.outcome import UNQUANTIZED
 from sm12x_plugin.doctor.plan import Plan
 from sm12x_plugin.doctor.trap import Severity, Trap
-from sm12x_plugin.engines.command import flag_of
 
 NONE, UNKNOWN = "none: it fails to load", "not known"
 # Flags and variables with which a user chooses kernels, or rules ours out.

@@ -59,7 +59,7 @@ class Software(NamedTuple):
 
 
 def named_cards(text: str) -> Cards:
-    """From "12.0", "sm_120a", "RTX PRO 6000" or "2x Spark". Raises ValueError."""
+    """Parse "12.0", "sm_120a", "RTX PRO 6000" or "2x Spark". Raises ValueError."""
     counted = re.fullmatch(
         r"([1-9][0-9]{0,2})(?: ?[x\xd7*] ?| +(?=[a-z]))(.+)", text.strip().lower()
     )
@@ -76,7 +76,7 @@ def named_cards(text: str) -> Cards:
 
 
 def find_cards() -> Cards:
-    """Those that CUDA shows, in its order."""
+    """Return the cards that CUDA shows, in its order."""
     import torch
     import triton  # Its distribution's version may have a suffix that this lacks.
 

@@ -9,6 +9,7 @@ from typing import NamedTuple
 from sm12x_plugin.checkpoint import files
 from sm12x_plugin.checkpoint.family import family_of
 from sm12x_plugin.checkpoint.files import Checkpoint
+from sm12x_plugin.commands.base import LOOPBACK, flag_of
 from sm12x_plugin.core.capability import is_spark
 from sm12x_plugin.doctor import refusals
 from sm12x_plugin.doctor.asker import Asker
@@ -16,7 +17,6 @@ from sm12x_plugin.doctor.command import Command
 from sm12x_plugin.doctor.dry_run.outcome import Outcome, Settings, Step
 from sm12x_plugin.doctor.machine import MOST_CARDS, Cards
 from sm12x_plugin.doctor.trap import Severity, Trap
-from sm12x_plugin.engines.command import LOOPBACK, flag_of
 
 PLUGIN = "--plugin", "sm12x"
 # With room for less, a model does not count as fitting, nor is a drafter worth its memory.
@@ -225,7 +225,7 @@ class Planner:
         return highest if is_lower else None
 
     def _wrong_drafter(self, plan: Plan) -> str | None:
-        """The engines build MTP for any such config. At most, its tensors' names would object."""
+        """Return a trap for MTP on a DSpark checkpoint, which the engines would try to build."""
         read, model = plan.outcome.settings, self.checkpoint and self.checkpoint.model
         is_wrong = read and read.has_mtp and model and model.dspark_tokens
         if is_wrong and "dspark" not in plan.outcome.drafter.lower():

@@ -12,6 +12,7 @@ from sm12x_plugin import __version__, ops
 from sm12x_plugin.checkpoint import files
 from sm12x_plugin.checkpoint.files import Checkpoint
 from sm12x_plugin.checkpoint.presets import PRESETS
+from sm12x_plugin.commands.base import Cli, flag_of
 from sm12x_plugin.core import settings
 from sm12x_plugin.core.capability import dotted, is_sm12x
 from sm12x_plugin.core.packages import DISTRIBUTIONS
@@ -24,7 +25,6 @@ from sm12x_plugin.doctor.dry_run.outcome import MODULE_OPS, Memory
 from sm12x_plugin.doctor.machine import Cards, Software, find_tuning
 from sm12x_plugin.doctor.plan import Plan, Planner
 from sm12x_plugin.doctor.trap import VERDICTS, Severity, Trap, verdict_of
-from sm12x_plugin.engines.command import Cli, flag_of
 from sm12x_plugin.engines.hooks import Feature, features_of
 from sm12x_plugin.policy import timings
 

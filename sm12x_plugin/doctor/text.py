@@ -10,9 +10,9 @@ from rich.padding import Padding
 from rich.table import Table
 from rich.text import Text
 
+from sm12x_plugin.commands.base import HEAD, LOOPBACK
 from sm12x_plugin.doctor.report import Report
 from sm12x_plugin.doctor.trap import STARTS, VERDICTS, Severity
-from sm12x_plugin.engines.command import HEAD, LOOPBACK
 from sm12x_plugin.policy import timings
 from sm12x_plugin.policy.memory import GIB
 
@@ -33,7 +33,7 @@ class _Page:
         self._console = Console(width=width, markup=False, highlight=False, emoji=False)
 
     def line(self, text: str = "", style: str = "") -> None:
-        """The terminal wraps it, so a command can be copied whole."""
+        """Print a line for the terminal to wrap, so that a command can be copied whole."""
         self._console.print(Text(text, style), soft_wrap=True)
 
     def rows(self, rows: Iterable[Sequence[str]]) -> None:
@@ -97,7 +97,7 @@ def _engine(page: _Page, report: Report, engine: Report, version: str | None) ->
     )
 
     def traps(*severities: Severity) -> list[list[str]]:
-        """Problems that share a remedy have it once, after the last of them."""
+        """Return rows of problems, with a shared remedy once after the last that it mends."""
         chosen = (trap for severity in severities for trap in found if trap["severity"] == severity)
         rows = []
         for remedy, alike in itertools.groupby(chosen, lambda trap: trap["remedy"]):

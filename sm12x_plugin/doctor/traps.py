@@ -8,12 +8,12 @@ from collections.abc import Iterator
 from sm12x_plugin.checkpoint.files import CONFIG, UNFETCHED, Checkpoint
 from sm12x_plugin.checkpoint.model import Model
 from sm12x_plugin.comm import result
+from sm12x_plugin.commands.base import Cli
 from sm12x_plugin.core import settings, toolkit, tuning
 from sm12x_plugin.core.capability import dotted, emulates_fp8, is_sm12x, is_spark
 from sm12x_plugin.doctor.dry_run.outcome import Outcome, Settings
 from sm12x_plugin.doctor.machine import Cards, Software
 from sm12x_plugin.doctor.trap import Severity, Trap
-from sm12x_plugin.engines.command import Cli
 from sm12x_plugin.policy.memory import GIB, UNIFIED_SHARE
 
 # How far off the rule of thumb for activations and CUDA may well be.
@@ -100,7 +100,7 @@ def of_checkpoint(checkpoint: Checkpoint) -> Iterator[Trap]:
 
 
 def of_memory(outcome: Outcome, cards: Cards) -> Iterator[Trap]:
-    """For a command that the engine has planned a cache for."""
+    """Yield the traps in the memory that the engine has planned for a command."""
     memory, read = outcome.memory, outcome.settings
     assert memory is not None and read is not None
     if not any(card.memory_bytes for card in cards.each):

@@ -5,11 +5,11 @@ import re
 from sm12x_plugin.checkpoint import files, headers
 from sm12x_plugin.checkpoint.files import Checkpoint
 from sm12x_plugin.checkpoint.model import Model
+from sm12x_plugin.commands.base import flag_of
 from sm12x_plugin.doctor.command import Command
 from sm12x_plugin.doctor.machine import MOST_CARDS, Cards
 from sm12x_plugin.doctor.trap import Severity, Trap
 from sm12x_plugin.engines.base import Engine
-from sm12x_plugin.engines.command import flag_of
 from sm12x_plugin.policy.memory import GIB
 
 # Of a checkpoint's files. The rest may be a drafter that is not loaded.

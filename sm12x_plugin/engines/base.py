@@ -16,11 +16,11 @@ from packaging.specifiers import SpecifierSet
 from packaging.version import InvalidVersion, Version
 
 from sm12x_plugin.checkpoint.model import Model
+from sm12x_plugin.core import source
 from sm12x_plugin.core.formats import Layout, WeightFormat
 from sm12x_plugin.core.packages import package_folder, version_of
 from sm12x_plugin.core.spec import Spec, format_of
 from sm12x_plugin.core.text import Log, once_a_process
-from sm12x_plugin.engines import source
 from sm12x_plugin.policy.decide import Baseline
 
 if TYPE_CHECKING:
@@ -108,7 +108,7 @@ class Engine:
         return version_of(self.package)
 
     def is_tested(self, version: str) -> bool:
-        """A post-release or a build for another CUDA has the same code. A pre-release has not."""
+        """Return whether a version has a tested release's code. A pre-release has not."""
         parsed = _parsed(version)
         return bool(parsed and not parsed.is_prerelease and parsed.base_version in self.tested)
 
@@ -171,7 +171,7 @@ class Engine:
         return resolve_name(self.ours("standalone:load"))(spec, copies, backend, producer)
 
     def load(self, name: str) -> Any:
-        """Imports it on first use. The value is not kept, as hooks replace some."""
+        """Import one of `names`. The value is not kept, as hooks replace some."""
         if name not in self._homes:
             if name not in self.names:
                 raise AttributeError(f"{name} is not among the names that we use of {self.title}")
@@ -183,7 +183,7 @@ class Engine:
         return getattr(home, attribute) if attribute else home
 
     def has(self, name: str) -> bool:
-        """By importing it, for a process that is not to read the engine's source."""
+        """Return whether a name can be imported, in a process that is not to read the source."""
         try:
             self.load(name)
         except (ImportError, AttributeError):
@@ -191,7 +191,7 @@ class Engine:
         return True
 
     def target_of(self, name: str) -> str | None:
-        """Where the installed release has it."""
+        """Return where the installed release has one of `names`, or None."""
         return next(filter(source.definition, self.names[name].targets), None)
 
     def why_missing(self, name: str) -> str | None:
@@ -203,13 +203,13 @@ class Engine:
         return None
 
     def why_not_subclass(self, ours: str, base: str) -> str | None:
-        """Whether our class, at this target, still has every method as the base class wants it."""
+        """Return which method our class, at this target, no longer has as its base wants it."""
         mine = source.members(ours)
-        for name, theirs in source.members(self.target_of(base) or "").items():
-            if not isinstance(theirs, ast.FunctionDef):
+        for name, expected in source.members(self.target_of(base) or "").items():
+            if not isinstance(expected, ast.FunctionDef):
                 continue
-            method, wanted = mine.get(name), source.parameters(theirs)
-            if method is None and "abstractmethod" in map(_last_word, theirs.decorator_list):
+            method, wanted = mine.get(name), source.parameters(expected)
+            if method is None and "abstractmethod" in map(_last_word, expected.decorator_list):
                 return f"{base} now has the abstract method {name}"
             if isinstance(method, ast.FunctionDef) and source.parameters(method) != wanted:
                 return f"{base}.{name} now takes ({', '.join(wanted)})"
@@ -224,7 +224,7 @@ def _parsed(version: str) -> Version | None:
 
 @functools.cache
 def _digests(package: str) -> dict[str, str]:
-    """In the form that a wheel's record has them."""
+    """Return the digest of each Python file, in the form that a wheel's record has."""
     folder, found = package_folder(package), {}
     for file in sorted(folder.rglob("*.py")) if folder else ():
         digest = base64.urlsafe_b64encode(hashlib.sha256(file.read_bytes()).digest())

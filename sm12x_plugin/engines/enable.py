@@ -7,9 +7,8 @@ import os
 from collections.abc import Callable, Mapping
 from typing import Any
 
-from sm12x_plugin.core import settings, toolkit
+from sm12x_plugin.core import settings, source, toolkit
 from sm12x_plugin.core.settings import NAME
-from sm12x_plugin.engines import source
 from sm12x_plugin.engines.base import Engine
 from sm12x_plugin.engines.hooks import Feature, Hook
 

@@ -9,8 +9,8 @@ from dataclasses import dataclass, field
 from pkgutil import resolve_name
 from typing import Any, NamedTuple
 
+from sm12x_plugin.core import source
 from sm12x_plugin.core.packages import package_folder
-from sm12x_plugin.engines import source
 from sm12x_plugin.engines.base import Engine
 
 
@@ -39,7 +39,7 @@ class Hook:
         return self.target.partition(":")[0]
 
     def why_moved(self) -> str | None:
-        """By the installed engine's source. Imports nothing."""
+        """Return why the target is not as expected, by the engine's source. Imports nothing."""
         found = source.definition(self.target)
         if not isinstance(found, ast.FunctionDef):
             return f"{self.target} has moved"
@@ -67,7 +67,7 @@ class Site(NamedTuple):
 
 
 def locate(hook: Hook) -> Site | None:
-    """For a hook whose module has been imported."""
+    """Find the target of a hook whose module has been imported."""
     *holders, name = hook.target.partition(":")[2].split(".")
     owner: Any = sys.modules[hook.module]
     for holder in holders:
@@ -103,7 +103,7 @@ class Feature:
     op: str | None = None
 
     def why_off(self, reread: bool = True) -> str | None:
-        """Both the server and doctor go by this. An engine that is not installed has no reason.
+        """Return why the feature does not fit the installed engine, for servers and doctor alike.
 
         Every feature fits a tested release as published, and it takes a second to read that again.
         """

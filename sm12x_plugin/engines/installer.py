@@ -5,16 +5,14 @@ through until the plugin is enabled. Only then is the engine's source read.
 """
 
 import functools
-import importlib.abc
 import logging
 import sys
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from dataclasses import dataclass, field
-from importlib.machinery import ModuleSpec
 from pkgutil import resolve_name
-from types import ModuleType
 from typing import Any
 
+from sm12x_plugin.core.imports import when_imported
 from sm12x_plugin.core.text import Log
 from sm12x_plugin.engines.hooks import Feature, Hook, Site, locate, wrap
 
@@ -36,7 +34,7 @@ class Installer:
     _handlers: dict[str, Callable[..., Any]] = field(default_factory=dict)
 
     def install(self, feature: Feature, *, always: bool = False) -> None:
-        """`always` is for the feature that enables the plugin. Installing twice changes nothing."""
+        """Install a feature's hooks, once. With `always` they act before the plugin is enabled."""
         if feature in self.features:
             return
         self.features.append(feature)
@@ -46,7 +44,7 @@ class Installer:
             when_imported(hook.module, put)
 
     def why_off(self, feature: Feature) -> str | None:
-        """The feature's own reason, or else that a hook did not take. The log gets it once."""
+        """Return why a feature does not fit or a hook of its did not take, and log that once."""
         if feature.name not in self._acting:
             needed = tuple(hook for hook in feature.hooks if hook.still_needed())
             missed = (hook for hook in needed if hook in self._sites and not self._took(hook))
@@ -59,7 +57,7 @@ class Installer:
         return self._off.get(feature.name)
 
     def report(self) -> None:
-        """A hook whose module has gone is never called, so nothing else would speak of it."""
+        """Log every feature that is off. A hook whose module has gone would never be called."""
         for feature in self.features:
             self.why_off(feature)
 
@@ -90,43 +88,3 @@ class Installer:
                 self._handlers |= {name: resolve_name(name) for name in named}
             around = self._handlers[around]
         return around(*hook.first, original, *args, **kwargs)
-
-
-Action = Callable[[], object]
-
-
-def when_imported(module: str, action: Action) -> None:
-    """Call `action` now if the module is loaded, and otherwise before its importer goes on."""
-    if module in sys.modules:
-        action()
-        return
-    _watcher.actions.setdefault(module, []).append(action)
-    if _watcher not in sys.meta_path:
-        sys.meta_path.insert(0, _watcher)
-
-
-class _Watcher(importlib.abc.MetaPathFinder):
-    def __init__(self) -> None:
-        self.actions: dict[str, list[Action]] = {}
-
-    def find_spec(
-        self, name: str, path: Sequence[str] | None, target: ModuleType | None = None
-    ) -> ModuleSpec | None:
-        if name not in self.actions:
-            return None
-        others = (f for f in sys.meta_path if f is not self and hasattr(f, "find_spec"))
-        spec = next(filter(None, (other.find_spec(name, path, target) for other in others)), None)
-        if spec is not None and spec.loader is not None:
-            loader: Any = spec.loader
-            execute = loader.exec_module
-
-            def execute_then_act(module: ModuleType) -> None:
-                execute(module)
-                for action in self.actions.pop(module.__name__, []):
-                    action()
-
-            loader.exec_module = execute_then_act
-        return spec
-
-
-_watcher = _Watcher()

@@ -17,7 +17,7 @@ _FACTORS = "sm12x_part_factors"
 
 
 def keep(layer: Any, name: str, value: Any) -> None:
-    """As a parameter, which the engines move along with its expert."""
+    """Store a tensor as a layer's parameter, which the engines move along with its expert."""
     if (kept := getattr(layer, name, None)) is None or kept.is_meta:
         layer.register_parameter(name, torch.nn.Parameter(value.clone(), requires_grad=False))
     else:  # A reload, after which CUDA graphs still read the same memory.
@@ -25,7 +25,7 @@ def keep(layer: Any, name: str, value: Any) -> None:
 
 
 def _factor(layer: Any, modelopts: str, divisor: str) -> torch.Tensor:
-    """compressed-tensors stores reciprocals."""
+    """Return a global scale by ModelOpt's name, or by that of compressed-tensors' reciprocal."""
     return (
         1 / getattr(layer, divisor).data
         if hasattr(layer, divisor)
@@ -38,7 +38,7 @@ def global_scale(layer: Any, matrix: str) -> torch.Tensor:
 
 
 def keep_global_scales(layer: Any) -> None:
-    """Before the engine merges and rescales its own."""
+    """Keep the experts' global scales, before the engine merges and rescales its own."""
     for matrix in _MATRICES:
         keep(layer, f"{matrix}_sm12x_scale", global_scale(layer, matrix))
 
@@ -54,7 +54,7 @@ def why_needed(layer: Any, spec: MoeSpec, on_flashinfer: bool) -> str | None:
 
 
 def largest_input(input_scale: torch.Tensor) -> float | None:
-    """That which the checkpoint was calibrated for. The engines' kernels clip any larger."""
+    """Return the largest input that a checkpoint was calibrated for. The engines clip at it."""
     return None if input_scale.is_meta else FP4_MAX * FP8_MAX * input_scale.max().item()
 
 

@@ -38,7 +38,7 @@ def feature(engine: Engine) -> Feature:
 
 
 def _is_an_engines_on_sm12x(source: Any, kernel: Any) -> bool:
-    """Our own plans name their stages, and tuning drops those that do not fit."""
+    """Return whether a kernel is an engine's, on sm_12x. Our own plans name stages that fit."""
     target, module = kernel.metadata.target, getattr(getattr(source, "fn", None), "__module__", "")
     is_ours = module.startswith("sm12x_plugin.")
     return target.backend == "cuda" and is_sm12x(divmod(target.arch, 10)) and not is_ours

@@ -1,6 +1,6 @@
-"""Tries the loader of an engine that we have never seen, on a small layer of experts.
+"""Checks experts that our kernels are about to take whole, and tries an untested engine's loader.
 
-Where our kernels take experts whole, no kernel of the engine's is left to compare them with. So a
+No kernel of the engine's is then left to compare ours with. So without a trial on a small layer, a
 change in how the engine lays out what it loads would go unnoticed.
 """
 
@@ -13,12 +13,14 @@ import torch
 
 from sm12x_plugin import __version__
 from sm12x_plugin.autotune import jobs
+from sm12x_plugin.autotune.bind import Offer, bind
 from sm12x_plugin.autotune.layer_bench import LayerBench
 from sm12x_plugin.autotune.server import gpu
 from sm12x_plugin.core import cache, settings
 from sm12x_plugin.core.worker import Failure, Worker, only_gpu
 from sm12x_plugin.engines.base import Engine
 from sm12x_plugin.ops.base import op_for
+from sm12x_plugin.ops.moe import op as moe
 from sm12x_plugin.ops.moe.spec import MoeSpec
 
 _LAYER = MoeSpec(experts=4, top_k=2, hidden=256, inner=128)
@@ -27,6 +29,21 @@ _SECONDS = 300
 
 # In a trial's own process, the layers that came as far as this check. None in a server.
 _offered: list[MoeSpec] | None = None
+
+
+def why_check_fails(
+    engine: Engine, spec: MoeSpec, dtype: torch.dtype, producer: str, index: int | None = None
+) -> str | None:
+    """Check experts before they load, as they could not go back to the engine afterwards.
+
+    `producer` is the checkpoint's, for the trial of an untested engine's loader.
+    """
+    op, server = moe.MoeOp.of(spec, dtype), engine.server
+    x = torch.empty_like(op.like.x, device=gpu(index))
+    key = moe.signature(op.pattern, op.like._replace(x=x), x), None
+    offer = Offer(lambda: op, spec.format, trial=lambda: why_fails(engine, spec, producer, index))
+    layer = server.layers.get(key) or bind(server, key, offer, x, 1)
+    return None if layer.is_taken else layer.why
 
 
 def why_fails(engine: Engine, layer: MoeSpec, producer: str, index: int | None) -> str | None:
@@ -48,7 +65,7 @@ def why_fails(engine: Engine, layer: MoeSpec, producer: str, index: int | None) 
 def _try_once(
     engine: Engine, layer: MoeSpec, producer: str, force: bool, index: int | None
 ) -> str | None:
-    """A pass is remembered for as long as the engine's source and the plugin stay the same."""
+    """Run a trial. A pass is remembered while the engine's source and the plugin stay the same."""
     what = repr((__version__, engine.digests(), layer, producer))
     passed = settings.cache_folder() / "trials" / hashlib.sha256(what.encode()).hexdigest()[:16]
     if passed.exists():

@@ -20,7 +20,7 @@ def has(format: str, part: str) -> bool:
 
 @triton.constexpr_function
 def too_small_by(format: str) -> float:
-    """The factor that a sum lacks, as the weights were widened by moving their bits."""
+    """Return the factor that a sum lacks, as the weights were widened by moving their bits."""
     if format.startswith("mxfp6") and "bf16" not in format:
         return mxfp6.widened_too_small_by(format)
     by_format = {"mxfp4": mxfp4.WIDENED_TOO_SMALL_BY, "nvfp4_bf16": nvfp4.WIDENED_TOO_SMALL_BY}
@@ -38,7 +38,7 @@ def load_activations(
     EVEN_K: tl.constexpr,
     SCALED_MMA: tl.constexpr,
 ) -> tuple[tl.tensor, tl.tensor]:
-    """One step's values, and their scales if those change along K."""
+    """Load one step's values, and their scales if those change along K."""
     k = k + a.lane * BLOCK_K
     if FORMAT == "fp8_row" or FORMAT == "nvfp4_bf16" or FORMAT == "mxfp4_a16_bf16":
         return load_tile(a.rows, a.live, k, K, BLOCK_K, EVEN_K), 1.0

@@ -34,7 +34,7 @@ def load_step_scales(
     LANES: tl.constexpr,
     UNROLL: tl.constexpr,
 ) -> tl.tuple:
-    """Both operands' block scales, for each part of a loop step that may lie past K."""
+    """Load both operands' block scales, for each part of a loop step that may lie past K."""
     scales: tl.tuple = ()
     for part in tl.static_range(UNROLL):
         a_k, w_k = k + (part * LANES + a.lane) * BLOCK_K, k + (part * LANES + w.lane) * BLOCK_K
@@ -52,7 +52,7 @@ def twin_products(
     GROUP: tl.constexpr,
     SCALED_MMA: tl.constexpr,
 ) -> tuple[tl.tensor, tl.tensor]:
-    """`tile_product` for two tiles of weights, each within one row of scale blocks.
+    """Compute `tile_product` for two tiles of weights, each within one row of scale blocks.
 
     A group's sum waits in registers of its own to be scaled. The two take turns with those, which
     leaves room for twice the activation rows. The `scales` of both are scalar pointers.

@@ -6,7 +6,7 @@ import triton.language as tl
 
 @triton.jit
 def dot(lhs: tl.tensor, rhs: tl.tensor, acc: tl.tensor, SCALED_MMA: tl.constexpr) -> tl.tensor:
-    """acc + lhs @ rhs.T"""
+    """Return acc + lhs @ rhs.T."""
     if SCALED_MMA:
         ONE: tl.constexpr = 127
         lhs_scale = tl.full((lhs.shape[0], lhs.shape[1] // 32), ONE, tl.uint8)

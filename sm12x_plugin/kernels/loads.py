@@ -29,7 +29,7 @@ class Operand(NamedTuple):
 
 @triton.jit
 def as_float(scale: tl.tensor) -> tl.tensor:
-    """A float32 or UE8M0 scale."""
+    """Return a float32 or UE8M0 scale as float32."""
     if scale.dtype == tl.uint8:
         # The byte is a float32 exponent, but 0 means the subnormal 2 ** -127, and 255 not
         # infinity but NaN, which is infinity times zero.
@@ -40,7 +40,7 @@ def as_float(scale: tl.tensor) -> tl.tensor:
 
 @triton.jit
 def bytes_of(words: tl.tensor) -> tl.tensor:
-    """[N, K] to [N, 4 K]. It only renames each word's bytes, so Triton can keep them in place."""
+    """View [N, K] words as [N, 4 K] bytes. That only renames them, so Triton moves nothing."""
     even = tl.join(words.to(tl.uint8), (words >> 16).to(tl.uint8))
     odd = tl.join((words >> 8).to(tl.uint8), (words >> 24).to(tl.uint8))
     return tl.reshape(tl.join(even, odd), (words.shape[0], words.shape[1] * 4))
@@ -48,7 +48,7 @@ def bytes_of(words: tl.tensor) -> tl.tensor:
 
 @triton.jit
 def scale_bytes(scales: tl.tensor) -> tl.tensor:
-    """One for each group, where they were loaded four to a word."""
+    """Return one scale for each group, where they were loaded four to a word."""
     if scales.dtype != tl.uint8:
         shifted = scales[:, :, None] >> (8 * tl.arange(0, 4))[None, None, :]
         scales = tl.reshape(shifted.to(tl.uint8), (scales.shape[0], 4 * scales.shape[1]))
@@ -62,14 +62,14 @@ def load_scale(pointers: tl.tensor, mask: tl.tensor) -> tl.tensor:
 
 @triton.jit
 def rows_of(values: tl.tensor, row: tl.tensor, K: tl.constexpr) -> tl.tensor:
-    """Of dense activations. Those in bytes are FP4."""
+    """Return pointers to rows of dense activations. Those in bytes are FP4."""
     WIDTH: tl.constexpr = K // 2 if values.dtype.element_ty == tl.uint8 else K
     return values + row * WIDTH
 
 
 @triton.jit
 def scales_of(scales: tl.tensor, row: tl.tensor, K: tl.constexpr, GROUP: tl.constexpr) -> tl.tensor:
-    """Each row's first, where they lie row by row. Bytes are read as words if they fill them."""
+    """Return pointers to each row's first scale. Bytes are read as words if they fill them."""
     GROUPS: tl.constexpr = 1 if GROUP is None else (K + GROUP - 1) // GROUP
     if scales.dtype.element_ty == tl.uint8 and GROUPS % 4 == 0:
         return scales.to(tl.pointer_type(tl.int32)) + row * (GROUPS // 4)
@@ -81,7 +81,7 @@ def scales_of(scales: tl.tensor, row: tl.tensor, K: tl.constexpr, GROUP: tl.cons
 def scale_offset(
     row: tl.tensor, stride: tl.tensor, SCALE_ROWS: tl.constexpr, SWIZZLED: tl.constexpr
 ) -> tl.tensor:
-    """Of a weight row's first scale. For swizzled ones, see `dtypes.from_swizzled`."""
+    """Return the offset of a weight row's first scale. See also `dtypes.from_swizzled`."""
     if SWIZZLED:
         return row // 128 * stride + row % 32 * 4 + row // 32 % 4
     else:
@@ -100,7 +100,7 @@ def load_run(
     stride: tl.tensor = 1,
     skip: tl.tensor = 0,
 ) -> tl.tensor:
-    """The elements that cover BLOCK_K columns of each row, from column k on, moved by `skip`."""
+    """Load the elements that cover BLOCK_K columns of each row from column k, moved by `skip`."""
     first = (k // COLUMNS_EACH + tl.zeros(rows.shape, tl.int32))[:, None]
     index = first + tl.arange(0, BLOCK_K // COLUMNS_EACH)[None, :]
     if not EVEN_K:
@@ -118,7 +118,7 @@ def load_tile(
     EVEN_K: tl.constexpr,
     skip: tl.tensor = 0,
 ) -> tl.tensor:
-    """BLOCK_K values of each row, from column k on."""
+    """Load BLOCK_K values of each row, from column k on."""
     return load_run(rows, live[:, None], k, K, BLOCK_K, EVEN_K, 1, skip=skip)
 
 
@@ -131,7 +131,7 @@ def load_group_scales(
     BLOCK_K: tl.constexpr,
     EVEN_K: tl.constexpr,
 ) -> tl.tensor:
-    """A byte a group. Rows may hold them four to a word: Triton pipelines no narrower load."""
+    """Load a scale byte for each group, four to a word if possible: Triton pipelines no less."""
     rows, live = operand.scales, operand.live[:, None]
     EACH: tl.constexpr = 4 * GROUP if rows.dtype.element_ty == tl.int32 else GROUP
     scales = load_run(rows, live, k, K, BLOCK_K, EVEN_K, EACH, operand.scale_stride)
@@ -144,7 +144,7 @@ def load_group_scales(
 def load_block_scale(
     scales: tl.tensor, stride: tl.tensor, group: tl.tensor, mask: tl.tensor
 ) -> tl.tensor:
-    """Words hold the UE8M0 scales of four groups each."""
+    """Load a block's scale. Words hold the UE8M0 scales of four groups each."""
     if scales.dtype.element_ty == tl.int32:
         word = tl.load(scales + group // 4 * stride, mask=mask, other=0)
         return as_float((word >> group % 4 * 8).to(tl.uint8))

@@ -35,7 +35,7 @@ def tile_product(
     FLATTENED: tl.constexpr = False,
     PREFETCH_SCALES: tl.constexpr = False,
 ) -> tl.tensor:
-    """The [M, N] float32 products of M activation rows with N weight rows, scales applied.
+    """Return the [M, N] float32 products of M activation rows with N weight rows, with scales.
 
     WEIGHTS_FIRST makes the weights the MMA's left operand, whose right one may be 8 wide.
     SPAN, a whole number of loop steps, limits the sum to that many columns from `start`.

@@ -19,7 +19,7 @@ _INTERPRETING = tl.constexpr(interpreting())
 
 @triton.jit
 def times(a: tl.tensor, b: tl.tensor) -> tl.tensor:
-    """Triton multiplies bfloat16 one at a time, and ptxas spends two more steps to pair them."""
+    """Multiply bfloat16 in pairs. Triton goes one at a time, and ptxas then has to pair them."""
     if _INTERPRETING:
         return a * b
     else:
@@ -44,7 +44,7 @@ def scaled(values: tl.tensor, scales: tl.tensor) -> tl.tensor:
 
 @triton.constexpr_function
 def pairs_in_a_run(narrowest_load: int) -> int:
-    """Those that Triton gives a thread side by side. With any other count, they change threads."""
+    """Return how many pairs Triton gives a thread side by side. Other counts change threads."""
     return (
         1
         if not triton.knobs.runtime.interpret and current_target().arch == 90
@@ -63,7 +63,7 @@ def in_fp4_order(tile: tl.tensor) -> tl.tensor:
 
 @triton.jit
 def _pair(words: tl.tensor, NIBBLE: tl.constexpr) -> tl.tensor:
-    """That nibble of each half, as the bits of a bfloat16 that is too small."""
+    """Return that nibble of each half, as the bits of a bfloat16 that is too small."""
     SHIFT: tl.constexpr = NIBBLE % 2 * 4
     nibbles = (words >> NIBBLE // 2 * 8) & (0x000F000F << SHIFT)
     # The product holds two copies: one lends its sign, and the other its magnitude.
@@ -72,7 +72,7 @@ def _pair(words: tl.tensor, NIBBLE: tl.constexpr) -> tl.tensor:
 
 @triton.jit
 def tiny_pairs(words: tl.tensor) -> tl.tensor:
-    """With two more axes, over a word's nibbles i and i + 4 for each i."""
+    """Widen words with two more axes, over a word's nibbles i and i + 4 for each i."""
     even, odd = tl.join(_pair(words, 0), _pair(words, 2)), tl.join(_pair(words, 1), _pair(words, 3))
     return tl.join(even, odd)
 
@@ -84,7 +84,7 @@ def halves_of(pairs: tl.tensor) -> tl.tensor:
 
 @triton.jit
 def widen_fp4(words: tl.tensor) -> tl.tensor:
-    """[N, K / 8] uint32 to [N, K]."""
+    """Widen FP4 from [N, K / 8] uint32 to [N, K] bfloat16."""
     ROWS: tl.constexpr = words.shape[0]
     RUN: tl.constexpr = pairs_in_a_run(16)
     pairs = tl.reshape(tiny_pairs(words), (ROWS, words.shape[1] // 4, 4, 4 // RUN, RUN))
@@ -96,7 +96,7 @@ def widen_fp4(words: tl.tensor) -> tl.tensor:
 def load_activations(
     a: Operand, k: tl.tensor, K: tl.constexpr, BLOCK_K: tl.constexpr, EVEN_K: tl.constexpr
 ) -> tl.tensor:
-    """Our own quantization has widened them already, and a caller's has not."""
+    """Load activations in bfloat16. Our quantization has widened them, and a caller's has not."""
     values = load_tile(a.rows, a.live, k, K, BLOCK_K, EVEN_K)
     if values.dtype != tl.bfloat16:
         values = scaled(values, load_group_scales(a, k, K, mxfp8.GROUP, BLOCK_K, EVEN_K))
@@ -119,7 +119,7 @@ def _by_thread(pairs: tl.tensor, RUN: tl.constexpr) -> tl.tensor:
 def dot_by_thread(
     acc: tl.tensor, a: tl.tensor, w: tl.tensor, NARROWEST_LOAD: tl.constexpr
 ) -> tl.tensor:
-    """Both are [rows, sixteens of columns, 8 pairs, 2]. Each sixteen stays in one MMA thread."""
+    """Multiply two [rows, sixteens of columns, 8 pairs, 2]. Each sixteen stays in one thread."""
     RUN: tl.constexpr = pairs_in_a_run(NARROWEST_LOAD)
     return tl.dot(_by_thread(w, RUN).to(a.dtype), tl.trans(_by_thread(a, RUN)), acc)
 

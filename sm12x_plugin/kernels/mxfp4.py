@@ -28,7 +28,7 @@ def evens_first(tile: tl.tensor, RUN: tl.constexpr) -> tl.tensor:
 
 @triton.jit
 def widen(words: tl.tensor) -> tl.tensor:
-    """[N, K / 8] uint32 to [N, K] e4m3."""
+    """Widen FP4 from [N, K / 8] uint32 to [N, K] e4m3."""
     SIGNS: tl.constexpr = 0x80808080
     MAGNITUDES: tl.constexpr = 0x1C1C1C1C
     low = ((words << 2) & MAGNITUDES) | ((words << 4) & SIGNS)

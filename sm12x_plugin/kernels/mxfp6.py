@@ -17,13 +17,13 @@ def _mantissa_bits(format: str) -> int:
 
 @triton.constexpr_function
 def widened_too_small_by(format: str) -> float:
-    """From the exponent's bias, which is 7 in e4m3. It holds for subnormals too."""
+    """Return the factor that widened values lack, as e4m3's bias is 7. It holds for subnormals."""
     return 2.0 ** (7 - (1 if "e2m3" in format else 3))
 
 
 @triton.jit
 def _widen(bits: tl.tensor, FORMAT: tl.constexpr) -> tl.tensor:
-    """The four codes in a word's low 24 bits, as its bytes."""
+    """Widen the four codes in a word's low 24 bits to its four bytes."""
     halves = (bits & 0x00000FFF) | ((bits << 4) & 0x0FFF0000)
     codes = (halves & 0x003F003F) | ((halves << 2) & 0x3F003F00)
     return ((codes & 0x1F1F1F1F) << 3 - _mantissa_bits(FORMAT)) | ((codes << 2) & 0x80808080)
@@ -33,7 +33,7 @@ def _widen(bits: tl.tensor, FORMAT: tl.constexpr) -> tl.tensor:
 def load_words(
     w: Operand, k: tl.tensor, K: tl.constexpr, BLOCK_K: tl.constexpr, EVEN_K: tl.constexpr
 ) -> tl.tuple:
-    """The three words of each run of 16 columns."""
+    """Load the three words of each run of 16 columns."""
     run = (k // 16 + tl.zeros(w.rows.shape, tl.int32))[:, None] + tl.arange(0, BLOCK_K // 16)
     mask = w.live[:, None]
     if not EVEN_K:
@@ -47,7 +47,7 @@ def load_words(
 
 @triton.jit
 def widen(words: tl.tuple, FORMAT: tl.constexpr) -> tl.tensor:
-    """[N, K] e4m3."""
+    """Widen FP6 to [N, K] e4m3."""
     first, second, third = words
     even = tl.join(first, (second >> 16) | (third << 16))
     odd = tl.join((first >> 24) | (second << 8), third >> 8)
@@ -62,7 +62,7 @@ def _halves(low: tl.tensor, high: tl.tensor) -> tl.tensor:
 
 @triton.jit
 def _tiny_pair(halves: tl.tensor, BIT: tl.constexpr, FORMAT: tl.constexpr) -> tl.tensor:
-    """The code at that bit of each half, as the bits of a bfloat16 that is too small."""
+    """Return the code at that bit of each half, as the bits of a bfloat16 that is too small."""
     PLACE: tl.constexpr = 7 - _mantissa_bits(FORMAT)
     moved = halves << PLACE - BIT if PLACE >= BIT else halves >> BIT - PLACE
     return (moved & (0x001F001F << PLACE)) | ((halves << 10 - BIT) & 0x80008000)
@@ -72,7 +72,7 @@ def _tiny_pair(halves: tl.tensor, BIT: tl.constexpr, FORMAT: tl.constexpr) -> tl
 def accumulate_in_bf16(
     acc: tl.tensor, a: tl.tensor, weights: tl.tuple, FORMAT: tl.constexpr
 ) -> tl.tensor:
-    """A pair is columns i and i + 8 of a run, which lie 48 bits apart."""
+    """Add one step's products in bfloat16. A pair is columns i and i + 8, 48 bits apart."""
     first, second, third = weights[0]
     ROWS: tl.constexpr = first.shape[0]
     RUNS: tl.constexpr = first.shape[1]

@@ -56,7 +56,7 @@ def accumulate(
     SCALED_MMA: tl.constexpr,
     WEIGHTS_FIRST: tl.constexpr,
 ) -> tl.tensor:
-    """For the plain MMA, `acc` is [weight rows, activation rows, groups]."""
+    """Add one step's products. The plain MMA's `acc` is [weight rows, input rows, groups]."""
     a, a_scales = activations[0], scale_bytes(activations[1])
     w, w_scales = weights[0], scale_bytes(weights[1])
     if not SCALED_MMA:

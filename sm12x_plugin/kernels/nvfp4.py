@@ -41,7 +41,7 @@ def accumulate_packed(acc: tl.tensor, lhs: tl.tuple, rhs: tl.tuple) -> tl.tensor
 def load_scale_bytes(
     w: Operand, k: tl.tensor, K: tl.constexpr, BLOCK_K: tl.constexpr, EVEN_K: tl.constexpr
 ) -> tl.tensor:
-    """Even where they lie in words: each of an MMA's four threads needs one byte of a word."""
+    """Load scales by the byte, even from words: each of an MMA's four threads needs only one."""
     if w.scales.dtype.element_ty == tl.uint8:
         return load_group_scales(w, k, K, GROUP, BLOCK_K, EVEN_K)
     else:

@@ -27,7 +27,7 @@ def _scale_for(amax: tl.tensor) -> tl.tensor:
 
 @triton.jit
 def divide(x: tl.tensor, scale: tl.tensor) -> tl.tensor:
-    """x / scale, rounded as IEEE rounds it. `div_rn` takes a slow path for every zero."""
+    """Return x / scale, rounded as IEEE rounds it. `div_rn` takes a slow path for every zero."""
     reciprocal = tl.div_rn(1.0, scale)
     estimate = x * reciprocal
     return tl.fma(tl.fma(-estimate, scale, x), reciprocal, estimate)
@@ -35,7 +35,7 @@ def divide(x: tl.tensor, scale: tl.tensor) -> tl.tensor:
 
 @triton.jit
 def exponent_above(scale: tl.tensor) -> tl.tensor:
-    """That of the next power of two, biased as in float32 and in UE8M0."""
+    """Return the exponent of the next power of two, biased as in float32 and in UE8M0."""
     return (scale.to(tl.uint32, bitcast=True) + 0x7FFFFF) >> 23
 
 

@@ -22,7 +22,7 @@ _VALUES_AT_ONCE = 4096
 
 @triton.jit
 def _to_e2m1(x: tl.tensor) -> tl.tensor:
-    """To the nearest, ties to even. At this scale float32 turns subnormal where e2m1 does."""
+    """Round to e2m1, ties to even. At this scale float32 turns subnormal where e2m1 does."""
     bits = (tl.abs(x) * 2.0**-126).to(tl.uint32, bitcast=True)
     magnitude = tl.minimum((bits + 0x1FFFFF + ((bits >> 22) & 1)) >> 22, 7)
     return magnitude | ((x.to(tl.uint32, bitcast=True) >> 28) & 8)
@@ -77,7 +77,7 @@ def quantize_nvfp4_kernel(
 def quantize_nvfp4(
     source: torch.Tensor, values: torch.Tensor, value_scales: torch.Tensor, row_scales: torch.Tensor
 ) -> Launch:
-    """The three outputs are dense: uint8 with two values a byte, uint8 for e4m3, and float32."""
+    """Quantize rows into three dense outputs: FP4 values, e4m3 scales, and float32 row scales."""
     rows, width = source.shape
     block_width = min(_VALUES_AT_ONCE, next_power_of_2(width))
     block_rows = _VALUES_AT_ONCE // block_width

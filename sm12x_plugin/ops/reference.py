@@ -19,7 +19,7 @@ from sm12x_plugin.runtime.dtypes import (
 def to_fp8(
     x: torch.Tensor, format: WeightFormat, static: torch.Tensor | None = None
 ) -> tuple[torch.Tensor, torch.Tensor]:
-    """The e4m3 values of x and their scales, for a product with weights in this format."""
+    """Return the e4m3 values of x and their scales, for a product with weights in this format."""
     width = x.shape[-1]
     group, tensor_wide = format.group or width, format.activations == "tensor"
     groups = F.pad(x.float(), (0, -width % group)).unflatten(-1, (-1, group))
@@ -57,7 +57,7 @@ def _through_nvfp4(x: torch.Tensor) -> torch.Tensor:
 def as_multiplied(
     x: torch.Tensor, format: WeightFormat, static: torch.Tensor | None = None
 ) -> torch.Tensor:
-    """The float32 values that x stands for in a product with weights in this format."""
+    """Return the float32 values that x stands for in a product with weights in this format."""
     if format.keeps_activations:
         return x.float()
     if format.is_nvfp4:
@@ -66,7 +66,7 @@ def as_multiplied(
 
 
 def code_values(element: str) -> list[float]:
-    """What each code of a narrow type stands for, such as e2m3's. None is infinite or NaN."""
+    """Return what each code of a narrow type such as e2m3 stands for. None is infinite or NaN."""
     exponents, mantissas = 2 ** int(element[1]), 2 ** int(element[3])
     sizes = [
         (bool(exponent) + mantissa / mantissas) * 2.0 ** (max(exponent, 1) - exponents // 2 + 1)
@@ -77,7 +77,7 @@ def code_values(element: str) -> list[float]:
 
 
 def recut(numbers: torch.Tensor, bits: int, new_bits: int) -> torch.Tensor:
-    """Each row's bits, little-endian, as uint8 numbers of another width."""
+    """Cut each row's bits, little-endian, into uint8 numbers of another width."""
     whole = math.lcm(bits, new_bits)
     shifts, new_shifts = (
         torch.arange(0, whole, step, dtype=torch.int32, device=numbers.device)
@@ -90,7 +90,7 @@ def recut(numbers: torch.Tensor, bits: int, new_bits: int) -> torch.Tensor:
 def dequantize_weights(
     format: WeightFormat, values: torch.Tensor, scale: torch.Tensor
 ) -> torch.Tensor:
-    """But for any global scale, which the kernels apply to the sums."""
+    """Return float32 weights, without any global scale, which the kernels apply to the sums."""
     if scale.dim() > values.dim():
         scale = unswizzled(scale, values.shape[-2])
     if format.bits < 8:
@@ -100,7 +100,7 @@ def dequantize_weights(
 
 
 def dequantize(values: torch.Tensor, scale: torch.Tensor, block: Block | None) -> torch.Tensor:
-    """Blocks tile the last two axes. Without them, there is one scale a row or one in all."""
+    """Apply scales that tile the last two axes. Without a block, there is one a row or in all."""
     scale = scale_values(scale)
     if block is None:
         return values.float().mul_(scale.reshape(-1, 1))

@@ -40,7 +40,7 @@ def fill_matrix(
     turn: int = 0,
     for_exact_activations: bool = True,
 ) -> None:
-    """Matrices that have few scales cover the exponents between them, by their `turn`.
+    """Fill in an exact matrix. Those with few scales cover the exponents between them, by `turn`.
 
     Sums with `exact_activations` come to about 4, so some reach the limits that models set.
     """
@@ -66,7 +66,7 @@ def _fill(
     turn: int,
     for_exact_activations: bool,
 ) -> torch.Tensor:
-    """Returns the scales."""
+    """Fill in exact values, and return their scales."""
     device, (least, greatest, size) = values.device, _ELEMENTS[format.element]
     rows, columns = len(values), format.columns_in(values.shape[1])
     down, across = format.block or (1 if is_by_row else rows, columns)
@@ -102,7 +102,7 @@ def _fill_nvfp4(
     turn: int,
     for_exact_activations: bool,
 ) -> torch.Tensor:
-    """Returns the scales, whose powers make up for those of the activations' groups."""
+    """Fill in values, and return scales that make up for the powers of the activations' groups."""
     values.copy_(torch.empty_like(values).random_(generator=generator))
     rows, groups = len(values), NVFP4.columns_in(values.shape[1]) // _NVFP4_GROUP
     if for_exact_activations:
@@ -117,7 +117,7 @@ def _fill_nvfp4(
 
 
 def poisoned_like(like: torch.Tensor | None, device: torch.device) -> Any:
-    """With its strides, which kernels are compiled for, and all bits set, which is NaN."""
+    """Return a tensor with the same strides, which kernels are compiled for, full of NaN."""
     if like is None:
         return None
     strides = torch.empty(like.shape, device="meta").stride() if 0 in like.stride() else None
@@ -129,7 +129,7 @@ def poisoned_like(like: torch.Tensor | None, device: torch.device) -> Any:
 
 
 def scales_as(format: WeightFormat, dtype: torch.dtype, scale: torch.Tensor) -> torch.Tensor:
-    """Rounded to what the format and the dtype hold. For packed ones, `scale` has one a byte."""
+    """Round scales to what the format and dtype hold. For packed ones, `scale` has one a byte."""
     if format.scale == "e4m3":
         return scale.to(FP8).contiguous().view(dtype)
     if dtype != torch.float32:
@@ -144,7 +144,7 @@ def exact_activations(
     generator: torch.Generator,
     static: torch.Tensor | None = None,
 ) -> torch.Tensor:
-    """In float32. They quantize to such integers, from a little to either side."""
+    """Make up float32 activations that quantize to exact integers, from a little to either side."""
     if format.is_nvfp4:
         return _exact_nvfp4(tokens, columns // _NVFP4_GROUP, generator)
     device, group = generator.device, format.group or columns
@@ -165,7 +165,7 @@ def exact_activations(
 
 
 def _exact_nvfp4(tokens: int, groups: int, generator: torch.Generator) -> torch.Tensor:
-    """They are the same once rounded to four bits, so each product is exact on either MMA."""
+    """Make up activations that four bits hold, so that each product is exact on either MMA."""
     device = generator.device
     codes = _integers(0, 15, (tokens, groups, _NVFP4_GROUP), generator).int()
     x = torch.tensor(code_values("e2m1"), dtype=torch.float32, device=device)[codes]
@@ -183,7 +183,7 @@ def _group_exponents(groups: int, device: torch.device) -> torch.Tensor:
 
 
 def _column_exponents(columns: int, device: torch.device) -> torch.Tensor:
-    """They move on by one with each MMA's 32 columns, so that each of its lanes sees most."""
+    """Return each column's power. It moves on every 32 columns, so each MMA lane sees most."""
     column = torch.arange(columns, device=device)
     return _pick(_BY_COLUMN, column + column // 32)
 
@@ -214,7 +214,7 @@ def normal_weights(
     like_scale: torch.Tensor,
     like_global: torch.Tensor | None,
 ) -> tuple[torch.Tensor, torch.Tensor, torch.Tensor | None]:
-    """Normal e4m3 values or uniform narrow codes, with uneven scales that keep unit variance."""
+    """Make up normal e4m3 values or uniform narrow codes, with scales that keep unit variance."""
     device = generator.device
     values = torch.empty(like.shape, dtype=like.dtype, device=device)
     if format.bits == 8:

@@ -93,7 +93,7 @@ class TableOp(Op[W, B, P]):
         return with_tuning(self.plans(device), self.spec, device, is_sound)
 
     def is_sound(self, plan: P, device: Device, most_tokens: int) -> bool:
-        """By default, any of the planner's plans may serve any batch, and no other may."""
+        """Accept any of the planner's plans for any batch, and no other."""
         return plan in plans_in(self.plans(device))
 
     def launches(self, plan: P, device: Device) -> list[Launch]:
@@ -121,7 +121,7 @@ class TableOp(Op[W, B, P]):
         return weights._replace(**{name: getattr(weights, name).clone() for name in names})
 
     def work(self, batch: B) -> Work:
-        """By default, a call moves each of its tensors once and computes nothing."""
+        """Count each of a call's tensors as moved once, and no arithmetic."""
         outputs = _empty(self._tensors(len(tensors_in(batch)[0])).outputs, torch.device("meta"))
         moved = sum(tensor.nbytes for tensor in (*tensors_in(batch), *outputs.values()))
         return Work(self.weight_bytes, moved, 0)

@@ -34,7 +34,7 @@ class Gate:
         return capability in self.capabilities if answer is None else answer
 
     def refusal(self, name: str, capability: Capability) -> str | None:
-        """Why the kernel, which the engine knows by this name, cannot run on the card."""
+        """Return why the kernel, which the engine knows by this name, cannot run on the card."""
         if self.runs_on(capability):
             return None
         needed = (dotted(c) for c in _KNOWN if self.runs_on(c))
@@ -91,7 +91,7 @@ def cutlass_block_fp8_refusal(shape: tuple[int, int], capability: Capability) ->
 
 
 def cutlass_takes(layer: LinearSpec) -> bool:
-    """On sm_12x. For other layers, the plugin falls back on the engine's Triton kernel."""
+    """Return whether CUTLASS takes a layer on sm_12x. The others fall back on Triton."""
     return layer.n % 128 == layer.k % 128 == 0 and layer.format.block == (128, 128)
 
 

@@ -2,9 +2,9 @@
 
 GIB = 2**30
 
-# For activations and CUDA graphs.
+# The least that activations and CUDA graphs need.
 SMALLEST_RESERVE = 4 * GIB
-# Of memory that the CPU shares. The system hangs, rather than the server, if it runs out.
+# The largest share to take of memory that the CPU also uses. If that runs out, the system hangs.
 UNIFIED_SHARE = 0.85
 
 

@@ -15,7 +15,7 @@ class UnsupportedError(Exception):
 
 
 class UnsupportedTypeError(UnsupportedError, TypeError, ValueError):
-    """A caller may catch all bad input as ValueError."""
+    """Is a ValueError too, so that a caller may catch all bad input as that."""
 
 
 class UnsupportedValueError(UnsupportedError, ValueError):
@@ -26,7 +26,7 @@ ACTIVATION_DTYPES = (torch.bfloat16, torch.float16)
 
 
 def parse_block_shape(block_shape: Any, others: Sequence[Any] = ()) -> Block:
-    """Two sides of an FP8 block, or one of the other blocks."""
+    """Return two sides of an FP8 block, or one of the other blocks. Raises for anything else."""
     block = tuple(block_shape) if isinstance(block_shape, Sequence) else ()
     if len(block) != 2 or not (block in others or all(size in BLOCK_SIZES for size in block)):
         expected = ", or ".join([f"two sizes from {BLOCK_SIZES}", *map(str, others)])
@@ -50,7 +50,7 @@ def expect(
     *shapes: Sequence[int | str],
     note: str = "",
 ) -> None:
-    """A string in a shape names a size that may be anything."""
+    """Check a tensor's dtype, device and shape. A string in a shape stands for any size."""
     expect_tensor(name, tensor, dtypes)
     if device is not None and tensor.device != device:
         raise UnsupportedValueError(f"{name} is on {tensor.device}; expected {device}, where x is")

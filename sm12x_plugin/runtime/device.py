@@ -48,7 +48,7 @@ def describe(capability: Capability, sm_count: int, triton_version: str) -> Devi
 
 
 def allows(device: Device, block_scaled_mma: bool, registers: int | None) -> bool:
-    """Whether a plan may ask these of the device."""
+    """Return whether a plan may ask these of the device."""
     has_mma = device.block_scaled_mma or not block_scaled_mma
     return has_mma and (registers is None or 32 <= registers <= 255)
 

@@ -24,14 +24,14 @@ STORAGE = {"e4m3": FP8, "float32": torch.float32} | dict.fromkeys(
 
 
 def scale_dtypes(format: WeightFormat) -> tuple[torch.dtype, ...]:
-    """Those in which the kernels read a format's weight scales."""
+    """Return the dtypes in which the kernels read a format's weight scales."""
     if format.scale == "e4m3":
         return (FP8,)
     return UE8M0_DTYPES if format.microscaled and format != MXFP8_BLOCKS else SCALE_DTYPES
 
 
 def scale_values(scale: torch.Tensor, kind: str = "ue8m0") -> torch.Tensor:
-    """As float32. `kind` says what a byte is. In UE8M0, b stands for 2 ** (b - 127)."""
+    """Return scales as float32. `kind` says what a byte is: UE8M0's b is 2 ** (b - 127)."""
     if scale.dtype == PACKED_SCALES:
         scale = scale.flatten().contiguous().view(torch.uint8).view(*scale.shape[:-1], -1)
     if scale.itemsize == 1:
@@ -40,25 +40,25 @@ def scale_values(scale: torch.Tensor, kind: str = "ue8m0") -> torch.Tensor:
 
 
 def as_kernel_argument(scale: torch.Tensor) -> torch.Tensor:
-    """Triton has no UE8M0 pointer type, so the kernels take all 8-bit scales as bytes."""
+    """View 8-bit scales as bytes, as Triton has no UE8M0 pointer type."""
     return scale.view(torch.uint8) if scale.itemsize == 1 else scale
 
 
 def holds_words(tensor: torch.Tensor) -> bool:
-    """Whether a tensor of bytes can be read four at a time."""
+    """Return whether a tensor of bytes can be read four at a time."""
     *outer, last = tensor.stride()
     counts = (*outer, tensor.shape[-1], tensor.storage_offset(), tensor.data_ptr())
     return tensor.itemsize == last == 1 and not any(count % 4 for count in counts)
 
 
 def as_words(scale: torch.Tensor) -> torch.Tensor:
-    """Microscales, packed where they lie so. Triton pipelines no narrower load."""
+    """View microscales as words where they lie so, as Triton pipelines no narrower load."""
     scale = as_kernel_argument(scale)
     return scale.view(PACKED_SCALES) if holds_words(scale) else scale
 
 
 def from_swizzled(scale: torch.Tensor, rows: int, *matrices: int) -> torch.Tensor:
-    """A view of FlashInfer's scales, as [*matrices, tiles, 4, 32, words].
+    """View FlashInfer's scales as [*matrices, tiles, 4, 32, words].
 
     Row 128 a + 32 b + c is at [a, b, c]. Rows and words are both padded.
     """
@@ -68,7 +68,7 @@ def from_swizzled(scale: torch.Tensor, rows: int, *matrices: int) -> torch.Tenso
 
 
 def unswizzled(scale: torch.Tensor, rows: int) -> torch.Tensor:
-    """A copy of `from_swizzled`'s view, as [rows, words]."""
+    """Copy `from_swizzled`'s view to [rows, words]."""
     return scale.flatten(-4, -2)[..., :rows, :]
 
 

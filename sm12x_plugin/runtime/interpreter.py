@@ -50,7 +50,7 @@ def _fma(_builder: Any, x: Any, y: Any, z: Any) -> Any:
 
 
 def _widened(operand: Any) -> Any:
-    """The interpreter would compute on a bfloat16's bits."""
+    """Return a bfloat16 operand as float32, or the interpreter would compute on its bits."""
     if operand.dtype.scalar != tl.bfloat16:
         return operand
     bits = _convert(operand.data, tl.bfloat16, tl.float32, None)
@@ -62,7 +62,7 @@ def _dot(builder: Any, lhs: Any, rhs: Any, *rest: Any) -> Any:
 
 
 def _prepare_scaled_operand(values: Any, scales: Any, *rest: Any, is_rhs: bool) -> np.ndarray:
-    """The interpreter takes every scale for UE8M0."""
+    """Apply e4m3 scales too. The interpreter takes every scale for UE8M0."""
     if scales is None or scales.dtype.scalar != tl.float8e4nv:
         return _stock_prepare_scaled_operand(values, scales, *rest, is_rhs=is_rhs)
     factors = _convert(scales.data, tl.float8e4nv, tl.float32, None).view(np.float32).repeat(16, -1)
@@ -71,7 +71,7 @@ def _prepare_scaled_operand(values: Any, scales: Any, *rest: Any, is_rhs: bool) 
 
 
 def _binary_op(builder: Any, lhs: Any, rhs: Any, op: Any) -> Any:
-    """A comparison keeps its operands' type, and Triton 3.9 then refuses it as a mask."""
+    """Give a comparison a boolean type, without which Triton 3.9 refuses it as a mask."""
     result = _stock_binary_op(builder, _widened(lhs), _widened(rhs), op)
     if result.data.dtype == bool:
         return interpreter.TensorHandle(result.data, tl.int1)
@@ -82,13 +82,13 @@ def _binary_op(builder: Any, lhs: Any, rhs: Any, op: Any) -> Any:
 
 
 def _patch_lang_tensor(tensor: Any, scope: Any) -> None:
-    """Triton 3.6 calls int() on a loop bound's array, which numpy 2.4 refuses."""
+    """Let a loop bound be an array. Triton 3.6 calls int() on it, which numpy 2.4 refuses."""
     _stock_patch_lang_tensor(tensor, scope)
     scope.set_attr(tensor, "__index__", lambda self: int(self.handle.data.item()))
 
 
 def _patch_lang(function: Any) -> Any:
-    """Every device function call redoes this, for a third of the run time. Once is enough."""
+    """Patch the language once. Redoing it at every device function takes a third of the time."""
     if tl.core.is_builtin(tl.load) or tl.core.is_builtin(tl.core.load):
         return _stock_patch_lang(function)
     return interpreter._LangPatchScope()

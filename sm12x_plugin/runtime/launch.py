@@ -61,16 +61,16 @@ def next_power_of_2(value: int) -> int:
 
 
 def extent(shape: Sequence[int], strides: Sequence[int]) -> int:
-    """The elements from a tensor's first to its last."""
+    """Return the count of elements from a tensor's first to its last."""
     return 1 + sum((size - 1) * stride for size, stride in zip(shape, strides, strict=True))
 
 
 def alignment(tensor: torch.Tensor) -> tuple[bool, bool]:
-    """What Triton compiles a tensor of rows for."""
+    """Return whether a tensor's start and rows are aligned, which Triton compiles for."""
     return tensor.data_ptr() % 16 == 0, tensor.stride(0) % 16 == 0
 
 
 def on_device(device: torch.device) -> contextlib.AbstractContextManager[object]:
-    """Triton compiles for, and launches on, the current device rather than the tensors'."""
+    """Make a device current, as Triton compiles for and launches on that, and not the tensors'."""
     is_elsewhere = device.type == "cuda" and device.index != torch.cuda.current_device()
     return torch.cuda.device(device) if is_elsewhere else _AS_IT_IS

@@ -22,7 +22,7 @@ _ALIGNMENT = 16
 
 
 class _Layout(tuple[torch.dtype, torch.Size, tuple[int, ...], int]):
-    """Of a tensor: its dtype, shape, strides and misalignment. A named tuple is slower to make."""
+    """A tensor's dtype, shape, strides and misalignment. A named tuple is slower to make."""
 
 
 class Recorded(NamedTuple):
@@ -33,7 +33,7 @@ class Recorded(NamedTuple):
 
 
 def run(build: Build, where: torch.device, *arguments: Any) -> None:
-    """Each argument is a tensor, or else is hashable."""
+    """Run the launches that `build` gives for these arguments, each a tensor or hashable."""
     with on_device(where):
         if _INTERPRETING:
             for launch in build(device_of(where), *arguments):
@@ -57,7 +57,7 @@ def replay(build: Build, where: torch.device, device: Device, arguments: tuple[A
 
 @functools.lru_cache(maxsize=4096)
 def _record(build: Build, where: torch.device, device: Device, *kinds: Hashable) -> list[Recorded]:
-    """`where` is in the key, as a compiled kernel is loaded on one GPU."""
+    """Build and compile one kind of call. `where` is in the key, as each GPU loads its own."""
     stand_ins = [_stand_in(*kind) if isinstance(kind, _Layout) else kind for kind in kinds]
     owners = {
         each.untyped_storage(): (index, each.data_ptr())

@@ -53,7 +53,7 @@ def knobs_of(plan: Any, prefix: str = "") -> Knobs:
 
 
 def from_knobs(like: Plan, knobs: Knobs) -> Plan:
-    """A plan of the same type. A field that is left out, as a newer one would be, is at default."""
+    """Return a plan of the same type. A field that is left out, like a new one, is at default."""
     if unknown := knobs.keys() - knobs_of(like).keys():
         raise ValueError(f"{min(unknown)!r} is not part of a plan")
     return _assemble(like, knobs, "")

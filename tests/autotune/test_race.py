@@ -6,12 +6,12 @@ import pytest
 import torch
 
 from sm12x_plugin.autotune import server as servers
+from sm12x_plugin.autotune.experts import try_experts
 from sm12x_plugin.autotune.faults import GpuFaultError
 from sm12x_plugin.autotune.server import Serving
 from sm12x_plugin.core import tuning
 from sm12x_plugin.core.formats import Layout
 from sm12x_plugin.core.worker import Failure
-from sm12x_plugin.engines.moe import try_experts
 from sm12x_plugin.ops.moe import op as moe_op
 from sm12x_plugin.ops.moe.reference import reference_moe
 from sm12x_plugin.ops.moe.spec import MoeSpec

@@ -1,8 +1,8 @@
 import pytest
 
+from sm12x_plugin.autotune.synthetic import compressed_tensors
 from sm12x_plugin.checkpoint import files
 from sm12x_plugin.checkpoint.model import describe
-from sm12x_plugin.engines.synthetic import compressed_tensors
 from tests.formats import CHANGES, write_format
 
 BLOCK, UE8M0 = (f"FP8 block 128x128, {scales} scales" for scales in ("float32", "UE8M0"))

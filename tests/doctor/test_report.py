@@ -5,8 +5,7 @@ import torch
 import triton
 
 from sm12x_plugin.cli import main
-from sm12x_plugin.core import tuning
-from sm12x_plugin.engines import source
+from sm12x_plugin.core import source, tuning
 from sm12x_plugin.engines.sglang import compat as sglang
 from sm12x_plugin.engines.sglang import hooks
 from sm12x_plugin.engines.vllm import compat as vllm

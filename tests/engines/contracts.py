@@ -4,7 +4,7 @@ import ast
 from importlib import metadata
 from pathlib import Path
 
-from sm12x_plugin.engines import source
+from sm12x_plugin.core import source
 
 # A nightly, a later release, a build without tags, and a fork whose number is none.
 UNSEEN_VERSIONS = "0.36.1rc1.dev5", "2.37.0", "0.1.dev20904+g179dd0fa9", "my-fork"

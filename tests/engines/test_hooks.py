@@ -6,7 +6,7 @@ from importlib import metadata
 
 import pytest
 
-from sm12x_plugin.engines import source
+from sm12x_plugin.core import source
 from sm12x_plugin.engines.base import Engine, Name, names_in
 from sm12x_plugin.engines.hooks import Feature, Hook, locate, wrap
 from sm12x_plugin.engines.installer import Installer

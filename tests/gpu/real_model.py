@@ -18,8 +18,8 @@ import transformers
 from huggingface_hub import snapshot_download
 from safetensors.torch import load_file, save_file
 
+from sm12x_plugin.autotune.synthetic import microscaled, quantization_config
 from sm12x_plugin.core.formats import FP8_BLOCK, MXFP4, NVFP4
-from sm12x_plugin.engines.synthetic import microscaled, quantization_config
 from sm12x_plugin.ops.reference import code_values, dequantize_weights, recut
 from sm12x_plugin.runtime.dtypes import FP4_MAX, FP8, FP8_MAX
 from tests.gpu.judge import Judge

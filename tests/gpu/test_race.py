@@ -7,12 +7,12 @@ import sys
 import pytest
 import torch
 
+from sm12x_plugin.autotune.experts import try_experts
 from sm12x_plugin.autotune.server import Serving
 from sm12x_plugin.bench import check
 from sm12x_plugin.core import tuning
 from sm12x_plugin.core.formats import Layout
 from sm12x_plugin.core.worker import Worker
-from sm12x_plugin.engines.moe import try_experts
 from sm12x_plugin.ops.moe import op as moe_op
 from sm12x_plugin.ops.moe.spec import MoeSpec
 from sm12x_plugin.policy.decide import Baseline

@@ -14,8 +14,8 @@ import transformers
 from safetensors.torch import load_file, save_file
 from tokenizers import Tokenizer, decoders, models
 
+from sm12x_plugin.autotune.synthetic import quantization_config
 from sm12x_plugin.core.formats import NVFP4
-from sm12x_plugin.engines.synthetic import quantization_config
 from sm12x_plugin.ops.reference import dequantize, dequantize_weights
 from tests.gpu.judge import Judge
 from tests.layers import DEVICE

@@ -6,7 +6,7 @@ import math
 import torch
 import torch.nn.functional as F
 
-from sm12x_plugin.engines.synthetic import compressed_tensors
+from sm12x_plugin.autotune.synthetic import compressed_tensors
 from sm12x_plugin.ops.reference import code_values, recut
 from sm12x_plugin.runtime.dtypes import FP4_MAX, FP8, FP8_MAX
 

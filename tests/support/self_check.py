@@ -4,4 +4,4 @@ from unittest import mock
 
 
 def skipping_the_self_check():
-    return mock.patch("sm12x_plugin.engines.moe.why_check_fails", return_value=None)
+    return mock.patch("sm12x_plugin.engines.trial.why_check_fails", return_value=None)

@@ -16,11 +16,11 @@ from tqdm import tqdm
 from sm12x_plugin import __version__
 from sm12x_plugin.bench.compare.server import Server, ServerError
 from sm12x_plugin.comm.topology import slots
+from sm12x_plugin.commands.base import Cli, Load
 from sm12x_plugin.core import settings
 from sm12x_plugin.core.packages import installed_versions
 from sm12x_plugin.core.process import ProcessGroup
 from sm12x_plugin.core.secrets import Secrets
-from sm12x_plugin.engines.command import Cli, Load
 
 SCHEMA_VERSION = 1
 Report = dict[str, Any]
@@ -53,12 +53,12 @@ _TEXTS = (
 
 
 def cards() -> list[dict[str, str]]:
-    """Raises OSError."""
+    """Return each card's name and driver. Raises OSError."""
     return [{"name": slot.name, "driver": slot.driver} for slot in slots()]
 
 
 def compare(cli: Cli, model: str, flags: Sequence[str], logs: Path) -> Report:
-    """`engine` is its `command` module. A server that fails has a problem in place of results."""
+    """Measure both servers. One that fails has a problem in place of its results."""
     secrets = Secrets()
     secrets.note_environment()
     report: Report = {
@@ -99,7 +99,7 @@ def compare(cli: Cli, model: str, flags: Sequence[str], logs: Path) -> Report:
 
 @contextlib.contextmanager
 def _scrubbed(logs: Path, secrets: Secrets) -> Iterator[None]:
-    """The engines log their arguments, and their logs stay behind after a failure."""
+    """Take the secrets out of a log, which has the engine's arguments and may stay behind."""
     try:
         yield
     finally:
@@ -108,21 +108,21 @@ def _scrubbed(logs: Path, secrets: Secrets) -> Iterator[None]:
 
 
 def _environment() -> dict[str, str]:
-    """Only the flag enables the plugin."""
+    """Return the servers' variables, in which only the flag can enable the plugin."""
     kept = {name: value for name, value in os.environ.items() if name != "VLLM_API_KEY"}
     direct = {name: f"127.0.0.1,{kept.get(name, '')}" for name in ("no_proxy", "NO_PROXY")}
     return kept | direct | {settings.PLUGIN: "0"}
 
 
 def _fitted(load: Load, context: int | None) -> Load:
-    """A random prompt may grow a little as it is decoded and encoded again."""
+    """Fit a load to the context. A random prompt may grow as it is decoded and encoded again."""
     room = int(0.9 * context) if context else sys.maxsize
     output = min(load.output, room // 2)
     return load._replace(prompt=min(load.prompt, room - output), output=output)
 
 
 def _drive(client: Sequence[str], load: Load, stem: Path) -> Report:
-    """`client` ends with the flag that names the file for its results."""
+    """Run the benchmark client, whose words end with the flag for its file of results."""
     results, log = stem.with_suffix(".json"), stem.with_suffix(".log")
     with log.open("w") as file:
         command = [sys.executable, "-m", *client, str(results)]
@@ -152,7 +152,7 @@ def _drive(client: Sequence[str], load: Load, stem: Path) -> Report:
 
 
 def _scores(server: Server, name: str) -> list[float]:
-    """Each text's first token has none, and its last is a new one."""
+    """Return the fixed texts' log-probabilities, without each one's first and generated token."""
     request = {"model": name, "echo": True, "logprobs": 1, "max_tokens": 1, "temperature": 0}
     replies = (server.ask("/v1/completions", request | {"prompt": text}) for text in _TEXTS)
     found = [

@@ -60,7 +60,7 @@ class Server:
             raise ServerError(f"The server failed on {path}: {error}", self.log) from error
 
     def close(self) -> None:
-        """Gently first, so that it frees its shared memory. Returns once the GPU is free."""
+        """Stop the server and wait for the GPU. It is asked first, to free its shared memory."""
         leader, deadline = self._group.leader, time.monotonic() + _SECONDS_TO_STOP
         try:
             leader.terminate()

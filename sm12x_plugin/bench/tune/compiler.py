@@ -37,7 +37,7 @@ class AbsentCard:
 
 
 def build(layer: Spec, plan: Any, device: Device) -> int:
-    """The most shared memory that one of the plan's kernels takes."""
+    """Compile a plan, and return the most shared memory that one of its kernels takes."""
     triton.runtime.driver.set_active(AbsentCard(device.capability))
     launches = op_for(layer).launches(plan, device)
     return max(launch.compile().metadata.shared for launch in launches)

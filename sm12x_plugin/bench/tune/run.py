@@ -29,7 +29,7 @@ _LARGEST = 8192
 
 
 def tune(workload: Workload, runner: GpuRunner) -> bool:
-    """Whether every layer was tuned. Raises OSError or ValueError if results cannot be stored."""
+    """Tune and race a model's layers, and return whether all were. Raises if it cannot save."""
     started, path = time.monotonic(), runner.tuning_path
     tuning.check_writable(path)
     if isinstance(busy := runner.worker.call(jobs.why_busy), str):
@@ -90,7 +90,7 @@ def _race(runner: GpuRunner, layer: Spec, engine: Engine, backend: str) -> bool:
 
 
 def _fits(layer: Spec, runner: GpuRunner) -> bool:
-    """Otherwise each of the layer's trials would fail in turn."""
+    """Return whether the card has room for a layer, whose trials would otherwise all fail."""
     result = runner.worker.call(jobs.work, layer, [(min(SIZES[-1], layer.max_tokens), "uniform")])
     if isinstance(result, Failure):
         print(f"Not tuned: {layer.key}: {result.reason}")

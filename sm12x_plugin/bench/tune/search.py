@@ -32,7 +32,7 @@ Measure = Callable[[str, Sequence[Trial]], dict[Trial, float]]
 
 @dataclass
 class Contest:
-    """For one layer's batches of about one size."""
+    """The search for one layer's best plan, for batches of about one size."""
 
     layer: Spec
     tokens: int
@@ -48,7 +48,7 @@ class Contest:
 
 
 def search(layers: Sequence[Spec], device: Device, measure: Measure) -> list[Contest]:
-    """`device` is untuned."""
+    """Search for each layer's best plans. `device` has no tuned ones."""
     contests = [contest for layer in layers for contest in _contests(layer, device)]
     times: dict[Trial, float] = {}
 
@@ -68,7 +68,7 @@ def search(layers: Sequence[Spec], device: Device, measure: Measure) -> list[Con
 
 
 def _contests(layer: Spec, device: Device) -> Iterator[Contest]:
-    """A size speaks for batches from half to twice as large that get the same plan untuned."""
+    """Yield a contest for each size, which speaks for batches from half to twice as large."""
     schedule = op_for(layer).schedule(device)
     sizes = [size for size in SIZES if size <= layer.max_tokens]
     for size in sizes:
@@ -91,7 +91,7 @@ def _sound(plans: Sequence[Any], contest: Contest, device: Device) -> list[Any]:
 
 
 def _starts(contest: Contest, device: Device) -> list[Any]:
-    """The plans for this size and for those on either side, on each MMA that the card has."""
+    """Return the planner's plans for this size and its neighbours, on each MMA of the card's."""
     op, size = op_for(contest.layer), contest.tokens
     return [
         plan_at(op.schedule(variant), tokens)
@@ -122,7 +122,7 @@ def _combined(contest: Contest, start: Any, times: dict[Trial, float]) -> Any:
 
 
 def _confirm(contests: Sequence[Contest], times: dict[Trial, float], measure: Measure) -> None:
-    """The least of many noisy times is too low, so winners run again, in turn with the planner."""
+    """Time the winners again beside the planner's plans, as the least of noisy times is too low."""
     repeats, finalists = (1, 2), []
     for contest in contests:
         planned, best = (times[contest.trial(plan)] for plan in (contest.planned, contest.best))

@@ -10,12 +10,12 @@ from typing import Any
 from unittest import mock
 
 from sm12x_plugin.core import settings
+from sm12x_plugin.core.imports import when_imported
 from sm12x_plugin.core.packages import package_folder
 from sm12x_plugin.core.settings import NAME
 from sm12x_plugin.doctor.dry_run import arguments, card, tensors
 from sm12x_plugin.doctor.dry_run.outcome import UNQUANTIZED, Machine, Request, Settings, Step
 from sm12x_plugin.doctor.dry_run.start import Driver, FinishedError, Start
-from sm12x_plugin.engines.installer import when_imported
 from sm12x_plugin.engines.sglang import compat
 from sm12x_plugin.engines.sglang import memory as room
 from sm12x_plugin.engines.sglang.server_args import ServerArgsView
@@ -76,7 +76,7 @@ def prepare(machine: Machine) -> None:
 
 
 def _import_models_on_demand() -> None:
-    """SGLang would import some 300 models, and take one that fails to import for unknown."""
+    """Import only the model that is asked for. SGLang would import 300, and hide their errors."""
     package = package_folder("sglang")
     assert package is not None
     texts = {file.stem: file.read_text() for file in package.glob("srt/models/*.py")}
@@ -183,7 +183,7 @@ def _replace(function: Any, replacement: Any) -> None:
 
 
 def _count_engrams_tables() -> None:
-    """SGLang would map each table into the host's memory, and touch all of its pages."""
+    """Count Engram's tables, which SGLang would map into the host's memory and fill."""
 
     class Table:
         device_ptr = 0

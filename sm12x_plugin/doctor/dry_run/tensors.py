@@ -76,7 +76,7 @@ def on_the_host(size: int) -> torch.Tensor:
 
 
 class OnMeta(TorchFunctionMode):
-    """While it is active, whatever an engine puts on a GPU goes to `meta`."""
+    """Sends whatever an engine puts on a GPU to `meta`, while it is active."""
 
     def __init__(self) -> None:
         super().__init__()
@@ -93,7 +93,7 @@ class OnMeta(TorchFunctionMode):
             torch.unique: _first,
             _T.unique: _first,
         }
-        # Of a whole tensor of truth values.
+        # These ask whether a whole tensor is true.
         self._reductions = {
             **dict.fromkeys((torch.all, _T.all), True),
             **dict.fromkeys((torch.any, _T.any), False),

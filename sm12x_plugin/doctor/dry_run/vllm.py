@@ -8,11 +8,11 @@ from typing import Any
 import torch
 
 from sm12x_plugin.core import settings
+from sm12x_plugin.core.imports import when_imported
 from sm12x_plugin.core.settings import NAME
 from sm12x_plugin.doctor.dry_run import arguments, card, tensors
 from sm12x_plugin.doctor.dry_run.outcome import UNQUANTIZED, Machine, Request, Settings, Step
 from sm12x_plugin.doctor.dry_run.start import Driver, FinishedError, Start
-from sm12x_plugin.engines.installer import when_imported
 from sm12x_plugin.engines.vllm import compat
 from sm12x_plugin.engines.vllm.config import model_of
 from sm12x_plugin.policy.memory import GIB, SMALLEST_RESERVE

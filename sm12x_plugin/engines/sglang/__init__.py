@@ -2,7 +2,7 @@
 
 
 def register() -> None:
-    """The `sglang.srt.plugins` entry point, which SGLang calls in each of its processes."""
+    """Install the plugin. SGLang calls this entry point in each of its processes."""
     from sm12x_plugin.engines.sglang import features
 
     features.install()

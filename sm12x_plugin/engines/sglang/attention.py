@@ -8,8 +8,8 @@ from collections.abc import Callable
 from typing import Any
 
 from sm12x_plugin.checkpoint.model import Model
+from sm12x_plugin.core import source
 from sm12x_plugin.core.capability import is_sm12x
-from sm12x_plugin.engines import source
 from sm12x_plugin.engines.hooks import Feature, Hook
 from sm12x_plugin.engines.sglang import compat
 from sm12x_plugin.engines.sglang.compat import log_once
@@ -23,7 +23,7 @@ _MOST_HEADS = 128
 
 
 def why_unsupported(model: Model, ranks: int) -> str | None:
-    """Why FlashInfer's sparse kernel for sm_12x does not take the model's attention."""
+    """Return why FlashInfer's sparse kernel for sm_12x does not take the model's attention."""
     config = model.config
     latent, rotary = config.count("kv_lora_rank"), config.count("qk_rope_head_dim") or 0
     takes_no_rotary = (
@@ -87,7 +87,7 @@ def _check_backends(view: ServerArgsView) -> None:
 
 
 def _allow_by_geometry(original: Callable[..., bool], **call: Any) -> bool:
-    """SGLang's other conditions stand, and FlashInfer refuses a geometry that it lacks."""
+    """Let any model past SGLang's check of its name. FlashInfer checks the geometry itself."""
     if BACKEND in (call["prefill_impl"], call["decode_impl"]):
         call["model_arch"] = "GlmMoeDsaForCausalLM"
     return original(**call)

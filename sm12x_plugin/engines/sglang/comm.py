@@ -13,7 +13,7 @@ from sm12x_plugin.policy.options import Options
 
 _GROUP = "sglang.srt.distributed.parallel_state:GroupCoordinator"
 _PCIE = "SGLANG_ENABLE_PCIE_IPC_ALLREDUCE"
-# Those that sum a layer's output.
+# The groups that sum a layer's output.
 _SUMMING = "tp", "attention_tp", "moe_tp"
 
 

@@ -19,7 +19,7 @@ _explicit: list[bool | None] = []
 
 
 def _note_explicit_setting(view: ServerArgsView) -> None:
-    """Before SGLang's own overrides, which look afterwards as if the user had set them."""
+    """Note the user's setting before SGLang's own overrides, which look the same afterwards."""
     if (variable := getattr(compat.envs, FP8_WO_A, None)) is not None:
         _explicit[:] = [variable.get() if variable.is_set() else None]
 

@@ -48,7 +48,7 @@ REPORT = Feature(
 
 
 def _hand_over(hook: Hook, around: Callable[..., Any]) -> None:
-    """SGLang's registry also reaches those who imported the name. It swallows its errors."""
+    """Hook through SGLang's registry, which also reaches modules that have imported the name."""
     compat.HookRegistry.register(hook.target.replace(":", "."), around, compat.HookType.AROUND)
 
 

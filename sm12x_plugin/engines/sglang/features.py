@@ -32,7 +32,7 @@ ALL = (
 
 
 def install() -> None:
-    """In the launcher, this runs before flags are parsed."""
+    """Install every feature. In the launcher, this runs before flags are parsed."""
     for feature in ALL:
         installer.install(feature, always=feature is enable.FLAG)
     # Last, as SGLang would swallow the error for a bad value and go on without the hooks.

@@ -42,7 +42,7 @@ _MXFP4_RUNNERS = {"flashinfer_mxfp4": gates.FLASHINFER_MXFP4_MOE}
 
 
 def working_runner(experts: WeightFormat, *capabilities: Capability) -> str | None:
-    """A MoE runner of SGLang's for experts in this format, on all of these cards."""
+    """Return a MoE runner that takes experts in this format on all of these cards."""
     choices = {"nvfp4": _NVFP4_RUNNERS, "mxfp4": _MXFP4_RUNNERS, "mxfp8": {}}.get(experts.name)
     return "triton" if choices is None else _first_that_runs(choices, capabilities)
 
@@ -52,7 +52,7 @@ def _first_that_runs(choices: dict[str, gates.Gate], cards: tuple[Capability, ..
 
 
 def converts_mxfp8() -> bool:
-    """SGLang's opt-in to requantize MXFP8 to FP8 blocks as it loads."""
+    """Return whether the user has SGLang requantize MXFP8 to FP8 blocks as it loads."""
     return os.environ.get("SGLANG_FORCE_MXFP8_BLOCK_CONVERT", "").lower() in ("1", "true")
 
 
@@ -64,7 +64,7 @@ def _refusal(view: ServerArgsView, name: str, kernel: gates.Gate | None) -> str 
 
 
 def _expert_format(model: Model, quantization: str | None) -> WeightFormat | None:
-    """--quantization overrides the checkpoint, and names the format of older ModelOpt exports."""
+    """Return the experts' format. --quantization overrides the checkpoint's, or supplies it."""
     named = {"mxfp8": formats.MXFP8, "modelopt_fp4": formats.NVFP4}
     return model.experts and named.get(quantization or "", model.experts.format)
 
@@ -75,7 +75,7 @@ def check_weights(view: ServerArgsView) -> None:
 
 
 def keep_shared_expert_apart(view: ServerArgsView) -> None:
-    """SGLang would load a 16-bit shared expert into the slot of a quantized one, and give NaN."""
+    """Keep SGLang from loading a 16-bit shared expert into a quantized slot, which gives NaN."""
     experts = view.model.experts
     if not (experts and experts.format.bits < 16) or view.resolved.disable_shared_experts_fusion:
         return
@@ -126,7 +126,7 @@ check_draft_runner = functools.partial(check_moe_runner, field="speculative_moe_
 
 
 def check_mxfp8_experts(view: ServerArgsView) -> None:
-    """SGLang says as much itself, once it has loaded all of the weights."""
+    """Refuse MXFP8 experts that nothing can run, as SGLang would once they had all loaded."""
     experts = _expert_format(view.model, view.resolved.quantization)
     if not (experts and experts.name == "mxfp8") or converts_mxfp8():
         return
@@ -140,7 +140,7 @@ def check_mxfp8_experts(view: ServerArgsView) -> None:
 
 
 def shape_refusal(runner: str, model: Model, capability: Capability, width: int) -> str | None:
-    """Why a runner of SGLang's rejects experts whose share on a rank is this wide."""
+    """Return why a runner of SGLang's rejects experts whose share on a rank is this wide."""
     if model.experts is None or not is_sm12x(capability) or model.model_type == "gpt_oss":
         return None  # GPT-OSS's own method pads its experts.
     kind, hidden = model.experts.format.name, model.hidden or 0
@@ -160,7 +160,7 @@ def launch_shape_refusal(view: ServerArgsView) -> str | None:
 
 
 def check_expert_shapes(view: ServerArgsView) -> None:
-    """For the runner that the launch has ended on."""
+    """Refuse experts whose shape or format the launch's final runner cannot take."""
     flags, experts = view.resolved, view.model.experts
     is_nvfp4 = experts and experts.format.is_nvfp4
     # The plugin takes such NVFP4 experts whole, behind that same runner.
@@ -183,13 +183,13 @@ def _without_mx_kernel(reason: str) -> str:
 
 
 def mx_baseline(runner: str, capability: Capability) -> Baseline:
-    """FlashInfer's MXFP4 runner is weight-only on Hopper."""
+    """Return the baseline for a runner of MX experts. FlashInfer's is weight-only on Hopper."""
     native = capability >= (10, 0)
     return compat.ENGINE.identify(runner, runner, native=native, weight_only=not native)
 
 
 def choose_mx_runner(view: ServerArgsView) -> None:
-    """Our kernels are behind the Triton runner. One that was asked for stays."""
+    """Move MX experts to the Triton runner, and so to our kernels, unless the user chose one."""
     runner, experts = view.resolved.moe_runner_backend, view.model.experts
     is_default = view.raw.moe_runner_backend == "auto" and runner in MOE_RUNNERS
     if not (is_default and experts and experts.format.is_mx):

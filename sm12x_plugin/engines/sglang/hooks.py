@@ -2,7 +2,7 @@
 
 from functools import partial
 
-from sm12x_plugin.engines import source
+from sm12x_plugin.core import source
 from sm12x_plugin.engines.enable import merged_nvfp4_feature, mhc_hook
 from sm12x_plugin.engines.hooks import Feature, Hook
 from sm12x_plugin.engines.sglang import compat

@@ -29,7 +29,7 @@ def halfway(before: float, free: int) -> float:
 
 
 def _spare_the_host(view: ServerArgsView) -> None:
-    """A Spark hangs, rather than the server, once the memory that they share runs out."""
+    """Lower the memory fraction and the compiler jobs on a Spark, which hangs when memory ends."""
     if not is_spark(view.capability):
         return
     toolkit.limit_jobs(log_once)

@@ -32,7 +32,7 @@ class ServerArgsView:
 
     @functools.cached_property
     def indices(self) -> range:
-        """Of the GPUs that this server will use on this node."""
+        """The indices of the GPUs that this server will use on this node."""
         import torch
 
         flags = self.resolved
@@ -45,7 +45,7 @@ class ServerArgsView:
 
     @functools.cached_property
     def cards(self) -> dict[Capability, str]:
-        """A name for each kind among them."""
+        """The name of each kind of card that this server will use, by its capability."""
         from torch import cuda
 
         return {cuda.get_device_capability(i): cuda.get_device_name(i) for i in self.indices}
@@ -102,7 +102,7 @@ class ServerArgsView:
         return not (is_off or hooks.WO_A.why_off()) and hooks.WO_A_EINSUM.still_needed()
 
     def why_no_mx(self) -> str | None:
-        """Why the plugin's kernels would not take the checkpoint's experts as MX ones."""
+        """Return why the plugin's kernels would not take the checkpoint's experts as MX ones."""
         experts = self.model.experts
         if experts is None or not experts.format.is_mx:
             return "the checkpoint does not store its experts in that format"
@@ -147,7 +147,7 @@ Action = Callable[[ServerArgsView], None]
 
 
 def at_step(step: str, reason: str, *after: Action, before: Action | None = None) -> Hook:
-    """A hook on a step of the resolution. An action that stops the launch raises ValueError."""
+    """Return a hook on a step of the resolution. An action stops the launch with ValueError."""
 
     def act(server_args: Any, actions: Iterable[Action]) -> None:
         view = ServerArgsView(server_args, Options.from_environment())

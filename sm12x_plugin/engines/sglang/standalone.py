@@ -11,14 +11,14 @@ from typing import Any
 import torch
 
 from sm12x_plugin.autotune.jobs import Loaded
-from sm12x_plugin.core.spec import Spec, format_of
-from sm12x_plugin.engines.sglang import compat
-from sm12x_plugin.engines.synthetic import (
+from sm12x_plugin.autotune.synthetic import (
     EXPERTS_PREFIX,
     expert_tensors,
     linear_tensors,
     write_config,
 )
+from sm12x_plugin.core.spec import Spec, format_of
+from sm12x_plugin.engines.sglang import compat
 from sm12x_plugin.ops.linear.args import LinearArgs
 from sm12x_plugin.ops.linear.spec import LinearSpec
 from sm12x_plugin.ops.moe.args import Batch, MoeWeights
@@ -66,7 +66,7 @@ def resolve(folder: Path, *flags: str) -> Any:
 
 
 def become_scheduler(folder: Path, *flags: str) -> None:
-    """SGLang's settings are the process's, and the last that were published hold."""
+    """Publish a scheduler's settings for these flags, in place of the process's earlier ones."""
     # A scheduler has imported the layers by the time that it loads plugins.
     for module in ("fused_moe", "quantization"):
         compat.ENGINE.load(module)

@@ -5,7 +5,7 @@ from sm12x_plugin.engines.vllm import compat
 
 
 def own_capability(index: int | None = None) -> Capability:
-    """CUDA is asked once it is up, because NVML may number mixed cards differently."""
+    """Return a GPU's capability, from CUDA once that is up: NVML may number cards otherwise."""
     import torch
 
     if torch.cuda.is_initialized():

@@ -30,7 +30,7 @@ def _check(original: Callable[..., Any], self: Any, *args: Any, **kwargs: Any) -
 
 
 def _indices(parallel: Any, count: int) -> list[int] | None:
-    """CUDA's numbers for the server's cards, if it shows them all."""
+    """Return CUDA's numbers for the server's cards, if it shows them all."""
     platform = compat.current_platform
     visible = range(platform.device_count())
     physical = list(map(platform.visible_device_id_to_physical_device_id, visible))
@@ -50,7 +50,7 @@ def _set_up(original: Callable[..., None], self: Any, *args: Any, **kwargs: Any)
     nccl, ranks = self.pynccl_comm, self.world_size
 
     def all_to_all(received: Any, sent: Any) -> None:
-        """vLLM's own comes only with later releases."""
+        """Exchange shares between all ranks. vLLM has its own only in later releases."""
         nccl.group_start()
         for peer, theirs, ours in zip(
             range(ranks), received.chunk(ranks), sent.chunk(ranks), strict=True
@@ -69,7 +69,7 @@ def _set_up(original: Callable[..., None], self: Any, *args: Any, **kwargs: Any)
 
 
 def _all_reduce(original: Callable[..., Any], self: Any, input_: Any) -> Any:
-    """Inside vLLM's custom op, so one compiled graph serves every size."""
+    """Send a large tensor as INT8. Inside vLLM's custom op, one graph serves all sizes."""
     ours = getattr(self, "sm12x_int8", None)
     return ours(input_) if ours and ours.takes(input_) else original(self, input_)
 

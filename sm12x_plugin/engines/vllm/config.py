@@ -23,7 +23,7 @@ from sm12x_plugin.policy.memory import UNIFIED_SHARE
 
 
 def _look_again(original: Callable[..., Any], self: Any, *args: Any, **kwargs: Any) -> Any:
-    """vLLM looks for FlashInfer's compiler before any plugin loads, and keeps the answer."""
+    """Have vLLM look for FlashInfer's compiler again, as its first look was before any plugin."""
     toolkit.report(log_once)
     module, envs = compat.flashinfer_utils, compat.envs
     if toolkit.is_pips() and package_folder("flashinfer") and not module.has_flashinfer():
@@ -44,7 +44,7 @@ _AUTO = -1
 
 
 def _fit_context(original: Callable[..., Any], self: Any, *args: Any, **kwargs: Any) -> Any:
-    """Otherwise vLLM stops once the weights have loaded. A context that fits stays whole."""
+    """Default to the longest context that fits, or vLLM would stop once the weights have loaded."""
     config = original(self, *args, **kwargs)
     is_default = config.model_config.original_max_model_len is None
     if is_default and compat.current_platform.is_device_capability_family(120):
@@ -70,7 +70,7 @@ def model_of(config: Any) -> Model | None:
 
 
 def _spare_the_host(original: Callable[..., Any], self: Any, *args: Any, **kwargs: Any) -> Any:
-    """A Spark hangs, rather than the server, once the memory that they share runs out."""
+    """Lower the memory fraction and the compiler jobs on a Spark, which hangs when memory ends."""
     if is_spark(card.own_capability()):
         toolkit.limit_jobs(log_once)
         # Older releases default to a number, which the user's own may equal but is not.
@@ -83,7 +83,7 @@ def _spare_the_host(original: Callable[..., Any], self: Any, *args: Any, **kwarg
 
 
 def _limit_jobs(original: Callable[..., Any], self: Any, *args: Any, **kwargs: Any) -> Any:
-    """A Ray worker does not get the launcher's variables."""
+    """Limit a Spark's compiler jobs in a Ray worker too, which lacks the launcher's variables."""
     result = original(self, *args, **kwargs)
     if is_spark(card.own_capability()):
         toolkit.limit_jobs(log_once)
@@ -91,7 +91,7 @@ def _limit_jobs(original: Callable[..., Any], self: Any, *args: Any, **kwargs: A
 
 
 def _mark_key(original: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
-    """For `--load-format ipc_cache`. vLLM loads from disk if the daemon's key differs."""
+    """Add our settings to the key of `--load-format ipc_cache`. On a mismatch, vLLM reloads."""
     key, options = original(*args, **kwargs), current_options()
     # The key is made before any layer is decided, so it has all that could decide one.
     decides = f"{options}, Triton {version_of('triton')}, tuning {tuning.fingerprint()}"
@@ -100,7 +100,7 @@ def _mark_key(original: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
 
 
 def _is_the_key(target: str) -> bool:
-    """Where it is in neither of its known places, the feature is off and says so."""
+    """Return whether the key's class is here. If it is nowhere, the feature is off and says so."""
     return compat.ENGINE.target_of("WeightCacheKey") in (target, None)
 
 

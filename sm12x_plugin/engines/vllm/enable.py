@@ -25,7 +25,7 @@ _config: Any = None
 
 
 def current_options() -> Options | None:
-    """What the user asked of the plugin, or None if it is not enabled."""
+    """Return what the user asked of the plugin, or None if it is not enabled."""
     global _carried, _config
     config = compat.get_current_vllm_config_or_none()
     # vLLM asks about a layer again when it reloads weights, and torch.compile traces some calls.
@@ -52,7 +52,7 @@ def _carried_in(config: Any) -> dict[str, Any] | None:
 
 
 def last_config() -> Any:
-    """vLLM has a current one only while it builds and loads the model."""
+    """Return vLLM's latest config. It has a current one only while it loads the model."""
     current_options()
     return _config
 
@@ -70,7 +70,7 @@ installer = Installer(log_once, lambda: current_options() is not None)
 
 
 def _carry_to_workers(original: Callable[..., Any], self: Any, *args: Any, **kwargs: Any) -> Any:
-    """Ray may drop our variables, but every worker gets the config. It keys compile caches too."""
+    """Put the settings in the config, which every Ray worker gets and which keys compile caches."""
     if settings.is_on(settings.PLUGIN) and not installer.why_off(SETTINGS):
         options = Options.from_environment()
         if self.moe_backend == NAME:  # vLLM's oracles for MX and NVFP4 do not know that name.

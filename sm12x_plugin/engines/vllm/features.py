@@ -4,7 +4,7 @@ import logging
 
 from sm12x_plugin.core import settings, toolkit
 from sm12x_plugin.engines import shared_memory
-from sm12x_plugin.engines.vllm import comm, compat, config, enable, gates, hooks, routing_gates
+from sm12x_plugin.engines.vllm import comm, compat, config, enable, gates, hooks
 from sm12x_plugin.engines.vllm.compat import log_once
 
 _ON_CUDA = (
@@ -12,7 +12,6 @@ _ON_CUDA = (
     enable.AUTOTUNING,
     enable.RESULTS,
     *gates.FEATURES,
-    *routing_gates.FEATURES,
     shared_memory.feature(compat.ENGINE),
     config.E5M2,
     config.SPARK,
@@ -26,7 +25,7 @@ ALL = (enable.FLAG, enable.SETTINGS, *_ON_CUDA)
 
 
 def install() -> None:
-    """Runs before flags are parsed, and in a worker before the config arrives."""
+    """Install every feature. This runs before flags are parsed, or a worker has its config."""
     if missing := next((name for name in compat.BASICS if not compat.ENGINE.has(name)), None):
         log_once(logging.WARNING, f"the plugin is off, because this vLLM has no {missing}")
         return

@@ -1,13 +1,14 @@
-"""Keeps vLLM from choosing linear kernels that the card cannot run."""
+"""Keeps vLLM from kernels that the card cannot run, or that cannot take a model's routing."""
 
 import functools
+import inspect
 import logging
 from collections.abc import Callable
 from typing import Any
 
+from sm12x_plugin.core import source
 from sm12x_plugin.core.capability import is_sm12x
 from sm12x_plugin.core.packages import package_folder
-from sm12x_plugin.engines import source
 from sm12x_plugin.engines.hooks import Feature, Hook
 from sm12x_plugin.engines.vllm import card, compat
 from sm12x_plugin.engines.vllm.compat import log_once
@@ -62,7 +63,7 @@ def _sends_sm12x_to_cute_dsl(kernel: str) -> bool:
 
 
 def _refuse_forced(original: Callable[..., Any], backend: str, kernels: list[type]) -> list[type]:
-    """vLLM would fail too, once the gates had spoken, but with no word of the card or a remedy."""
+    """Refuse a backend that the card cannot run. vLLM's own error names no card and no remedy."""
     forced = original(backend, kernels)
     if not forced or any(k.__name__ not in KERNELS for k in forced):
         return forced
@@ -77,7 +78,7 @@ def _refuse_forced(original: Callable[..., Any], backend: str, kernels: list[typ
 
 
 def _keep_on_cutlass(original: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
-    """Hooked inside vLLM's custom op, so that fused and compiled calls arrive here too."""
+    """Keep FlashInfer's FP8 GEMM on CUTLASS. Fused and compiled calls arrive here too."""
     import torch
 
     call = dict(zip(_BMM_PARAMETERS, args, strict=False), **kwargs)
@@ -144,6 +145,56 @@ _CUBLAS = Hook(
     "FlashInfer may tune its FP8 GEMM onto cuBLASLt, which has failed on sm_120",
     _lets_flashinfer_choose,
 )
+# An expert with this logit scores zero, and with this bias it comes after every real one.
+_NEVER = -1e4
+_B12X = f"{compat.LAYERS}.fused_moe.experts.flashinfer_b12x_moe:FlashInferB12xExperts.apply"
+
+
+def built_for(experts: int) -> int:
+    """Return the least count of experts, from this one on, for which the router is built."""
+    return 1 << (experts - 1).bit_length() if experts <= 128 else -(-experts // 64) * 64
+
+
+def _pad_experts(
+    original: Callable[..., Any], weights: Any, ids: Any, rows: Any, logits: Any, *a: Any, **k: Any
+) -> Any:
+    if not (missing := built_for(logits.shape[-1]) - logits.shape[-1]):
+        return original(weights, ids, rows, logits, *a, **k)
+    from torch.nn.functional import pad
+
+    call = inspect.signature(original).bind(weights, ids, rows, logits, *a, **k).arguments
+    for name in ("gating_output", "e_score_correction_bias", "bias_vl"):
+        if call.get(name) is not None:
+            call[name] = pad(call[name], (0, missing), value=_NEVER)
+    return original(**call)
+
+
+def _mask_padding(original: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+    """Send each route to nowhere to a real expert instead, with a weight of zero."""
+    import torch
+
+    call = inspect.signature(original).bind(*args, **kwargs).arguments
+    ids = call["topk_ids"]
+    is_padding, slots = ids < 0, torch.arange(ids.shape[1], dtype=ids.dtype, device=ids.device)
+    call["topk_ids"] = torch.where(is_padding, slots, ids)
+    call["topk_weights"] = call["topk_weights"].masked_fill(is_padding, 0)
+    return original(**call)
+
+
+_COUNTS = Hook(
+    "vllm._custom_ops:topk_hash_softplus_sqrt",
+    ("topk_weights", "topk_indices", "token_expert_indices", "gating_output"),
+    _pad_experts,
+    "DeepSeek-V4's router rejects the expert counts of pruned checkpoints",
+    keywords=("e_score_correction_bias",),
+)
+_PADDING = Hook(
+    _B12X,
+    ("self",),
+    _mask_padding,
+    "FlashInfer's b12x experts write out of bounds on the ids of padding rows",
+    keywords=("topk_weights", "topk_ids"),
+)
 CUBLAS = Feature(compat.ENGINE, "the gate on cuBLASLt", (_CUBLAS,))
 FEATURES = (
     *NVFP4,
@@ -151,4 +202,6 @@ FEATURES = (
     Feature(compat.ENGINE, "the gate on --linear-backend", (_FORCED,)),
     Feature(compat.ENGINE, "the gate on CUTLASS's shapes", (_SHAPES,), ("Fp8LinearLayerConfig",)),
     CUBLAS,
+    Feature(compat.ENGINE, "the gate on the router's expert counts", (_COUNTS,)),
+    Feature(compat.ENGINE, "the gate on b12x's padding rows", (_PADDING,)),
 )

@@ -38,7 +38,7 @@ class VllmServer(Server):
         )
 
     def process_group(self) -> Any:
-        """Data-parallel ranks exchange tokens for their experts, so they too decide alike."""
+        """Include the data-parallel ranks, which exchange tokens for their experts."""
         if not compat.model_parallel_is_initialized() or (config := last_config()) is None:
             return None
         # A rank that joins later would wait for those that are serving.

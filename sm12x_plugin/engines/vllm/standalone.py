@@ -12,13 +12,13 @@ from typing import Any
 import torch
 
 from sm12x_plugin.autotune.jobs import Loaded
-from sm12x_plugin.core.spec import Spec
-from sm12x_plugin.engines.synthetic import (
+from sm12x_plugin.autotune.synthetic import (
     EXPERTS_PREFIX,
     expert_tensors,
     linear_tensors,
     write_config,
 )
+from sm12x_plugin.core.spec import Spec
 from sm12x_plugin.engines.vllm import compat
 from sm12x_plugin.ops.linear.args import LinearArgs
 from sm12x_plugin.ops.moe.args import Batch, MoeWeights
@@ -52,7 +52,7 @@ def _linear(config: Any, layer: Spec, weights: LinearArgs) -> Loaded:
 
 
 def config_of(folder: Path, custom_ops: str | None = None, **parallel: Any) -> Any:
-    """`custom_ops` is for layers that are to run without torch.compile."""
+    """Return vLLM's config for a folder. `custom_ops` is for layers that are not compiled."""
     model = compat.EngineArgs(model=str(folder), skip_tokenizer_init=True).create_model_config()
     uncompiled = {"custom_ops": [custom_ops], "mode": 0} if custom_ops else {}
     config = compat.VllmConfig(
@@ -66,7 +66,7 @@ def config_of(folder: Path, custom_ops: str | None = None, **parallel: Any) -> A
 
 @contextlib.contextmanager
 def as_worker(config: Any, rank: int = 0, ranks: int = 1) -> Iterator[None]:
-    """A layer asks its group only for these two numbers, until it has to communicate."""
+    """Stand in for a worker. A layer asks its group only for its rank and size as it loads."""
     group = compat.parallel_state._TP
     compat.parallel_state._TP = SimpleNamespace(rank_in_group=rank, world_size=ranks)
     try:
@@ -109,7 +109,7 @@ def forward(module: Any, batch: Batch) -> torch.Tensor:
 
 
 def fill_linear(quant_config: Any, call: LinearArgs) -> Any:
-    """A layer that holds the call's weights, and is still to process them."""
+    """Return a layer that holds the call's weights, and is still to process them."""
     with call.weight.device:
         module = compat.ReplicatedLinear(
             call.spec.k,

@@ -29,7 +29,7 @@ def fp8_linear(
     row_scale: torch.Tensor | None = None,
     out: torch.Tensor | None = None,
 ) -> torch.Tensor:
-    """x @ weight.T + bias, [..., N], for FP8 weights with block scales.
+    """Return x @ weight.T + bias, [..., N], for FP8 weights with block scales.
 
     With a weight of [G, N, K], x is [..., G, K] and each group has its own product. The first
     call for a layer compiles the kernels for every batch size. Results repeat bit for bit, and
@@ -68,7 +68,7 @@ def mx_linear(
     row_scale: torch.Tensor | None = None,
     out: torch.Tensor | None = None,
 ) -> torch.Tensor:
-    """x @ weight.T + bias, [..., N], for weights of four or six bits. It is `fp8_linear` otherwise.
+    """Return x @ weight.T + bias, [..., N], as `fp8_linear` does, for weights of four or six bits.
 
     Args:
         x: [..., K], bfloat16 or float16. For the MX formats it is quantized to MXFP8. For NVFP4 it

@@ -39,7 +39,7 @@ class LinearArgs(NamedTuple):
         return self.weight_scale.dim() > self.weight.dim()
 
     def as_grouped(self) -> "LinearArgs":
-        """From the public call's shapes. Copies only a tensor that the kernels cannot stride."""
+        """Reshape a public call. Only a tensor that the kernels cannot stride is copied."""
         weight, weight_scale = self.weight, self.weight_scale
         if self.format.bits < 8:  # Only here is its address known, and not while it is traced.
             expect_whole_words("weight", weight)
@@ -72,7 +72,7 @@ class LinearArgs(NamedTuple):
         return self._replace(**{name: t[:count] for name, t in by_token.items() if t is not None})
 
     def new_output(self, dtype: torch.dtype) -> torch.Tensor:
-        """For a call in either form."""
+        """Allocate the result of a call, in its public shape or its grouped one."""
         return self.x.new_empty((*self.x.shape[:-1], self.weight.shape[-2]), dtype=dtype)
 
     @property
@@ -81,5 +81,5 @@ class LinearArgs(NamedTuple):
 
 
 def group_stride(rows: torch.Tensor) -> int:
-    """An axis of one has any stride, and Triton would compile for each."""
+    """Return the stride between groups, or 0 for one group, so that Triton compiles only once."""
     return rows.stride(1) if rows.shape[1] > 1 else 0

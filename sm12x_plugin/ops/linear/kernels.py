@@ -79,7 +79,7 @@ def linear_kernel(
     WEIGHTS_FIRST: tl.constexpr,
     PDL: tl.constexpr,
 ) -> None:
-    """One tile of one group's output, over SPAN columns of K.
+    """Compute one tile of one group's output, over SPAN columns of K.
 
     If SPAN is not all of K, the tile goes to its own part of `partials`, [parts, T, GROUPS, N].
     LANES splits K inside the program instead: each token and weight row is stacked that many
@@ -160,7 +160,7 @@ def sum_parts_kernel(
     BLOCK: tl.constexpr,
     PDL: tl.constexpr,
 ) -> None:
-    """BLOCK columns of one output row, summed in the order of the parts."""
+    """Sum BLOCK columns of one output row, in the order of the parts."""
     BLOCKS: tl.constexpr = (N + BLOCK - 1) // BLOCK
     row = (tl.program_id(0) // BLOCKS).to(tl.int64)
     column = tl.program_id(0) % BLOCKS * BLOCK + tl.arange(0, BLOCK)

@@ -20,7 +20,7 @@ from sm12x_plugin.runtime.schedules import Schedule
 
 
 def execute(call: LinearArgs, out: torch.Tensor, plan: Plan) -> torch.Tensor:
-    """Any plan gives the right result for any batch that is not empty. `out` aliases nothing."""
+    """Run a batch that is not empty, under any plan. `out` aliases nothing."""
     replay.run(_launches, out.device, plan, out, *scratch_for(call, out, plan), *call)
     return out
 
@@ -31,7 +31,7 @@ def _launches(device: Device, plan: Plan, out: torch.Tensor, *fields: Any) -> li
 
 
 def signature(call: LinearArgs, dtype: torch.dtype) -> Hashable:
-    """Equal for calls that run the same compiled kernels, whatever their batch size."""
+    """Return a key that is equal for calls that run the same kernels, whatever their batch size."""
     x, weight, scale, format, *optional = call
     return (
         (weight.dtype, weight.shape, weight.stride(), scale.dtype, scale.shape, scale.stride()),

@@ -49,7 +49,7 @@ def scratch_for(call: LinearArgs, out: torch.Tensor, plan: Plan) -> Scratch:
 def launches(
     call: LinearArgs, out: torch.Tensor, plan: Plan, device: Device, scratch: Scratch | None = None
 ) -> list[Launch]:
-    """`out` is [T, G, N]."""
+    """Return the launches that write a call's result to `out`, which is [T, G, N]."""
     x, x_scale, steps = call.x, call.x_scale, []
     spec, scratch = call.spec, scratch or scratch_for(call, out, plan)
     tokens, (n, k, _, groups), format = len(x), spec, plan.multiplies(spec.format)

@@ -38,7 +38,7 @@ class Plan(NamedTuple):
     block_scaled_mma: bool = False
 
     def span(self, columns: int) -> int:
-        """The columns of K in a part: a whole number of pipeline stages."""
+        """Return the columns of K in a part, which is a whole number of pipeline stages."""
         step = self.k * self.lanes
         return ceil_div(columns, self.parts * step) * step
 
@@ -80,12 +80,12 @@ class Plan(NamedTuple):
 
 
 def product_columns(spec: LinearSpec, plan: Plan) -> int:
-    """Narrow weights fill a line of memory only with a whole stage's."""
+    """Return the columns of one product. Narrow weights fill a line only with a whole stage's."""
     return plan.k if spec.format.bits < 8 else _fewest_columns(spec)
 
 
 def _fewest_columns(spec: LinearSpec) -> int:
-    """Those of one scale, or of a word of microscales."""
+    """Return the columns that one scale covers, or one word of microscales."""
     return spec.block[1] * (4 if spec.format.microscaled else 1)
 
 
@@ -123,7 +123,7 @@ def _nvfp4_steps(spec: LinearSpec, device: Device) -> Iterator[tuple[int, Plan]]
 
 
 def _steps(spec: LinearSpec, device: Device) -> Iterator[tuple[int, Plan]]:
-    """The fewer programs an SM gets, the more each must read at once to keep the memory busy."""
+    """Yield plans by batch size. The fewer programs an SM gets, the more each must read at once."""
 
     def tokens_at(squares_per_sm: int) -> int:
         return squares_per_sm * device.sm_count // _strips(spec, 64) * 64
@@ -144,7 +144,7 @@ def _steps(spec: LinearSpec, device: Device) -> Iterator[tuple[int, Plan]]:
 
 
 def _single_token(spec: LinearSpec, device: Device) -> Plan:
-    """Lanes fill the MMA's columns that one token leaves empty. A short K has room for tokens."""
+    """Plan one token. Lanes fill the MMA's empty columns, and a short K leaves room for more."""
     lanes = min(16, _most_lanes(spec))
     while lanes > 4 and _strips(spec, 64 // lanes) > 6 * device.sm_count:
         lanes //= 2
@@ -156,7 +156,7 @@ def _single_token(spec: LinearSpec, device: Device) -> Plan:
 
 
 def _narrow(spec: LinearSpec, tokens: int, device: Device) -> Plan:
-    """As many lanes as make two programs an SM."""
+    """Plan a few tokens, with as many lanes as make two programs an SM."""
     for lanes in sorted(powers_of_2(1, min(8, _most_lanes(spec))), reverse=True):
         plan = Plan(min(16, 32 // lanes), 64 // lanes, 128, 4, 5, lanes)
         if _programs(plan, spec, tokens) <= 2 * device.sm_count:
@@ -196,7 +196,7 @@ def _square(spec: LinearSpec) -> Plan:
 
 
 def _wide(spec: LinearSpec, device: Device) -> Plan:
-    """The register limits fit three programs, or two, on an SM that has the shared memory."""
+    """Plan large batches. The register limits fit two or three programs on an SM."""
     if _is_in_bf16(spec, device):
         return Plan(64, 128, 128, 8, 3, band=16)
     if spec.format.microscaled:
@@ -209,17 +209,17 @@ def _wide(spec: LinearSpec, device: Device) -> Plan:
 
 
 def _has_room(spec: LinearSpec) -> bool:
-    """Finer scales and narrower loads take the registers that a larger tile would need."""
+    """Return whether a larger tile has registers. Fine scales and narrow loads take them."""
     return spec.block == (128, 128) and spec.k % 16 == 0
 
 
 def _is_in_bf16(spec: LinearSpec, device: Device) -> bool:
-    """Each lane's activations then take twice the shared memory."""
+    """Return whether activations are widened, and so take twice the shared memory."""
     return spec.format.microscaled and not device.block_scaled_mma
 
 
 def _is_unpacked_to_bf16(spec: LinearSpec, device: Device) -> bool:
-    """Widening such weights outlasts reading them, unless an SM has several programs."""
+    """Return whether weights are widened, which outlasts their read on an SM with one program."""
     return spec.format.bits < 8 and _is_in_bf16(spec, device)
 
 
@@ -232,7 +232,7 @@ def _programs(plan: Plan, spec: LinearSpec, tokens: int) -> int:
 
 
 def _warps(spec: LinearSpec) -> int:
-    """Rows that are not 16-byte aligned load in narrow pieces, each with an address to keep."""
+    """Return a tile's warps. Misaligned rows load in narrow pieces, each with its own address."""
     return 8 if spec.k % 16 else 4
 
 

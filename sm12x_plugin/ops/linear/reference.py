@@ -13,7 +13,7 @@ _SLAB = 1024
 def reference_linear(
     call: LinearArgs, dtype: torch.dtype, block_scaled_mma: bool = False
 ) -> torch.Tensor:
-    """[T, G, N]"""
+    """Compute a grouped call's [T, G, N] result in plain torch."""
     x, weight, weight_scale, format, x_scale, bias, row_scale, global_scale = call
     rows, columns = call.spec.block
     if call.is_swizzled:

@@ -42,7 +42,7 @@ class LinearSpec(NamedTuple):
 
     @property
     def max_tokens(self) -> int:
-        """Offsets among the activations' scales are 32-bit."""
+        """The largest batch, for which offsets among the activations' scales still fit 32 bits."""
         return min(MAX_LINEAR_ROWS, (2**31 - 1) // (self.k // self.block[1] + 1)) // self.groups
 
     @classmethod
@@ -76,7 +76,7 @@ class LinearSpec(NamedTuple):
 
 
 def dense_specs(model: Model, ranks: int) -> dict[LinearSpec, str]:
-    """Each with its role. Raises CheckpointError."""
+    """Return one rank's dense layers, each with its role. Raises CheckpointError."""
     if (hidden := model.hidden) is None:
         raise CheckpointError("it lacks hidden_size")
     sizes = list(attention_sizes(model.config, hidden, ranks))
@@ -91,7 +91,7 @@ def dense_specs(model: Model, ranks: int) -> dict[LinearSpec, str]:
 
 
 def attention_sizes(config: Fields, hidden: int, ranks: int) -> Iterator[tuple[str, int, int, int]]:
-    """Each projection's role, N, K and groups, merged and sharded as both engines do it."""
+    """Yield each projection's role, N, K and groups, merged and sharded as both engines do it."""
     if (all_heads := config.count("num_attention_heads")) is None:
         return
     heads = share(all_heads, ranks, "the number of attention heads")

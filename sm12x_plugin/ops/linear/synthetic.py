@@ -20,7 +20,7 @@ from sm12x_plugin.runtime.launch import ceil_div
 def meta_layer(
     spec: LinearSpec, dtype: torch.dtype = torch.bfloat16, scale_dtype: torch.dtype | None = None
 ) -> LinearArgs:
-    """A call whose tensors have only shapes and dtypes. `dtype` is x's, and may be e4m3."""
+    """Return a call whose tensors have only shapes and dtypes. `dtype` is x's, and may be e4m3."""
     (n, k, format, groups), block = spec, spec.block
     blocks = ceil_div(n, block[0]), ceil_div(k, block[1])
     usual = torch.float32 if torch.float32 in scale_dtypes(format) else STORAGE[format.scale]
@@ -38,7 +38,7 @@ def meta_layer(
 def normal_call(
     spec: LinearSpec, tokens: int, generator: torch.Generator, dtype: torch.dtype = torch.bfloat16
 ) -> LinearArgs:
-    """Normal values that keep unit variance, and scales that use their whole mantissa."""
+    """Make up a call with normal values, and scales that use their whole mantissa."""
     pattern, size = meta_layer(spec), (tokens, spec.groups, spec.k)
     x, x_scale = torch.randn(size, generator=generator, device=generator.device), None
     if dtype == FP8:
@@ -56,7 +56,7 @@ def normal_call(
 
 
 def exact_layer(pattern: LinearArgs, generator: torch.Generator) -> LinearArgs:
-    """The pattern with other weights and bias."""
+    """Return the pattern with weights and a bias whose sums are exact."""
     likes = pattern.weight, pattern.weight_scale, pattern.global_scale
     weight, scale, global_scale = (poisoned_like(like, generator.device) for like in likes)
     for group in range(len(weight)):
@@ -74,7 +74,7 @@ def exact_batch(pattern: LinearArgs, tokens: int, generator: torch.Generator) ->
 
 
 def batch_like(pattern: LinearArgs, x: torch.Tensor, generator: torch.Generator) -> Batch:
-    """x in the form that the pattern has it. Block scales lie by column, as CUTLASS needs them."""
+    """Return x in the pattern's form. Block scales lie by column, as CUTLASS needs them."""
     x_scale = None
     if pattern.x_scale is not None:
         x, x_scale = to_fp8(x, pattern.format)

@@ -23,7 +23,7 @@ _FLOAT_DTYPES = (torch.float32, *ACTIVATION_DTYPES)
 
 
 def validate(call: LinearArgs, out: torch.Tensor | None, may_be_packed: bool = False) -> None:
-    """`call` has the public call's shapes. Only an engine's scales may be packed."""
+    """Check a call in its public shapes. Only an engine's scales may be packed."""
     x, weight, weight_scale, format, x_scale, bias, row_scale, global_scale = call
     if format.bits == 8:
         expect_tensor("x", x, (*ACTIVATION_DTYPES, FP8))

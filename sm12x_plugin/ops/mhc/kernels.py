@@ -45,7 +45,7 @@ def mhc_project_kernel(
     BLOCK_H: tl.constexpr,
     PDL: tl.constexpr,
 ) -> None:
-    """BLOCK_H columns of the new streams, and their part of `partials`, [T, SUMS, parts]."""
+    """Compute BLOCK_H columns of the new streams, and their part of [T, SUMS, parts] `partials`."""
     PARTS: tl.constexpr = H // BLOCK_H
     release_next(PDL)
     part, logit = tl.program_id(0) % PARTS, tl.arange(0, 32)
@@ -90,7 +90,7 @@ def mhc_project_kernel(
 def _projected(
     sums: tl.tensor, logit: tl.tensor, eps: tl.constexpr, H: tl.constexpr, PARTS: tl.constexpr
 ) -> tl.tensor:
-    """These rows of the projection, times the normalized streams."""
+    """Return these rows of the projection, times the normalized streams."""
     part = tl.arange(0, triton.next_power_of_2(PARTS))[None, :]
     products = tl.load(sums + logit[:, None] * PARTS + part, mask=part < PARTS, other=0.0)
     last = tl.zeros_like(logit)[:, None] + _LOGITS
@@ -100,7 +100,7 @@ def _projected(
 
 @triton.jit
 def _apart(values: tl.tensor) -> tl.tuple:
-    """Along the last side."""
+    """Split a tensor along its last axis."""
     even, odd = tl.split(tl.reshape(values, values.shape[:-1] + [2, 2]))  # noqa: RUF005
     first, third = tl.split(even)
     second, fourth = tl.split(odd)
@@ -118,7 +118,7 @@ def _together(values: tl.tuple) -> tl.tensor:
 def _normalize(
     entries: tl.tuple, own: tl.tuple, across: tl.tuple, STEP: tl.constexpr, eps: tl.constexpr
 ) -> tl.tuple:
-    """New divisors for the rows or the columns, which start STEP entries apart."""
+    """Return new divisors for the rows or the columns, which start STEP entries apart."""
     inverses, new = own[:0], own[:0]
     for index in tl.static_range(4):
         root = tl.rsqrt(across[index])  # A division would add its checks of range to the chain.
@@ -133,7 +133,7 @@ def _normalize(
 
 @triton.jit
 def _sinkhorn(matrix: tl.tensor, eps: tl.constexpr, ITERATIONS: tl.constexpr) -> tl.tensor:
-    """Divides columns and rows by their sums plus eps in turn, but keeps only the divisors.
+    """Divide columns and rows by their sums plus eps in turn, but keep only the divisors.
 
     They are scalars, so that no step waits for another thread.
     """
@@ -170,7 +170,7 @@ def mhc_mix_kernel(
     PARTS: tl.constexpr,
     PDL: tl.constexpr,
 ) -> None:
-    """Three programs a token, side by side: for `comb`, for `post` and `pre`, and for `x`."""
+    """Finish a token in three programs side by side: for `comb`, `post` and `pre`, and `x`."""
     token, job, stream = tl.program_id(0) // 3, tl.program_id(0) % 3, tl.arange(0, 4)
     sums = partials + token * (SUMS * PARTS)
     if job == 0:

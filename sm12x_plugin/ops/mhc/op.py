@@ -30,7 +30,7 @@ class MhcWeights(NamedTuple):
     projection: torch.Tensor
     scale: torch.Tensor
     bias: torch.Tensor
-    # Of the RMS norm before the next sublayer.
+    # The weight of the RMS norm before the next sublayer.
     norm: torch.Tensor
     constants: Constants = Constants()
 

@@ -37,7 +37,7 @@ class MoeWeights:
 
     @property
     def num_ids(self) -> int:
-        """Routes with an id from this one on go nowhere."""
+        """The count of valid ids. Routes with any other go nowhere."""
         return (self.w2 if self.expert_map is None else self.expert_map).shape[0]
 
     def spec(self, top_k: int) -> MoeSpec:
@@ -48,7 +48,7 @@ class MoeWeights:
 
 
 def is_swizzled(scale: torch.Tensor) -> bool:
-    """An engine's scales may be a view by `dtypes.from_swizzled`."""
+    """Return whether an engine's scales are a view by `dtypes.from_swizzled`."""
     return scale.dim() > 3
 
 

@@ -27,7 +27,7 @@ def execute(
     plan: Plan,
     memory: torch.Tensor | None = None,
 ) -> torch.Tensor:
-    """Any plan gives the right result for any batch that is not empty.
+    """Run a batch that is not empty, under any plan.
 
     `memory` is uint8 scratch of at least `scratch_bytes`, apart from every other tensor.
     """
@@ -53,7 +53,7 @@ def _launches(
 
 
 def signature(layer: MoeWeights, batch: Batch, out: torch.Tensor) -> Hashable:
-    """Equal for calls that run the same compiled kernels, whatever their batch size."""
+    """Return a key that is equal for calls that run the same kernels, whatever their batch size."""
     x, weights, ids = batch
     scales = (layer.w13_scale, layer.w2_scale, layer.a1_scale, layer.a2_scale)
     global_scales = layer.w13_global_scale, layer.w2_global_scale
@@ -121,7 +121,7 @@ class MoeOp(GemmOp[MoeWeights, Batch]):
         return synthetic.normal_layer(self.pattern, generator)
 
     def batches(self, tokens: int, routing: str, generator: torch.Generator) -> Iterator[Batch]:
-        """Each is routed afresh, and then moved onto the experts that have been idle longest."""
+        """Route each batch afresh, and move it onto the experts that have been idle longest."""
         (experts, top_k, hidden, *_), device, like = self.spec, generator.device, self.like
         experts = self.spec.global_experts or experts
 

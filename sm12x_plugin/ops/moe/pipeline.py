@@ -21,7 +21,7 @@ Arguments = dict[str, Any]
 
 
 class Pipeline:
-    """x is read only by the first launches and `out` written only by the last: they may alias."""
+    """Builds a call's launches. The first read x and the last writes `out`: they may alias."""
 
     def __init__(
         self, layer: MoeWeights, batch: Batch, out: torch.Tensor, memory: torch.Tensor | None = None
@@ -188,7 +188,7 @@ class Pipeline:
         return Launch(routing.combine_kernel, programs, arguments)
 
     def _most_tiles(self, tile: Tile) -> int:
-        """The row tiles that the worst routing needs. The host never sees the real one."""
+        """Return the row tiles that the worst routing needs. The host never sees the real one."""
         busy_experts = min(self.spec.experts, self.routes)
         tiles = busy_experts + (self.routes - busy_experts) // tile.m
         return ceil_div(tiles, tile.band) * tile.band

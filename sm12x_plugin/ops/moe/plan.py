@@ -45,7 +45,7 @@ class Plan(NamedTuple):
         return plan
 
     def multiplies(self, format: WeightFormat, tile: Tile) -> WeightFormat:
-        """The format as one of the plan's two products takes it."""
+        """Return the format as one of the plan's two products takes it."""
         is_wide = format.may_keep_activations or (not self.decode and tile.m >= BF16_ROWS)
         return (
             format.in_bf16

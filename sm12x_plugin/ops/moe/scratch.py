@@ -49,7 +49,7 @@ class _Region(NamedTuple):
 
 
 class Slab(NamedTuple):
-    """Output columns. The last slab may reach past them."""
+    """A range of output columns. The last slab may reach past the end."""
 
     start: int
     width: int
@@ -64,7 +64,7 @@ def _outputs_at_once(spec: MoeSpec, routes: int) -> int:
 
 
 def slabs(spec: MoeSpec, tokens: int, mib: int = 0) -> list[Slab]:
-    """As few as `mib` and `Scratch.route_outputs` allow, which holds one as [routes, width]."""
+    """Cut the output into as few slabs as `mib` and `Scratch.route_outputs` allow."""
     routes, units = tokens * spec.top_k, ceil_div(spec.hidden, _SLAB_UNIT)
     outputs = min(_outputs_at_once(spec, routes), mib * 2**19 or 2**63)
     count = ceil_div(units, max(1, outputs // (routes * _SLAB_UNIT)))
@@ -74,7 +74,7 @@ def slabs(spec: MoeSpec, tokens: int, mib: int = 0) -> list[Slab]:
 
 @functools.lru_cache(maxsize=1024)
 def _layout(spec: MoeSpec, tokens: int, dtype: torch.dtype) -> list[_Region]:
-    """Where each field of Scratch lies."""
+    """Return where each field of Scratch lies."""
     routes = tokens * spec.top_k
     scale_dtype = torch.float32 if spec.format.activation_scale == "float32" else torch.uint8
     is_nvfp4 = spec.format.is_nvfp4
@@ -106,19 +106,19 @@ def _layout(spec: MoeSpec, tokens: int, dtype: torch.dtype) -> list[_Region]:
 
 
 def values_for(format: WeightFormat, values: torch.Tensor) -> torch.Tensor:
-    """MX activations have room for bfloat16, and take the first half of it as e4m3."""
+    """Return the buffer for activations. MX ones have room for bfloat16, and e4m3 takes half."""
     if format.is_in_bf16 or format.is_nvfp4:
         return values
     return values.view(-1).view(FP8)[: values.numel()].view(values.shape)
 
 
 def scratch_bytes(spec: MoeSpec, tokens: int, dtype: torch.dtype) -> int:
-    """Grows with the batch and ignores the plan: engines size it once, at their largest batch."""
+    """Return a batch's scratch for any plan, as engines size it once at their largest batch."""
     return _layout(spec, tokens, dtype)[-1].end
 
 
 def cut_scratch(memory: torch.Tensor, spec: MoeSpec, tokens: int, dtype: torch.dtype) -> Scratch:
-    """Views of `memory`, which is `scratch_bytes` of uint8 and may hold anything."""
+    """Return views of `memory`, which is `scratch_bytes` of uint8 and may hold anything."""
     regions = _layout(spec, tokens, dtype)
     if len(memory) < regions[-1].end:
         raise ValueError(f"the scratch has {len(memory)} bytes; expected {regions[-1].end}")

@@ -120,7 +120,7 @@ class MoeSpec(NamedTuple):
 
 
 def experts_spec(model: Model, experts: Experts, tp: int, ep: int = 1) -> MoeSpec:
-    """`tp` ranks share each expert. Its blocks are the largest that tile a share."""
+    """Return one rank's experts, each split `tp` ways, in the largest blocks that tile a share."""
     format, hidden, inner = experts.format, model.hidden or 0, experts.inner // tp
     if format.block and splits_block(experts.inner, tp, format):
         side = math.gcd(*format.block, inner, hidden)
@@ -138,7 +138,7 @@ def experts_spec(model: Model, experts: Experts, tp: int, ep: int = 1) -> MoeSpe
 
 
 def with_shared_expert(model: Model, spec: MoeSpec) -> MoeSpec | None:
-    """The layer of an engine that serves the shared expert as one more routed one."""
+    """Return the layer of an engine that serves the shared expert as one more routed one."""
     experts = model.experts
     if experts and experts.inner in model.mlp_widths and experts.format == model.dense:
         return spec._replace(experts=spec.experts + 1, top_k=spec.top_k + 1)
@@ -146,7 +146,7 @@ def with_shared_expert(model: Model, spec: MoeSpec) -> MoeSpec | None:
 
 
 def splits_block(width: int, ranks: int, format: WeightFormat) -> bool:
-    """Whether a rank's share of an MLP's inner width ends inside a block that can be refined."""
+    """Return whether a rank's share of an MLP's width ends inside a block that can be refined."""
     if format.block is None or format.microscaled:
         return False
     rows, columns = format.block

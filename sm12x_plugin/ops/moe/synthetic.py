@@ -67,7 +67,7 @@ def normal_layer(pattern: MoeWeights, generator: torch.Generator) -> MoeWeights:
 
 
 def probed(experts: int) -> list[int]:
-    """The last, whose offset is the largest, the first, and some between."""
+    """Return the experts to check: the last, with the largest offset, the first and others."""
     last = experts - 1
     return list(dict.fromkeys([last, 0, *(last * part // 7 for part in range(1, 7))]))
 
@@ -75,7 +75,7 @@ def probed(experts: int) -> list[int]:
 def exact_layer(
     pattern: MoeWeights, generator: torch.Generator, experts: Sequence[int] | None = None
 ) -> MoeWeights:
-    """Only these experts have values, if any are named. A read of another gives NaN.
+    """Make up exact weights for these experts, or for all. A read of any other gives NaN.
 
     With `exact_activations`, every gate and up sum is exact in any order and on any tensor core.
     No rounding then tips an FP8 value of h, so a tight comparison raises no false alarm.
@@ -95,7 +95,7 @@ def exact_layer(
 
 
 def exact_batch(layer: MoeWeights, like: Batch, routes: int, generator: torch.Generator) -> Batch:
-    """Over half of `routes` go to one expert, a few to each other that is probed, some nowhere."""
+    """Make up a batch: over half of `routes` to one expert, a few to others, some nowhere."""
     device, top_k = generator.device, like.topk_ids.shape[1]
     spec = layer.spec(top_k)
     last, *others = (layer.num_ids - spec.experts + each for each in probed(spec.experts))

@@ -71,7 +71,7 @@ Rung = tuple[float, tuple[Tile, Tile]]
 
 
 def tile_table(spec: MoeSpec, device: Device) -> list[Rung]:
-    """The first rung is for the decode kernels, and the last has no bound."""
+    """Return tiles by routes an expert. The first rung is for decode, and the last has no bound."""
     if spec.format.may_keep_activations:
         return _four_bit_table(spec, device)
     if spec.format.microscaled:
@@ -96,7 +96,7 @@ def tile_table(spec: MoeSpec, device: Device) -> list[Rung]:
 def early_tiles(
     spec: MoeSpec, device: Device, gate_up: Tile, down: Tile
 ) -> tuple[Tile, Tile] | None:
-    """Decode tiles that read all of w2's share while gate/up still runs, if it is small enough."""
+    """Return decode tiles that read all of w2's share while gate/up runs, if it is small enough."""
     if spec.inner > _MOST_EARLY_INNER:
         return None
     if not spec.format.microscaled:
@@ -105,7 +105,7 @@ def early_tiles(
 
 
 def _mx_table(spec: MoeSpec, device: Device) -> list[Rung]:
-    """The block-scaled MMA applies the scales, so these follow the tiles of channel scales."""
+    """Return the rungs for the block-scaled MMA, which applies the scales itself."""
     line, down_line = _line(spec, spec.hidden), _line(spec, spec.inner)
     gate_up = _mx(64, 128, line, 8, band=_band(spec))
     down = _mx(64, 128, down_line, 8, sweep=_sweep(spec, 128, device))
@@ -120,7 +120,7 @@ def _mx_table(spec: MoeSpec, device: Device) -> list[Rung]:
 
 
 def _plain_mx_table(spec: MoeSpec, device: Device) -> list[Rung]:
-    """The plain MMA keeps a sum for each row and group, so a row of padding is dear."""
+    """Return the plain MMA's rungs. It keeps a sum for each row and group, so padding is dear."""
     gate_up = _mx(4, 64, _line(spec, spec.hidden), 4, stages=4)
     sweep = _sweep(spec, 64, device, longest=4)
     down = Tile(4, 64, _line(spec, spec.inner), 4, 3, sweep, groups=4)
@@ -134,7 +134,7 @@ def _plain_mx_table(spec: MoeSpec, device: Device) -> list[Rung]:
 
 
 def _four_bit_table(spec: MoeSpec, device: Device) -> list[Rung]:
-    """For NVFP4 and weight-only MXFP4, whose activations stay in 16 bits on the plain MMA."""
+    """Return the rungs for NVFP4 and weight-only MXFP4, which keep 16-bit activations."""
     has_fp4_mma = device.block_scaled_mma and spec.format.may_use_scaled_mma
     sweep, decode_down = _sweep(spec, 64, device, longest=4), _mx_decode_down(spec)
     short_sweep = _sweep(spec, 64, device, longest=8 if spec.inner <= 256 else 4)
@@ -164,7 +164,7 @@ def _four_bit_table(spec: MoeSpec, device: Device) -> list[Rung]:
 
 
 def bf16_tiles(rows: int, sweep: int = 1) -> tuple[Tile, Tile]:
-    """More than 64 rows gain under a tenth, and do not always fit."""
+    """Return tiles for products in bfloat16. Over 64 rows gain under a tenth, and may not fit."""
     tile = _mx(min(rows, 64), 128, 128, 8 if rows >= 64 else 4)
     gate_up = tile._replace(n=64, k=256) if rows == BF16_ROWS else tile
     return gate_up, tile._replace(sweep=sweep)
@@ -180,7 +180,7 @@ def _mx(m: int, n: int, k: int, warps: int, stages: int = 3, **rest: int) -> Til
 
 
 def _line(spec: MoeSpec, columns: int) -> int:
-    """The columns in 128 bytes of a weight row, if they tile it. Shorter reads lose bandwidth."""
+    """Return the columns in 128 bytes of a weight row, if they tile it. Less is slower."""
     return 128 if columns % (line := spec.format.columns_in(128)) else line
 
 
@@ -192,7 +192,7 @@ def _decode_tiles(spec: MoeSpec, device: Device) -> tuple[Tile, Tile]:
 
 
 def _decode_gate_up(spec: MoeSpec) -> Tile:
-    """A loop of three steps gains less from a third stage than from more programs an SM."""
+    """Return decode's first tile. A short loop gains more from programs than from a third stage."""
     return Tile(8, 16, 128, 4, 2 if spec.hidden <= 3 * 8 * 128 else 3)
 
 
@@ -208,13 +208,13 @@ def _narrow_rung(spec: MoeSpec) -> Rung:
 
 
 def _long_narrow_rung() -> Rung:
-    """An expert this large leaves L2 before a second tile of its routes comes to read it."""
+    """Return a rung for experts so large that they leave L2 before their second tile is read."""
     tile = Tile(32, 64, 256, 4, 4)
     return 24, (tile, tile)
 
 
 def _wide_tiles(spec: MoeSpec, device: Device) -> tuple[Tile, Tile]:
-    """Finer blocks get tiles that span one scale, or else make the weights the left operand."""
+    """Return wide tiles. With fine blocks, they span one scale or put the weights on the left."""
     if spec.format.block is None:
         down = Tile(64, 128, 128, 4, 4, sweep=_sweep(spec, 128, device, longest=4))
         return Tile(64, 128, 128, 4, 3, band=_band(spec)), down
@@ -243,7 +243,7 @@ def _band(spec: MoeSpec) -> int:
 
 
 def _sweep(spec: MoeSpec, block_n: int, device: Device, longest: int = 8) -> int:
-    """The longest sweep that still leaves every SM two programs."""
+    """Return the longest sweep that still leaves every SM two programs."""
     if spec.inner >= _LONG_INNER:
         return 1
     blocks = ceil_div(spec.hidden, block_n)

@@ -40,7 +40,7 @@ _FIXED_BLOCKS = list(dict.fromkeys(format.block for format in _MICROSCALED))
 
 
 def parse_format(w2: Any, block_shape: Any, per_token: bool, static: bool) -> WeightFormat:
-    """From the words of the public call, which are both engines' too."""
+    """Return the format that the public call's arguments, which are the engines' too, stand for."""
     block = None if block_shape is None else parse_block_shape(block_shape, _FIXED_BLOCKS)
     if by_dtype := {STORAGE[f.element]: f for f in _MICROSCALED if f.block == block}:
         expect_tensor("w2", w2, list(by_dtype))

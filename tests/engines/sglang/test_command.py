@@ -6,8 +6,8 @@ import importlib
 import pytest
 
 from sm12x_plugin.checkpoint import family
-from sm12x_plugin.engines.command import Load
-from sm12x_plugin.engines.sglang.command import CLI
+from sm12x_plugin.commands.base import Load
+from sm12x_plugin.commands.sglang import CLI
 
 
 @pytest.fixture

@@ -7,7 +7,7 @@ import pytest
 import torch
 import torch.nn.functional as F
 
-from sm12x_plugin.engines import moe as shared
+from sm12x_plugin.autotune import experts as shared
 from sm12x_plugin.engines.sglang import hooks, standalone
 from sm12x_plugin.engines.sglang.ops import moe as adapter
 from sm12x_plugin.ops.moe import op as moe_op

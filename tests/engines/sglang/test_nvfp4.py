@@ -7,11 +7,11 @@ from pathlib import Path
 import pytest
 import torch
 
+from sm12x_plugin.autotune.synthetic import linear_tensors
 from sm12x_plugin.core import toolkit
 from sm12x_plugin.core.formats import NVFP4
 from sm12x_plugin.engines.sglang import compat, standalone
 from sm12x_plugin.engines.sglang.standalone import forward
-from sm12x_plugin.engines.synthetic import linear_tensors
 from sm12x_plugin.ops.linear.reference import reference_linear
 from sm12x_plugin.ops.linear.spec import LinearSpec
 from sm12x_plugin.ops.moe.reference import reference_moe

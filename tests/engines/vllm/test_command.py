@@ -8,8 +8,8 @@ from vllm.tool_parsers import ToolParserManager
 from vllm.utils.argparse_utils import FlexibleArgumentParser
 
 from sm12x_plugin.checkpoint import family
-from sm12x_plugin.engines.command import Load
-from sm12x_plugin.engines.vllm.command import CLI
+from sm12x_plugin.commands.base import Load
+from sm12x_plugin.commands.vllm import CLI
 
 
 @pytest.fixture

@@ -11,9 +11,9 @@ from vllm.model_executor.layers.fused_moe.experts.triton_moe import TritonExpert
 from vllm.v1.worker import workspace
 
 from sm12x_plugin.autotune import bind, timing
+from sm12x_plugin.autotune import experts as shared
 from sm12x_plugin.autotune.timing import BaselineError
 from sm12x_plugin.core.formats import FP8_BLOCKS
-from sm12x_plugin.engines import moe as shared
 from sm12x_plugin.engines.vllm import compat
 from sm12x_plugin.engines.vllm.ops import moe as adapter
 from sm12x_plugin.engines.vllm.standalone import experts_of, forward

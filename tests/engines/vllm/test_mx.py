@@ -14,9 +14,9 @@ from vllm.model_executor.layers.quantization.inc.schemes.inc_mxfp4_moe import IN
 from vllm.model_executor.layers.quantization.mxfp4 import Mxfp4MoEMethod
 from vllm.model_executor.layers.quantization.utils.quant_utils import kMxfp8Dynamic
 
+from sm12x_plugin.autotune.synthetic import microscaled
 from sm12x_plugin.checkpoint.model import describe
 from sm12x_plugin.core.formats import MXFP4, MXFP8
-from sm12x_plugin.engines.synthetic import microscaled
 from sm12x_plugin.engines.vllm import compat, server
 from sm12x_plugin.engines.vllm.enable import current_options
 from sm12x_plugin.engines.vllm.ops import moe as adapter

@@ -10,9 +10,9 @@ from vllm.model_executor.layers.fused_moe import utils
 from vllm.model_executor.layers.fused_moe.experts import flashinfer_cutlass_moe
 from vllm.model_executor.layers.quantization.utils.nvfp4_emulation_utils import dequantize_to_dtype
 
+from sm12x_plugin.autotune import synthetic
 from sm12x_plugin.core import tuning
 from sm12x_plugin.core.formats import MXFP4, MXFP6_E2M3, NVFP4
-from sm12x_plugin.engines import synthetic
 from sm12x_plugin.engines.vllm import compat, server, standalone
 from sm12x_plugin.engines.vllm.ops import moe
 from sm12x_plugin.engines.vllm.standalone import experts_of, forward, linear_kernel_of

@@ -12,9 +12,10 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from sm12x_plugin.autotune.dense import DenseLayer
 from sm12x_plugin.core.formats import FP8_BLOCK, FP8_BLOCKS, MXFP8, MXFP8_BLOCKS, NVFP4, fp8_blocks
 from sm12x_plugin.engines import nvfp4
-from sm12x_plugin.engines.linear import DenseLayer, Process, load_layer
+from sm12x_plugin.engines.linear import Process, load_layer
 from sm12x_plugin.engines.sglang import compat
 from sm12x_plugin.engines.sglang.compat import ENGINE
 from sm12x_plugin.engines.sglang.server import SERVER

@@ -7,9 +7,9 @@ from typing import Any
 
 import torch
 
+from sm12x_plugin.autotune.experts import decline, try_experts
 from sm12x_plugin.core import formats
 from sm12x_plugin.core.formats import WeightFormat
-from sm12x_plugin.engines.moe import decline, try_experts
 from sm12x_plugin.engines.sglang import compat
 from sm12x_plugin.engines.sglang.hooks import FUSED_EXPERTS
 from sm12x_plugin.engines.sglang.server import SERVER
@@ -25,7 +25,7 @@ from sm12x_plugin.runtime.arguments import (
 Call = dict[str, Any]
 
 _TRITON = compat.ENGINE.baseline("moe", "fp8", "triton")
-# Of a call's arguments, those that our kernels honour. Only newer releases have the last two.
+# The arguments of a call that our kernels honour. Only newer releases have the last two.
 _HONOURED = frozenset(
     (
         *FUSED_EXPERTS.parameters,
@@ -92,7 +92,7 @@ def _is_mx(call: Call) -> bool:
 
 
 def _settings_of(call: Call, defaults: Call) -> Call:
-    """An argument that we do not know, such as a later SGLang's, has to be at its default."""
+    """Turn a call into a layer's settings. An argument that we do not know must be at default."""
     for name, value in call.items():
         default = defaults.get(name, inspect.Parameter.empty)
         if name not in _HONOURED and not (type(value) is type(default) and value == default):
@@ -162,7 +162,7 @@ def _batch(call: Call) -> Batch:
 
 
 def spec_of(config: Any, format: WeightFormat) -> MoeSpec:
-    """From a runner's config."""
+    """Return the layer that a runner's config describes."""
     activation = activation_of(vars(config) | {"gemm1_limit": config.gemm1_clamp_limit})
     sizes = config.top_k, config.hidden_size, config.intermediate_size_per_partition
     spread = config.num_experts if config.num_experts > config.num_local_experts else None

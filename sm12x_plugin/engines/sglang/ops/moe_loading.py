@@ -12,15 +12,16 @@ from typing import Any, NamedTuple
 import torch
 
 from sm12x_plugin.autotune.bind import CannotRunError
+from sm12x_plugin.autotune.experts import try_experts
 from sm12x_plugin.core import toolkit
 from sm12x_plugin.core.formats import MXFP4, MXFP8, NVFP4
 from sm12x_plugin.engines import nvfp4
-from sm12x_plugin.engines.moe import try_experts, why_check_fails
 from sm12x_plugin.engines.sglang import compat
 from sm12x_plugin.engines.sglang.compat import ENGINE, log_once
 from sm12x_plugin.engines.sglang.hooks import NVFP4_METHODS
 from sm12x_plugin.engines.sglang.ops.moe import spec_of
 from sm12x_plugin.engines.sglang.server import SERVER
+from sm12x_plugin.engines.trial import why_check_fails
 from sm12x_plugin.ops.moe.args import Batch, MoeWeights
 from sm12x_plugin.policy.decide import Baseline
 from sm12x_plugin.runtime.arguments import UnsupportedError

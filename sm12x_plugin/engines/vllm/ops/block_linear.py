@@ -8,8 +8,8 @@ from typing import Any, ClassVar
 import torch
 from torch import Tensor
 
+from sm12x_plugin.autotune.dense import DenseLayer
 from sm12x_plugin.core.formats import fp8_blocks
-from sm12x_plugin.engines.linear import DenseLayer
 from sm12x_plugin.engines.vllm import compat
 from sm12x_plugin.engines.vllm.compat import ENGINE, log_once
 from sm12x_plugin.engines.vllm.server import SERVER, has_ue8m0_scales, is_plain_fp8, why_not_linear

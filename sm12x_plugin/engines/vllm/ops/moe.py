@@ -6,10 +6,10 @@ from typing import Any
 
 import torch
 
+from sm12x_plugin.autotune.experts import decline, try_experts
 from sm12x_plugin.core import formats
 from sm12x_plugin.core.formats import BLOCK_SIZES, WeightFormat
 from sm12x_plugin.core.settings import NAME
-from sm12x_plugin.engines.moe import decline, try_experts
 from sm12x_plugin.engines.vllm import compat
 from sm12x_plugin.engines.vllm.server import SERVER, has_ue8m0_scales, is_plain_fp8
 from sm12x_plugin.ops.moe.args import Batch, MoeWeights
@@ -101,7 +101,7 @@ class Sm12xExperts(compat.FusedMoEExpertsModular):
         w2_bias: torch.Tensor | None,
         activation_key: Any,
     ) -> tuple[torch.Tensor | None, ...]:
-        """They stay as the checkpoint has them."""
+        """Return the weights as the checkpoint has them."""
         tensors = w13_weight, w2_weight, w13_weight_scale, w2_weight_scale
         return *(tensor.data for tensor in tensors), w13_bias, w2_bias
 
@@ -123,7 +123,7 @@ class Sm12xExperts(compat.FusedMoEExpertsModular):
         expert_tokens_meta: Any,
         activation: Any,
     ) -> tuple[tuple[int, ...], tuple[int, ...], tuple[int, ...]]:
-        """vLLM may put the output in the first workspace, so all scratch goes in the second."""
+        """Ask for all scratch in the second workspace, as vLLM may put the output in the first."""
         dtype = self.moe_config.in_dtype
         size = scratch_bytes(MoeSpec(local_num_experts, topk, K, N // 2, self._format), M, dtype)
         return (0,), (ceil_div(size, dtype.itemsize),), (M, K)
@@ -199,13 +199,13 @@ class Sm12xExperts(compat.FusedMoEExpertsModular):
 
 
 class Sm12xWeightOnlyExperts(Sm12xExperts):
-    """For four-bit weights whose checkpoint keeps its activations in 16 bits."""
+    """Runs four-bit weights whose checkpoint keeps its activations in 16 bits."""
 
     weight_only = True
 
 
 def _has_baseline(moe_config: Any, format: WeightFormat, activation: Activation) -> bool:
-    """Not if our kernels were asked for by name, nor if vLLM's might drop alpha or beta."""
+    """Return False if the user asked for our kernels, or if vLLM's might drop alpha or beta."""
     is_plain = activation == Activation(activation.name, activation.limit)
     return format.has_fallback and moe_config.moe_backend == "auto" and is_plain
 
@@ -222,7 +222,7 @@ def as_configured(
 
 
 def apply_fallback(experts: Any, *, hidden_states: torch.Tensor, **call: Any) -> None:
-    """vLLM's Triton kernel: the one of its own that reads every FP8 format as it was loaded.
+    """Run vLLM's Triton kernel, the one of its own that reads every FP8 format as it was loaded.
 
     `call` has the rest of `apply`'s arguments, but no workspaces and no input scale.
     """
@@ -274,7 +274,7 @@ def spec_of(moe_config: Any, format: WeightFormat) -> MoeSpec:
 
 
 def keys_of(format: WeightFormat) -> tuple[Any, Any]:
-    """vLLM's keys for the weights and the activations of a microscaled format."""
+    """Return vLLM's keys for the weights and the activations of a microscaled format."""
     return {
         formats.MXFP4: (compat.kMxfp4Static, compat.kMxfp8Dynamic),
         formats.MXFP8: (compat.kMxfp8Static, compat.kMxfp8Dynamic),
@@ -283,7 +283,7 @@ def keys_of(format: WeightFormat) -> tuple[Any, Any]:
 
 
 def format_of(weight_key: Any, activation_key: Any) -> WeightFormat | None:
-    """None for a pair of keys that the MoE op does not compute exactly."""
+    """Return the format for a pair of vLLM's keys, or None if our op would not be exact."""
     for format in formats.formats_of("moe"):
         if format.microscaled and keys_of(format) == (weight_key, activation_key):
             return format
@@ -304,7 +304,7 @@ def format_of(weight_key: Any, activation_key: Any) -> WeightFormat | None:
 
 
 def _why_unsupported(moe_config: Any) -> str | None:
-    """Beyond the reasons that vLLM's own check and `select` find."""
+    """Return a reason to leave a layer, beyond those that vLLM's own check and `decide` find."""
     if moe_config.moe_backend not in ("auto", NAME):
         return f"--moe-backend {moe_config.moe_backend} was asked for"
     if SERVER.options() is None:
@@ -320,7 +320,7 @@ def _why_unsupported(moe_config: Any) -> str | None:
 
 @functools.cache
 def activation_of(kind: Any, options: Any) -> Activation:
-    """Raises rather than drop a parameter, such as one that a later vLLM adds."""
+    """Return a layer's activation. Raises rather than drop a parameter that a later vLLM adds."""
     if kind.value not in ACTIVATIONS:
         raise UnsupportedValueError(f"kernel does not support the {kind.value} activation")
     for field in dataclasses.fields(options):

@@ -12,10 +12,10 @@ from typing import Any
 
 import torch
 
+from sm12x_plugin.autotune.experts import decline, try_experts
 from sm12x_plugin.core.formats import MXFP4, MXFP8, NVFP4, WeightFormat
 from sm12x_plugin.core.settings import NAME
-from sm12x_plugin.engines import moe as shared
-from sm12x_plugin.engines import nvfp4
+from sm12x_plugin.engines import nvfp4, trial
 from sm12x_plugin.engines.vllm import compat
 from sm12x_plugin.engines.vllm.compat import ENGINE, log_once
 from sm12x_plugin.engines.vllm.enable import note_taken
@@ -172,13 +172,13 @@ def _try_shared(
             raise UnsupportedValueError("kernel does not support router weights on the input")
         weights = adapter.as_configured(weights, experts, layer.activation, layer.expert_map)
     except UnsupportedError as error:
-        shared.decline(SERVER, weights.format, error, baseline)
+        decline(SERVER, weights.format, error, baseline)
         return None
     # The two kernels share a workspace. We ask for every batch, so that vLLM's warm-up sizes it.
     size = scratch_bytes(weights.spec(batch.topk_ids.shape[1]), len(batch.x), batch.x.dtype)
     (scratch,) = compat.current_workspace_manager().get_simultaneous(((size,), torch.uint8))
     call = weights, batch, (out := torch.empty_like(batch.x)), baseline, kernel
-    return out if shared.try_experts(SERVER, *call, scratch, largest_input) else None
+    return out if try_experts(SERVER, *call, scratch, largest_input) else None
 
 
 def _takes_nvfp4(method: Any, layer: Any) -> bool:
@@ -218,7 +218,7 @@ def _replaces(config: Any, format: WeightFormat, baseline: Baseline | None) -> b
         SERVER.leave(f"this {format} MoE layer", decision.why)
         return False
     producer = model.producer if (model := current_model()) else ""
-    if failure := shared.why_check_fails(ENGINE, spec, config.in_dtype, producer, index):
+    if failure := trial.why_check_fails(ENGINE, spec, config.in_dtype, producer, index):
         SERVER.leave(f"this {format} MoE layer", failure, logging.ERROR)
         return False
     if baseline and baseline.wastes_memory:

@@ -7,9 +7,10 @@ from typing import Any
 
 import torch
 
+from sm12x_plugin.autotune.dense import bind_linear, try_linear
 from sm12x_plugin.core.formats import MXFP8, fp8_blocks
 from sm12x_plugin.core.worker import one_line
-from sm12x_plugin.engines.linear import Process, bind_linear, processed_copy, try_linear
+from sm12x_plugin.engines.linear import Process, processed_copy
 from sm12x_plugin.engines.vllm import compat
 from sm12x_plugin.engines.vllm.enable import note_taken
 from sm12x_plugin.engines.vllm.ops.linear import is_offered
@@ -122,7 +123,7 @@ def _try_einsum(
     b: Scaled,
     out: torch.Tensor,
 ) -> bool:
-    """Whether `out` has the result. `a` is [T, G, K]."""
+    """Run the product into `out`, or return False if DeepGEMM is to. `a` is [T, G, K]."""
     (x, x_scale), (weight, scale) = a, b
     if weight.dim() == 2:  # As `keep_in_fp8` leaves it, which DeepGEMM cannot read.
         return try_linear(SERVER, _mx_call(a, b), out.dtype, None, out=out) is not None
@@ -144,7 +145,7 @@ def _try_einsum(
 
 @functools.lru_cache(maxsize=1)
 def _for_tma(scale: torch.Tensor) -> torch.Tensor:
-    """Tokens side by side, in rows of a multiple of 16 bytes. A race is not to time this copy."""
+    """Lay out scales for DeepGEMM's TMA. The last copy is kept, so that a race does not time it."""
     tokens, groups, columns = scale.shape
     aligned = scale.new_zeros(groups, columns, 4 * ceil_div(tokens, 4))
     return aligned[..., :tokens].permute(2, 0, 1).copy_(scale)

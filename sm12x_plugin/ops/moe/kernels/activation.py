@@ -18,7 +18,7 @@ def gate_and_up(
     GLOBAL_STRIDES: tl.constexpr,
     UP_FIRST: tl.constexpr,
 ) -> tuple[tl.tensor, tl.tensor]:
-    """From the products with w13's two halves."""
+    """Return gate and up, from the products with w13's two halves."""
     gate, up = (second, first) if UP_FIRST else (first, second)
     if global_scales is not None:
         gate *= tl.load(global_scales + expert * GLOBAL_STRIDES[0])

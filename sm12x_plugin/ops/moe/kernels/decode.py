@@ -22,7 +22,7 @@ _jit = triton.jit(
 
 @triton.jit
 def _diagonal(product: tl.tensor, partner: tl.tensor) -> tl.tensor:
-    """product[partner[n], n] for each weight row n."""
+    """Return product[partner[n], n] for each weight row n."""
     paired = tl.arange(0, product.shape[0])[:, None] == partner[None, :]
     return tl.sum(tl.where(paired, product, 0.0), axis=0)
 
@@ -68,7 +68,7 @@ def decode_gate_up_kernel(
     SCALED_MMA: tl.constexpr,
     PDL: tl.constexpr,
 ) -> None:
-    """BLOCK_N / 2 columns of one route's h, with K dealt out over BLOCK_M lanes."""
+    """Compute BLOCK_N / 2 columns of one route's h, with K dealt out over BLOCK_M lanes."""
     WIDTH: tl.constexpr = BLOCK_N // 2
     # Routes vary fastest, so that two which do share an expert meet in L2.
     routes = tokens * TOP_K
@@ -154,7 +154,7 @@ def decode_down_kernel(
     SCALED_MMA: tl.constexpr,
     PDL: tl.constexpr,
 ) -> None:
-    """BLOCK_N columns of one token's output, summed over its routes (SLOTS <= BLOCK_M)."""
+    """Compute BLOCK_N columns of a token's output, summed over its routes (SLOTS <= BLOCK_M)."""
     token = tl.program_id(0) % tokens
     first = tl.program_id(0) // tokens * BLOCK_N
     stacked = tl.arange(0, SLOTS * BLOCK_N)

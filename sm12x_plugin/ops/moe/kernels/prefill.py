@@ -14,7 +14,7 @@ _UNALIGNED = ["router_weights", "w_global_scales"]
 
 @triton.jit
 def _tile_and_strip(strips: tl.tensor, BAND: tl.constexpr) -> tuple[tl.tensor, tl.tensor]:
-    """BAND tiles cross the columns together, and so find each other's weights in L2."""
+    """Return a program's place. BAND tiles cross the columns together, sharing weights in L2."""
     band, within = tl.program_id(0) // (BAND * strips), tl.program_id(0) % (BAND * strips)
     return band * BAND + within % BAND, within // BAND
 
@@ -27,7 +27,7 @@ def _locate_tile(
     BLOCK_M: tl.constexpr,
     BLOCK_E: tl.constexpr,
 ) -> tuple[tl.tensor, tl.tensor, tl.tensor]:
-    """A tile's expert, first sorted route and count of routes, which is 0 past the last tile."""
+    """Return a tile's expert, first sorted route and count of routes, which is 0 past the last."""
     expert = tl.arange(0, BLOCK_E)
     start = tl.load(bounds + expert, mask=expert < num_experts, other=0)
     end = tl.load(bounds + expert + 1, mask=expert < num_experts, other=0)
@@ -82,7 +82,7 @@ def prefill_gate_up_kernel(
     SCALED_MMA: tl.constexpr,
     PDL: tl.constexpr,
 ) -> None:
-    """BLOCK_N / 2 columns of h for one tile of routes."""
+    """Compute BLOCK_N / 2 columns of h for one tile of routes."""
     WIDTH: tl.constexpr = BLOCK_N // 2
     STRIPS: tl.constexpr = (INNER + WIDTH - 1) // WIDTH
     release_next(PDL)
@@ -180,7 +180,7 @@ def prefill_down_kernel(
     SCALED_MMA: tl.constexpr,
     PDL: tl.constexpr,
 ) -> None:
-    """One tile of routes' weighted outputs, in one of the `strips` that share a slab's columns.
+    """Compute one tile of routes' weighted outputs, in one of the `strips` of a slab's columns.
 
     Unless FLATTENED, a strip is one block of BLOCK_N columns. A sharded K is only a few steps
     long, so the loop over blocks is flattened with it, and the pipeline stays full between them.

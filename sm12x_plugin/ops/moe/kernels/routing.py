@@ -20,7 +20,7 @@ def local_expert(
     num_ids: tl.tensor,
     num_experts: tl.tensor,
 ) -> tl.tensor:
-    """The expert that each route reads here, or -1: padding, remote or out of range."""
+    """Return the expert that each route reads here, or -1: padding, remote or out of range."""
     expert = tl.load(ids + route, mask=mask, other=-1)
     if expert_map is not None:
         expert = tl.load(expert_map + expert, mask=(expert >= 0) & (expert < num_ids), other=-1)
@@ -47,7 +47,7 @@ def live_maxima_kernel(
     BLOCK_ROUTES: tl.constexpr,
     PDL: tl.constexpr,
 ) -> None:
-    """Each program's largest magnitude, over the rows that are finite and have a live route."""
+    """Store each program's largest magnitude, over the finite rows that have a live route."""
     release_next(PDL)
     column = tl.arange(0, BLOCK_WIDTH)[None, :]
     slot = tl.arange(0, BLOCK_ROUTES)[None, :]

@@ -18,7 +18,7 @@ Words = tuple[str, ...]
 
 
 class Load(NamedTuple):
-    """For a benchmark client: waves of requests that come at once, and each one's tokens."""
+    """A load for a benchmark client: waves of requests that come at once, and each one's tokens."""
 
     requests: int
     waves: int
@@ -27,7 +27,7 @@ class Load(NamedTuple):
     seed: int = 0
 
     def flags(self) -> list[str]:
-        """Those that both engines' clients spell alike."""
+        """Return the flags for it, which both engines' clients spell alike."""
         values = {
             "max-concurrency": self.requests,
             "num-prompts": self.requests * self.waves,

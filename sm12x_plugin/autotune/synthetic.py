@@ -90,7 +90,7 @@ def compressed_tensors(weights: str, inputs: str, dynamic: bool = True) -> dict[
 
 
 def microscaled(format: WeightFormat, weight_only: bool = False) -> dict[str, Any]:
-    """As compressed-tensors states it. FP6 weights go with MXFP8 inputs."""
+    """Return compressed-tensors' config for a microscaled format. FP6 goes with MXFP8 inputs."""
     weights = dict(num_bits=format.bits, type="float", symmetric=True, group_size=format.group)
     if format.is_nvfp4:
         weights |= dict(strategy="tensor_group", scale_dtype="torch.float8_e4m3fn", dynamic=False)
@@ -108,7 +108,7 @@ def microscaled(format: WeightFormat, weight_only: bool = False) -> dict[str, An
 
 
 def _global_scales(scale: torch.Tensor, names: Iterable[str]) -> dict[str, torch.Tensor]:
-    """Those of these names that NVFP4 adds. compressed-tensors stores reciprocals."""
+    """Return NVFP4's scales for those of these names that it has. Some are reciprocals."""
     inputs = torch.full_like(scale, _LARGEST_INPUT / (FP4_MAX * FP8_MAX))
     tensors = dict(weight_scale_2=scale, input_scale=inputs)
     tensors |= dict(weight_global_scale=1 / scale, input_global_scale=1 / inputs)
@@ -116,7 +116,7 @@ def _global_scales(scale: torch.Tensor, names: Iterable[str]) -> dict[str, torch
 
 
 def linear_tensors(call: LinearArgs, module: Any) -> Iterator[tuple[Any, torch.Tensor]]:
-    """Each of the module's parameters, and the tensor to load into it."""
+    """Yield each of the module's parameters, and the tensor to load into it."""
     parameters = dict(module.named_parameters())
     scales = {} if call.global_scale is None else _global_scales(call.global_scale, parameters)
     for name, parameter in parameters.items():
@@ -125,7 +125,7 @@ def linear_tensors(call: LinearArgs, module: Any) -> Iterator[tuple[Any, torch.T
 
 
 def expert_tensors(whole: MoeWeights, module: Any) -> Iterator[tuple[str, torch.Tensor, str, int]]:
-    """For either engine's weight loader: the module's parameter, a tensor, its shard and expert."""
+    """Yield a weight loader's arguments: the module's parameter, a tensor, its shard and expert."""
     parameters = dict(module.named_parameters()).keys()
     for matrix, shards, weights, scales, static, global_scale in (
         ("w13", ("w1", "w3"), whole.w13, whole.w13_scale, whole.a1_scale, whole.w13_global_scale),

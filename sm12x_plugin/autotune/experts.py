@@ -1,4 +1,4 @@
-"""Runs either engine's experts on our kernels, or leaves a batch to the baseline."""
+"""Sends a batch for a layer of experts to our kernels, or leaves it to the baseline."""
 
 import logging
 
@@ -13,14 +13,11 @@ from sm12x_plugin.autotune.bind import (
     flashinfer_is_tuning,
     is_capturing,
 )
-from sm12x_plugin.autotune.server import Server, gpu
+from sm12x_plugin.autotune.server import Server
 from sm12x_plugin.core.formats import WeightFormat
-from sm12x_plugin.engines import trial
-from sm12x_plugin.engines.base import Engine
 from sm12x_plugin.ops.base import for_each
 from sm12x_plugin.ops.moe import op as moe
 from sm12x_plugin.ops.moe.args import Batch, MoeWeights
-from sm12x_plugin.ops.moe.spec import MoeSpec
 from sm12x_plugin.ops.moe.validate import validate
 from sm12x_plugin.policy.decide import Baseline, has_fallback
 
@@ -63,23 +60,6 @@ def decline(
     if not has_fallback(format, baseline):
         raise CannotRunError(why, "moe")
     server.leave("this layer", why, logging.WARNING)
-
-
-def why_check_fails(
-    engine: Engine, spec: MoeSpec, dtype: torch.dtype, producer: str, index: int | None = None
-) -> str | None:
-    """Check experts before they load, as they could not go back to the engine afterwards.
-
-    `producer` is the checkpoint's, for the trial of an untested engine's loader.
-    """
-    op, server = moe.MoeOp.of(spec, dtype), engine.server
-    x = torch.empty_like(op.like.x, device=gpu(index))
-    key = moe.signature(op.pattern, op.like._replace(x=x), x), None
-    offer = Offer(
-        lambda: op, spec.format, trial=lambda: trial.why_fails(engine, spec, producer, index)
-    )
-    layer = server.layers.get(key) or bind(server, key, offer, x, 1)
-    return None if layer.is_taken else layer.why
 
 
 def _size_workspace(

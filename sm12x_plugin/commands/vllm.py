@@ -3,7 +3,7 @@
 import re
 
 from sm12x_plugin.checkpoint.model import Model
-from sm12x_plugin.engines.command import HEAD, Cli, Load, Words, flag_of, value_of
+from sm12x_plugin.commands.base import HEAD, Cli, Load, Words, flag_of, value_of
 from sm12x_plugin.engines.vllm import compat
 from sm12x_plugin.policy.memory import UNIFIED_SHARE
 
@@ -40,7 +40,7 @@ class VllmCli(Cli):
     SPECULATION = "--speculative-config", "-sc", "--spec-method", "--spec-model", "--spec-tokens"
 
     def allows_plugin(self, allow_list: str) -> bool:
-        """vLLM neither strips spaces nor takes an empty list for none."""
+        """Read the list as vLLM does, which neither strips spaces nor ignores an empty list."""
         return "sm12x" in allow_list.split(",")
 
     def expert_parallelism(self, tp_size: int) -> Words:

@@ -16,7 +16,7 @@ class _Found(NamedTuple):
 
 
 def definition(target: str) -> ast.AST | None:
-    """What binds "module:", "module:name" or "module:Class.member", wherever it was written."""
+    """Return the node that binds "module:", "module:name" or "module:Class.member"."""
     found = _find(target)
     return found.node if found else None
 
@@ -28,13 +28,13 @@ def has(target: str) -> bool:
 
 
 def members(target: str) -> dict[str, ast.AST]:
-    """A class's methods and attributes, with those that it inherits within its own package."""
+    """Return a class's methods and attributes, with those inherited within its own package."""
     found = _find(target)
     return _members(found) if found else {}
 
 
 def mentions(target: str, code: str) -> bool:
-    """Whether the definition holds this code, which is compared as `ast.unparse` spells it."""
+    """Return whether a definition holds this code, as `ast.unparse` spells it."""
     found = definition(target)
     return found is not None and code in ast.unparse(found)
 
@@ -64,7 +64,7 @@ def _follow(start: _Found, path: Iterable[str]) -> _Found | None:
 
 
 def _global(module: str, tree: ast.Module, name: str) -> _Found | None:
-    """Other packages are not read. A class or function counts though its name is bound again."""
+    """Find a module's name, within its package. A class or function counts even if rebound."""
 
     def imported(node: ast.stmt, home: str, attribute: str = "") -> _Found | None:
         is_own = _package(home) == _package(module)

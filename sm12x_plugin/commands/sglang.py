@@ -3,7 +3,7 @@
 import re
 
 from sm12x_plugin.checkpoint.model import Model
-from sm12x_plugin.engines.command import HEAD, Cli, Load, Words, value_of
+from sm12x_plugin.commands.base import HEAD, Cli, Load, Words, value_of
 from sm12x_plugin.engines.sglang import compat
 
 # By family: the parsers of tool calls and of reasoning.

@@ -1,0 +1,1 @@
+"""The engines' own command lines, which doctor and `compare` read and write."""
