@@ -20,9 +20,9 @@ from sm12x_plugin.autotune.server import Server, Task, name_of
 from sm12x_plugin.autotune.timing import DisagreementError, NoVerdictError
 from sm12x_plugin.core import tuning
 from sm12x_plugin.core.formats import WeightFormat
-from sm12x_plugin.core.spec import Spec
+from sm12x_plugin.core.spec import Plan, Spec
 from sm12x_plugin.core.worker import Failure
-from sm12x_plugin.ops.base import Op, Plan, Rows, op_for, tensors_in
+from sm12x_plugin.ops.base import Op, Rows, op_for, tensors_in
 from sm12x_plugin.ops.table import TableOp
 from sm12x_plugin.policy.decide import ANY_SIZE, Baseline, Decision, Use, has_fallback
 from sm12x_plugin.policy.options import setting_without

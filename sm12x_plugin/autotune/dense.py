@@ -2,7 +2,6 @@
 
 from collections.abc import Callable
 from dataclasses import dataclass
-from typing import Any
 
 import torch
 from torch import Tensor
@@ -160,12 +159,16 @@ def _tokens(call: LinearArgs) -> int:
     return call.x.numel() // max(1, call.x.shape[-1] * groups)
 
 
-def _fake(x: Tensor, tensors: list[Tensor], x_scale: Any, bias: Any, key: str) -> Tensor:
+def _fake(
+    x: Tensor, tensors: list[Tensor], x_scale: Tensor | None, bias: Tensor | None, key: str
+) -> Tensor:
     size = *x.shape[:-1], tensors[0].shape[-2]
     return x.new_empty(size, dtype=_layers[key].result_dtype(x, x_scale))
 
 
-def _run(x: Tensor, tensors: list[Tensor], x_scale: Any, bias: Any, key: str) -> Tensor:
+def _run(
+    x: Tensor, tensors: list[Tensor], x_scale: Tensor | None, bias: Tensor | None, key: str
+) -> Tensor:
     return _layers[key].run(x, tensors, x_scale, bias)
 
 

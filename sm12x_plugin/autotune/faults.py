@@ -9,9 +9,9 @@ import torch
 import triton
 
 from sm12x_plugin.core import settings
-from sm12x_plugin.core.spec import Spec, format_of
+from sm12x_plugin.core.spec import Plan, Spec, format_of
 from sm12x_plugin.core.tuning import Fault
-from sm12x_plugin.ops.base import Plan, uses_scaled_mma
+from sm12x_plugin.ops.base import uses_scaled_mma
 from sm12x_plugin.policy.options import setting_without
 from sm12x_plugin.runtime.device import Device, device_of
 

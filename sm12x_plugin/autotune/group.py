@@ -24,7 +24,9 @@ SECONDS_WHILE_SERVING = 20.0
 _SECONDS_BETWEEN_LOOKS = 0.01
 
 
-def gather(process_group: Any, key: str, own: object, seconds: float, missing: Any) -> list[Any]:
+def gather(
+    process_group: dist.ProcessGroup | None, key: str, own: object, seconds: float, missing: Any
+) -> list[Any]:
     """Return every rank's answer, with `missing` for a rank that gave none in time.
 
     The first rank to stop waiting writes the list, so a late rank gets the same one as the others.
@@ -42,7 +44,7 @@ def gather(process_group: Any, key: str, own: object, seconds: float, missing: A
 class Group:
     """This rank's view of its group. Every rank takes the same steps, in the same order."""
 
-    def __init__(self, process_group: Any, log: Log) -> None:
+    def __init__(self, process_group: dist.ProcessGroup | None, log: Log) -> None:
         """Join a process group, which is None for a rank that is alone."""
         self._process_group, self._log, self._steps = process_group, log, 0
         self.is_first = process_group is None or process_group.rank() == 0

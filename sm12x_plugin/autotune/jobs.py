@@ -12,10 +12,10 @@ from sm12x_plugin.autotune.layer_bench import Kernel, LayerBench, bench_for
 from sm12x_plugin.autotune.selfcheck import self_check
 from sm12x_plugin.autotune.timing import BaselineError, NoVerdictError, time_kernels
 from sm12x_plugin.core import settings, tuning
-from sm12x_plugin.core.spec import Spec
+from sm12x_plugin.core.spec import Plan, Spec
 from sm12x_plugin.core.text import Log
 from sm12x_plugin.core.worker import Failure, failure_of
-from sm12x_plugin.ops.base import Plan, Rows, Work
+from sm12x_plugin.ops.base import Rows, Work
 from sm12x_plugin.ops.moe.spec import ACTIVATIONS, Activation, MoeSpec
 from sm12x_plugin.policy.decide import Baseline
 from sm12x_plugin.runtime.device import Device, device_of

@@ -9,8 +9,8 @@ from typing import Any
 import torch
 
 from sm12x_plugin.autotune import card
-from sm12x_plugin.core.spec import Spec
-from sm12x_plugin.ops.base import Op, Plan, Rows, Work, op_for
+from sm12x_plugin.core.spec import Plan, Spec
+from sm12x_plugin.ops.base import Op, Rows, Work, op_for
 from sm12x_plugin.runtime.launch import ceil_div
 
 # A kernel, as one function of a batch for each copy of the weights.

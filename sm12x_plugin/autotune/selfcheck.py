@@ -11,7 +11,8 @@ from typing import NamedTuple
 import torch
 
 from sm12x_plugin.autotune import faults
-from sm12x_plugin.ops.base import Op, Plan, Rows, for_each, tensors_in
+from sm12x_plugin.core.spec import Plan
+from sm12x_plugin.ops.base import Op, Rows, for_each, tensors_in
 from sm12x_plugin.runtime.device import device_of, interpreting
 from sm12x_plugin.runtime.launch import Launch, on_device
 from sm12x_plugin.runtime.schedules import plans_in

@@ -83,7 +83,7 @@ class Server(ABC):
         self.postponed: list[Task] = []
         self.has_autotuned = False
         # By the process group, which is None for a rank that is alone.
-        self._agreed: dict[Any, Agreed] = {}
+        self._agreed: dict[dist.ProcessGroup | None, Agreed] = {}
         # The timings that have decided layers, and how many of them the log has had.
         self._results: list[Timing] = []
         self._shown: int | None = None
@@ -100,7 +100,7 @@ class Server(ABC):
     def serving(self) -> Serving:
         """Return the engine's settings that bear on the check and the race."""
 
-    def process_group(self) -> Any:
+    def process_group(self) -> dist.ProcessGroup | None:
         """Return torch's process group of the ranks that hold the same layers, if there is one."""
         return None
 

@@ -9,9 +9,8 @@ import torch
 from sm12x_plugin.autotune import card
 from sm12x_plugin.autotune.layer_bench import Kernel, LayerBench
 from sm12x_plugin.core import tuning
-from sm12x_plugin.core.spec import Spec, format_of
+from sm12x_plugin.core.spec import Plan, Spec, format_of
 from sm12x_plugin.core.worker import one_line
-from sm12x_plugin.ops.base import Plan
 from sm12x_plugin.policy.decide import Baseline
 from sm12x_plugin.policy.timings import mean_speedup
 from sm12x_plugin.runtime.schedules import powers_of_2

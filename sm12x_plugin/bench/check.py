@@ -5,16 +5,19 @@ Imports wait, because other commands start without torch.
 
 import contextlib
 import functools
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 import msgspec
 
 from sm12x_plugin import ops
 from sm12x_plugin.core import tuning
-from sm12x_plugin.core.spec import Case
+from sm12x_plugin.core.spec import Case, Plan
 from sm12x_plugin.core.worker import Failure, Worker
+
+if TYPE_CHECKING:
+    from sm12x_plugin.autotune.selfcheck import CheckResult, Probe
 
 # The largest batch that either engine has by default.
 _LARGEST = 16384
@@ -22,7 +25,7 @@ _SECONDS_A_CALL = 180
 
 
 class Variant(NamedTuple):
-    plan: Any
+    plan: Plan
     # As a record of its failure would be, and what else avoids it.
     fault: tuning.Fault
     remedy: str
@@ -52,7 +55,9 @@ def run(cases: Mapping[str, Case], why_no_gpu: str | None) -> bool:
     return not problems
 
 
-def _check_case(call: Any, case: Case, records: Path | None) -> tuple[list[str], float, int]:
+def _check_case(
+    call: Callable[..., Any], case: Case, records: Path | None
+) -> tuple[list[str], float, int]:
     """Check one case, and return its problems, its worst error and its count of variants."""
     if isinstance(variants := call(_variants, case), Failure):
         return [f"was not checked: {variants.reason}"], float("nan"), 0
@@ -99,10 +104,10 @@ def _machine(why_no_gpu: str | None) -> tuple[str, Path | None]:
     return f"{card.describe()}, {version}", tuning_path(device_of(card.torch_device()))
 
 
-_probes: dict[Case, Any] = {}
+_probes: dict[Case, "Probe"] = {}
 
 
-def _probe(case: Case) -> Any:
+def _probe(case: Case) -> "Probe":
     """Return a case's made-up layer, in place of the last: the card may have room for only one."""
     import torch
 
@@ -132,7 +137,7 @@ def _variants(case: Case) -> list[Variant]:
     return [Variant(plan, fault_of(*which), remedy(*which)) for plan, which in about]
 
 
-def _check(case: Case, plan: Any) -> Any:
+def _check(case: Case, plan: Plan) -> "CheckResult":
     from sm12x_plugin.autotune.faults import GpuFaultError
 
     try:

@@ -5,6 +5,9 @@ from typing import NamedTuple, Protocol
 
 from sm12x_plugin.core.formats import UNQUANTIZED, WeightFormat
 
+# A kernel variant of any op: a named tuple of numbers.
+Plan = Hashable
+
 
 class Spec(Hashable, Protocol):
     """One layer on one rank: its op, its sizes and, for a GEMM, its weight format."""

@@ -1,14 +1,11 @@
 """Describes an installed engine: the names that we rely on, and its kernels for each op."""
 
 import ast
-import base64
 import contextlib
 import functools
-import hashlib
 import importlib
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
-from importlib import metadata
 from pkgutil import resolve_name
 from typing import TYPE_CHECKING, Any, NamedTuple
 
@@ -18,7 +15,7 @@ from packaging.version import InvalidVersion, Version
 from sm12x_plugin.checkpoint.model import Model
 from sm12x_plugin.core import source
 from sm12x_plugin.core.formats import Layout, WeightFormat
-from sm12x_plugin.core.packages import package_folder, version_of
+from sm12x_plugin.core.packages import is_unedited, version_of
 from sm12x_plugin.core.spec import Spec, format_of
 from sm12x_plugin.core.text import Log, once_a_process
 from sm12x_plugin.policy.decide import Baseline
@@ -114,11 +111,7 @@ class Engine:
 
     def is_as_tested(self) -> bool:
         """Return whether the engine is a tested release, with its source as it was installed."""
-        return self.is_tested(self.version() or "") and _is_unedited(self.package)
-
-    def digests(self) -> dict[str, str]:
-        """Return the digest of each of the engine's Python files, by its path."""
-        return _digests(self.package)
+        return self.is_tested(self.version() or "") and is_unedited(self.package)
 
     def is_among(self, releases: str) -> bool:
         """Return whether the version meets a specifier. Prefer asking the source, where that tells.
@@ -220,22 +213,6 @@ def _parsed(version: str) -> Version | None:
     with contextlib.suppress(InvalidVersion):
         return Version(version)
     return None
-
-
-@functools.cache
-def _digests(package: str) -> dict[str, str]:
-    """Return the digest of each Python file, in the form that a wheel's record has."""
-    folder, found = package_folder(package), {}
-    for file in sorted(folder.rglob("*.py")) if folder else ():
-        digest = base64.urlsafe_b64encode(hashlib.sha256(file.read_bytes()).digest())
-        found[f"{package}{str(file).removeprefix(str(folder))}"] = digest.decode().rstrip("=")
-    return found
-
-
-@functools.cache
-def _is_unedited(package: str) -> bool:
-    recorded = {str(file): file.hash.value for file in metadata.files(package) or () if file.hash}
-    return _digests(package).items() <= recorded.items()
 
 
 def _last_word(expression: ast.expr) -> str:

@@ -60,7 +60,9 @@ def load_layer(
             process(method, layer)
             return None
 
-    def ours(layer: Any, x: Tensor, bias: Tensor | None = None, x_scale: Any = None) -> Tensor:
+    def ours(
+        layer: Any, x: Tensor, bias: Tensor | None = None, x_scale: Tensor | None = None
+    ) -> Tensor:
         out = dense(x, tensors_of(layer), x_scale)
         return out if bias is None else out + bias
 

@@ -17,6 +17,7 @@ from sm12x_plugin.autotune.bind import Offer, bind
 from sm12x_plugin.autotune.layer_bench import LayerBench
 from sm12x_plugin.autotune.server import gpu
 from sm12x_plugin.core import cache, settings
+from sm12x_plugin.core.packages import digests_of
 from sm12x_plugin.core.worker import Failure, Worker, only_gpu
 from sm12x_plugin.engines.base import Engine
 from sm12x_plugin.ops.base import op_for
@@ -66,7 +67,7 @@ def _try_once(
     engine: Engine, layer: MoeSpec, producer: str, force: bool, index: int | None
 ) -> str | None:
     """Run a trial. A pass is remembered while the engine's source and the plugin stay the same."""
-    what = repr((__version__, engine.digests(), layer, producer))
+    what = repr((__version__, digests_of(engine.package), layer, producer))
     passed = settings.cache_folder() / "trials" / hashlib.sha256(what.encode()).hexdigest()[:16]
     if passed.exists():
         return None

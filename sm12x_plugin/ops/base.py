@@ -9,7 +9,7 @@ from typing import Any, Generic, NamedTuple, Self, TypeVar
 import torch
 
 from sm12x_plugin import ops
-from sm12x_plugin.core.spec import Spec
+from sm12x_plugin.core.spec import Plan, Spec
 from sm12x_plugin.runtime.device import Device, device_of
 from sm12x_plugin.runtime.launch import Launch, on_device
 from sm12x_plugin.runtime.schedules import Schedule, plans_in
@@ -21,7 +21,6 @@ B = TypeVar("B")
 P = TypeVar("P")
 # A batch or a result: a tensor with a row for each token, or a named tuple of those and of None.
 Rows = Any
-Plan = Hashable
 _ROWS_AT_ONCE = 512
 _warm: set[Hashable] = set()
 

@@ -4,13 +4,12 @@ import os
 import queue
 from collections.abc import Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
-from typing import Any
 
 import triton
 from triton.backends.compiler import GPUTarget
 
 from sm12x_plugin.core.capability import Capability
-from sm12x_plugin.core.spec import Spec
+from sm12x_plugin.core.spec import Plan, Spec
 from sm12x_plugin.core.worker import Failure, Worker
 from sm12x_plugin.ops.base import op_for
 from sm12x_plugin.runtime.device import Device
@@ -36,7 +35,7 @@ class AbsentCard:
         return 0
 
 
-def build(layer: Spec, plan: Any, device: Device) -> int:
+def build(layer: Spec, plan: Plan, device: Device) -> int:
     """Compile a plan, and return the most shared memory that one of its kernels takes."""
     triton.runtime.driver.set_active(AbsentCard(device.capability))
     launches = op_for(layer).launches(plan, device)
@@ -55,7 +54,7 @@ class Compiler:
         for worker in self._workers:
             self._idle.put(worker)
 
-    def build_all(self, plans: Sequence[tuple[Spec, Any]]) -> Iterator[int | Failure]:
+    def build_all(self, plans: Sequence[tuple[Spec, Plan]]) -> Iterator[int | Failure]:
         return self._threads.map(self._build, plans)
 
     def close(self) -> None:
@@ -65,7 +64,7 @@ class Compiler:
             for worker in self._workers:
                 worker.close()
 
-    def _build(self, which: tuple[Spec, Any]) -> int | Failure:
+    def _build(self, which: tuple[Spec, Plan]) -> int | Failure:
         worker = self._idle.get()
         try:
             return worker.call(build, *which, self._device, seconds=_SECONDS_A_PLAN)

@@ -9,7 +9,7 @@ from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, replace
 from typing import Any, NamedTuple
 
-from sm12x_plugin.core.spec import Spec, format_of
+from sm12x_plugin.core.spec import Plan, Spec, format_of
 from sm12x_plugin.core.tuning import LEAST_GAIN, Knobs
 from sm12x_plugin.ops.base import op_for, uses_scaled_mma
 from sm12x_plugin.runtime.device import Device
@@ -21,7 +21,7 @@ SIZES = (1, 4, 16, 64, 256, 1024, 4096)
 class Trial(NamedTuple):
     layer: Spec
     tokens: int
-    plan: Any
+    plan: Plan
     # To time the same thing again.
     repeat: int = 0
 
@@ -38,12 +38,12 @@ class Contest:
     tokens: int
     fewest_tokens: int
     most_tokens: int
-    planned: Any
-    best: Any
+    planned: Plan
+    best: Plan
     # Of the best plan over the planner's. Infinite if only that failed, and 0 if all did.
     gain: float = 0
 
-    def trial(self, plan: Any, repeat: int = 0) -> Trial:
+    def trial(self, plan: Plan, repeat: int = 0) -> Trial:
         return Trial(self.layer, self.tokens, plan, repeat)
 
 
@@ -100,7 +100,7 @@ def _starts(contest: Contest, device: Device) -> list[Any]:
     ]
 
 
-def _variations(layer: Spec, plan: Any) -> Iterator[Any]:
+def _variations(layer: Spec, plan: Plan) -> Iterator[Any]:
     """Yield the plans that differ from this one in one knob."""
     knobs = knobs_of(plan)
     for knob, value in knobs.items():
@@ -108,8 +108,8 @@ def _variations(layer: Spec, plan: Any) -> Iterator[Any]:
             yield from_knobs(plan, knobs | {knob: other})
 
 
-def _combined(contest: Contest, start: Any, times: dict[Trial, float]) -> Any:
-    def time(plan: Any) -> float:
+def _combined(contest: Contest, start: Plan, times: dict[Trial, float]) -> Plan:
+    def time(plan: Plan) -> float:
         return times.get(contest.trial(plan), math.inf)
 
     knobs = knobs_of(start)

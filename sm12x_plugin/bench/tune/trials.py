@@ -16,7 +16,7 @@ from sm12x_plugin.bench.gpu_runner import GpuRunner
 from sm12x_plugin.bench.tune.compiler import Compiler
 from sm12x_plugin.bench.tune.search import Trial
 from sm12x_plugin.core import cache
-from sm12x_plugin.core.spec import Spec
+from sm12x_plugin.core.spec import Plan, Spec
 from sm12x_plugin.core.worker import Failure
 from sm12x_plugin.ops.base import op_for
 from sm12x_plugin.runtime.schedules import knobs_of
@@ -52,7 +52,7 @@ class Journal:
 TOO_LARGE = "it needs more shared memory than the card has"
 _SECONDS_A_CALL = 60
 
-Candidate = tuple[Spec, Any]
+Candidate = tuple[Spec, Plan]
 
 
 class Trials:

@@ -1,7 +1,5 @@
 """What a process of SGLang's knows of its card and its settings."""
 
-from typing import Any
-
 import torch
 
 from sm12x_plugin.autotune.server import Server, Serving
@@ -32,7 +30,7 @@ class Scheduler(Server):
         ranks = compat.get_parallel().attn_dp_size
         return Serving(ranks * largest, settings.features.enable_memory_saver, not is_off)
 
-    def process_group(self) -> Any:
+    def process_group(self) -> torch.distributed.ProcessGroup | None:
         has_group = compat.model_parallel_is_initialized()
         return getattr(compat.get_parallel().tp_group, "cpu_group", None) if has_group else None
 

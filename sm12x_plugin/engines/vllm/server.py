@@ -37,7 +37,7 @@ class VllmServer(Server):
             autotunes=bool(autotunes) and not installer.why_off(AUTOTUNING),
         )
 
-    def process_group(self) -> Any:
+    def process_group(self) -> torch.distributed.ProcessGroup | None:
         """Include the data-parallel ranks, which exchange tokens for their experts."""
         if not compat.model_parallel_is_initialized() or (config := last_config()) is None:
             return None
