@@ -74,6 +74,12 @@ def test_an_outlier_costs_only_its_own_group():
     assert error_of(spoilt[:, 3 * GROUP + 5], inputs[..., 3 * GROUP + 5]) < 0.01
 
 
+def test_outlying_channels_cost_the_rest_what_the_docs_say():
+    inputs, is_outlier = normal(2, 16, 4096), torch.arange(4096, device=DEVICE) % 512 == 0
+    inputs[..., is_outlier] *= 100
+    assert 0.1 < error_of(all_reduce(inputs)[:, ~is_outlier], inputs[..., ~is_outlier]) < 0.14
+
+
 @pytest.mark.parametrize("value", [torch.nan, -torch.inf])
 def test_what_is_not_finite_spoils_only_its_own_group(value):
     inputs = normal(2, 6, GROUP)
