@@ -1,16 +1,26 @@
 """The trained model in NVFP4, against float32 transformers on the dequantized weights."""
 
 import contextlib
+import json
 import shlex
 
 import pytest
 
-from tests.engines.doctor import ask
+from sm12x_plugin.doctor import online_fp8
+from sm12x_plugin.doctor.dry_run.outcome import UNQUANTIZED, Layer
 from tests.gpu import trained
 from tests.gpu.judge import MOST_ERROR
 from tests.gpu.vllm.server import Vllm
 
 ON = "--plugin", "sm12x"
+
+
+def doctors_offer(model):
+    """The flag for the 16-bit layers. Doctor's own dry run would need FlashInfer on this host."""
+    ignored = json.loads((model / "config.json").read_text())["quantization_config"]["ignore"]
+    layers = [Layer(name, "dense", UNQUANTIZED, "") for name in ignored]
+    (trap,) = online_fp8.offer([*layers, Layer("experts", "moe", "NVFP4", "")])
+    return shlex.split(trap.remedy)[-2:]
 
 
 @pytest.fixture(scope="module")
@@ -21,8 +31,7 @@ def model(trained_model, tmp_path_factory):
 @pytest.fixture(scope="module")
 def servers(model):
     root, ours = model.parent, trained.WITH_16_BIT_ACTIVATIONS
-    traps = {trap["name"]: trap for trap in ask(model).traps}
-    offered = shlex.split(traps["unquantized-dense-layers"]["remedy"])[-2:]
+    offered = doctors_offer(model)
     marlin = "--moe-backend", "marlin", "--linear-backend", "marlin"
     servers = {
         "stock": Vllm(model, root / "stock.log", *marlin),
