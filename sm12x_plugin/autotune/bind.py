@@ -150,11 +150,11 @@ def try_run(
         op.validate(weights, batch)
         return type(op)(spec, weights)
 
-    if not len(x):
+    if not (tokens := x.shape[0]):
         return None
     if (layer := server.layers.get(key := (spec, op.signature(weights, batch), baseline))) is None:
-        layer = bind(server, key, Offer(describe, spec.format, baseline, kernel), x, len(x))
-    plan = layer.plan_for(x, len(x))
+        layer = bind(server, key, Offer(describe, spec.format, baseline, kernel), x, tokens)
+    plan = layer.plan_for(x, tokens)
     return None if plan is None else op.run(weights, batch, plan)
 
 

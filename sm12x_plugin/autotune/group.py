@@ -25,7 +25,7 @@ _SECONDS_BETWEEN_LOOKS = 0.01
 
 
 def gather(
-    process_group: dist.ProcessGroup | None, key: str, own: object, seconds: float, missing: Any
+    process_group: dist.ProcessGroup, key: str, own: object, seconds: float, missing: Any
 ) -> list[Any]:
     """Return every rank's answer, with `missing` for a rank that gave none in time.
 

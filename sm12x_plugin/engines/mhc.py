@@ -13,7 +13,7 @@ from sm12x_plugin.ops.mhc.op import Constants, MhcWeights, Streams
 from sm12x_plugin.policy.decide import Baseline
 
 _POSITIONAL = 12
-_NEEDED = {"norm_weight", "norm_eps"}
+_NEEDED = "norm_eps", "norm_weight"
 # vLLM ignores the first two itself.
 _KNOWN = {"n_splits", "tile_n", "pre_mix", "capture_aux", *_NEEDED}
 
@@ -60,5 +60,7 @@ def _why_unsupported(options: dict[str, Any]) -> str | None:
         return f"kernel does not support the parameter {min(unknown)}"
     if options.get("capture_aux"):
         return "a draft model needs the mean of the streams"
-    needed = sorted(_NEEDED | options.keys() & {"pre_mix"})
-    return next((f"kernel needs {name}" for name in needed if options.get(name) is None), None)
+    for name in (*_NEEDED, "pre_mix") if "pre_mix" in options else _NEEDED:
+        if options.get(name) is None:
+            return f"kernel needs {name}"
+    return None

@@ -80,7 +80,7 @@ class TableOp(Op[W, B, P]):
     def signature(self, weights: Any, batch: B) -> Hashable:
         """Return a key that is equal for calls which differ only in their values and batch size."""
         tensors = tensors_in(batch)
-        tokens = len(tensors[0])
+        tokens = tensors[0].shape[0]
         return (
             *[(t.shape, *_kind(t)) if isinstance(t, torch.Tensor) else t for t in weights],
             *[(t.shape[1:], t.shape[0] == tokens, t.device, *_kind(t)) for t in tensors],
@@ -103,7 +103,7 @@ class TableOp(Op[W, B, P]):
 
     def run(self, weights: Any, batch: Any, plan: P, out: Rows = None) -> Rows:
         first = tensors_in(batch)[0]
-        table, where = self._tensors(len(first)), first.device
+        table, where = self._tensors(first.shape[0]), first.device
         out = out or self.Outputs(**_empty(table.outputs, where))
         scratch = _empty(table.scratch, where).values()
         replay.run(_build, where, type(self), self.spec, plan, *weights, *batch, *out, *scratch)
@@ -145,7 +145,8 @@ def _kind(tensor: torch.Tensor) -> tuple[torch.dtype, bool, int]:
 
 
 def _empty(table: Mapping[str, TensorSpec], device: torch.device) -> dict[str, torch.Tensor]:
+    # This runs in every eager call, and torch parses `size=` in two thirds of the time.
     return {
-        name: torch.empty(shape, dtype=dtype, device=device)
+        name: torch.empty(size=shape, dtype=dtype, device=device)
         for name, (dtype, shape) in table.items()
     }

@@ -79,5 +79,6 @@ def view_scales(
     if layout is Layout.SWIZZLED:
         return from_swizzled(scale, weight.shape[-2], *weight.shape[:-2])
     if layout is Layout.DEEP_GEMM and format.block and scale.dtype == PACKED_SCALES:
-        return scale[..., :: format.block[0], :]
+        rows = format.block[0]
+        return scale[::rows] if scale.dim() == 2 else scale[:, ::rows]
     return scale

@@ -15,7 +15,10 @@ Schedule = tuple[tuple[int, Plan], ...]
 
 
 def plan_at(schedule: Sequence[tuple[int, Plan]], tokens: int) -> Plan:
-    return next(plan for most, plan in schedule if tokens <= most)
+    for most, plan in schedule:  # Every eager call comes here, and a generator costs more.
+        if tokens <= most:
+            return plan
+    raise ValueError(f"the schedule ends before {tokens} tokens")
 
 
 def plans_in(schedule: Schedule[Plan]) -> list[Plan]:

@@ -73,7 +73,7 @@ class LinearArgs(NamedTuple):
 
     def new_output(self, dtype: torch.dtype) -> torch.Tensor:
         """Allocate the result of a call, in its public shape or its grouped one."""
-        return self.x.new_empty((*self.x.shape[:-1], self.weight.shape[-2]), dtype=dtype)
+        return self.x.new_empty(size=(*self.x.shape[:-1], self.weight.shape[-2]), dtype=dtype)
 
     @property
     def natural_dtype(self) -> torch.dtype:

@@ -29,20 +29,20 @@ class Scratch(NamedTuple):
 def scratch_for(call: LinearArgs, out: torch.Tensor, plan: Plan) -> Scratch:
     x, (tokens, groups, k) = call.x, call.x.shape
     parts = ceil_div(k, plan.span(k))
-    partials = x.new_empty((parts, *out.shape), dtype=torch.float32) if parts > 1 else None
+    partials = x.new_empty(size=(parts, *out.shape), dtype=torch.float32) if parts > 1 else None
     format = plan.multiplies(call.format)
     if call.x_scale is not None or format.keeps_activations:
         return Scratch(None, None, None, None, partials)
     size, global_scales = (tokens, groups, ceil_div(k, call.spec.block[1])), None
     if format.microscaled:
-        scales = x.new_empty(size, dtype=torch.uint8)
+        scales = x.new_empty(size=size, dtype=torch.uint8)
     else:  # By column, so that a tile's scales for one step lie side by side.
         scales = x.new_empty_strided(size, (groups, 1, tokens * groups), dtype=torch.float32)
     if format.is_nvfp4:
-        values = x.new_empty((tokens, groups, format.bytes_for(k)), dtype=torch.uint8)
-        global_scales = x.new_empty(tokens * groups, dtype=torch.float32)
+        values = x.new_empty(size=(tokens, groups, format.bytes_for(k)), dtype=torch.uint8)
+        global_scales = x.new_empty(size=(tokens * groups,), dtype=torch.float32)
     else:
-        values = x.new_empty(x.shape, dtype=torch.bfloat16 if format.is_in_bf16 else FP8)
+        values = x.new_empty(size=x.shape, dtype=torch.bfloat16 if format.is_in_bf16 else FP8)
     return Scratch(x.flatten(0, 1), values, scales, global_scales, partials)
 
 
