@@ -5,21 +5,41 @@ import pytest
 from sm12x_plugin.autotune.bind import _Binding
 from sm12x_plugin.engines.sglang import compat
 from sm12x_plugin.ops.mhc.op import reference_mhc
-from sm12x_plugin.ops.mhc.spec import MhcSpec
-from tests.support.mhc import assert_results_match, case, in_vllms_terms
+from sm12x_plugin.ops.mhc.spec import MHC_STREAMS, MhcSpec
+from tests.support.mhc import CONSTANTS, assert_results_match, case, in_vllms_terms
 
 pytestmark = pytest.mark.usefixtures("enabled")
 
 
 def test_v4s_model_reaches_our_kernels(monkeypatch, log):
-    from sglang.srt.models.deepseek_v4 import get_mhc_ops
+    from sglang.srt.models.deepseek_common.amd import deepseek_v4_fused_mhc as between_sublayers
 
+    monkeypatch.setenv("SGLANG_OPT_FUSE_MHC_POST_PRE", "1")
     # SGLang's own kernels need a card, so there is nothing to compare ours with.
     monkeypatch.setattr(_Binding, "_why_baseline_disagrees", lambda _: None)
-    args, options = in_vllms_terms(*(call := case(MhcSpec(64), 3)))
-    x, residual, post, comb, _ = reference_mhc(*call)
-    actual = get_mhc_ops().mhc_fused_post_pre(*args, **options)
-    assert_results_match(actual, (residual, post, comb, x))
+    # SGLang has one epsilon for the input's mix and for Sinkhorn's steps.
+    constants = CONSTANTS._replace(sinkhorn_eps=CONSTANTS.pre_eps)
+    weights, batch = case(MhcSpec(64), 3, constants)
+    *actual, is_normalized = between_sublayers.apply_mhc_post_pre_boundary(
+        layer_input=batch.x,
+        residual=batch.residual,
+        post=batch.post[..., 0],
+        comb=batch.comb,
+        hc_fn=weights.projection,
+        hc_scale=weights.scale,
+        hc_base=weights.bias,
+        hc_mult=MHC_STREAMS,
+        rms_eps=constants.rms_eps,
+        hc_eps=constants.pre_eps,
+        hc_post_mult=constants.post_gain,
+        sinkhorn_iters=constants.iterations,
+        norm_weight=weights.norm,
+        norm_eps=constants.norm_eps,
+        fn_transpose=False,
+    )
+    x, residual, post, comb, _ = reference_mhc(weights, batch)
+    assert is_normalized
+    assert_results_match(actual, (residual, x, post[..., 0], comb))
     assert ["mHC (H=64) runs on the plugin's" in line for line in log()] == [True]
 
 
