@@ -12,6 +12,9 @@ from sm12x_plugin.core.worker import Failure, Result, Worker
 from sm12x_plugin.engines.base import Engine
 from sm12x_plugin.runtime.device import describe
 
+# FlashInfer builds for minutes the first time. Tune also tries what a server's start gave up on.
+_SECONDS_A_BASELINE = 1200
+
 
 class NoCardError(RuntimeError):
     pass
@@ -42,14 +45,13 @@ class GpuRunner:
         engine: Engine,
         backend: str,
         sizes: Sequence[object],
-        seconds: float,
     ) -> Result | Failure:
         """Run a job on one of an engine's backends, unless that has run out of time before."""
         if getattr(layer, "groups", 1) > 1:
             return Failure("its linear layer has no grouped form")
         if failure := self._too_slow.get(key := (engine.package, backend, layer.op)):
             return failure
-        result = self.worker.call(job, layer, engine, backend, sizes, seconds=seconds)
+        result = self.worker.call(job, layer, engine, backend, sizes, seconds=_SECONDS_A_BASELINE)
         if isinstance(result, Failure) and result.timed_out:
             self._too_slow[key] = result
         return result

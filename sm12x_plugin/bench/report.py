@@ -28,8 +28,6 @@ Report = dict[str, Any]
 
 # Rises only if a key goes or changes its meaning.
 SCHEMA_VERSION = 1
-# FlashInfer builds for minutes the first time.
-_SECONDS_A_BASELINE = 1200
 
 
 def build(
@@ -106,7 +104,7 @@ def _tables(
         floors = [peaks.microseconds(each) for each in work]
         results = {NAME: runner.worker.call(jobs.time_ours, layer, device, points)}
         for engine, backend in baselines:
-            job = jobs.time_baseline, layer, engine, backend, points, _SECONDS_A_BASELINE
+            job = jobs.time_baseline, layer, engine, backend, points
             results[f"{engine.package} {backend}"] = runner.on_baseline(*job)
     for index, routing in enumerate(routings):
         part = slice(index * len(taken), (index + 1) * len(taken))

@@ -23,7 +23,6 @@ from sm12x_plugin.policy.decide import decide
 from sm12x_plugin.policy.options import Options
 from sm12x_plugin.runtime.schedules import knobs_of
 
-_SECONDS_A_BASELINE = 120
 # The engines' usual largest batch.
 _LARGEST = 8192
 
@@ -71,9 +70,7 @@ def tune(workload: Workload, runner: GpuRunner) -> bool:
 def _race(runner: GpuRunner, layer: Spec, engine: Engine, backend: str) -> bool:
     """Race a backend as a first start does, and store the result. False asks for the next one."""
     sizes = race_sizes(min(_LARGEST, layer.max_tokens))
-    timing = runner.on_baseline(
-        jobs.race_baseline, layer, engine, backend, sizes, _SECONDS_A_BASELINE
-    )
+    timing = runner.on_baseline(jobs.race_baseline, layer, engine, backend, sizes)
     if isinstance(timing, Failure):
         print(f"  {engine.title}'s {backend} was not timed: {timing.reason}", flush=True)
         if not timing.transient:  # This release's timing no longer holds, and a start races again.

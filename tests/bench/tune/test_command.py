@@ -3,8 +3,10 @@ import json
 import pytest
 import torch
 
-from sm12x_plugin.autotune import card
+from sm12x_plugin.autotune import card, server
 from sm12x_plugin.autotune.selfcheck import CheckReport
+from sm12x_plugin.autotune.timing import name_race
+from sm12x_plugin.bench import gpu_runner
 from sm12x_plugin.bench.tune import run, search
 from sm12x_plugin.cli import main
 from sm12x_plugin.core import tuning
@@ -15,7 +17,7 @@ from sm12x_plugin.ops.linear.spec import LinearSpec
 from sm12x_plugin.ops.moe.spec import MoeSpec
 from sm12x_plugin.runtime.device import device_of
 from sm12x_plugin.runtime.schedules import plans_in
-from tests.measuring import CARD, TorchEngine, fake_card, small_model
+from tests.measuring import CARD, InThisProcess, TorchEngine, fake_card, small_model
 from tests.support.tunings import record
 
 SHAPE = "linear N=256 K=512 blocks=128x128"
@@ -49,6 +51,11 @@ def path():
 
 def stored():
     return json.loads(path().read_text())
+
+
+def passes(op, device):
+    plans = plans_in(op.schedule(device_of(device)))
+    return CheckReport([], dict(zip(plans, plans, strict=True)))
 
 
 def test_the_best_plan_is_stored_and_bench_then_runs_it(clock, dense, capsys):
@@ -131,10 +138,6 @@ def test_an_interrupted_run_resumes(clock, dense, capsys, monkeypatch):
 def test_both_kernels_times_replace_the_earlier_ones(
     clock, dense, capsys, monkeypatch, backend, ours, words
 ):
-    def passes(op, device):
-        plans = plans_in(op.schedule(device_of(device)))
-        return CheckReport([], dict(zip(plans, plans, strict=True)))
-
     monkeypatch.setattr(run.jobs, "check", lambda *_: None)
     monkeypatch.setattr(run.jobs, "self_check", passes)
     layer = LinearSpec(256, 512)
@@ -149,6 +152,24 @@ def test_both_kernels_times_replace_the_earlier_ones(
     expected = [f"{backend} kernel", [4, 8], [ours] * 2, [200] * 2]
     assert found == ([] if backend == "wrong" else [expected])
     assert "another model's" in stored()["plans"]
+
+
+def test_a_baseline_that_a_start_gave_up_on_is_given_longer(clock, dense, monkeypatch):
+    class SlowToBuild(InThisProcess):
+        def call(self, function, *args, seconds=0):
+            if function is run.jobs.race_baseline and seconds <= server._SECONDS_FOR_A_BASELINE:
+                return Failure("too slow", timed_out=True)
+            return super().call(function, *args)
+
+    monkeypatch.setattr(gpu_runner, "Worker", SlowToBuild)
+    monkeypatch.setattr(run.jobs, "check", lambda *_: None)
+    monkeypatch.setattr(run.jobs, "self_check", passes)
+    layer, engine = LinearSpec(256, 512), TorchEngine("cutlass")
+    race = name_race(layer, engine.baseline("linear", "fp8", "cutlass"))
+    tuning.save_race(path(), layer, tuning.FailedRace(**race, reason="too slow"))
+    clock.engines.append(engine)
+    assert main(["tune", dense]) == 0
+    assert not stored()["failed_races"] and SHAPE in [t["layer"] for t in stored()["timings"]]
 
 
 def test_a_busy_card_is_not_timed(clock, dense, capsys):
