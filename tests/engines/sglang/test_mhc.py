@@ -14,7 +14,6 @@ pytestmark = pytest.mark.usefixtures("enabled")
 def test_v4s_model_reaches_our_kernels(monkeypatch, log):
     from sglang.srt.models.deepseek_common.amd import deepseek_v4_fused_mhc as between_sublayers
 
-    monkeypatch.setenv("SGLANG_OPT_FUSE_MHC_POST_PRE", "1")
     # SGLang's own kernels need a card, so there is nothing to compare ours with.
     monkeypatch.setattr(_Binding, "_why_baseline_disagrees", lambda _: None)
     # SGLang has one epsilon for the input's mix and for Sinkhorn's steps.
