@@ -37,11 +37,11 @@ def test_check_passes_and_says_where_it_ran():
     assert result.returncode == 0, result.stdout + result.stderr
     assert ("interpreter" in result.stdout) != ON_GPU
     passed = [line.split()[0] for line in result.stdout.splitlines() if line.endswith(" ok")]
-    formats = ["block", "block-ue8m0", "channel", "mxfp4", "mxfp8", "nvfp4", "static", "tensor"]
-    assert passed[:9] == [*formats, "linear"]
-    dense = "grouped", "fp16", "mxfp4", "mxfp6_e2m3", "mxfp6_e3m2", "mxfp8", "nvfp4"
-    others = "mxfp4-weights", "fp16", "clamp", "expert-map", "mhc", "mhc-delayed"
-    assert passed[-13:] == [*(f"linear-{name}" for name in dense), *others]
+    formats = "block", "channel", "tensor", "static", "mxfp4", "mxfp8", "nvfp4"
+    experts = *formats, "block-ue8m0", "mxfp4-weights", "fp16", "clamp", "expert-map"
+    kinds = *["narrow"] * ON_GPU, "grouped", "fp16", "mxfp4", "mxfp6_e2m3", "mxfp6_e3m2", "mxfp8"
+    dense = "linear", *(f"linear-{kind}" for kind in (*kinds, "nvfp4"))
+    assert passed == [*experts, *dense, "mhc", "mhc-delayed"]
 
 
 def test_check_uses_a_gpu_only_if_it_has_fp8(monkeypatch):
