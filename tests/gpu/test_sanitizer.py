@@ -10,7 +10,7 @@ from pathlib import Path
 import pytest
 import torch
 
-from sm12x_plugin.autotune.selfcheck import Probe
+from sm12x_plugin.autotune.selfcheck import Probe, compile_plans
 from sm12x_plugin.core.formats import FP8_BLOCKS, MXFP4, NVFP4, formats_of
 from sm12x_plugin.ops.base import op_for
 from sm12x_plugin.ops.linear.spec import LinearSpec
@@ -51,8 +51,8 @@ def run_every_variant(name, cache):
         op = MoeOp(with_packed_scales(op.pattern), op.like)
     probe = Probe(op, torch.device("cuda", 0))
     plans = plans_in(op.schedule(probe.card))
-    plans = list(dict.fromkeys([*plans, *(plan.fallback() for plan in plans)]))
-    probe.compile(plans)
+    plans = list(dict.fromkeys([*plans, *map(op.fallback, plans)]))
+    compile_plans(op, probe.device, plans)
     for plan in plans:
         result = probe.check(plan)
         print(result, flush=True)
