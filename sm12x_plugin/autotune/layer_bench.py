@@ -9,7 +9,7 @@ from typing import Any
 import torch
 
 from sm12x_plugin.autotune import card
-from sm12x_plugin.core.spec import Plan, Spec
+from sm12x_plugin.core.spec import MODEL_ROUTING, Plan, Spec
 from sm12x_plugin.ops.base import Op, Rows, Work, op_for
 from sm12x_plugin.runtime.launch import ceil_div
 
@@ -73,12 +73,14 @@ class LayerBench:
     def ours(self, plan: Plan) -> Kernel:
         return self.kernel_of(lambda weights, batch: self.op.run(weights, batch, plan))
 
-    def outcome(self, kernel: Kernel, tokens: int, routing: str = "uniform") -> list[torch.Tensor]:
+    def outcome(
+        self, kernel: Kernel, tokens: int, routing: str = MODEL_ROUTING
+    ) -> list[torch.Tensor]:
         """Run a kernel on the first batch of a size, and return all that it wrote."""
         batch = self.batches(tokens, routing)[0]
         return self.op.outcome(functools.partial(kernel[0], batch), self.copies[0], batch)
 
-    def error(self, kernel: Kernel, tokens: int, routing: str = "uniform") -> float:
+    def error(self, kernel: Kernel, tokens: int, routing: str = MODEL_ROUTING) -> float:
         """Return a kernel's error against the op's reference, in its worst row."""
         # An op that writes to its inputs has changed them since.
         if (tokens, routing) not in self._expected or self.op.mutates:

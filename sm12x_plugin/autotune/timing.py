@@ -9,7 +9,7 @@ import torch
 from sm12x_plugin.autotune import card
 from sm12x_plugin.autotune.layer_bench import Kernel, LayerBench
 from sm12x_plugin.core import tuning
-from sm12x_plugin.core.spec import Plan, Spec, format_of
+from sm12x_plugin.core.spec import MODEL_ROUTING, Plan, Spec, format_of
 from sm12x_plugin.core.worker import one_line
 from sm12x_plugin.policy.decide import Baseline
 from sm12x_plugin.policy.timings import mean_speedup
@@ -44,7 +44,7 @@ class Times(NamedTuple):
 
 
 def time_kernels(
-    bench: LayerBench, kernels: Sequence[Kernel], tokens: int, routing: str = "uniform"
+    bench: LayerBench, kernels: Sequence[Kernel], tokens: int, routing: str = MODEL_ROUTING
 ) -> Times:
     """Time kernels at one batch size, and again if their rounds vary too much."""
     turns = [bench.calls(kernel, tokens, routing) for kernel in kernels]

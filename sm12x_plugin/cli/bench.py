@@ -15,10 +15,10 @@ from sm12x_plugin.bench.workload import Workload, find
 from sm12x_plugin.checkpoint.fields import CheckpointError
 from sm12x_plugin.checkpoint.presets import PRESETS
 from sm12x_plugin.cli import options
+from sm12x_plugin.core.spec import ROUTINGS
 from sm12x_plugin.core.tuning import NewerFormatError
 
 _SIZES = (1, 4, 16, 64, 1024, 8192)
-_ROUTINGS = ("uniform", "skewed")
 _MOST_TOKENS = 131072
 _CHART_SUFFIXES = (".png", ".svg", ".pdf")
 
@@ -31,7 +31,7 @@ def configure_bench(parser: argparse.ArgumentParser) -> None:
     sizes = f"the batch sizes (default {' '.join(map(str, _SIZES))})"
     tokens = options.number_up_to(_MOST_TOKENS)
     add("--tokens", nargs="+", type=tokens, default=_SIZES, metavar="N", help=sizes)
-    add("--routing", nargs="+", choices=_ROUTINGS, default=_ROUTINGS, help="default: both")
+    add("--routing", nargs="+", choices=ROUTINGS, default=ROUTINGS, help="default: all")
     add("--peers", nargs="+", metavar="BACKEND", help="time only these of the engines' backends")
     add("--json", action="store_true", help="print the report as JSON")
     add("--plot", type=_chart, metavar="FILE", help="draw it too, as .png, .svg or .pdf")

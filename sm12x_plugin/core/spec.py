@@ -7,6 +7,9 @@ from sm12x_plugin.core.formats import UNQUANTIZED, WeightFormat
 
 # A kernel variant of any op: a named tuple of numbers.
 Plan = Hashable
+# The ways to make up a batch's routes. The race and tune go by the one that is like a model's.
+MODEL_ROUTING = "model"
+ROUTINGS = ("uniform", "skewed", MODEL_ROUTING)
 
 
 class Spec(Hashable, Protocol):

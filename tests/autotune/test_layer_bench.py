@@ -3,12 +3,14 @@
 import pytest
 import torch
 
-from sm12x_plugin.autotune import card
+from sm12x_plugin.autotune import card, timing
 from sm12x_plugin.autotune.layer_bench import bench_for
 from sm12x_plugin.bench.floor import Peaks
 from sm12x_plugin.core.formats import FP8_BLOCK
+from sm12x_plugin.core.spec import ROUTINGS
 from sm12x_plugin.ops.base import Work
 from sm12x_plugin.ops.linear.spec import LinearSpec
+from sm12x_plugin.ops.moe import routes
 from sm12x_plugin.ops.moe.spec import MoeSpec
 from tests.measuring import CARD, fake_card
 
@@ -22,7 +24,7 @@ def _card(monkeypatch):
     monkeypatch.setattr(card, "describe", lambda *_: CARD._replace(l2_bytes=16 * EXPERT_BYTES))
 
 
-@pytest.mark.parametrize("routing", ["uniform", "skewed"])
+@pytest.mark.parametrize("routing", ROUTINGS)
 def test_no_expert_is_read_again_until_the_others_have_been(routing):
     batches = bench_for(EXPERTS).batches(4, routing)
     used = [batch.topk_ids.unique() for batch in batches]
@@ -38,6 +40,23 @@ def test_skewed_routing_has_a_few_busy_experts():
         return bench_for(EXPERTS).batches(2048, routing)[0].topk_ids.flatten().bincount().max() / 64
 
     assert busiest("uniform") < 1.6 and busiest("skewed") > 8
+
+
+def test_routing_like_a_models_has_the_overlaps_that_the_docs_state():
+    ids = routes.draw("model", 6000, 256, 6, torch.Generator().manual_seed(0))
+    chosen = torch.zeros(6000, 256).scatter(1, ids, 1).view(-1, 6, 256)
+    neighbours = (chosen[:, 1:] * chosen[:, :-1]).sum(2).mean() / 6
+    strangers = (chosen[1:] * chosen[:-1]).sum(2).mean() / 6
+    assert neighbours == pytest.approx(0.26, abs=0.02)
+    assert strangers == pytest.approx(1.6 * 6 / 256, rel=0.1)
+    assert chosen.amax(1).sum(1).mean() == pytest.approx(23, abs=1)
+
+
+def test_the_race_and_tune_route_like_a_model():
+    bench = bench_for(EXPERTS)
+    seen = []
+    timing.time_kernels(bench, [bench.kernel_of(lambda _, batch: seen.append(batch))], 6)
+    assert seen[0] is bench.batches(6, "model")[0]
 
 
 def test_a_layer_smaller_than_l2_is_timed_over_copies():

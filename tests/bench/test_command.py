@@ -9,6 +9,7 @@ import pytest
 from sm12x_plugin.autotune import jobs
 from sm12x_plugin.bench import floor, gpu_runner, plot, presets, text
 from sm12x_plugin.cli import main
+from sm12x_plugin.core.spec import ROUTINGS
 from sm12x_plugin.core.worker import Failure
 from sm12x_plugin.ops.moe import op as moe_op
 from tests.formats import CHANGES
@@ -35,7 +36,7 @@ def test_a_whole_report(bench, clock, tmp_path):
     assert report["tokens"] == [1, 5] and report["card"]["capability"] == "12.0"
     assert report["peaks"]["bytes_per_second"] == pytest.approx(2**17 / 200e-6)
     kinds = [(table["op"], table["routing"]) for table in report["layers"]]
-    assert kinds == [("moe", "uniform"), ("moe", "skewed"), ("linear", None), ("linear", None)]
+    assert kinds == [*(("moe", routing) for routing in ROUTINGS), *[("linear", None)] * 2]
     for table in report["layers"]:
         ours, fine, *others = table["kernels"]
         assert (ours["microseconds"], fine["microseconds"]) == ([100, 100], [200, 200])

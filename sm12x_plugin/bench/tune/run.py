@@ -15,7 +15,7 @@ from sm12x_plugin.bench.tune.search import SIZES, Contest, search
 from sm12x_plugin.bench.tune.trials import TOO_LARGE, Journal, Trials
 from sm12x_plugin.bench.workload import Workload, title
 from sm12x_plugin.core import tuning
-from sm12x_plugin.core.spec import Spec
+from sm12x_plugin.core.spec import MODEL_ROUTING, Spec
 from sm12x_plugin.core.worker import Failure
 from sm12x_plugin.engines.base import Engine
 from sm12x_plugin.ops.base import uses_scaled_mma
@@ -88,7 +88,9 @@ def _race(runner: GpuRunner, layer: Spec, engine: Engine, backend: str) -> bool:
 
 def _fits(layer: Spec, runner: GpuRunner) -> bool:
     """Return whether the card has room for a layer, whose trials would otherwise all fail."""
-    result = runner.worker.call(jobs.work, layer, [(min(SIZES[-1], layer.max_tokens), "uniform")])
+    result = runner.worker.call(
+        jobs.work, layer, [(min(SIZES[-1], layer.max_tokens), MODEL_ROUTING)]
+    )
     if isinstance(result, Failure):
         print(f"Not tuned: {layer.key}: {result.reason}")
     return not isinstance(result, Failure)

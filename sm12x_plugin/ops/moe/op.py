@@ -7,7 +7,7 @@ from typing import Any
 import torch
 
 from sm12x_plugin.ops.base import GemmOp, Work
-from sm12x_plugin.ops.moe import synthetic
+from sm12x_plugin.ops.moe import routes, synthetic
 from sm12x_plugin.ops.moe.args import Batch, MoeWeights
 from sm12x_plugin.ops.moe.pipeline import Pipeline
 from sm12x_plugin.ops.moe.plan import Plan, schedule
@@ -86,8 +86,8 @@ class MoeOp(GemmOp[MoeWeights, Batch]):
         dtype: torch.dtype = torch.bfloat16,
         scale_dtype: torch.dtype | None = None,
     ) -> "MoeOp":
-        x, routes = torch.empty(2, spec.hidden, dtype=dtype, device="meta"), (2, spec.top_k)
-        weights, ids = (x.new_empty(routes, dtype=kind) for kind in (torch.float32, torch.int32))
+        x, size = torch.empty(2, spec.hidden, dtype=dtype, device="meta"), (2, spec.top_k)
+        weights, ids = (x.new_empty(size, dtype=kind) for kind in (torch.float32, torch.int32))
         return cls(synthetic.meta_layer(spec, scale_dtype), Batch(x, weights, ids))
 
     def schedule(self, device: Device) -> Schedule[Plan]:
@@ -111,8 +111,8 @@ class MoeOp(GemmOp[MoeWeights, Batch]):
 
     def exact_batch(self, weights: MoeWeights, plan: Plan, generator: torch.Generator) -> Batch:
         # One expert gets a full tile and a partial one.
-        routes = 0 if plan.decode else 2 * plan.gate_up.m
-        return synthetic.exact_batch(weights, self.like, routes, generator)
+        count = 0 if plan.decode else 2 * plan.gate_up.m
+        return synthetic.exact_batch(weights, self.like, count, generator)
 
     def copy(self, weights: MoeWeights) -> MoeWeights:
         return dataclasses.replace(weights, w13=weights.w13.clone(), w2=weights.w2.clone())
@@ -128,11 +128,10 @@ class MoeOp(GemmOp[MoeWeights, Batch]):
         def normal(*size: int) -> torch.Tensor:
             return torch.randn(size, generator=generator, device=device, dtype=like.x.dtype)
 
-        x, rank = normal(tokens, hidden), torch.arange(1, experts + 1, device=device)
-        popularity = 1 / rank if routing == "skewed" else torch.ones_like(rank, dtype=torch.float32)
+        x = normal(tokens, hidden)
         idle = torch.randperm(experts, generator=generator, device=device)
         while True:
-            drawn = popularity.repeat(tokens, 1).multinomial(top_k, generator=generator)
+            drawn = routes.draw(routing, tokens, experts, top_k, generator)
             used, ids = drawn.unique(return_inverse=True)
             weights, ids = normal(*ids.shape).float().div(2).softmax(1), idle[ids]
             given = None if like.topk_weights is None else weights.to(like.topk_weights.dtype)
