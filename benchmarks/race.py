@@ -1,6 +1,7 @@
 """What the plugin adds to vLLM's first start and to a later one, and whether its choices repeat.
 
-    python -m benchmarks.race {v4-flash,v4.1-flash,v3} [--layers 8] [--dspark] [--starts 5] [flags]
+    python -m benchmarks.race {v4-flash,v4.1-flash,v3} [--layers 8] [--drafts {mtp,dspark}]
+        [--starts 5] [vLLM's engine flags]
 
 The model is that of `benchmarks.step`, and each start is a process of its own. The engine's own
 kernels are built first, by a start with the plugin and one without. The plugin's first start then
@@ -60,18 +61,18 @@ def report_choices(caches):
 
 
 def main():
-    from benchmarks.ranks import DSPARK, RANKS, write_rank
+    from benchmarks.ranks import DRAFTS, RANKS, write_rank
 
     parser = argparse.ArgumentParser(description=__doc__.partition("\n")[0])
     parser.add_argument("model", choices=RANKS)
     parser.add_argument("--layers", type=int, default=8)
     parser.add_argument("--starts", type=int, default=5)
-    parser.add_argument("--dspark", action="store_true")
+    parser.add_argument("--drafts", choices=DRAFTS)
     options, flags = parser.parse_known_args()
-    flags = [*RANKS[options.model][1], *DSPARK * options.dspark, *flags]
+    flags = [*RANKS[options.model][1], *DRAFTS.get(options.drafts, ()), *flags]
     with tempfile.TemporaryDirectory() as name:
         (model := (root := Path(name)) / "model").mkdir()
-        write_rank(model, options.model, options.layers, options.dspark)
+        write_rank(model, options.model, options.layers, options.drafts)
 
         def start(title, cache=None):
             variables = dict(SM12X_PLUGIN="1", SM12X_CACHE_DIR=str(cache)) if cache else {}

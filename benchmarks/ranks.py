@@ -5,6 +5,7 @@ import sys
 import zlib
 
 import torch
+from vllm.model_executor.layers.fused_moe import FusedMoERouter
 from vllm.model_executor.model_loader import register_model_loader
 from vllm.model_executor.model_loader.dummy_loader import DummyModelLoader
 
@@ -12,8 +13,9 @@ from sm12x_plugin.core.imports import when_imported
 from tests.support.real_sizes import CONFIGS
 
 LOAD_FORMAT = "random"
+# Prompts are made of this many tokens, which every rank has.
 VOCABULARY = 1024
-_SHARDED = "num_attention_heads", "o_groups", "moe_intermediate_size"
+_SHARDED = "num_attention_heads", "o_groups", "moe_intermediate_size", "vocab_size"
 _V4_FLAGS = "--kv-cache-dtype", "fp8", "--kernel-config.enable_jit_warmup=false"
 # Each model's ranks, and the flags that it needs.
 RANKS = {
@@ -21,16 +23,19 @@ RANKS = {
     "v4.1-flash": (4, (*_V4_FLAGS, "--language-model-only")),
     "v3": (8, ()),
 }
-DSPARK = "--speculative-config", '{"method":"dspark","num_speculative_tokens":5}'
+DRAFTS = {
+    method: ("--speculative-config", json.dumps(dict(method=method, num_speculative_tokens=tokens)))
+    for method, tokens in (("mtp", 2), ("dspark", 5))
+}
 # The spread of a weight before its scale, by its type.
 _SPREADS = {torch.float8_e4m3fn: 64, torch.uint8: 2.9}
 
 
-def write_rank(folder, name, layers, has_dspark=False):
+def write_rank(folder, name, layers, drafts=None):
     config = json.loads(json.dumps(CONFIGS[name]))
     text = config.get("text_config", config)
     text |= {key: text[key] // RANKS[name][0] for key in _SHARDED if key in text}
-    text |= dict(num_hidden_layers=layers, vocab_size=VOCABULARY, num_nextn_predict_layers=0)
+    text |= dict(num_hidden_layers=layers, num_nextn_predict_layers=int(bool(drafts)))
     if name == "v3":
         text |= dict(first_k_dense_replace=0, num_key_value_heads=text["num_attention_heads"])
     elif name == "v4-flash":
@@ -39,9 +44,10 @@ def write_rank(folder, name, layers, has_dspark=False):
         half = layers // 2  # A prefill runs the second half on its last tokens only.
         text["compress_ratios"] = [0, *[2] * (half - 1), *[1] * (layers - half)]
         text["kv_source_layer_ids"] = text["index_source_layer_ids"] = [1, half]
-    if has_dspark:
-        text |= dict(num_nextn_predict_layers=1, dspark_block_size=5, dspark_markov_rank=256)
+    if drafts == "dspark":
+        text |= dict(dspark_block_size=5, dspark_markov_rank=256)
         text |= dict(dspark_noise_token_id=2, dspark_target_layer_ids=[*range(layers)][-3:])
+    if drafts and name != "v3":
         text["compress_ratios"] += [0, 0, 0]
     (folder / "config.json").write_text(json.dumps(config))
 
@@ -50,6 +56,20 @@ def leave_out_hoppers_mhc():
     """For V4.1, vLLM has hyper-connection kernels that sm_12x never gets. It runs TileLang's."""
     name = "vllm.models.deepseek_v41.nvidia.ops.mhc"
     when_imported(name, lambda: setattr(sys.modules[name], "ampere_mhc_max_tokens", lambda: 0))
+
+
+def keep_captured_routes():
+    """Return a list that gains the expert ids in each CUDA graph, which its replays then fill."""
+    routes, select = [], FusedMoERouter.select_experts
+
+    def keeping(*args, **kwargs):
+        weights, ids = select(*args, **kwargs)
+        if torch.cuda.is_current_stream_capturing():
+            routes.append(ids)
+        return weights, ids
+
+    FusedMoERouter.select_experts = keeping
+    return routes
 
 
 @register_model_loader(LOAD_FORMAT)

@@ -1,21 +1,22 @@
-"""A whole step of vLLM, with the plugin and without: the GPU's time, the clock's, and the profile.
+"""A whole step of vLLM, with the plugin and without: the GPU's time, the host's, and the profile.
 
-    python -m benchmarks.step {v4-flash,v4.1-flash,v3} [--layers 4] [--apart] [vLLM's engine flags]
+    python -m benchmarks.step {v4-flash,v4.1-flash,v3} [--layers 4] [--drafts {mtp,dspark}]
+        [--apart] [vLLM's engine flags]
 
-The model is one rank's share of some layers, with random weights and no communication. The two
-engines load side by side, about 1.7 GB a layer each, and then take turns. Overlapping kernels are
-charged for what they add. With few layers, the clock waits for the host's CPU; `--apart` has
-room for twice as many.
+The model is one rank's share of some layers and of the whole head, with random weights and no
+communication. The two engines load side by side, about 1.7 GB a layer each, and then take turns.
+With few layers, the clock waits for the host's CPU; `--apart` has room for twice as many.
 """
 
 import argparse
-import collections
 import multiprocessing.connection
 import os
 import statistics
 import tempfile
-import time
 from pathlib import Path
+from typing import NamedTuple
+
+from benchmarks.profiles import Profile, measure
 
 SPAWN = multiprocessing.get_context("spawn")
 SIDES = {"stock": "0", "plugin": "1"}
@@ -30,16 +31,25 @@ FLAGS = (
 )
 
 
+class Result(NamedTuple):
+    scores: list[float]
+    rounds: list[dict[str, Profile]]
+    memory: tuple[int, int]
+    # By load, the distinct experts that a layer's batch goes to.
+    experts: dict[str, float]
+
+
 class Engine:
     def __init__(self, folder, flags):
         from vllm import LLM, EngineArgs
         from vllm.utils.argparse_utils import FlexibleArgumentParser
 
-        from benchmarks.ranks import LOAD_FORMAT, leave_out_hoppers_mhc
+        from benchmarks.ranks import LOAD_FORMAT, keep_captured_routes, leave_out_hoppers_mhc
 
         words = ["--model", folder, "--load-format", LOAD_FORMAT, *FLAGS.split(), *flags]
         arguments = EngineArgs.add_cli_args(FlexibleArgumentParser()).parse_args(words)
         leave_out_hoppers_mhc()
+        self.routes = keep_captured_routes()
         self.llm = LLM.from_engine_args(EngineArgs.from_cli_args(arguments))
 
     def request(self, requests, length, tokens, **options):
@@ -53,7 +63,8 @@ class Engine:
         sampling = SamplingParams(max_tokens=tokens, ignore_eos=True, detokenize=False, **options)
         return [{"prompt_token_ids": row} for row in rows], sampling
 
-    def decode(self, requests, length):
+    def decode(self, requests, length, then):
+        """Return what `then` makes of the engine's step, once these requests are decoding."""
         core = self.llm.llm_engine
         prompts, sampling = self.request(requests, length, 2 * STEPS)
         for index, prompt in enumerate(prompts):
@@ -61,19 +72,35 @@ class Engine:
 
         for _ in range(8):  # Past the prompts.
             core.step()
-        measured = measure(core.step, STEPS, PROFILED_STEPS)
+        found = then(core.step)
+        assert core.get_num_unfinished_requests() == requests, "too many drafts were accepted"
         while core.has_unfinished_requests():
             core.step()
-        return measured
+        return found
+
+    def distinct_experts(self, step):
+        """Return the mean count of experts that a layer's batch goes to, over a few steps."""
+        import torch
+
+        counts = []
+        for _ in range(PROFILED_STEPS):
+            with torch.inference_mode():
+                for ids in self.routes:
+                    ids.fill_(-1)
+            step()
+            counts += [len(ids[ids >= 0].unique()) for ids in self.routes if ids.max() >= 0]
+        return statistics.fmean(counts or [0])
 
     def prefill(self):
         request = self.request(1, PROMPT, 1)
         return measure(lambda: self.llm.generate(*request, use_tqdm=False), 1, 1)
 
     def round(self):
-        return {name: self.decode(*load) for name, load in DECODES.items()} | {
-            PREFILL: self.prefill()
-        }
+        def timed(step):
+            return measure(step, STEPS, PROFILED_STEPS)
+
+        decodes = {name: self.decode(*load, timed) for name, load in DECODES.items()}
+        return decodes | {PREFILL: self.prefill()}
 
     def memory(self):
         """MiB: what stays, the KV cache included, and the most that a prefill adds to it."""
@@ -95,67 +122,65 @@ class Engine:
         return found
 
 
-def measure(step, timed, profiled):
-    """Microseconds a step: by the clock, and then on the GPU by kernel, with its launches."""
-    import torch
-
-    torch.cuda.synchronize()
-    start = time.perf_counter()
-    for _ in range(timed):
-        step()
-    torch.cuda.synchronize()
-    clock = (time.perf_counter() - start) * 1e6 / timed
-    with torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CUDA]) as profile:
-        for _ in range(profiled):
-            step()
-        torch.cuda.synchronize()
-    kernels = (event for event in profile.events() if event.device_type.name == "CUDA")
-    times, launches, end = collections.Counter(), collections.Counter(), 0
-    for kernel in sorted(kernels, key=lambda event: event.time_range.start):
-        name, span = kernel.name.removeprefix("void ").partition("<")[0][-48:], kernel.time_range
-        times[name] += max(0, span.end - max(end, span.start)) / profiled
-        launches[name] += 1 / profiled
-        end = max(end, span.end)
-    return clock, times, launches
-
-
 def serve(side, folder, flags, all_idle, turn, results):
     os.environ.update(SM12X_PLUGIN=SIDES[side], SM12X_FORCE="1", VLLM_ENABLE_V1_MULTIPROCESSING="0")
     engine = Engine(folder, flags)
     engine.round()
     scores, rounds, memory = engine.scores(), [], engine.memory()
+    experts = {
+        name: engine.decode(*load, engine.distinct_experts) for name, load in DECODES.items()
+    }
     for _ in range(ROUNDS):
         all_idle.wait()
         with turn:
             rounds.append(engine.round())
-    results[side] = scores, rounds, memory
+    results[side] = Result(scores, rounds, memory, experts)
     all_idle.wait()  # An engine that shuts down would disturb the one being timed.
 
 
-def report(results):
-    loads = [*DECODES, PREFILL]
-    print(f"| µs a step: median (range) | {' | '.join(loads)} |")
-    for title, read in (("GPU", lambda m: m[1].total()), ("Clock", lambda m: m[0])):
+def report(results, layers):
+    loads, last = [*DECODES, PREFILL], {side: results[side].rounds[-1] for side in SIDES}
+
+    def row(title, cells):
+        print(f"| {title} | {' | '.join(cells)} |")
+
+    row("µs a step: median (range)", loads)
+    for title, read in (
+        ("GPU", lambda profile: profile.times().total()),
+        ("Host", lambda profile: profile.host),
+        ("Clock", lambda profile: profile.clock),
+    ):
         medians = []
         for side in SIDES:
-            cells = [[read(each[load]) for each in results[side][1]] for load in loads]
+            cells = [[read(each[load]) for each in results[side].rounds] for load in loads]
             medians.append([*map(statistics.median, cells)])
             texts = (f"{statistics.median(c):.0f} ({min(c):.0f} to {max(c):.0f})" for c in cells)
-            print(f"| {title}, {side} | {' | '.join(texts)} |")
+            row(f"{title}, {side}", texts)
         ratios = (f"{stock / ours:.2f}x" for stock, ours in zip(*medians, strict=True))
-        print(f"| {title}, speed-up | {' | '.join(ratios)} |")
-    stock, ours = (results[side][0] for side in SIDES)
+        row(f"{title}, speed-up", ratios)
+    for side in SIDES:
+        launches = (len(last[side][load].two_layers(layers)) / 2 for load in loads)
+        row(f"Launches a layer, {side}", (f"{count:g}" for count in launches))
+    # Stock's router routes every batch size.
+    row("Distinct experts a layer", (f"{n:.1f}" for n in results["stock"].experts.values()))
+
+    stock, ours = (results[side].scores for side in SIDES)
     distance = statistics.fmean(abs(a - b) for a, b in zip(stock, ours, strict=True))
     spread = statistics.stdev(stock)
     print(f"\nLog-probabilities differ by {distance:.3f} on average, and spread by {spread:.3f}.")
     for side in SIDES:
-        print("{}: {} MiB held, and {} more in prefill.".format(side, *results[side][2]))
+        print("{}: {} MiB held, and {} more in prefill.".format(side, *results[side].memory))
     for load in loads:
         for side in SIDES:
-            _, times, launches = results[side][1][-1][load]
-            print(f"\n{load}, {side}: {launches.total():.0f} launches")
-            for name, microseconds in times.most_common(KERNELS_SHOWN):
+            launches = last[side][load].launches()
+            print(f"\n{load}, {side}: {sum(launches.values()):.0f} launches")
+            for name, microseconds in last[side][load].times().most_common(KERNELS_SHOWN):
                 print(f"{microseconds:9.1f} µs {launches[name]:5.1f} x  {name}")
+    for side in SIDES:
+        print(f"\nTwo layers at {loads[0]}, {side}: start, length and stream")
+        kernels = last[side][loads[0]].two_layers(layers)
+        for name, stream, start, end in kernels:
+            print(f"{start - kernels[0].start:9.1f} {end - start:6.1f} µs {stream:4}  {name}")
 
 
 def run(sides, folder, flags, results):
@@ -172,20 +197,21 @@ def run(sides, folder, flags, results):
 
 
 def main():
-    from benchmarks.ranks import RANKS, write_rank
+    from benchmarks.ranks import DRAFTS, RANKS, write_rank
 
     parser = argparse.ArgumentParser(description=__doc__.partition("\n")[0])
     parser.add_argument("model", choices=RANKS)
     parser.add_argument("--layers", type=int, default=4)
+    parser.add_argument("--drafts", choices=DRAFTS)
     parser.add_argument("--apart", action="store_true", help="one engine after the other")
     options, flags = parser.parse_known_args()
-    flags = [*RANKS[options.model][1], *flags]
+    flags = [*RANKS[options.model][1], *DRAFTS.get(options.drafts, ()), *flags]
     with tempfile.TemporaryDirectory() as folder, SPAWN.Manager() as manager:
-        write_rank(Path(folder), options.model, options.layers)
+        write_rank(Path(folder), options.model, options.layers, options.drafts)
         results = manager.dict()
         for sides in [[side] for side in SIDES] if options.apart else [SIDES]:
             run(sides, folder, flags, results)
-        report(dict(results))
+        report(dict(results), options.layers)
 
 
 if __name__ == "__main__":

@@ -1,7 +1,6 @@
 """Layers and batches for tests, and ways to run them."""
 
 import dataclasses
-import functools
 
 import torch
 import triton
@@ -92,11 +91,11 @@ def call(layer, batch, **changes):
 
 
 def expected_of_call(layer, batch, last=None):
-    """For the last rows. NVFP4's activations are rounded or not, by the whole batch's plan."""
+    """For the last rows. Activations are rounded or not, by the whole batch's plan."""
     tokens, top_k = batch.topk_ids.shape
     plan = plan_for(layer.spec(top_k), tokens, device_of(DEVICE))
     tail = batch._make(tensor[-(last or tokens) :] for tensor in batch)
-    return reference_moe(layer, tail, plan.block_scaled_mma)
+    return reference_moe(layer, tail, plan)
 
 
 def has_scaled_mma(format):
@@ -114,11 +113,12 @@ def plans_of(layer, batch):
 
 
 def sorted_plans_of(layer, batch):
-    return [plan for plan in plans_of(layer, batch) if not plan.decode]
+    return [plan for plan in plans_of(layer, batch) if plan.is_sorted]
 
 
 def one_plan_of_each_path(layer, batch):
-    return plans_of(layer, batch)[0], sorted_plans_of(layer, batch)[0]
+    plans = plans_of(layer, batch)[::-1]
+    return list({(plan.decode, plan.grouped): plan for plan in plans}.values())[::-1]
 
 
 def run_poisoned(layer, batch, plan):
@@ -139,10 +139,12 @@ def assert_rows_match(actual, expected, label=""):
 
 
 def assert_every_plan_matches(layer, batch):
-    expected = functools.cache(functools.partial(reference_moe, layer, batch))
+    expected = {}
     for plan in plans_of(layer, batch):
-        assert_rows_match(run_poisoned(layer, batch, plan), expected(plan.block_scaled_mma), plan)
-    return expected(False)
+        if (rounding := (plan.block_scaled_mma, plan.unrounded)) not in expected:
+            expected[rounding] = reference_moe(layer, batch, plan)
+        assert_rows_match(run_poisoned(layer, batch, plan), expected[rounding], plan)
+    return expected.get((False, False), next(iter(expected.values())))
 
 
 def mean_relative_error(actual, expected):

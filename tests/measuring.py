@@ -17,6 +17,7 @@ from sm12x_plugin.engines.base import Backend, Engine, always
 from sm12x_plugin.ops.base import op_for, tensors_in
 from sm12x_plugin.ops.linear import op as linear_op
 from sm12x_plugin.ops.moe import op as moe_op
+from sm12x_plugin.ops.moe_block import op as block_op
 from sm12x_plugin.ops.table import TableOp
 from sm12x_plugin.policy.decide import Baseline
 from tests.layers import DEVICE
@@ -58,6 +59,7 @@ def fake_card(monkeypatch):
         plans = []
         with (
             mock.patch.object(moe_op, "execute", lambda *call: plans.append(call[3])),
+            mock.patch.object(block_op, "execute", lambda *call: plans.append(call[3])),
             mock.patch.object(linear_op, "execute", lambda *call: plans.append(call[2])),
             mock.patch.object(TableOp, "run", lambda *call: plans.append(call[3])),
         ):

@@ -52,7 +52,7 @@ class Offer(NamedTuple):
     kernel: EngineKernel | None = None
     # The baseline clips its inputs at this value from the checkpoint, as NVFP4 kernels do.
     largest_input: float | None = None
-    # For a layer with no kernel to compare with: returns why we would misread it, or None.
+    # Returns why we would misread the layer, where comparing the kernels cannot show that; or None.
     trial: Callable[[], str | None] | None = None
 
 
@@ -295,8 +295,8 @@ class _Binding:
     def _why_baseline_disagrees(self) -> str | None:
         """Run both kernels once, to see whether we read the layer as the engine does."""
         _, _, baseline, kernel, _, trial = self.offer
-        if kernel is None:
-            return trial() if trial else None
+        if (reason := trial and trial()) or kernel is None:
+            return reason or None
         # Weights that stay as they were loaded are no worse off if the baseline cannot run.
         may_fail = not (self.has_fallback and baseline and baseline.native)
         bench = self._bench(cold=False)

@@ -107,6 +107,11 @@ class DenseLayer:
         assert self.kernel is not None
         return self.kernel(x, x_scale, bias, *tensors)
 
+    def as_read(self, tensors: list[Tensor]) -> tuple[Tensor, Tensor]:
+        """Return a layer's weight, and its scales in the form that our kernels take."""
+        layout = self.baseline and self.baseline.layout
+        return tensors[0], view_scales(layout, self.format, tensors[0], tensors[1])
+
     def result_dtype(self, x: Tensor, x_scale: Tensor | None) -> torch.dtype:
         return x.dtype if x_scale is None else self.dtype
 
@@ -130,16 +135,14 @@ class DenseLayer:
         self, x: Tensor, tensors: list[Tensor], x_scale: Tensor | None, bias: Tensor | None
     ) -> LinearArgs | None:
         """Return a call as our op takes it, or None if that cannot read the input's scales."""
-        layout = self.baseline and self.baseline.layout
-        if layout is Layout.SWIZZLED:
+        if self.baseline and self.baseline.layout is Layout.SWIZZLED:
             x = x.flatten(0, -2)
             if x_scale is not None:
                 if not 0 < len(x) <= _MOST_SWIZZLED_ROWS:
                     return None
                 x_scale = from_swizzled(x_scale, len(x))[0, 0, : len(x)]
-        scale = view_scales(layout, self.format, tensors[0], tensors[1])
         global_scale = tensors[2] if self.format.is_nvfp4 else None
-        return LinearArgs(x, tensors[0], scale, self.format, x_scale, bias, None, global_scale)
+        return LinearArgs(x, *self.as_read(tensors), self.format, x_scale, bias, None, global_scale)
 
     def _raced(self, call: LinearArgs, tensors: list[Tensor]) -> EngineKernel | None:
         """Return the baseline as the race calls it. A swizzled FP8 input goes by a 16-bit one's."""

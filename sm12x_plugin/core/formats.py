@@ -105,8 +105,14 @@ class WeightFormat(NamedTuple):
     @property
     def in_bf16(self) -> "WeightFormat":
         """This microscaled format, as a card without the block-scaled MMA multiplies it."""
-        is_unrounded = self.is_mx and self.weight_only
-        return self._replace(kernel=f"{self.kernel}{'_a16' * is_unrounded}_bf16")
+        if self.is_mx and self.weight_only:
+            return self.unrounded
+        return self if self.is_in_bf16 else self._replace(kernel=f"{self.kernel}_bf16")
+
+    @property
+    def unrounded(self) -> "WeightFormat":
+        """This format with blocks, as it is multiplied by activations that keep their 16 bits."""
+        return self._replace(kernel=f"{self.kernel}{'' if self.is_nvfp4 else '_a16'}_bf16")
 
     @property
     def is_in_bf16(self) -> bool:
@@ -115,7 +121,7 @@ class WeightFormat(NamedTuple):
     @property
     def keeps_activations(self) -> bool:
         """Whether the product takes them unquantized, in either 16-bit type."""
-        return self.kernel in ("nvfp4_bf16", "mxfp4_a16_bf16")
+        return str(self.kernel).endswith(("nvfp4_bf16", "_a16_bf16"))
 
     @property
     def may_use_scaled_mma(self) -> bool:
@@ -124,7 +130,7 @@ class WeightFormat(NamedTuple):
 
     @property
     def may_keep_activations(self) -> bool:
-        """Whether some of the kernels for experts read their activations in 16 bits."""
+        """Whether experts read their activations in 16 bits wherever they use the plain MMA."""
         return self.is_nvfp4 or (self.weight_only and self.name == "mxfp4")
 
     @property

@@ -12,7 +12,10 @@ from torch import Tensor
 from sm12x_plugin.autotune.dense import DenseLayer
 from sm12x_plugin.autotune.server import Server
 from sm12x_plugin.core.formats import WeightFormat
+from sm12x_plugin.ops.moe.args import MoeWeights
+from sm12x_plugin.ops.moe.spec import Activation
 from sm12x_plugin.policy.decide import Baseline
+from sm12x_plugin.runtime.arguments import UnsupportedValueError
 
 # An engine's kernel object has a step after loading, and a product of a layer and an input.
 Process = Callable[[Any, Any], None]
@@ -40,6 +43,7 @@ def load_layer(
     def tensors_of(layer: Any) -> list[Tensor]:
         return [getattr(layer, name) for name in names]
 
+    layer.sm12x_dense = None
     if baseline.layout:
         shape = layer.weight.shape
         process(method, layer)
@@ -59,6 +63,7 @@ def load_layer(
             server.leave("this layer", bound.why, bound.level)
             process(method, layer)
             return None
+    layer.sm12x_dense = dense, names
 
     def ours(
         layer: Any, x: Tensor, bias: Tensor | None = None, x_scale: Tensor | None = None
@@ -67,6 +72,24 @@ def load_layer(
         return out if bias is None else out + bias
 
     return ours
+
+
+def as_one_expert(gate_up: Any, down: Any, activation: Activation) -> MoeWeights:
+    """Return an MLP's two layers as a layer of one expert. Raises UnsupportedError.
+
+    Loading leaves `sm12x_dense` on each layer whose weights our kernels can read.
+    """
+    formats, matrices = set(), []
+    for layer in (gate_up, down):
+        if (known := getattr(layer, "sm12x_dense", None)) is None:
+            raise UnsupportedValueError("the plugin's kernels do not read its shared expert")
+        dense, names = known
+        formats.add(dense.format)
+        matrices.append([t[None] for t in dense.as_read([getattr(layer, n) for n in names])])
+    if len(formats) > 1 or any(layer.bias is not None for layer in (gate_up, down)):
+        raise UnsupportedValueError("its shared expert has a bias, or two formats")
+    (w13, w13_scale), (w2, w2_scale) = matrices
+    return MoeWeights(w13, w2, w13_scale, w2_scale, formats.pop(), activation=activation)
 
 
 def processed_copy(method: Any, layer: Any, process: Process, weight: Tensor) -> tuple[Any, Any]:

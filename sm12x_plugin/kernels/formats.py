@@ -8,6 +8,7 @@ from sm12x_plugin.kernels.loads import (
     Operand,
     load_block_scale,
     load_group_scales,
+    load_scale_bytes,
     load_tile,
     load_weight_scales,
 )
@@ -40,7 +41,7 @@ def load_activations(
 ) -> tuple[tl.tensor, tl.tensor]:
     """Load one step's values, and their scales if those change along K."""
     k = k + a.lane * BLOCK_K
-    if FORMAT == "fp8_row" or FORMAT == "nvfp4_bf16" or FORMAT == "mxfp4_a16_bf16":
+    if FORMAT == "fp8_row" or FORMAT == "nvfp4_bf16" or has(FORMAT, "a16"):
         return load_tile(a.rows, a.live, k, K, BLOCK_K, EVEN_K), 1.0
     elif FORMAT == "nvfp4":
         values = nvfp4.load_packed(a, k, K, BLOCK_K, EVEN_K)
@@ -81,12 +82,14 @@ def load_weights(
         values = nvfp4.load_packed(w, k, K, BLOCK_K, EVEN_K)
     else:
         values = load_tile(w.rows, w.live, k, K, BLOCK_K, EVEN_K, w.skip)
-    if FORMAT == "fp8_row":
+    if FORMAT == "fp8_row" or FORMAT == "unquantized_a16":
         return values, 1.0
-    elif FORMAT == "fp8_block":
+    elif has(FORMAT, "fp8_block"):
         return values, load_weight_scales(w, k // GROUP, (k < K) | EVEN_K)
     elif FORMAT == "nvfp4_bf16":
-        return values, nvfp4.load_scale_bytes(w, k, K, BLOCK_K, EVEN_K)
+        return values, load_scale_bytes(w, k, K, GROUP, BLOCK_K, EVEN_K)
+    elif FORMAT == "mxfp4_a16_bf16":
+        return values, mx_bf16.load_scales(w, k, K, BLOCK_K, EVEN_K)
     else:
         return values, load_group_scales(w, k, K, GROUP, BLOCK_K, EVEN_K)
 
@@ -106,6 +109,12 @@ def accumulate(
         return fp8_row.dot(a[0], w[0], acc, SCALED_MMA)
     elif FORMAT == "fp8_block":
         return fp8_block.accumulate(acc, a, w, SCALED_MMA, WEIGHTS_FIRST)
+    elif FORMAT == "unquantized_a16":
+        tl.static_assert(WEIGHTS_FIRST)
+        return tl.dot(w[0], tl.trans(a[0]), acc)
+    elif FORMAT == "fp8_block_a16_bf16":
+        tl.static_assert(WEIGHTS_FIRST)
+        return fp8_block.accumulate_unrounded(acc, a[0], w)
     elif FORMAT == "nvfp4":
         if WEIGHTS_FIRST:
             a, w = w, a

@@ -24,6 +24,15 @@ def accumulate(
 
 
 @triton.jit
+def accumulate_unrounded(acc: tl.tensor, a: tl.tensor, weights: tl.tuple) -> tl.tensor:
+    """Add the product with activations that stay in their own 16-bit type."""
+    w, w_scale = weights
+    # The conversion to bfloat16 is slow but by way of float32.
+    w = w.to(tl.float32).to(a.dtype) if a.dtype == tl.bfloat16 else w.to(a.dtype)
+    return acc + tl.dot(w, tl.trans(a)) * w_scale[:, None]
+
+
+@triton.jit
 def load_step_scales(
     a: Operand,
     w: Operand,

@@ -141,6 +141,29 @@ def load_group_scales(
 
 
 @triton.jit
+def load_scale_bytes(
+    w: Operand,
+    k: tl.tensor,
+    K: tl.constexpr,
+    GROUP: tl.constexpr,
+    BLOCK_K: tl.constexpr,
+    EVEN_K: tl.constexpr,
+) -> tl.tensor:
+    """Load scales by the byte, even from words: each of an MMA's four threads needs only one."""
+    if w.scales.dtype.element_ty != tl.int32:
+        return load_group_scales(w, k, K, GROUP, BLOCK_K, EVEN_K)
+    else:
+        group = tl.arange(0, BLOCK_K // GROUP)[None, :]
+        word = (k // (4 * GROUP) + tl.zeros(w.rows.shape, tl.int32))[:, None] + group // 4
+        mask = w.live[:, None]
+        if not EVEN_K:
+            mask &= word * (4 * GROUP) < K
+        words = w.scales[:, None] + word * w.scale_stride
+        pointers = words.to(tl.pointer_type(tl.uint8)) + group % 4
+        return tl.load(tl.multiple_of(pointers, (1, 4)), mask=mask, other=0)
+
+
+@triton.jit
 def load_block_scale(
     scales: tl.tensor, stride: tl.tensor, group: tl.tensor, mask: tl.tensor
 ) -> tl.tensor:

@@ -7,10 +7,18 @@ it reads from registers.
 
 import triton
 import triton.language as tl
+from triton.language.extra.cuda import num_threads
 from triton.language.target_info import current_target
 
 from sm12x_plugin.kernels import mxfp8
-from sm12x_plugin.kernels.loads import Operand, as_float, bytes_of, load_group_scales, load_tile
+from sm12x_plugin.kernels.loads import (
+    Operand,
+    as_float,
+    bytes_of,
+    load_group_scales,
+    load_scale_bytes,
+    load_tile,
+)
 from sm12x_plugin.runtime.device import interpreting
 
 PAIRS_TOO_SMALL_BY = tl.constexpr(2.0**126)
@@ -62,19 +70,25 @@ def in_fp4_order(tile: tl.tensor) -> tl.tensor:
 
 
 @triton.jit
-def _pair(words: tl.tensor, NIBBLE: tl.constexpr) -> tl.tensor:
-    """Return that nibble of each half, as the bits of a bfloat16 that is too small."""
-    SHIFT: tl.constexpr = NIBBLE % 2 * 4
-    nibbles = (words >> NIBBLE // 2 * 8) & (0x000F000F << SHIFT)
-    # The product holds two copies: one lends its sign, and the other its magnitude.
-    return (nibbles * (0x1040 >> SHIFT)) & 0x81C081C0
+def _byte_pairs(signs: tl.tensor, sizes: tl.tensor) -> tuple[tl.tensor, tl.tensor]:
+    """Widen both nibbles of a byte in each half. `signs` has it at bit 8, and `sizes` at bit 2."""
+    if _INTERPRETING:
+        merged = (signs & 0xFC00FC00) | (sizes & 0x03FF03FF)
+    else:  # LLVM would make two instructions of that.
+        SELECT: tl.constexpr = "lop3.b32 $0, $1, $2, 0xFC00FC00, 0xE4;"
+        merged = tl.inline_asm_elementwise(SELECT, "=r,r,r", [signs, sizes], tl.uint32, True, 1)
+    return (merged << 4) & 0x81C081C0, merged & 0x81C081C0
 
 
 @triton.jit
 def tiny_pairs(words: tl.tensor) -> tl.tensor:
-    """Widen words with two more axes, over a word's nibbles i and i + 4 for each i."""
-    even, odd = tl.join(_pair(words, 0), _pair(words, 2)), tl.join(_pair(words, 1), _pair(words, 3))
-    return tl.join(even, odd)
+    """Widen words with two more axes, over a word's nibbles i and i + 4 for each i.
+
+    Each half of a result has the bits of a bfloat16 that is too small by PAIRS_TOO_SMALL_BY.
+    """
+    first, second = _byte_pairs(words << 8, words << 2)
+    third, fourth = _byte_pairs(words, words >> 6)
+    return tl.join(tl.join(first, third), tl.join(second, fourth))
 
 
 @triton.jit
@@ -105,38 +119,53 @@ def load_activations(
 
 @triton.jit
 def accumulate(acc: tl.tensor, a: tl.tensor, weights: tl.tuple) -> tl.tensor:
-    return tl.dot(scaled(weights[0], weights[1]), tl.trans(a), acc)
+    return tl.dot(scaled(weights[0], weights[1]).to(a.dtype), tl.trans(a), acc)
 
 
 @triton.jit
 def _by_thread(pairs: tl.tensor, RUN: tl.constexpr) -> tl.tensor:
     ROWS: tl.constexpr = pairs.shape[0]
-    runs = tl.reshape(pairs, (ROWS, pairs.shape[1] // 4, 4, 8 // RUN, 2 * RUN))
-    return tl.reshape(tl.permute(runs, (0, 1, 3, 2, 4)), (ROWS, pairs.shape[1] * 16))
+    EACH: tl.constexpr = pairs.shape[2]
+    runs = tl.reshape(pairs, (ROWS, pairs.shape[1] // 4, 4, EACH // RUN, 2 * RUN))
+    return tl.reshape(tl.permute(runs, (0, 1, 3, 2, 4)), (ROWS, pairs.shape[1] * 2 * EACH))
 
 
 @triton.jit
 def dot_by_thread(
     acc: tl.tensor, a: tl.tensor, w: tl.tensor, NARROWEST_LOAD: tl.constexpr
 ) -> tl.tensor:
-    """Multiply two [rows, sixteens of columns, 8 pairs, 2]. Each sixteen stays in one thread."""
+    """Multiply two [rows, groups of columns, pairs, 2]. Each group stays in one thread."""
     RUN: tl.constexpr = pairs_in_a_run(NARROWEST_LOAD)
     return tl.dot(_by_thread(w, RUN).to(a.dtype), tl.trans(_by_thread(a, RUN)), acc)
 
 
 @triton.jit
-def as_fp4_pairs(a: tl.tensor) -> tl.tensor:
+def as_fp4_pairs(a: tl.tensor, GROUP: tl.constexpr) -> tl.tensor:
     """Order activations as `tiny_pairs` orders weights: a pair is columns i and i + 4 of eight."""
     ROWS: tl.constexpr = a.shape[0]
     pairs = tl.permute(tl.reshape(a, (ROWS, a.shape[1] // 8, 2, 4)), (0, 1, 3, 2))
-    return tl.reshape(pairs, (ROWS, a.shape[1] // 16, 8, 2))
+    return tl.reshape(pairs, (ROWS, a.shape[1] // GROUP, GROUP // 2, 2))
+
+
+@triton.jit
+def load_scales(
+    w: Operand, k: tl.tensor, K: tl.constexpr, BLOCK_K: tl.constexpr, EVEN_K: tl.constexpr
+) -> tl.tensor:
+    """Load scales by the byte if each thread gets four. Triton pipelines fewer only as words."""
+    THREADS: tl.constexpr = 128 if _INTERPRETING else num_threads()
+    if w.rows.shape[0] * (BLOCK_K // mxfp8.GROUP) >= 4 * THREADS:
+        return load_scale_bytes(w, k, K, mxfp8.GROUP, BLOCK_K, EVEN_K)
+    else:
+        return load_group_scales(w, k, K, mxfp8.GROUP, BLOCK_K, EVEN_K)
 
 
 @triton.jit
 def accumulate_unrounded(acc: tl.tensor, a: tl.tensor, weights: tl.tuple) -> tl.tensor:
     """Add the product of MXFP4 weights with activations that stay in their own 16-bit type."""
-    words = weights[0]
+    words, scales = weights
+    # A thread that holds a whole group widens one scale for it. Scales in words do not allow that.
+    EACH: tl.constexpr = 32 if scales.dtype == tl.uint8 else 16
     w = tl.reshape(halves_of(tiny_pairs(words)), (words.shape[0], words.shape[1] * 8))
-    w = scaled(times(w, tl.full((), PAIRS_TOO_SMALL_BY, tl.float32).to(tl.bfloat16)), weights[1])
-    w = tl.reshape(w, (words.shape[0], words.shape[1] // 2, 8, 2))
-    return dot_by_thread(acc, as_fp4_pairs(a), w, NARROWEST_LOAD=16)
+    w = scaled(times(w, tl.full((), PAIRS_TOO_SMALL_BY, tl.float32).to(tl.bfloat16)), scales)
+    w = tl.reshape(w, (w.shape[0], w.shape[1] // EACH, EACH // 2, 2))
+    return dot_by_thread(acc, as_fp4_pairs(a, EACH), w, NARROWEST_LOAD=8 if EACH == 32 else 16)

@@ -9,7 +9,7 @@ import triton.language as tl
 
 from sm12x_plugin.core.formats import NVFP4
 from sm12x_plugin.kernels import mx_bf16
-from sm12x_plugin.kernels.loads import Operand, load_group_scales, load_run, scale_bytes
+from sm12x_plugin.kernels.loads import Operand, load_run, scale_bytes
 
 GROUP = tl.constexpr(NVFP4.group)
 # The widened scales leave this much of `mx_bf16.tiny_pairs`'s factor, as more would overflow.
@@ -38,28 +38,10 @@ def accumulate_packed(acc: tl.tensor, lhs: tl.tuple, rhs: tl.tuple) -> tl.tensor
 
 
 @triton.jit
-def load_scale_bytes(
-    w: Operand, k: tl.tensor, K: tl.constexpr, BLOCK_K: tl.constexpr, EVEN_K: tl.constexpr
-) -> tl.tensor:
-    """Load scales by the byte, even from words: each of an MMA's four threads needs only one."""
-    if w.scales.dtype.element_ty == tl.uint8:
-        return load_group_scales(w, k, K, GROUP, BLOCK_K, EVEN_K)
-    else:
-        group = tl.arange(0, BLOCK_K // GROUP)[None, :]
-        word = (k // (4 * GROUP) + tl.zeros(w.rows.shape, tl.int32))[:, None] + group // 4
-        mask = w.live[:, None]
-        if not EVEN_K:
-            mask &= word * (4 * GROUP) < K
-        words = w.scales[:, None] + word * w.scale_stride
-        pointers = words.to(tl.pointer_type(tl.uint8)) + group % 4
-        return tl.load(tl.multiple_of(pointers, (1, 4)), mask=mask, other=0)
-
-
-@triton.jit
 def accumulate_widened(acc: tl.tensor, a: tl.tensor, weights: tl.tuple) -> tl.tensor:
     words, scales = weights[0], _as_e4m3(weights[1])
     GROUPS: tl.constexpr = scales.shape[1]
     w = tl.reshape(mx_bf16.halves_of(mx_bf16.tiny_pairs(words)), (words.shape[0], GROUPS, 8, 2))
     factors = scales.to(tl.float32) * (mx_bf16.PAIRS_TOO_SMALL_BY / WIDENED_TOO_SMALL_BY)
     w = mx_bf16.times(w, factors.to(tl.bfloat16)[:, :, None, None])
-    return mx_bf16.dot_by_thread(acc, mx_bf16.as_fp4_pairs(a), w, NARROWEST_LOAD=8)
+    return mx_bf16.dot_by_thread(acc, mx_bf16.as_fp4_pairs(a, GROUP), w, NARROWEST_LOAD=8)

@@ -34,6 +34,9 @@ _BUILT_IN = {
     "moe": Registration(f"{__name__}.moe.spec:MoeSpec", f"{__name__}.moe.op:MoeOp"),
     "linear": Registration(f"{__name__}.linear.spec:LinearSpec", f"{__name__}.linear.op:LinearOp"),
     "mhc": Registration(f"{__name__}.mhc.spec:MhcSpec", f"{__name__}.mhc.op:MhcOp"),
+    "moe_block": Registration(
+        f"{__name__}.moe_block.spec:MoeBlockSpec", f"{__name__}.moe_block.op:MoeBlockOp"
+    ),
 }
 # Not `functools.cache`, which torch.compile would look through in a traced hook.
 _found: dict[str, Registration] = {}

@@ -138,6 +138,10 @@ class Op(ABC, Generic[W, B, P]):
         """Return a lower bound on a plan's shared memory, which spares tune a compilation."""
         return 0
 
+    def rivals(self, device: Device, tokens: int) -> list[P]:
+        """Return plans for tune to try that no change of one field would reach."""
+        return []
+
     def other_values(self, knob: str, value: int) -> tuple[int, ...]:
         """Return the values that tune is to try for one field of a plan."""
         return value // 2, 2 * value

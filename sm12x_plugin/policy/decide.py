@@ -171,6 +171,9 @@ def _default(spec: Spec, card: Card, options: Options, baseline: Baseline | None
         saved = weights * format.bytes_per_weight * (baseline.padding - 1) / 2**20
         padded = f"{baseline.name} would pad the weights by {baseline.padding - 1:.0%}"
         return Decision.of(Use.ALWAYS, f"{padded}, so the plugin saves {saved:.0f} MiB a layer")
+    if spec.max_tokens < HANDOVER:
+        sizes = (spec.max_tokens, Use.ALWAYS), (ANY_SIZE, Use.NEVER)
+        return Decision(sizes, f"the plugin takes batches of up to {spec.max_tokens} tokens")
     if baseline is None or spec.op in options.prefer or format.has_batch_scale:
         return taken
     if baseline.native and baseline.layout:
@@ -200,7 +203,8 @@ def _measured(spec: Spec, timing: Timing, baseline: Baseline) -> Decision:
     if not (baseline.layout and timing.tokens):
         return Decision.of(Use.ALWAYS if we_win(timing.engine_speedup) else Use.NEVER, why)
     # A measurement speaks for the batches that are nearer to it, by ratio, than to the next.
-    ends = [*(math.isqrt(a * b) for a, b in itertools.pairwise(timing.tokens)), ANY_SIZE]
+    last = spec.max_tokens if spec.max_tokens < HANDOVER else ANY_SIZE
+    ends = [*(math.isqrt(a * b) for a, b in itertools.pairwise(timing.tokens)), last]
     launch = _LAUNCH_MICROSECONDS if _is_slow_to_launch(spec, baseline) else 0
     sizes: list[tuple[int, Use]] = []
     for most, is_ours, time in zip(ends, winners(timing), timing.engine_microseconds, strict=True):
@@ -208,6 +212,8 @@ def _measured(spec: Spec, timing: Timing, baseline: Baseline) -> Decision:
         if sizes and sizes[-1][1] == use:
             sizes.pop()
         sizes.append((most, use))
+    if last < ANY_SIZE:
+        sizes.append((ANY_SIZE, Use.NEVER))
     when = Decision(tuple(sizes), why).when
     return Decision(tuple(sizes), f"{why}; the plugin runs it{when}" if when else why)
 

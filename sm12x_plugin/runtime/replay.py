@@ -5,7 +5,7 @@ each pointer lies. Later calls only add those offsets to their own tensors' addr
 """
 
 import functools
-from collections.abc import Callable, Hashable
+from collections.abc import Callable, Hashable, Sequence
 from typing import Any, NamedTuple
 
 import torch
@@ -25,11 +25,24 @@ class _Layout(tuple[torch.dtype, torch.Size, tuple[int, ...], int]):
     """A tensor's dtype, shape, strides and misalignment. A named tuple is slower to make."""
 
 
-class Recorded(NamedTuple):
-    kernel: Callable[..., None]
-    arguments: list[Any]
+class Template(NamedTuple):
+    """A kernel's arguments, or the fields of one that is a tuple."""
+
+    values: list[Any]
     # A pointer's place among those, that of its tensor among the call's, and the bytes into it.
     pointers: list[tuple[int, int, int]]
+    tuples: list[tuple[int, "Template"]]
+
+    def filled(self, addresses: dict[int, int]) -> list[Any]:
+        values = self.values.copy()
+        for place, index, offset in self.pointers:
+            values[place] = addresses[index] + offset
+        for place, fields in self.tuples:
+            values[place] = tuple(fields.filled(addresses))
+        return values
+
+
+Recorded = tuple[Callable[..., None], Template]
 
 
 def run(build: Build, where: torch.device, *arguments: Any) -> None:
@@ -48,11 +61,8 @@ def replay(build: Build, where: torch.device, device: Device, arguments: tuple[A
         if isinstance(each, torch.Tensor):
             addresses[index] = address = each.data_ptr()
             kinds[index] = _Layout((each.dtype, each.shape, each.stride(), address % _ALIGNMENT))
-    for kernel, template, pointers in _record(build, where, device, *kinds):
-        values = template.copy()
-        for place, index, offset in pointers:
-            values[place] = addresses[index] + offset
-        kernel(*values)
+    for kernel, template in _record(build, where, device, *kinds):
+        kernel(*template.filled(addresses))
 
 
 @functools.lru_cache(maxsize=4096)
@@ -64,15 +74,24 @@ def _record(build: Build, where: torch.device, device: Device, *kinds: Hashable)
         for index, each in enumerate(stand_ins)
         if isinstance(each, torch.Tensor)
     }
-    recorded = []
-    for launch in build(device, *stand_ins):
-        values, pointers = [launch.arguments[name] for name in launch.kernel.arg_names], []
+
+    def template_of(values: Sequence[Any]) -> Template:
+        template = Template(list(values), [], [])
         for place, value in enumerate(values):
             if isinstance(value, torch.Tensor):
                 index, start = owners[value.untyped_storage()]
-                pointers.append((place, index, value.data_ptr() - start))
-        recorded.append(Recorded(launch.compile()[launch.programs, 1, 1], values, pointers))
-    return recorded
+                template.pointers.append((place, index, value.data_ptr() - start))
+            elif isinstance(value, tuple) and any(isinstance(v, torch.Tensor) for v in value):
+                template.tuples.append((place, template_of(value)))
+        return template
+
+    return [
+        (
+            launch.compile()[launch.programs, 1, 1],
+            template_of([launch.arguments[name] for name in launch.kernel.arg_names]),
+        )
+        for launch in build(device, *stand_ins)
+    ]
 
 
 def _stand_in(

@@ -1,7 +1,7 @@
 """What both planners share: a schedule of plans by batch size, and tuned plans laid over it."""
 
 import warnings
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from typing import Any, TypeVar
 
 from sm12x_plugin.core.spec import Spec
@@ -23,6 +23,15 @@ def plan_at(schedule: Sequence[tuple[int, Plan]], tokens: int) -> Plan:
 
 def plans_in(schedule: Schedule[Plan]) -> list[Plan]:
     return list(dict.fromkeys(plan for _, plan in schedule))
+
+
+def rising(steps: Iterable[tuple[int, Plan]]) -> Schedule[Plan]:
+    """Return a schedule of those steps that serve more tokens than all before them."""
+    schedule: list[tuple[int, Plan]] = []
+    for most, plan in steps:
+        if most > (schedule[-1][0] if schedule else 0):
+            schedule.append((most, plan))
+    return tuple(schedule)
 
 
 def with_tuning(

@@ -75,7 +75,8 @@ def test_the_plain_mma_stands_in_for_a_faulty_block_scaled_one(monkeypatch):
     )
     results, trusted = selfcheck.self_check(moe_op.MoeOp(LAYER, BATCH), DEVICE)
     assert {str(plan): str(variant) for plan, variant in trusted.items()} == {
-        f"{name}/scaled-mma": name for name in ("decode-early", "prefill-16", "prefill-64")
+        f"{name}/scaled-mma": name
+        for name in ("decode-early", "grouped-8", "prefill-16", "prefill-64")
     }
     assert str(results[0]) == "decode-early/scaled-mma: RuntimeError: ptxas fatal"
 
@@ -99,7 +100,7 @@ def test_tritons_cache_is_named_and_the_variant_is_not_blamed(monkeypatch, tmp_p
     [
         ("race", "SM12X_DISABLE=block-scaled-mma,race avoids it"),
         ("block-scaled-mma", "SM12X_DISABLE=block-scaled-mma,dependent-launch avoids it"),
-        ("block-scaled-mma,dependent-launch", "SM12X_OPS=linear,mhc avoids it"),
+        ("block-scaled-mma,dependent-launch", "SM12X_OPS=linear,mhc,moe_block avoids it"),
     ],
 )
 def test_each_switch_takes_effect_and_a_fault_names_the_next(monkeypatch, disabled, remedy):

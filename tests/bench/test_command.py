@@ -36,7 +36,8 @@ def test_a_whole_report(bench, clock, tmp_path):
     assert report["tokens"] == [1, 5] and report["card"]["capability"] == "12.0"
     assert report["peaks"]["bytes_per_second"] == pytest.approx(2**17 / 200e-6)
     kinds = [(table["op"], table["routing"]) for table in report["layers"]]
-    assert kinds == [*(("moe", routing) for routing in ROUTINGS), *[("linear", None)] * 2]
+    others = [(op, None) for op in ("linear", "linear", "moe_block")]
+    assert kinds == [*(("moe", routing) for routing in ROUTINGS), *others]
     for table in report["layers"]:
         ours, fine, *others = table["kernels"]
         assert (ours["microseconds"], fine["microseconds"]) == ([100, 100], [200, 200])
@@ -47,7 +48,7 @@ def test_a_whole_report(bench, clock, tmp_path):
             ("wrong kernel gives wrong numbers: at 5 tokens, a row is 100% off", None),
         ]
     means = [(mean["against"], mean["layers"], mean["speedup"]) for mean in report["speedups"]]
-    assert means == [("torch fine", n, pytest.approx([2, 2])) for n in (1, 1, 2)]
+    assert means == [("torch fine", n, pytest.approx([2, 2])) for n in (1, 1, 1, 2, 1)]
 
     printed = text.render(report)
     for words in (
@@ -125,8 +126,8 @@ def test_a_peer_that_runs_out_of_time_is_waited_for_once(bench, clock, tmp_path,
     monkeypatch.setattr(gpu_runner, "Worker", Slow)
     clock.engines.append(TorchEngine("slow"))
     report = bench(small_model(tmp_path), "--tokens", 1, "--routing", "uniform")
-    assert [table["kernels"][1]["problem"] for table in report["layers"]] == ["too slow"] * 3
-    assert waits == ["moe", "linear"]
+    assert [table["kernels"][1]["problem"] for table in report["layers"]] == ["too slow"] * 4
+    assert waits == ["moe", "linear", "moe_block"]
 
 
 @pytest.mark.parametrize(

@@ -24,7 +24,8 @@ def shapes(source, ranks=None):
 
 
 def test_deepseek_v3(engines):
-    experts, *dense = shapes("deepseek-v3")
+    experts, *dense, block = shapes("deepseek-v3")
+    assert (block.experts, block.router.groups, block.shared.inner) == (experts, 8, 256)
     assert experts == MODELS["deepseek-v3-tp8"].shape
     others = {(4096, 512), (4608, 7168), (7168, 2304)}  # kv_b, and the first layers' MLP.
     assert {shape[:2] for shape in dense} == {s[:2] for s in list(LINEARS.values())[:5]} | others
@@ -42,7 +43,8 @@ def test_deepseek_v4_flash(engines):
         10,
     )
     assert LINEARS["v4-wo-a-tp2"].key in [layer.key for layer in dense]
-    *dense, hyper_connections = dense
+    *dense, hyper_connections, block = dense
+    assert (block.router.scoring, block.shared.format.scale) == ("sqrtsoftplus", "ue8m0")
     assert all(layer.format.scale == "ue8m0" for layer in dense)
     assert hyper_connections.key == "mhc H=4096"
 
@@ -94,7 +96,11 @@ def test_v41s_dense_layers_are_measured_as_each_engine_loads_them(tmp_path, monk
 
 def test_an_mxfp8_checkpoints_dense_layers_are_measured(tmp_path):
     found = workload.find(str(write_format(tmp_path, "mxfp8")), 1)
-    assert {layer.op for layer in found.layers} == {"moe", "linear"} and not found.left_out
+    assert {layer.op for layer in found.layers} == {
+        "moe",
+        "linear",
+        "moe_block",
+    } and not found.left_out
 
 
 def test_a_mixed_checkpoints_rarer_dense_format_is_measured_too(tmp_path):

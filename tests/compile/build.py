@@ -13,16 +13,19 @@ from triton.backends.nvidia.compiler import CUDABackend
 
 from sm12x_plugin.bench.tune.compiler import AbsentCard
 from sm12x_plugin.comm import int8
+from sm12x_plugin.ops.base import for_each
 from sm12x_plugin.ops.linear.pipeline import launches as linear_launches
 from sm12x_plugin.ops.linear.synthetic import meta_layer as linear_meta_layer
 from sm12x_plugin.ops.mhc.op import MhcOp
 from sm12x_plugin.ops.moe.args import Batch
 from sm12x_plugin.ops.moe.pipeline import Pipeline
 from sm12x_plugin.ops.moe.synthetic import meta_layer
+from sm12x_plugin.ops.moe_block.op import MoeBlockOp
 from sm12x_plugin.runtime.device import describe
 from sm12x_plugin.runtime.launch import Launch
 from sm12x_plugin.runtime.schedules import plans_in
 from tests.support import sm120_on_hopper
+from tests.support.blocks import as_deep_gemm_lays_out
 from tests.support.models import swizzled_like, with_packed_scales
 from tests.support.plans import reachable_plans
 from tests.support.plans import reachable_plans as linear_plans
@@ -93,6 +96,19 @@ def build_mhc(spec):
     op, device = MhcOp.of(spec), _card((12, 0))
     plans = plans_in(op.schedule(device))
     return [_inspect(launch, plan) for plan in plans for launch in op.launches(plan, device)]
+
+
+def build_block(spec, sizes, packed):
+    """Every kernel of every reachable plan, and the hashes of all of them at each batch size."""
+    op, device, hashes = MoeBlockOp.of(spec), _card((12, 0)), []
+    if packed:
+        op = MoeBlockOp(as_deep_gemm_lays_out(op.pattern), op.like)
+    plans = plans_in(op.schedule(device))
+    for tokens in sizes:
+        op.like = for_each(op.like, lambda rows, n=tokens: rows.new_empty(n, *rows.shape[1:]))
+        launches = [(launch, plan) for plan in plans for launch in op.launches(plan, device)]
+        hashes.append({launch.compile().hash for launch, _ in launches})
+    return [_inspect(*each) for each in launches], hashes
 
 
 def build_all_reduce(ranks):

@@ -17,12 +17,14 @@ from sm12x_plugin.ops.moe.spec import MoeSpec
 from tests.compile.build import (
     build,
     build_all_reduce,
+    build_block,
     build_for_hopper,
     build_linear,
     build_mhc,
     builds_by_batch_size,
     linear_builds_by_batch_size,
 )
+from tests.support.blocks import REAL_BLOCKS
 from tests.support.models import LINEARS, MODELS, MX_LINEARS, NVFP4_EXPERTS, PACKED_LINEARS, Model
 from tests.support.tiers import tiered
 
@@ -82,8 +84,9 @@ def assert_fit_and_use(kernels, instruction, fewest_gemms=6):
     gemms = [k for k in kernels if k.is_gemm]
     assert len(gemms) >= fewest_gemms
     for kernel in gemms:
+        parts = ["bf16.bf16"] if "16-bit" in kernel.name else instruction
         assert kernel.mma_instructions, kernel
-        assert all(part in mma for mma in kernel.mma_instructions for part in instruction), kernel
+        assert all(part in mma for mma in kernel.mma_instructions for part in parts), kernel
 
 
 # DeepSeek's own formats. The exhaustive cases build the rest.
@@ -283,6 +286,16 @@ def test_four_and_six_bit_linear_kernels_fit(compiler, layer, capability):
 def test_they_fit_without_the_block_scaled_mmas_too(compiler, layer):
     kernels = compiler(build_linear, PACKED_LINEARS[layer], (12, 0), False, False, True)
     assert_fit_and_use(kernels, ["bf16.bf16"], fewest_gemms=4)
+
+
+@pytest.mark.oldest_triton
+@pytest.mark.parametrize("name", tiered([*REAL_BLOCKS, "v4 packed"], always=["v4 packed"]))
+def test_the_moe_blocks_kernels_fit_and_no_batch_size_needs_a_new_build(compiler, name):
+    kernels, hashes = compiler(
+        build_block, REAL_BLOCKS[name.split()[0]], [1, 2, 7, 16], "packed" in name
+    )
+    assert_fit_and_use(kernels, [], fewest_gemms=4)
+    assert hashes[0] and all(each == hashes[0] for each in hashes)
 
 
 _MHC = {"v4": MhcSpec(4096), "v4.1": MhcSpec(5120, delayed=True), "widest": MhcSpec(MAX_MHC_WIDTH)}

@@ -75,7 +75,7 @@ def _start(engine, case, folder, rank):
 
     def our_kernel(layer, batch, out, plan, memory=None):
         ours.append(len(batch.x))
-        return out.copy_(reference_moe(layer, batch, plan.block_scaled_mma))
+        return out.copy_(reference_moe(layer, batch, plan))
 
     def flashinfers_kernel(**call):
         tuner = autotuner.AutoTuner.get()

@@ -27,7 +27,9 @@ def of_models(models, describe):
     modules = (module for model in models for module in model.modules())
     found = ((module, *kernel) for module in modules if (kernel := describe(module)))
     checks = {"moe": _of_experts, "dense": _of_dense}
-    return {checks[kind](module, kernel) for module, kind, kernel in found} - {None}
+    return {checks[kind](module, kernel) for module, kind, kernel in found if kind in checks} - {
+        None
+    }
 
 
 def _of_experts(module, kernel):

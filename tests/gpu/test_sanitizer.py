@@ -11,14 +11,17 @@ import pytest
 import torch
 
 from sm12x_plugin.autotune.selfcheck import Probe, compile_plans
-from sm12x_plugin.core.formats import FP8_BLOCKS, MXFP4, NVFP4, formats_of
+from sm12x_plugin.core.formats import FP8_BLOCKS, MXFP4, MXFP8, NVFP4, formats_of
 from sm12x_plugin.ops.base import op_for
 from sm12x_plugin.ops.linear.spec import LinearSpec
 from sm12x_plugin.ops.mhc.spec import MhcSpec
 from sm12x_plugin.ops.moe.op import MoeOp
 from sm12x_plugin.ops.moe.spec import MoeSpec
+from sm12x_plugin.ops.moe_block.op import MoeBlockOp
+from sm12x_plugin.ops.moe_block.spec import MoeBlockSpec
 from sm12x_plugin.runtime.schedules import plans_in
 from tests.support import sm120_on_hopper
+from tests.support.blocks import UE8M0, as_deep_gemm_lays_out, block_of
 from tests.support.models import with_packed_scales
 
 # With enough experts that the planner has a batch size for each variant.
@@ -30,6 +33,9 @@ LAYERS = {
     "ragged": MoeSpec(32, 3, 544, 160, FP8_BLOCKS[32, 32], global_experts=64),
     "wide": EXPERTS._replace(hidden=256, inner=2304),
     "wide-mxfp4": EXPERTS._replace(hidden=256, inner=2304, format=MXFP4),
+    **{name: case.spec for name, case in MoeBlockSpec.examples(full_size=False).items()},
+    "moe-block-ragged": block_of(MoeSpec(30, 3, 544, 160, MXFP4, global_experts=60), shared=MXFP8),
+    "packed-moe-block": block_of(EXPERTS._replace(format=MXFP4), shared=UE8M0),
     "mhc": MhcSpec(4096),
     "mhc-delayed": MhcSpec(5120, delayed=True),
     "linear": LinearSpec(2112, 1024),
@@ -41,13 +47,16 @@ LAYERS = {
     },
 }
 OURS = "quantize_ live_maxima sort_kernel decode_ prefill_ combine_ linear_kernel sum_parts mhc_"
+OURS += " router_kernel top_k_kernel"
 
 
 def run_every_variant(name, cache):
     if torch.cuda.get_device_capability() == (9, 0):
         sm120_on_hopper.install(cache)
     op = op_for(LAYERS[name])
-    if name.startswith("packed"):
+    if name == "packed-moe-block":
+        op = MoeBlockOp(as_deep_gemm_lays_out(op.pattern), op.like)
+    elif name.startswith("packed"):
         op = MoeOp(with_packed_scales(op.pattern), op.like)
     probe = Probe(op, torch.device("cuda", 0))
     plans = plans_in(op.schedule(probe.card))

@@ -4,7 +4,10 @@ import pytest
 import torch
 
 from sm12x_plugin.ops.moe.spec import MoeSpec
+from sm12x_plugin.ops.moe_block.op import MoeBlockOp
+from sm12x_plugin.runtime.device import device_of
 from tests.layers import (
+    DEVICE,
     FP8_FORMATS,
     MX_FORMATS,
     assert_rows_match,
@@ -12,7 +15,10 @@ from tests.layers import (
     exact_case,
     expected_of_call,
     normal_case,
+    seeded,
 )
+from tests.support.blocks import REAL_BLOCKS
+from tests.support.plans import plan_for
 
 SHAPE = MoeSpec(32, 3, 1024, 256, global_experts=64)
 
@@ -34,16 +40,13 @@ def test_a_graph_replays_with_other_inputs_and_routing(format, tokens):
         assert_rows_match(out, expected_of_call(layer, batch))
 
 
-@pytest.mark.parametrize("tokens", [1, 16, 64, 1024])
-@pytest.mark.parametrize("format", ["block", "tensor", "mxfp4", "nvfp4"])
-def test_layers_back_to_back_do_not_race(format, tokens):
+def assert_overlap_changes_nothing(layer, first):
     """In a graph the launches overlap most, and each layer reuses the last one's scratch."""
-    layer, batch = normal_case(MoeSpec(256, 8, 2048, 512), format, tokens)
 
     def stack(between):
-        x = batch.x
+        x = first
         for _ in range(4):
-            x = call(layer, batch, x=x)
+            x = layer(x)
             between()
         return x
 
@@ -55,6 +58,22 @@ def test_layers_back_to_back_do_not_race(format, tokens):
     for _ in range(50):
         graph.replay()
         assert torch.equal(out, expected)
+
+
+@pytest.mark.parametrize("tokens", [1, 6, 16, 64, 1024])
+@pytest.mark.parametrize("format", ["block", "tensor", "mxfp4", "nvfp4"])
+def test_layers_back_to_back_do_not_race(format, tokens):
+    layer, batch = normal_case(MoeSpec(256, 8, 2048, 512), format, tokens)
+    assert_overlap_changes_nothing(lambda x: call(layer, batch, x=x), batch.x)
+
+
+@pytest.mark.parametrize("tokens", [1, 3, 6, 16])
+@pytest.mark.parametrize("name", ["v3", "v4"])
+def test_blocks_back_to_back_do_not_race(name, tokens):
+    op, generator = MoeBlockOp.of(REAL_BLOCKS[name]), seeded()
+    weights, batch = op.weights(generator), next(op.batches(tokens, "model", generator))
+    plan = plan_for(op.spec, tokens, device_of(DEVICE))
+    assert_overlap_changes_nothing(lambda x: op.run(weights, batch._replace(x=x), plan), batch.x)
 
 
 @pytest.mark.parametrize("format", [*FP8_FORMATS, *MX_FORMATS, "nvfp4"])

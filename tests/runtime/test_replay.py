@@ -11,11 +11,12 @@ from sm12x_plugin.ops.linear import op as linear
 from sm12x_plugin.ops.linear.spec import LinearSpec
 from sm12x_plugin.ops.moe import op as moe
 from sm12x_plugin.ops.moe.spec import MoeSpec
+from sm12x_plugin.ops.moe_block import op as block
 from sm12x_plugin.runtime import replay
 from sm12x_plugin.runtime.device import device_of
 from sm12x_plugin.runtime.launch import Launch
 from tests.layers import DEVICE, exact_case, plans_of
-from tests.support import linears
+from tests.support import blocks, linears
 
 
 @pytest.fixture
@@ -33,9 +34,12 @@ def launched(monkeypatch):
     def run(build, where, *arguments):
         replay.replay(build, where, device_of(where), arguments)
         for kernel, programs, named in build(device_of(where), *arguments):
-            values = [named[name] for name in kernel.arg_names]
-            values = [v.data_ptr() if isinstance(v, torch.Tensor) else v for v in values]
-            calls.direct.append((programs, *values))
+            calls.direct.append((programs, *(addresses(named[n]) for n in kernel.arg_names)))
+
+    def addresses(value):
+        if isinstance(value, tuple):
+            return tuple(map(addresses, value))
+        return value.data_ptr() if isinstance(value, torch.Tensor) else value
 
     monkeypatch.setattr(Launch, "compile", lambda launch: Compiled(launch))
     monkeypatch.setattr(replay, "run", run)
@@ -56,6 +60,17 @@ def test_experts_get_their_own_tensors_though_the_first_call_was_in_place(launch
         moe.execute(first, batch, batch.x, plan)
         compiled = launched.compiled
         moe.execute(second, other, torch.empty_like(other.x), plan)
+        assert launched.compiled == compiled
+    assert launched.replayed == launched.direct != []
+
+
+def test_a_block_gets_its_own_tensors_inside_tuples_too(launched):
+    spec = blocks.block_of(MoeSpec(4, 2, 128, 128, MXFP4), blocks.HASH_ROUTER)
+    first, second = (blocks.exact_block(spec, 3, seed) for seed in (0, 1))
+    for plan in blocks.plans_of(spec):
+        block.execute(*first, first[1].x, plan)
+        compiled = launched.compiled
+        block.execute(*second, torch.empty_like(second[1].x), plan)
         assert launched.compiled == compiled
     assert launched.replayed == launched.direct != []
 

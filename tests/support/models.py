@@ -138,3 +138,14 @@ def with_packed_scales(layer):
         return dataclasses.replace(layer, **tiled, up_first=True)
     packed = {name: scale.view(torch.int32).mT.contiguous().mT for name, scale in scales.items()}
     return dataclasses.replace(layer, **packed)
+
+
+def packing(byte_order=(0, 1, 2, 3)):
+    """Stands in for the step in which DeepGEMM lays out the experts' scales."""
+
+    def pack(sf, **_):
+        """A word for each row and four groups, with the rows side by side."""
+        codes = sf.to(torch.float8_e8m0fnu).view(torch.uint8).unflatten(-1, (-1, 4))
+        return codes[..., byte_order].flatten(-2).view(torch.int32).mT.contiguous().mT
+
+    return pack

@@ -93,7 +93,7 @@ def _sound(plans: Sequence[Any], contest: Contest, device: Device) -> list[Any]:
 def _starts(contest: Contest, device: Device) -> list[Any]:
     """Return the planner's plans for this size and its neighbours, on each MMA of the card's."""
     op, size = op_for(contest.layer), contest.tokens
-    return [
+    return op.rivals(device, size) + [
         plan_at(op.schedule(variant), tokens)
         for variant in (device, replace(device, block_scaled_mma=False))
         for tokens in (size, max(1, size // 4), min(4 * size, op.spec.max_tokens))

@@ -7,7 +7,7 @@ from typing import NamedTuple
 from sm12x_plugin.core.capability import Card
 
 # The ops whose layers are modules of an engine's model. It calls the others as functions.
-MODULE_OPS = "moe", "linear"
+MODULE_OPS = "moe", "moe_block", "linear"
 UNQUANTIZED = "unquantized"
 
 

@@ -38,6 +38,12 @@ from sm12x_plugin.policy.memory import GIB
 
 # The other experts' tensors are like the first one's, and would take the loader a minute.
 _LATER_EXPERT = re.compile(r"experts\.[1-9]\d*\.")
+# For each kind of layer: its op, and the words by which the log names it.
+_IN_THE_LOG = {
+    "dense": ("linear", "linear"),
+    "moe": ("moe", "MoE(?! block)|experts"),
+    "moe_block": ("moe_block", "MoE block|router and shared expert"),
+}
 _PARTS = {
     "embeddings": re.compile(r"embed|lm_head|^head"),
     "attention": re.compile(r"attn|attention"),
@@ -72,6 +78,7 @@ class Start:
         # The target, and then its drafts.
         self.models: list[Any] = []
         self._has_shapes = True
+        self._lines_before_drafts: int | None = None
         # By op and whether it took the layer, the plugin's reason for its latest choice.
         self._reasons: dict[tuple[str, bool], str] = {}
         # By module, its format as it was built.
@@ -93,6 +100,8 @@ class Start:
     def adopt(self, model: Any) -> Any:
         """Prepare a model that the engine has just built for the rest of its loading."""
         self.outcome.drafter = type(model).__name__ if self.models else ""
+        if len(self.models) == 1:
+            self._lines_before_drafts = len(self.outcome.log)
         self.models.append(model)
         self._formats |= {module: _format_of(module) for module in model.modules()}
         model.load_weights = functools.partial(self._load, model, model.load_weights)
@@ -222,9 +231,10 @@ class Start:
         ), why_not or decision.why
 
     def _why(self, kind: str, kernel: str) -> str:
-        op, word = ("linear", "linear") if kind == "dense" else ("moe", "MoE|experts")
+        op, word = _IN_THE_LOG[kind]
         left = re.compile(rf"(?:runs .*(?:{word}).*?: |(?=leaving .*(?:{word})))(.*)")
-        logged = [found[1] for line in self.outcome.log if (found := left.search(line))]
+        lines = self.outcome.log[: self._lines_before_drafts]
+        logged = [found[1] for line in lines if (found := left.search(line))]
         if kernel != NAME and logged:
             return logged[-1]
         return self._reasons.get((op, kernel == NAME), "it was not offered to the plugin")

@@ -8,6 +8,7 @@ from typing import Any
 import torch
 
 from sm12x_plugin.core import settings
+from sm12x_plugin.core.formats import MXFP4, NVFP4
 from sm12x_plugin.core.imports import when_imported
 from sm12x_plugin.core.settings import NAME
 from sm12x_plugin.doctor.dry_run import arguments, card, tensors
@@ -15,6 +16,8 @@ from sm12x_plugin.doctor.dry_run.outcome import UNQUANTIZED, Machine, Request, S
 from sm12x_plugin.doctor.dry_run.start import Driver, FinishedError, Start
 from sm12x_plugin.engines.vllm import compat
 from sm12x_plugin.engines.vllm.config import model_of
+from sm12x_plugin.ops.moe.args import MoeWeights
+from sm12x_plugin.ops.moe.synthetic import meta_layer
 from sm12x_plugin.policy.memory import GIB, SMALLEST_RESERVE
 
 ENGINE = compat.ENGINE
@@ -62,8 +65,16 @@ def run(start: Start, request: Request) -> None:
 
 def _without_binaries() -> None:
     """Answer for the compiled code that vLLM, Humming and the plugin ask as a model is built."""
-    from sm12x_plugin.engines.vllm.ops import wo_a
+    from sm12x_plugin.engines.vllm.ops import moe, moe_loading, wo_a
 
+    def weights_of(method: Any, layer: Any) -> MoeWeights:
+        """Make up shared experts, whose loading ends where compiled code lays out their scales."""
+        if getattr(method, "shares_with_sm12x", None):
+            format = NVFP4 if hasattr(method, "nvfp4_backend") else MXFP4
+            return meta_layer(moe.spec_of(method.moe, format))
+        return real(method, layer)
+
+    real, moe_loading.weights_of = moe_loading.weights_of, weights_of
     wo_a._why_differ = lambda *args: None
     vars(torch.ops._C)["get_cuda_view_from_cpu_tensor"] = tensors.mapped
     for name, kernel in vars(compat.linear_kernels).items():
@@ -186,6 +197,8 @@ def _room_for_the_cache(start: Start, worker: Any) -> int:
 
 def describe(module: Any) -> tuple[str, str] | None:
     """Return a processed layer's kind, and the name of the kernel that runs it."""
+    if getattr(module, "shared_experts", None) is not None and hasattr(module, "_forward_impl"):
+        return "moe_block", NAME if "_forward_impl" in vars(module) else "MoERunner"
     method = getattr(module, "quant_method", None)
     if method is None:
         return None

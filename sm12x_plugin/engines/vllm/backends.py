@@ -15,6 +15,7 @@ KERNELS = {
     "b12x": Baseline("b12x", requantizes=False),
     **dict.fromkeys(("flashinfer", "trtllm"), Baseline("FlashInfer", requantizes=False)),
     "cutlass": Baseline("CUTLASS", requantizes=False),
+    "moerunner": Baseline("MoERunner", requantizes=False),
     "tilelang": Baseline("TileLang", requantizes=False),
     "triton": Baseline("Triton", native=False, requantizes=False),
 }

@@ -87,6 +87,34 @@ NVFP4 = {
     **names_in(f"{_MOE}.oracle.nvfp4", "make_nvfp4_moe_kernel", NvFp4MoeBackend="MARLIN"),
     **names_in(f"{_MOE}.routed_experts", RoutedExperts="_expert_routing_tables"),
 }
+RUNNER = f"{_MOE}.runner.moe_runner"
+_ROUTERS = f"{_MOE}.router"
+_ROUTER = "e_score_correction_bias renormalize routed_scaling_factor scoring_func top_k"
+MOE_BLOCK = {
+    **names_in(
+        RUNNER,
+        "_moe_forward",
+        MoERunner="_forward_entry _forward_impl _maybe_apply_routed_scale_to_output gate router "
+        "routed_experts routed_scaling_factor shared_experts",
+    ),
+    **names_in(f"{_MOE}.runner.shared_experts", SharedExperts="_layer"),
+    **names_in(f"{_ROUTERS}.base_router", BaseRouter="capture_fn"),
+    **names_in(
+        f"{_ROUTERS}.fused_topk_bias_router", FusedTopKBiasRouter=f"{_ROUTER} _hash_indices_table"
+    ),
+    **names_in(
+        f"{_ROUTERS}.grouped_topk_router",
+        GroupedTopKRouter=f"{_ROUTER} num_expert_group topk_group",
+    ),
+    **names_in(f"{_ROUTERS}.gate_linear", GateLinear="out_dtype"),
+    "get_moe_padding_mask": Name(
+        f"{_ROUTERS}.base_router:get_moe_padding_mask",
+        formerly=f"{_ROUTERS}.fused_topk_router:_get_padding_mask",
+    ),
+    **names_in(f"{LAYERS}.activation", "SiluAndMul", SiluAndMulWithClamp="alpha beta swiglu_limit"),
+    **names_in("vllm.forward_context", "set_forward_context"),
+    "RoutedExperts": NVFP4["RoutedExperts"],
+}
 LINEAR = {
     **SHARED,
     **{
@@ -187,7 +215,8 @@ _DRY_RUN = {
     **names_in("vllm.v1.worker.gpu_worker", Worker="requested_memory"),
 }
 
-_FOR_LAYERS = EXPERTS | MXFP4 | MXFP8 | NVFP4 | LINEAR | PACKED_LINEAR | _WEIGHT_CACHE | _STANDALONE
+_FOR_EXPERTS = EXPERTS | MXFP4 | MXFP8 | NVFP4 | MOE_BLOCK
+_FOR_LAYERS = _FOR_EXPERTS | LINEAR | PACKED_LINEAR | _WEIGHT_CACHE | _STANDALONE
 _NAMES = BASICS | _ARGUMENTS | COMPILER | LINKS | ALL_REDUCE | MEMORY | WO_A | _FOR_LAYERS
 ENGINE = Engine("vLLM", "vllm", TESTED, _NAMES | _DRY_RUN, KERNELS, BACKENDS, dense_as_loaded)
 log_once = ENGINE.log

@@ -11,13 +11,12 @@ from sm12x_plugin import __version__, ops
 from sm12x_plugin.core import settings
 from sm12x_plugin.core.packages import version_of
 from sm12x_plugin.core.settings import NAME
+from sm12x_plugin.core.spec import Spec, format_of
 from sm12x_plugin.engines.enable import autotuning_feature, flag_feature, results_feature
 from sm12x_plugin.engines.hooks import Feature, Hook
 from sm12x_plugin.engines.installer import Installer
 from sm12x_plugin.engines.vllm import compat
 from sm12x_plugin.engines.vllm.compat import log_once
-from sm12x_plugin.ops.linear.spec import LinearSpec
-from sm12x_plugin.ops.moe.spec import MoeSpec
 from sm12x_plugin.policy.options import Options
 
 _carried: Options | None = None
@@ -57,13 +56,15 @@ def last_config() -> Any:
     return _config
 
 
-def note_taken(layer: MoeSpec | LinearSpec) -> None:
+def note_taken(layer: Spec) -> None:
     """Record that our kernels take a layer whole, in the config, which keys vLLM's caches.
 
     That changes what vLLM compiles. Which kernel gets a batch size of a shared layer does not.
     """
     if (carried := _carried_in(_config)) is not None:
-        carried["whole"] = sorted({*carried.get("whole", ()), f"{layer.key} {layer.format.name}"})
+        carried["whole"] = sorted(
+            {*carried.get("whole", ()), f"{layer.key} {format_of(layer).name}"}
+        )
 
 
 installer = Installer(log_once, lambda: current_options() is not None)

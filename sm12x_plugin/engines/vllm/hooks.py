@@ -133,6 +133,23 @@ NVFP4_EXPERTS = Feature(
     needs=tuple(compat.NVFP4),
     builds_on=EXPERTS,
 )
+# Older releases have no step after a runner has loaded.
+_RUNNER_LOADED = f"{compat.RUNNER}:MoERunner.process_weights_after_loading"
+MOE_BLOCK = Feature(
+    ENGINE,
+    "the MoE block",
+    (
+        Hook(
+            _RUNNER_LOADED,
+            ("self",),
+            ENGINE.ours("ops.moe_block:take"),
+            "small batches run the router, the shared expert and the routed ones as one op",
+            partial(source.has, _RUNNER_LOADED),
+        ),
+    ),
+    needs=tuple(compat.MOE_BLOCK),
+    builds_on=EXPERTS,
+)
 
 _BLOCKS = ENGINE.ours("ops.block_linear")
 LINEAR = Feature(
@@ -213,6 +230,6 @@ MHC = Feature(
 )
 
 FEATURES = (
-    *(EXPERTS, MXFP4_EXPERTS, MXFP8_EXPERTS, NVFP4_EXPERTS),
+    *(EXPERTS, MXFP4_EXPERTS, MXFP8_EXPERTS, NVFP4_EXPERTS, MOE_BLOCK),
     *(LINEAR, MXFP8_LINEAR, PACKED_LINEAR, MERGED_NVFP4, WO_A, MHC),
 )

@@ -93,11 +93,15 @@ def load_experts(config: Any, whole: MoeWeights, top_k: int) -> Any:
             pcp_size=1,
             prefix=EXPERTS_PREFIX,
         ).routed_experts
+    fill_experts(module, whole)
+    module.quant_method.process_weights_after_loading(module)
+    return module
+
+
+def fill_experts(module: Any, whole: MoeWeights) -> None:
     for name, tensor, shard, expert in expert_tensors(whole, module):
         parameter = getattr(module, name)
         parameter.weight_loader(parameter, tensor, name, shard, expert)
-    module.quant_method.process_weights_after_loading(module)
-    return module
 
 
 def experts_of(module: Any) -> Any:

@@ -10,14 +10,14 @@ from sm12x_plugin.ops.base import GemmOp, Work
 from sm12x_plugin.ops.moe import routes, synthetic
 from sm12x_plugin.ops.moe.args import Batch, MoeWeights
 from sm12x_plugin.ops.moe.pipeline import Pipeline
-from sm12x_plugin.ops.moe.plan import Plan, schedule
+from sm12x_plugin.ops.moe.plan import Plan, planned, schedule
 from sm12x_plugin.ops.moe.reference import reference_moe
 from sm12x_plugin.ops.moe.scratch import scratch_bytes
 from sm12x_plugin.ops.moe.spec import MoeSpec
 from sm12x_plugin.runtime import replay
 from sm12x_plugin.runtime.device import Device
 from sm12x_plugin.runtime.launch import Launch, alignment
-from sm12x_plugin.runtime.schedules import Schedule
+from sm12x_plugin.runtime.schedules import Schedule, plan_at
 
 
 def execute(
@@ -42,7 +42,7 @@ def execute(
 
 def readable(layer: MoeWeights, batch: Batch) -> Batch:
     """Return the batch with dense rows, if the GEMMs may read x itself."""
-    return batch._replace(x=batch.x.contiguous()) if layer.format.may_keep_activations else batch
+    return batch._replace(x=batch.x.contiguous()) if layer.format.microscaled else batch
 
 
 def _launches(
@@ -55,6 +55,16 @@ def _launches(
 def signature(layer: MoeWeights, batch: Batch, out: torch.Tensor) -> Hashable:
     """Return a key that is equal for calls that run the same kernels, whatever their batch size."""
     x, weights, ids = batch
+    return (
+        layer_signature(layer),
+        (x.device, x.dtype, x.shape[1], x.stride(1), alignment(x)),
+        (out.dtype, out.stride(-1), alignment(out)),
+        (ids.dtype, ids.shape[1], None if weights is None else weights.dtype),
+    )
+
+
+def layer_signature(layer: MoeWeights) -> Hashable:
+    """Return a key that is equal for layers that run the same kernels."""
     scales = (layer.w13_scale, layer.w2_scale, layer.a1_scale, layer.a2_scale)
     global_scales = layer.w13_global_scale, layer.w2_global_scale
     tensors = (layer.w13, layer.w2, *scales, *global_scales, layer.expert_map)
@@ -62,9 +72,7 @@ def signature(layer: MoeWeights, batch: Batch, out: torch.Tensor) -> Hashable:
         tuple(None if t is None else (t.dtype, t.shape, t.stride()) for t in tensors),
         (layer.format, layer.down_block, layer.activation, layer.weight_gate_up),
         (layer.output_scale is None, layer.global_experts, layer.up_first),
-        (x.device, x.dtype, x.shape[1], x.stride(1), out.dtype, out.stride(-1), alignment(out)),
-        (ids.dtype, ids.shape[1], None if weights is None else weights.dtype),
-        (alignment(x), *(t is None or t.data_ptr() % 16 == 0 for t in tensors[:4])),
+        tuple(t is None or t.data_ptr() % 16 == 0 for t in tensors[:4]),
     )
 
 
@@ -93,6 +101,11 @@ class MoeOp(GemmOp[MoeWeights, Batch]):
     def schedule(self, device: Device) -> Schedule[Plan]:
         return schedule(self.spec, device)
 
+    def rivals(self, device: Device, tokens: int) -> list[Plan]:
+        """Return the plans with 16-bit and with FP8 activations, for weights in an MX format."""
+        choices = (False, True) if self.spec.format.is_mx else ()
+        return [plan_at(planned(self.spec, device, each), tokens) for each in choices]
+
     def launches(self, plan: Plan, device: Device) -> list[Launch]:
         return Pipeline(self.pattern, self.like, self.out).launches(plan, device)
 
@@ -104,7 +117,7 @@ class MoeOp(GemmOp[MoeWeights, Batch]):
     def reference(
         self, weights: MoeWeights, batch: Batch, plan: Plan | None = None
     ) -> torch.Tensor:
-        return reference_moe(weights, batch, bool(plan and plan.block_scaled_mma))
+        return reference_moe(weights, batch, plan)
 
     def exact_weights(self, generator: torch.Generator) -> MoeWeights:
         return synthetic.exact_layer(self.pattern, generator, synthetic.probed(self.spec.experts))

@@ -4,16 +4,19 @@ import torch
 import torch.nn.functional as F
 
 from sm12x_plugin.ops.moe.args import Batch, MoeWeights
+from sm12x_plugin.ops.moe.plan import Plan
 from sm12x_plugin.ops.moe.spec import SILU_THEN_CLAMP, Activation
 from sm12x_plugin.ops.reference import as_multiplied, dequantize_weights
 
 
-def reference_moe(layer: MoeWeights, batch: Batch, block_scaled_mma: bool = False) -> torch.Tensor:
+def reference_moe(layer: MoeWeights, batch: Batch, plan: Plan | None = None) -> torch.Tensor:
+    """Return the layer's output, with activations rounded as a plan's kernels round them."""
     x, topk_weights, topk_ids = batch
     tokens, top_k = topk_ids.shape
     experts, _, hidden, inner, *_ = spec = layer.spec(top_k)
     up, down = (
-        each if block_scaled_mma else each.in_bf16 for each in (spec.format, spec.down_format)
+        plan.multiplies(each, plan.gate_up) if plan else each.in_bf16
+        for each in (spec.format, spec.down_format)
     )
     if tokens == 0:
         return torch.empty_like(x)

@@ -38,7 +38,9 @@ class Scratch(NamedTuple):
     bounds: torch.Tensor
 
 
-class _Region(NamedTuple):
+class Region(NamedTuple):
+    """Where a tensor lies in the allocation."""
+
     start: int
     size: tuple[int, ...]
     dtype: torch.dtype
@@ -55,10 +57,24 @@ class Slab(NamedTuple):
     width: int
 
 
+def after(size: tuple[int, ...], dtype: torch.dtype, *earlier: Region) -> Region:
+    """Return the first aligned region that lies past these."""
+    end = max((region.end for region in earlier), default=0)
+    return Region(ceil_div(end, _ALIGNMENT) * _ALIGNMENT, size, dtype)
+
+
+def views(memory: torch.Tensor, regions: list[Region]) -> list[torch.Tensor]:
+    """Return each region of `memory`, which is uint8 and may hold anything."""
+    if len(memory) < regions[-1].end:
+        raise ValueError(f"the scratch has {len(memory)} bytes; expected {regions[-1].end}")
+    return [memory[each.start : each.end].view(each.dtype).view(each.size) for each in regions]
+
+
 def _outputs_at_once(spec: MoeSpec, routes: int) -> int:
     units, each = ceil_div(spec.hidden, _SLAB_UNIT), routes * _SLAB_UNIT
     most = max(_MOST_OUTPUTS_AT_ONCE, ceil_div(units, _MOST_SLABS) * each)
-    if spec.format.keeps_activations:  # Narrower slabs make up for the second byte of h.
+    if spec.format.is_nvfp4 and spec.format.keeps_activations:
+        # Narrower slabs make up for the second byte of h.
         most = max(each, most - routes * spec.inner * 3 // 4)
     return min(units * each, most)
 
@@ -73,17 +89,13 @@ def slabs(spec: MoeSpec, tokens: int, mib: int = 0) -> list[Slab]:
 
 
 @functools.lru_cache(maxsize=1024)
-def _layout(spec: MoeSpec, tokens: int, dtype: torch.dtype) -> list[_Region]:
+def _layout(spec: MoeSpec, tokens: int, dtype: torch.dtype) -> list[Region]:
     """Return where each field of Scratch lies."""
     routes = tokens * spec.top_k
     scale_dtype = torch.float32 if spec.format.activation_scale == "float32" else torch.uint8
     is_nvfp4 = spec.format.is_nvfp4
     value_dtype = torch.uint8 if is_nvfp4 else torch.bfloat16 if spec.format.microscaled else FP8
     hidden, inner = (size // 2 if is_nvfp4 else size for size in (spec.hidden, spec.inner))
-
-    def after(size: tuple[int, ...], dtype: torch.dtype, *earlier: _Region) -> _Region:
-        end = max((region.end for region in earlier), default=0)
-        return _Region(ceil_div(end, _ALIGNMENT) * _ALIGNMENT, size, dtype)
 
     def groups(width: int, format: WeightFormat) -> int:
         return ceil_div(width, format.group or width)
@@ -96,7 +108,9 @@ def _layout(spec: MoeSpec, tokens: int, dtype: torch.dtype) -> list[_Region]:
     h_values = after((routes, inner), value_dtype, h, route_outputs)
     h_scales = after((routes, groups(spec.inner, spec.down_format)), scale_dtype, h_values)
     narrower = after((_outputs_at_once(spec._replace(format=spec.format.in_bf16), routes),), dtype)
-    kept_h = after((routes * spec.format.may_keep_activations, spec.inner), dtype, narrower)
+    kept_h = after((routes * is_nvfp4, spec.inner), dtype, narrower)
+    if spec.format.is_mx:  # Its quantized values have room for 16 bits.
+        kept_h = h_values._replace(dtype=dtype)
     global_scales = after((routes * is_nvfp4,), torch.float32, h_scales)
     maxima = after((min(routes, MAX_MAXIMA),), torch.float32, global_scales, kept_h)
     order = after((routes,), torch.int32, maxima)
@@ -118,10 +132,5 @@ def scratch_bytes(spec: MoeSpec, tokens: int, dtype: torch.dtype) -> int:
 
 
 def cut_scratch(memory: torch.Tensor, spec: MoeSpec, tokens: int, dtype: torch.dtype) -> Scratch:
-    """Return views of `memory`, which is `scratch_bytes` of uint8 and may hold anything."""
-    regions = _layout(spec, tokens, dtype)
-    if len(memory) < regions[-1].end:
-        raise ValueError(f"the scratch has {len(memory)} bytes; expected {regions[-1].end}")
-    return Scratch._make(
-        memory[region.start : region.end].view(region.dtype).view(region.size) for region in regions
-    )
+    """Return the tensors in `memory`, which is `scratch_bytes` long."""
+    return Scratch._make(views(memory, _layout(spec, tokens, dtype)))

@@ -21,6 +21,8 @@ MAX_WIDTH = 65536
 MAX_EXPERTS = 16384
 MAX_TOP_K = 256
 MAX_ROUTES = 2**24
+# Every program of a grouped plan reads all the ids. With more of them, a sort costs less.
+MOST_GROUPED_TOKENS = 16
 ACTIVATIONS = ("silu", "gelu", "gelu_tanh")
 # SGLang's other clamp, on the gate once it is activated. The public call does not offer it.
 SILU_THEN_CLAMP = "silu_then_clamp"

@@ -56,7 +56,7 @@ class Tile(NamedTuple):
             return False
         if not mx:
             return self.m >= 8
-        if format.may_keep_activations:
+        if format.may_keep_activations or format.keeps_activations:
             return self.m >= 8 and self.groups * (format.group or 0) <= self.k
         # The plain MMA gives each group of a row a column, in its narrow operand.
         return self.m >= (8 if block_scaled_mma else 2) and self.groups * _MX_GROUP <= self.k
@@ -71,7 +71,7 @@ Rung = tuple[float, tuple[Tile, Tile]]
 
 
 def tile_table(spec: MoeSpec, device: Device) -> list[Rung]:
-    """Return tiles by routes an expert. The first rung is for decode, and the last has no bound."""
+    """Return tiles for sorted routes, by routes an expert. The last rung has no bound."""
     if spec.format.may_keep_activations:
         return _four_bit_table(spec, device)
     if spec.format.microscaled:
@@ -86,11 +86,34 @@ def tile_table(spec: MoeSpec, device: Device) -> list[Rung]:
     # Only `twin_products` leaves block scales the registers for a tall tile.
     has_tall = spec.format.block in (None, (128, 128))
     return [
-        (0.5, _decode_tiles(spec, device)),
         _long_narrow_rung() if has_tall and spec.inner > _LONG_INNER else _narrow_rung(spec),
         (72 if has_tall else math.inf, _wide_tiles(spec, device)),
         (math.inf, _tall_tiles(spec, device)),
     ]
+
+
+def small_batch_tiles(
+    spec: MoeSpec, device: Device, unrounded: bool
+) -> tuple[tuple[Tile, Tile], tuple[Tile, Tile]]:
+    """Return the tiles for the decode kernels, and those for routes that are grouped unsorted."""
+    format, sweep = spec.format, max(1, min(4, 512 // spec.inner))
+    if not format.microscaled:
+        group = spec.down_format.group or 128
+        down = Tile(8, 128, group, 4, 3 if group == 128 else 4, sweep)
+        gate_up = Tile(8, 64, 256, 4, 4 if spec.hidden > 3072 else 3)
+        return _decode_tiles(spec, device), (gate_up, down)
+    decode_down = _mx_decode_down(spec)
+    grouped = _mx(8, 64, 256, 4, stages=4), _mx(8, 128, 128, 4, sweep=sweep)
+    if unrounded or format.may_keep_activations:
+        if format.is_nvfp4 or format.bits == 8:  # MXFP4's scales would then load more slowly.
+            decode_down = decode_down._replace(n=max(8, decode_down.n // 2))
+        decode = _mx(8, 16, 128, 4, stages=4 if format.bits < 8 else 3), decode_down
+        return _regrouped(spec, *decode), _regrouped(spec, *grouped)
+    if device.block_scaled_mma:
+        return (_mx(8, 16, 128, 4), decode_down), grouped
+    gate_up = _mx(4, 64, _line(spec, spec.hidden), 4, stages=4)
+    down = Tile(4, 128, _line(spec, spec.inner), 4, 3, sweep, groups=4)
+    return (Tile(2, 32, 256, 4, 3, groups=4), decode_down), (gate_up, down)
 
 
 def early_tiles(
@@ -112,7 +135,6 @@ def _mx_table(spec: MoeSpec, device: Device) -> list[Rung]:
     tall = _mx(128, 128, 128, 8)
     tall_down = tall if spec.inner >= _LONG_INNER else down
     return [
-        (0.25, (_mx(8, 16, 128, 4), _mx_decode_down(spec))),
         (12, (_mx(16, 64, 256, 4), _mx(16, 128, down_line, 4))),
         (96, (gate_up, down)),
         (math.inf, (tall._replace(band=gate_up.band), tall_down)),
@@ -125,7 +147,6 @@ def _plain_mx_table(spec: MoeSpec, device: Device) -> list[Rung]:
     sweep = _sweep(spec, 64, device, longest=4)
     down = Tile(4, 64, _line(spec, spec.inner), 4, 3, sweep, groups=4)
     return [
-        (0.25, (Tile(2, 32, 256, 4, 3, groups=4), _mx_decode_down(spec))),
         (4, (gate_up, down)),
         (12, bf16_tiles(16)),
         (26, bf16_tiles(32)),
@@ -136,11 +157,10 @@ def _plain_mx_table(spec: MoeSpec, device: Device) -> list[Rung]:
 def _four_bit_table(spec: MoeSpec, device: Device) -> list[Rung]:
     """Return the rungs for NVFP4 and weight-only MXFP4, which keep 16-bit activations."""
     has_fp4_mma = device.block_scaled_mma and spec.format.may_use_scaled_mma
-    sweep, decode_down = _sweep(spec, 64, device, longest=4), _mx_decode_down(spec)
+    sweep = _sweep(spec, 64, device, longest=4)
     short_sweep = _sweep(spec, 64, device, longest=8 if spec.inner <= 256 else 4)
     down = Tile(8, 64, _line(spec, spec.inner), 4, 3, short_sweep, groups=4)
     rungs: list[Rung] = [
-        (0.25, (_mx(8, 16, 128, 4, stages=4), decode_down._replace(n=max(8, decode_down.n // 2)))),
         (4, (_mx(8, 64, 256, 4, stages=4), down)),
         (12, bf16_tiles(16)),
         (26 if has_fp4_mma else 48, bf16_tiles(32)),
@@ -156,11 +176,16 @@ def _four_bit_table(spec: MoeSpec, device: Device) -> list[Rung]:
         rungs += (load, (wide, down)), (math.inf, tallest)
     else:
         rungs.append((math.inf, bf16_tiles(64, sweep)))
+    return [(load, _regrouped(spec, *tiles)) for load, tiles in rungs]
 
-    def regrouped(tile: Tile) -> Tile:
-        return tile._replace(groups=tile.groups * _MX_GROUP // (spec.format.group or _MX_GROUP))
 
-    return [(load, (regrouped(gate_up), regrouped(down))) for load, (gate_up, down) in rungs]
+def _regrouped(spec: MoeSpec, *tiles: Tile) -> tuple[Tile, Tile]:
+    """Return tiles whose products are as long in the layer's groups as they were in MX's."""
+    gate_up, down = (
+        tile._replace(groups=tile.groups * _MX_GROUP // (spec.format.group or _MX_GROUP))
+        for tile in tiles
+    )
+    return gate_up, down
 
 
 def bf16_tiles(rows: int, sweep: int = 1) -> tuple[Tile, Tile]:

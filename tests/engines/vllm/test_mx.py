@@ -156,7 +156,7 @@ def test_another_variant_stands_in_for_one_that_fails_the_self_check(monkeypatch
     whole, batch = case()
     one = batch._make(tensor[:1] for tensor in batch)
     assert_rows_match(forward(load(whole, "v4-flash"), one), reference_moe(whole, one))
-    assert "decode-early: error 1" in log()[0] and "prefill-4 takes its batches" in log()[0]
+    assert "decode-early: error 1" in log()[0] and "prefill-16 takes its batches" in log()[0]
 
 
 def test_if_no_variant_passes_the_layer_is_never_claimed(monkeypatch, log):

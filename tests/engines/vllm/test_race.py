@@ -24,6 +24,7 @@ from sm12x_plugin.ops.moe.reference import reference_moe
 from sm12x_plugin.ops.moe.spec import Activation, MoeSpec
 from tests.layers import assert_rows_match, exact_case
 from tests.measuring import fake_race
+from tests.support.models import packing
 from tests.support.self_check import skipping_the_self_check
 from tests.support.tunings import path_here
 from tests.support.vllm_layers import config_of_at_most, load, moe_config
@@ -31,15 +32,6 @@ from tests.support.vllm_layers import config_of_at_most, load, moe_config
 pytestmark = pytest.mark.usefixtures("worker", "cache")
 
 SHAPE = MoeSpec(2, 2, 128, 128, MXFP4, activation=Activation(limit=10.0))
-
-
-def packing(byte_order):
-    def pack(sf, **_):
-        """A word for each row and four groups, with the rows side by side."""
-        codes = sf.to(torch.float8_e8m0fnu).view(torch.uint8).unflatten(-1, (-1, 4))
-        return codes[..., byte_order].flatten(-2).view(torch.int32).mT.contiguous().mT
-
-    return pack
 
 
 @pytest.fixture

@@ -14,6 +14,7 @@ from tests.layers import (
     FP8_FORMATS,
     assert_rows_match,
     exact_case,
+    expected_of_call,
     mean_relative_error,
     normal_case,
 )
@@ -68,7 +69,7 @@ def test_two_ranks_of_v4_flashs_size_through_the_loader(name, format, expert_par
         part = batch._make(tensor[:tokens] for tensor in batch)
         # vLLM's output may lie in the workspace, which the next rank reuses.
         summed = sum(forward(layer, part).clone() for layer in ranks)
-        assert_rows_match(summed, reference_moe(whole, part))
+        assert_rows_match(summed, expected_of_call(whole, part))
     assert compiled == []
 
 

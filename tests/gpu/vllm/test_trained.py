@@ -42,7 +42,7 @@ def test_the_plugin_is_as_close_to_float32_as_stock(servers, ratios, name):
     servers[name].assert_log_shows(
         "torch.compile took",
         f"{experts}.* runs on the plugin's kernels",
-        "runs on the plugin's kernels",
+        "MoE block .* runs on the plugin's kernels",
     )
     assert "Sm12x" not in servers["stock"].log.read_text()
 

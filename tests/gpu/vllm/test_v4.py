@@ -14,6 +14,7 @@ from tests.support.v4_checkpoint import write_v4_checkpoint, write_v41_checkpoin
 
 ON = "--plugin", "sm12x"
 ON_OUR_EXPERTS = "MXFP4 MoE .* runs on the plugin's kernels"
+ON_OUR_BLOCK = "MoE block .* runs on the plugin's kernels at 1 to 16"
 FLAGS = "--kv-cache-dtype", "fp8", "--tokenizer-mode", "hf"
 FLAGS += ("--kernel-config.enable_jit_warmup=false",)
 
@@ -43,7 +44,7 @@ def test_v4_is_as_close_to_float32_as_on_stock(drafter, tokens, start, tmp_path)
     assert_long_prompts_decode_as_they_prefill(servers["ours"])
     assert bool(servers["ours"].drafted_tokens()) is bool(drafter)
     servers["ours"].assert_log_shows(
-        ON_OUR_EXPERTS, "runs on the plugin's kernels", "mHC .* runs on"
+        ON_OUR_EXPERTS, ON_OUR_BLOCK, "runs on the plugin's kernels", "mHC .* runs on"
     )
 
 
@@ -60,7 +61,7 @@ def test_v41_is_as_close_to_16_bit_activations_as_stocks_fp8_kernels(start, tmp_
     exact.wait_until_ready()
     ratios = Judge(v4.texts(), exact.prompt_scores).ratios_to_stock(servers)
     assert max(ratios("ours")) <= MOST_ERROR
-    servers["ours"].assert_log_shows(ON_OUR_EXPERTS, "MXFP8 linear .* runs on the")
+    servers["ours"].assert_log_shows(ON_OUR_EXPERTS, ON_OUR_BLOCK, "MXFP8 linear .* runs on the")
 
 
 def assert_long_prompts_decode_as_they_prefill(server):

@@ -28,6 +28,7 @@ from tests.layers import (
     run_every_plan,
     run_poisoned,
     seeded,
+    sorted_plans_of,
     worst_row_error,
 )
 from tests.support.tiers import tiered
@@ -188,9 +189,8 @@ def test_every_route_to_one_expert():
     layer, batch = exact_case(MoeSpec(8, 2, 32, 32), "mxfp4", 65, activation=CLAMP)
     batch.topk_ids.fill_(5)
     expected = reference_moe(layer, batch)
-    for plan in plans_of(layer, batch):
-        if not plan.decode:
-            assert_rows_match(run_poisoned(layer, batch, plan), expected, plan)
+    for plan in sorted_plans_of(layer, batch):
+        assert_rows_match(run_poisoned(layer, batch, plan), expected, plan)
 
 
 def test_scales_in_any_type_and_layout_give_equal_output():

@@ -49,7 +49,7 @@ def plan_of_each_kind(layer, batch):
 
 def assert_each_kind_matches(layer, batch):
     for plan in plan_of_each_kind(layer, batch):
-        expected = reference_moe(layer, batch, plan.block_scaled_mma)
+        expected = reference_moe(layer, batch, plan)
         assert expected.any()
         assert_rows_match(run_poisoned(layer, batch, plan), expected, plan)
 
@@ -135,7 +135,7 @@ def test_padding_remote_experts_zeros_and_nan_stay_in_their_rows():
     dirty.topk_weights[dirty.topk_ids < 0] = torch.nan
     for plan in plan_of_each_kind(layer, batch):
         clean, out = (run_poisoned(layer, each, plan) for each in (batch, dirty))
-        assert_rows_match(clean, reference_moe(layer, batch, plan.block_scaled_mma), plan)
+        assert_rows_match(clean, reference_moe(layer, batch, plan), plan)
         assert clean.any(1).tolist() == [True, False, True, False, True, False, True], plan
         assert torch.equal(out[:6], clean[:6]) and out[6].isnan().all(), plan
     assert dirty.topk_ids.tolist() == ids
@@ -149,7 +149,7 @@ def test_every_route_to_one_expert_and_in_slabs(monkeypatch):
     monkeypatch.setattr(scratch, "_MOST_OUTPUTS_AT_ONCE", 0)
     monkeypatch.setattr(scratch, "_layout", scratch._layout.__wrapped__)
     for plan in {plan.block_scaled_mma: plan for plan in plans_of(layer, batch)}.values():
-        expected = reference_moe(layer, batch, plan.block_scaled_mma)
+        expected = reference_moe(layer, batch, plan)
         assert_rows_match(run_poisoned(layer, batch, plan), expected, plan)
 
 

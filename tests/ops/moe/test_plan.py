@@ -15,7 +15,9 @@ V4_FLASH = MoeSpec(256, 6, 4096, 1024, MXFP4)
     [
         (2, "decode-early"),
         (3, "decode"),
-        (16, "decode"),
+        (8, "decode"),
+        (9, "grouped-8"),
+        (16, "grouped-8"),
         (17, "prefill-16"),
         (1024, "prefill-64"),
         (8192, "prefill-128"),
@@ -44,7 +46,7 @@ def test_expert_parallel_ranks_count_routes_against_all_experts():
     rank = DEEPSEEK._replace(experts=32, global_experts=256)
     paths = [str(plan_for(rank, tokens, RTX_PRO_6000)) for tokens in (1, 2, 384, 385)]
     assert paths == [
-        f"{p}/scaled-mma" for p in ("decode-early", "prefill-16", "prefill-16", "prefill-64")
+        f"{p}/scaled-mma" for p in ("decode-early", "grouped-8", "prefill-16", "prefill-64")
     ]
 
 
@@ -53,10 +55,15 @@ def test_only_the_smallest_batches_thin_the_gate_up_tile_to_fill_the_card():
     assert plan_for(MoeSpec(16, 1, 5120, 1024, FP8_CHANNEL), 1, RTX_PRO_6000).gate_up.n == 8
 
 
+@pytest.mark.parametrize("tokens", [4, 6, 8, 16])
+def test_a_drafted_request_multiplies_each_of_v4s_experts_once(tokens):
+    assert plan_for(V4_FLASH, tokens, RTX_PRO_6000).grouped
+
+
 def test_mx_plans_and_what_stands_in_for_them():
     plans = reachable_plans(V4_FLASH, RTX_PRO_6000)
     assert {str(plan): str(plan.fallback()) for plan in plans} == {
-        "decode/scaled-mma": "decode",
+        **{name: name for name in ("decode/16-bit", "grouped-8/16-bit")},
         **{f"prefill-{rows}/scaled-mma": f"prefill-{min(rows, 64)}" for rows in (16, 64, 128)},
     }
 

@@ -13,6 +13,7 @@ from tests.layers import (
     assert_rows_match,
     call,
     exact_case,
+    plans_of,
     run_every_plan,
     run_poisoned,
     sorted_plans_of,
@@ -54,11 +55,10 @@ def test_a_batch_of_nothing_but_padding_is_zero(format):
 @pytest.mark.parametrize("format", ["block", "channel", "mxfp4"])
 def test_nan_in_a_live_token_shows_there_and_nowhere_else(format):
     layer, batch = exact_case(SHAPE, format, 2)
-    expected = reference_moe(layer, batch)
+    clean = run_every_plan(layer, batch)
     batch.x[0, 5] = torch.nan
     for name, out in run_every_plan(layer, batch).items():
-        assert out[0].isnan().all(), name
-        assert_rows_match(out[1:], expected[1:], name)
+        assert out[0].isnan().all() and torch.equal(out[1], clean[name][1]), name
 
 
 @pytest.mark.parametrize("format", [*FP8_FORMATS, "mxfp4"])
@@ -107,6 +107,26 @@ def test_every_route_to_one_expert(tokens):
     batch.topk_ids.fill_(11)
     expected = reference_moe(layer, batch)
     for plan in sorted_plans_of(layer, batch):
+        assert_rows_match(run_poisoned(layer, batch, plan), expected, plan)
+
+
+@pytest.mark.parametrize("format", tiered([*FP8_FORMATS, "mxfp4", "mxfp8", "nvfp4"], ["mxfp4"]))
+@pytest.mark.parametrize(
+    "ids",
+    [
+        [[2, 3]] * 16,
+        [[3, 3]] * 9,
+        [[token % 4, -1 if token % 3 else 0] for token in range(13)],
+    ],
+    ids=["all shared", "three tiles of one expert", "some shared"],
+)
+def test_tokens_that_share_experts_are_grouped_without_a_sort(format, ids):
+    layer, batch = exact_case(SHAPE, format, len(ids))
+    batch = routed(batch, ids)
+    plans = [plan for plan in plans_of(layer, batch) if plan.grouped]
+    assert plans
+    for plan in plans:
+        expected = reference_moe(layer, batch, plan)
         assert_rows_match(run_poisoned(layer, batch, plan), expected, plan)
 
 

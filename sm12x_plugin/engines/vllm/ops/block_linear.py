@@ -60,6 +60,7 @@ class Sm12xLinearKernel(compat.Fp8BlockLinearKernel):
             # The same values, in the one type that every reader of them takes.
             compat.replace_parameter(layer, name, scale_values(scale.data))
         self.dense.bind([layer.weight, getattr(layer, name)], is_quantized=True)
+        layer.sm12x_dense = self.dense, ["weight", name]
 
     def apply_block_scaled_mm(self, A: Tensor, B: Tensor, As: Tensor, Bs: Tensor) -> Tensor:
         return self.dense(A, [B, Bs], As)
@@ -92,6 +93,7 @@ class Sm12xDeepGemmLinearKernel(compat.DeepGemmFp8BlockLinearKernel):
         else:
             message = "vLLM requantizes a layer for DeepGEMM, as its scales are not UE8M0 after all"
             log_once(logging.WARNING, message)
+        layer.sm12x_dense = self.dense, ["weight", name]
         super().process_weights_after_loading(layer)
         if not getattr(layer, "is_bmm", False):
             self.dense.bind([layer.weight, getattr(layer, name)])

@@ -169,11 +169,7 @@ class Sm12xExperts(compat.FusedMoEExpertsModular):
             )
             return out
 
-        layer = MoeWeights(w1, w2, self.w1_scale, self.w2_scale, format, self.a1_scale, a2_scale)
-        if format.is_nvfp4:
-            layer = dataclasses.replace(
-                layer, w13_global_scale=self.g1_alphas, w2_global_scale=self.g2_alphas
-            )
+        layer = self.weights_of(w1, w2, a2_scale)
         try:
             layer = as_configured(layer, self, activation, expert_map)
         except UnsupportedError as error:
@@ -186,6 +182,18 @@ class Sm12xExperts(compat.FusedMoEExpertsModular):
             if try_experts(SERVER, layer, batch, output, baseline, kernel, scratch):
                 return
         on_triton(layer, batch, output)
+
+    def weights_of(
+        self, w1: torch.Tensor, w2: torch.Tensor, a2_scale: torch.Tensor | None = None
+    ) -> MoeWeights:
+        """Return these weights with the layer's scales."""
+        format = self._format
+        layer = MoeWeights(w1, w2, self.w1_scale, self.w2_scale, format, self.a1_scale, a2_scale)
+        if not format.is_nvfp4:
+            return layer
+        return dataclasses.replace(
+            layer, w13_global_scale=self.g1_alphas, w2_global_scale=self.g2_alphas
+        )
 
     @property
     def _format(self) -> WeightFormat:

@@ -154,26 +154,36 @@ def apply_shared(
     return original(self, layer, x, topk_weights, topk_ids, *args, **kwargs)
 
 
+def weights_of(method: Any, layer: Any) -> MoeWeights:
+    """Return the experts of a layer that our kernels have, or share. Raises UnsupportedError."""
+    baseline = getattr(method, "shares_with_sm12x", None)
+    experts = getattr(getattr(method, "moe_kernel", None), "fused_experts", None)
+    if isinstance(experts, Sm12xExperts):
+        weights = experts.weights_of(layer.w13_weight, layer.w2_weight)
+    elif experts is None or baseline is None:
+        raise UnsupportedValueError("the plugin's kernels do not read its experts")
+    elif baseline is _DEEP_GEMM:
+        values = layer.w13_weight.view(torch.uint8), layer.w2_weight.view(torch.uint8)
+        weights = MoeWeights(*values, experts.w1_scale, experts.w2_scale, MXFP4)
+    else:
+        weights = nvfp4.weights_of(layer, NVFP4, baseline.layout, up_first=True)
+    if layer.apply_router_weight_on_input:
+        raise UnsupportedValueError("kernel does not support router weights on the input")
+    return adapter.as_configured(weights, experts, layer.activation, layer.expert_map)
+
+
 def _try_shared(
     original: Callable[..., Any], method: Any, layer: Any, batch: Batch, baseline: Baseline
 ) -> torch.Tensor | None:
     def kernel(_: MoeWeights, batch: Batch) -> torch.Tensor:
         return original(method, layer, *batch, None, None)
 
-    experts, largest_input = method.moe_kernel.fused_experts, None
-    if baseline is _DEEP_GEMM:
-        values = layer.w13_weight.view(torch.uint8), layer.w2_weight.view(torch.uint8)
-        weights = MoeWeights(*values, experts.w1_scale, experts.w2_scale, MXFP4)
-    else:
-        weights = nvfp4.weights_of(layer, NVFP4, baseline.layout, up_first=True)
-        largest_input = method.largest_input
     try:
-        if layer.apply_router_weight_on_input:
-            raise UnsupportedValueError("kernel does not support router weights on the input")
-        weights = adapter.as_configured(weights, experts, layer.activation, layer.expert_map)
+        weights = weights_of(method, layer)
     except UnsupportedError as error:
-        decline(SERVER, weights.format, error, baseline)
+        decline(SERVER, MXFP4 if baseline is _DEEP_GEMM else NVFP4, error, baseline)
         return None
+    largest_input = None if baseline is _DEEP_GEMM else method.largest_input
     # The two kernels share a workspace. We ask for every batch, so that vLLM's warm-up sizes it.
     size = scratch_bytes(weights.spec(batch.topk_ids.shape[1]), len(batch.x), batch.x.dtype)
     (scratch,) = compat.current_workspace_manager().get_simultaneous(((size,), torch.uint8))

@@ -1,4 +1,4 @@
-"""GEMMs for batches in which few routes share an expert, so nothing is gained by sorting them.
+"""GEMMs for a few tokens, which multiply an expert's weights once for each of its routes.
 
 One activation row would leave most of an MMA's columns empty. These kernels fill them with
 other work, stack the weight rows that go with each column, and keep the diagonal blocks of the
@@ -12,11 +12,12 @@ from sm12x_plugin.kernels.loads import Operand, scale_offset, scales_of
 from sm12x_plugin.kernels.matmul import tile_product
 from sm12x_plugin.kernels.pdl import await_previous, release_next
 from sm12x_plugin.ops.moe.kernels.activation import gate_and_up, gated_activation
+from sm12x_plugin.ops.moe.kernels.dense import Product, programs_of, shared_down
 from sm12x_plugin.ops.moe.kernels.routing import ROUTING_TENSORS, local_expert
 
 _jit = triton.jit(
     do_not_specialize=["tokens", "num_ids", "num_experts"],
-    do_not_specialize_on_alignment=[*ROUTING_TENSORS, "w_global_scales"],
+    do_not_specialize_on_alignment=[*ROUTING_TENSORS, "w_global_scales", "padding"],
 )
 
 
@@ -44,6 +45,8 @@ def decode_gate_up_kernel(
     expert_map: tl.tensor,
     num_ids: tl.tensor,
     num_experts: tl.tensor,
+    shared: Product,
+    padding: tl.tensor,
     limit: tl.tensor,
     alpha: tl.tensor,
     beta: tl.tensor,
@@ -68,14 +71,24 @@ def decode_gate_up_kernel(
     SCALED_MMA: tl.constexpr,
     PDL: tl.constexpr,
 ) -> None:
-    """Compute BLOCK_N / 2 columns of one route's h, with K dealt out over BLOCK_M lanes."""
+    """Compute BLOCK_N / 2 columns of one route's h, with K dealt out over BLOCK_M lanes.
+
+    In the MoE block, the first programs finish its `shared` expert.
+    """
     WIDTH: tl.constexpr = BLOCK_N // 2
+    program = tl.program_id(0)
+    if shared is not None:
+        await_previous(PDL)  # The block's ids, too, come from an earlier launch.
+        if program < programs_of(shared, tokens):
+            release_next(PDL)
+            shared_down(shared, program, tokens, padding)
+            return
+        program -= programs_of(shared, tokens)
     # Routes vary fastest, so that two which do share an expert meet in L2.
     routes = tokens * TOP_K
-    route = tl.program_id(0) % routes
-    first = tl.program_id(0) // routes * WIDTH
+    route, first = program % routes, program // routes * WIDTH
     expert = local_expert(ids, route, True, expert_map, num_ids, num_experts).to(tl.int64)
-    await_previous(PDL)
+    await_previous(PDL and shared is None)
     # Waiting programs crowd this kernel's out, which pays only if they read weights meanwhile.
     release_next(PDL and DOWN_IS_EARLY)
     if expert < 0:
@@ -128,6 +141,7 @@ def decode_down_kernel(
     out: tl.tensor,
     out_stride: tl.tensor,
     output_scale: tl.tensor,
+    addend: tl.tensor,
     router_weights: tl.tensor,
     tokens: tl.tensor,
     ids: tl.tensor,
@@ -191,4 +205,6 @@ def decode_down_kernel(
     if output_scale is not None:
         total *= output_scale
     column = first + tl.arange(0, BLOCK_N)
+    if addend is not None:
+        total += tl.load(addend + token * HIDDEN + column, mask=column < HIDDEN)
     tl.store(out + token.to(tl.int64) * out_stride + column, total, mask=column < HIDDEN)

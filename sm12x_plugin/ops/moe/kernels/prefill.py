@@ -1,4 +1,8 @@
-"""GEMMs over routes sorted by expert: a tile of up to BLOCK_M routes shares its weight reads."""
+"""GEMMs in which a tile of up to BLOCK_M routes shares the reads of their expert's weights.
+
+A large batch has its routes sorted first. A small one has `ids` in place of `order` and `bounds`,
+and a program for each route, which ends at once unless that route is the first of a tile.
+"""
 
 import triton
 import triton.language as tl
@@ -8,26 +12,32 @@ from sm12x_plugin.kernels.loads import Operand, load_scale, rows_of, scale_offse
 from sm12x_plugin.kernels.matmul import tile_product
 from sm12x_plugin.kernels.pdl import await_previous, release_next
 from sm12x_plugin.ops.moe.kernels.activation import gate_and_up, gated_activation
+from sm12x_plugin.ops.moe.kernels.dense import Product, programs_of, shared_down
+from sm12x_plugin.ops.moe.kernels.routing import ROUTING_TENSORS, tile_of_route
 
-_UNALIGNED = ["router_weights", "w_global_scales"]
+_SIZES = ["routes", "num_ids", "num_experts"]
+_UNALIGNED = [*ROUTING_TENSORS, "w_global_scales", "padding"]
 
 
 @triton.jit
-def _tile_and_strip(strips: tl.tensor, BAND: tl.constexpr) -> tuple[tl.tensor, tl.tensor]:
+def _tile_and_strip(
+    program: tl.tensor, strips: tl.tensor, BAND: tl.constexpr
+) -> tuple[tl.tensor, tl.tensor]:
     """Return a program's place. BAND tiles cross the columns together, sharing weights in L2."""
-    band, within = tl.program_id(0) // (BAND * strips), tl.program_id(0) % (BAND * strips)
+    band, within = program // (BAND * strips), program % (BAND * strips)
     return band * BAND + within % BAND, within // BAND
 
 
 @triton.jit
 def _locate_tile(
     tile: tl.tensor,
+    order: tl.tensor,
     bounds: tl.tensor,
     num_experts: tl.tensor,
     BLOCK_M: tl.constexpr,
     BLOCK_E: tl.constexpr,
 ) -> tuple[tl.tensor, tl.tensor, tl.tensor]:
-    """Return a tile's expert, first sorted route and count of routes, which is 0 past the last."""
+    """Return a tile's expert, its routes and their count, which is 0 past the last."""
     expert = tl.arange(0, BLOCK_E)
     start = tl.load(bounds + expert, mask=expert < num_experts, other=0)
     end = tl.load(bounds + expert + 1, mask=expert < num_experts, other=0)
@@ -37,10 +47,12 @@ def _locate_tile(
     # At most one expert matches, so one reduction finds all three as fields of a word.
     packed = (start.to(tl.int64) << 32) | (expert << 16) | tl.minimum(end - start, BLOCK_M)
     found = tl.sum(tl.where((within >= 0) & (within < tiles), packed, 0))
-    return (found >> 16) & 0xFFFF, (found >> 32).to(tl.int32), (found & 0xFFFF).to(tl.int32)
+    slot, count = tl.arange(0, BLOCK_M), (found & 0xFFFF).to(tl.int32)
+    route = tl.load(order + (found >> 32).to(tl.int32) + slot, mask=slot < count, other=0)
+    return (found >> 16) & 0xFFFF, route, count
 
 
-@triton.jit(do_not_specialize=["num_experts"], do_not_specialize_on_alignment=_UNALIGNED)
+@triton.jit(do_not_specialize=_SIZES, do_not_specialize_on_alignment=_UNALIGNED)
 def prefill_gate_up_kernel(
     a: tl.tensor,
     a_scales: tl.tensor,
@@ -55,7 +67,13 @@ def prefill_gate_up_kernel(
     router_weights: tl.tensor,
     order: tl.tensor,
     bounds: tl.tensor,
+    routes: tl.tensor,
+    ids: tl.tensor,
+    expert_map: tl.tensor,
+    num_ids: tl.tensor,
     num_experts: tl.tensor,
+    shared: Product,
+    padding: tl.tensor,
     limit: tl.tensor,
     alpha: tl.tensor,
     beta: tl.tensor,
@@ -82,18 +100,33 @@ def prefill_gate_up_kernel(
     SCALED_MMA: tl.constexpr,
     PDL: tl.constexpr,
 ) -> None:
-    """Compute BLOCK_N / 2 columns of h for one tile of routes."""
+    """Compute BLOCK_N / 2 columns of h for one tile of routes.
+
+    In the MoE block, the first programs finish its `shared` expert.
+    """
     WIDTH: tl.constexpr = BLOCK_N // 2
     STRIPS: tl.constexpr = (INNER + WIDTH - 1) // WIDTH
-    release_next(PDL)
+    release_next(PDL and ids is None)
     await_previous(PDL)
-    tile, strip = _tile_and_strip(STRIPS, BAND)
+    # The down product reads the ids before it waits, and a kernel of ours may have written them.
+    release_next(PDL and ids is not None)
+    program = tl.program_id(0)
+    if shared is not None:
+        if program < programs_of(shared, routes // TOP_K):
+            shared_down(shared, program, routes // TOP_K, padding)
+            return
+        program -= programs_of(shared, routes // TOP_K)
+    tile, strip = _tile_and_strip(program, STRIPS, BAND)
     first = strip * WIDTH
-    expert, start, count = _locate_tile(tile, bounds, num_experts, BLOCK_M, BLOCK_E)
+    if ids is None:
+        expert, route, count = _locate_tile(tile, order, bounds, num_experts, BLOCK_M, BLOCK_E)
+    else:
+        expert, route, count = tile_of_route(
+            tile, routes, ids, expert_map, num_ids, num_experts, BLOCK_M
+        )
     if count == 0:
         return
     live = tl.arange(0, BLOCK_M) < count
-    route = tl.load(order + start + tl.arange(0, BLOCK_M), mask=live, other=0)
     token = (route // TOP_K).to(tl.int64)
 
     if a_scales is not None:
@@ -140,7 +173,7 @@ def prefill_gate_up_kernel(
     tl.store(pointers, h, mask=live[:, None] & (column < INNER))
 
 
-@triton.jit(do_not_specialize=["num_experts", "strips"], do_not_specialize_on_alignment=_UNALIGNED)
+@triton.jit(do_not_specialize=[*_SIZES, "strips"], do_not_specialize_on_alignment=_UNALIGNED)
 def prefill_down_kernel(
     a: tl.tensor,
     a_scales: tl.tensor,
@@ -155,6 +188,10 @@ def prefill_down_kernel(
     router_weights: tl.tensor,
     order: tl.tensor,
     bounds: tl.tensor,
+    routes: tl.tensor,
+    ids: tl.tensor,
+    expert_map: tl.tensor,
+    num_ids: tl.tensor,
     num_experts: tl.tensor,
     slab_start: tl.tensor,
     slab_width: tl.tensor,
@@ -190,13 +227,20 @@ def prefill_down_kernel(
     TWINS: tl.constexpr = TALL and ONE_SCALE and not FLATTENED
     WIDTH: tl.constexpr = BLOCK_N // 2 if TWINS else BLOCK_N
     release_next(PDL)
-    await_previous(PDL)
-    tile, strip = _tile_and_strip(strips, BAND)
-    expert, start, count = _locate_tile(tile, bounds, num_experts, BLOCK_M, BLOCK_E)
+    tile, strip = _tile_and_strip(tl.program_id(0), strips, BAND)
+    if ids is None:
+        await_previous(PDL)
+        expert, route, count = _locate_tile(tile, order, bounds, num_experts, BLOCK_M, BLOCK_E)
+    else:
+        expert, route, count = tile_of_route(
+            tile, routes, ids, expert_map, num_ids, num_experts, BLOCK_M
+        )
+        # Some program has to wait, or this launch could end before the last one.
+        if (count > 0) | (tile == 0):
+            await_previous(PDL)
     if count == 0:
         return
-    live = tl.arange(0, BLOCK_M) < count
-    route = tl.load(order + start + tl.arange(0, BLOCK_M), mask=live, other=0).to(tl.int64)
+    live, route = tl.arange(0, BLOCK_M) < count, route.to(tl.int64)
     weight = tl.full((BLOCK_M,), 1.0, tl.float32)
     if router_weights is not None:
         weight = tl.load(router_weights + route, mask=live, other=0.0).to(tl.float32)

@@ -6,6 +6,7 @@ import triton.language as tl
 from sm12x_plugin.kernels.pdl import await_previous, release_next
 
 _INFINITY = tl.constexpr(float("inf"))
+_ROUTES_AT_ONCE = tl.constexpr(128)
 
 # Engines pass slices of these, and a new alignment must not mean a new compilation.
 ROUTING_TENSORS = ["ids", "expert_map", "router_weights"]
@@ -25,6 +26,42 @@ def local_expert(
     if expert_map is not None:
         expert = tl.load(expert_map + expert, mask=(expert >= 0) & (expert < num_ids), other=-1)
     return tl.where((expert >= 0) & (expert < num_experts), expert, -1).to(tl.int32)
+
+
+@triton.jit
+def tile_of_route(
+    route: tl.tensor,
+    routes: tl.tensor,
+    ids: tl.tensor,
+    expert_map: tl.tensor,
+    num_ids: tl.tensor,
+    num_experts: tl.tensor,
+    BLOCK_M: tl.constexpr,
+) -> tuple[tl.tensor, tl.tensor, tl.tensor]:
+    """Return the expert, the routes and the count of the tile that starts at this route.
+
+    An expert's routes fill its tiles in their own order. The count is 0 if none starts here.
+    """
+    expert = local_expert(ids, route, route < routes, expert_map, num_ids, num_experts)
+    earlier, count = 0, 0
+    for first in range(0, routes, _ROUTES_AT_ONCE):
+        other = first + tl.arange(0, _ROUTES_AT_ONCE)
+        same = local_expert(ids, other, other < routes, expert_map, num_ids, num_experts) == expert
+        # One reduction gives both counts, as the halves of a word.
+        both = tl.sum(tl.where(same, tl.where(other < route, 1 << 16, 1), 0))
+        earlier, count = earlier + (both >> 16), count + (both & 0xFFFF)
+    count = tl.where((expert >= 0) & (earlier % BLOCK_M == 0), tl.minimum(count, BLOCK_M), 0)
+
+    # Most tiles have only their first route, and so skip the search for the others.
+    slot = tl.arange(0, BLOCK_M)
+    tile, found = tl.where(slot == 0, route, 0), 1
+    for first in range(route + 1, tl.where(count > 1, routes, 0), _ROUTES_AT_ONCE):
+        other = first + tl.arange(0, _ROUTES_AT_ONCE)
+        same = local_expert(ids, other, other < routes, expert_map, num_ids, num_experts) == expert
+        place = tl.where(same, found + tl.cumsum(same.to(tl.int32)) - 1, -1)
+        tile += tl.sum(tl.where(place[None, :] == slot[:, None], other[None, :], 0), axis=1)
+        found += tl.sum(same.to(tl.int32))
+    return expert.to(tl.int64), tile, count
 
 
 @triton.jit(
@@ -119,6 +156,7 @@ def combine_kernel(
     out: tl.tensor,
     out_stride: tl.tensor,
     output_scale: tl.tensor,
+    addend: tl.tensor,
     ids: tl.tensor,
     expert_map: tl.tensor,
     num_ids: tl.tensor,
@@ -130,7 +168,7 @@ def combine_kernel(
     BLOCK: tl.constexpr,
     PDL: tl.constexpr,
 ) -> None:
-    """Sum each token's live routes in slot order, over one slab of columns."""
+    """Sum each token's live routes in slot order, over one slab of columns, and `addend`."""
     blocks = tl.cdiv(slab_width, BLOCK)
     token = (tl.program_id(0) // blocks).to(tl.int64)
     column = tl.program_id(0) % blocks * BLOCK + tl.arange(0, BLOCK)
@@ -144,4 +182,6 @@ def combine_kernel(
         total += tl.load(pointers, mask=live & inside, other=0.0).to(tl.float32)
     if output_scale is not None:
         total *= output_scale
+    if addend is not None:
+        total += tl.load(addend + token * HIDDEN + slab_start + column, mask=inside)
     tl.store(out + token * out_stride + slab_start + column, total, mask=inside)

@@ -1,0 +1,1 @@
+"""The whole MoE block for small batches: router, shared expert, routed experts and their sum."""
