@@ -81,7 +81,7 @@ class Server(ABC):
         # By the address of a layer's experts, the largest batch that they have had.
         self.largest_batches: dict[int, int] = {}
         self.postponed: list[Task] = []
-        self.has_autotuned = False
+        self.has_autotuned = self._is_running_a_task = False
         # By the process group, which is None for a rank that is alone.
         self._agreed: dict[dist.ProcessGroup | None, Agreed] = {}
         # The timings that have decided layers, and how many of them the log has had.
@@ -187,8 +187,14 @@ class Server(ABC):
 
     def run_postponed(self) -> None:
         """Do the work that may be done now, in the order in which it came on every rank."""
-        while self.postponed and not self.postponed[0].must_wait():
-            self.postponed.pop(0).run()
+        if self._is_running_a_task:  # A block's baseline calls layers, which ask again.
+            return
+        self._is_running_a_task = True
+        try:
+            while self.postponed and not self.postponed[0].must_wait():
+                self.postponed.pop(0).run()
+        finally:
+            self._is_running_a_task = False
 
     def note(self, timing: Timing | None) -> None:
         """Keep a timing for the log's table, which waits for the end of the warm-up."""

@@ -8,7 +8,7 @@ import torch
 from sm12x_plugin.autotune import server as servers
 from sm12x_plugin.autotune.experts import try_experts
 from sm12x_plugin.autotune.faults import GpuFaultError
-from sm12x_plugin.autotune.server import Serving
+from sm12x_plugin.autotune.server import Serving, Task
 from sm12x_plugin.core import tuning
 from sm12x_plugin.core.formats import Layout
 from sm12x_plugin.core.worker import Failure
@@ -209,3 +209,16 @@ def test_a_baseline_that_fails_on_a_made_up_layer_is_waited_for_once_a_release(
     assert ("its race failed (too slow)" in second.why) == failure.timed_out
     start(baseline._replace(release="next"))
     assert len(calls) == waits + 1
+
+
+def test_postponed_work_never_runs_inside_other_postponed_work():
+    """Or one rank might begin the next layer's check while another is still in this one's."""
+    server, order = PlainServer(), []
+
+    def calls_a_layer():
+        server.run_postponed()
+        order.append("first")
+
+    server.postponed += [Task(bool, calls_a_layer), Task(bool, lambda: order.append("second"))]
+    server.run_postponed()
+    assert order == ["first", "second"]

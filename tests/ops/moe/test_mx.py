@@ -8,7 +8,9 @@ import torch
 import torch.nn.functional as F
 
 from sm12x_plugin.core.formats import FORMATS, MXFP4
+from sm12x_plugin.ops.moe import api
 from sm12x_plugin.ops.moe.args import Batch, MoeWeights
+from sm12x_plugin.ops.moe.plan import planned
 from sm12x_plugin.ops.moe.reference import reference_moe
 from sm12x_plugin.ops.moe.spec import Activation, MoeSpec
 from sm12x_plugin.runtime.device import device_of
@@ -144,9 +146,11 @@ def test_rows_that_end_inside_a_step(format, hidden, inner):
     )
 
 
+@pytest.mark.parametrize("unrounded", [False, True], ids=["fp8", "16-bit"])
 @pytest.mark.parametrize("format", MX_FORMATS)
-def test_the_call_beside_the_layer_written_out(format):
+def test_the_call_beside_the_layer_written_out(format, unrounded, monkeypatch):
     layer, batch = normal_case(MoeSpec(4, 2, 256, 128), format, 6)
+    monkeypatch.setattr(api, "schedule", lambda *of: planned(*of, unrounded))
 
     def dequantized(weight, scale):
         if format == "mxfp4":
@@ -171,9 +175,9 @@ def test_the_call_beside_the_layer_written_out(format):
 
     # Unquantized activations: gate, up and h each carry the 2.7% error of an e4m3 rounding.
     exact = written_out(batch.x, torch.inf, torch.Tensor.double)
-    assert mean_relative_error(call(layer, batch), exact) < 0.06
+    assert mean_relative_error(call(layer, batch), exact) < (0.01 if unrounded else 0.06)
     loud = batch.x * 12  # Gate and up now span some 30 each way.
-    clamped = written_out(loud, 10, as_mxfp8)
+    clamped = written_out(loud, 10, torch.Tensor.double if unrounded else as_mxfp8)
     assert mean_relative_error(call(layer, batch, x=loud, swiglu_limit=10.0), clamped) < 0.02
     assert mean_relative_error(call(layer, batch, x=loud), clamped) > 1
 
