@@ -148,7 +148,7 @@ def _card(capability, plain_mma=False):
 def _pipeline(model, tokens):
     is_packed = model.scale_dtype == torch.int32
     layer = meta_layer(model.spec, None if is_packed else model.scale_dtype)
-    layer = with_packed_scales(layer) if is_packed else layer
+    layer = with_packed_scales(layer, model.as_flashinfer) if is_packed else layer
     top_k = model.shape.top_k
     with torch.device("meta"):
         x = torch.empty(tokens, model.shape.hidden, dtype=model.dtype)

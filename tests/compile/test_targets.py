@@ -42,6 +42,11 @@ LAYERS["few-wide-experts-block"] = MODELS["few-wide-experts"]._replace(format="b
 # In DeepGEMM's layout, which pads V4.1's share at TP 8 and at TP 4.
 _PACKED = MODELS["deepseek-v4-flash-tp2-mxfp4"]._replace(scale_dtype=torch.int32)
 LAYERS["deepseek-v4-flash-tp2-mxfp4-packed"] = _PACKED
+for _hidden, _inner in ((4096, 1024), (4096, 512), (4096, 256), (5120, 1152)):
+    _shape = _PACKED.shape._replace(hidden=_hidden, inner=_inner)
+    LAYERS[f"mxfp4-swizzled-{_hidden}x{_inner}"] = _PACKED._replace(
+        shape=_shape, as_flashinfer=True
+    )
 for _hidden, _inner in ((4096, 256), (4096, 512), (5120, 384), (5120, 640)):
     _shape = _PACKED.shape._replace(hidden=_hidden, inner=_inner)
     LAYERS[f"mxfp4-packed-{_hidden}x{_inner}"] = _PACKED._replace(shape=_shape)
@@ -93,6 +98,7 @@ def assert_fit_and_use(kernels, instruction, fewest_gemms=6):
 ALWAYS = {
     "deepseek-v3-tp8-sm_120",
     "deepseek-v4-flash-tp2-mxfp4-packed-sm_120",
+    "mxfp4-swizzled-4096x1024-sm_120",
     "shared-gate-up-sm_120",
 }
 

@@ -24,7 +24,7 @@ RECIPES = {
         f"{_V4} vllm": {"moe", "dense"},
         f"{_V4} vllm -tp 4 --moe-backend b12x": {"dense"},
     },
-    "sglang": {f"{_V4} sglang": {"dense"}},
+    "sglang": {f"{_V4} sglang": {"moe", "dense"}},
 }
 
 

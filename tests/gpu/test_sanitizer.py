@@ -29,6 +29,7 @@ EXPERTS = MoeSpec(32, 4, 1024, 256)
 LAYERS = {
     **{format.name: EXPERTS._replace(format=format) for format in formats_of("moe")},
     "packed": EXPERTS._replace(format=MXFP4),
+    "packed-swizzled": EXPERTS._replace(format=MXFP4),
     "packed-nvfp4": EXPERTS._replace(format=NVFP4),
     "ragged": MoeSpec(32, 3, 544, 160, FP8_BLOCKS[32, 32], global_experts=64),
     "wide": EXPERTS._replace(hidden=256, inner=2304),
@@ -57,7 +58,7 @@ def run_every_variant(name, cache):
     if name == "packed-moe-block":
         op = MoeBlockOp(as_deep_gemm_lays_out(op.pattern), op.like)
     elif name.startswith("packed"):
-        op = MoeOp(with_packed_scales(op.pattern), op.like)
+        op = MoeOp(with_packed_scales(op.pattern, "swizzled" in name), op.like)
     probe = Probe(op, torch.device("cuda", 0))
     plans = plans_in(op.schedule(probe.card))
     plans = list(dict.fromkeys([*plans, *map(op.fallback, plans)]))

@@ -24,6 +24,8 @@ class Model(NamedTuple):
     activation: Activation = Activation()
     dtype: torch.dtype = torch.bfloat16
     scale_dtype: torch.dtype | None = None
+    # Packed MX scales lie as FlashInfer has them, and not as DeepGEMM does.
+    as_flashinfer: bool = False
 
     @property
     def spec(self):
@@ -127,13 +129,13 @@ def swizzled_like(scale):
     return from_swizzled(tiles, rows, count)
 
 
-def with_packed_scales(layer):
+def with_packed_scales(layer, as_flashinfer=False):
     """MX scales as DeepGEMM has them: a word for each row and four groups, rows side by side.
 
-    For NVFP4, a layer of the shapes and strides of FlashInfer's.
+    For NVFP4, or `as_flashinfer`, a layer of the shapes and strides of FlashInfer's.
     """
     scales = {name: getattr(layer, name) for name in ("w13_scale", "w2_scale")}
-    if layer.format.is_nvfp4:
+    if layer.format.is_nvfp4 or as_flashinfer:
         tiled = {name: swizzled_like(scale) for name, scale in scales.items()}
         return dataclasses.replace(layer, **tiled, up_first=True)
     packed = {name: scale.view(torch.int32).mT.contiguous().mT for name, scale in scales.items()}

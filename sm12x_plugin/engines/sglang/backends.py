@@ -28,7 +28,7 @@ BACKENDS = (
     Backend("moe", "mxfp8 mxfp4", "triton"),
     Backend("moe", "fp8 mxfp8 mxfp4", "deep_gemm"),
     Backend("moe", "fp8 mxfp8 mxfp4", "cutlass"),
-    Backend("moe", "mxfp4", "flashinfer_mxfp4", None, always),
+    Backend("moe", "mxfp4", "flashinfer_mxfp4", Layout.SWIZZLED, always),
     Backend("moe", "fp8 mxfp8", "flashinfer_cutlass"),
     Backend("moe", "nvfp4", "flashinfer_cutlass", Layout.SWIZZLED, _rounds_inputs),
     Backend("moe", "nvfp4", "flashinfer_cutedsl"),

@@ -71,6 +71,15 @@ NVFP4_EXPERTS = {
         f"{LAYERS}.moe.token_dispatcher.standard", "StandardCombineInput", "StandardDispatchOutput"
     ),
 }
+FLASHINFER_MXFP4 = f"{LAYERS}.quantization.mxfp4_flashinfer_cutlass_moe"
+SHARED_MXFP4 = {
+    **NVFP4_EXPERTS,
+    **names_in("sglang.srt.runtime_context", "get_server_args"),
+    **names_in(
+        FLASHINFER_MXFP4,
+        Mxfp4FlashinferCutlassMoEMethod="_use_mxfp8_act_scaling load_up_proj_weight_first",
+    ),
+}
 NVFP4_LINEAR = _WORKER | names_in(f"{LAYERS}.quantization.fp4_utils", "get_fp4_gemm_runner_backend")
 LINEAR = {
     **_WORKER,
@@ -164,7 +173,7 @@ _DRY_RUN = {
     ),
 }
 
-_IN_WORKERS = NVFP4_EXPERTS | NVFP4_LINEAR | MXFP8_LINEAR | ALL_REDUCE | MEMORY | _STANDALONE
+_IN_WORKERS = SHARED_MXFP4 | NVFP4_LINEAR | MXFP8_LINEAR | ALL_REDUCE | MEMORY | _STANDALONE
 _IN_LAUNCHER = LAUNCHER | SWITCHES | ATTENTION | _DRY_RUN
 _NAMES = _REGISTRY | _IN_WORKERS | _IN_LAUNCHER
 ENGINE = Engine(

@@ -13,6 +13,7 @@ from sm12x_plugin.core.packages import version_of
 from sm12x_plugin.engines.hooks import Feature
 from sm12x_plugin.engines.sglang import compat
 from sm12x_plugin.engines.sglang.compat import log_once
+from sm12x_plugin.engines.sglang.hooks import SHARED_MXFP4
 from sm12x_plugin.engines.sglang.server_args import (
     FORMAT_DEFAULTS,
     MODEL_DEFAULTS,
@@ -196,7 +197,7 @@ def choose_mx_runner(view: ServerArgsView) -> None:
         return
     reason = view.why_no_mx() or _why_runner_stays(view, view.experts_spec(experts), runner)
     if reason:
-        log_once(logging.INFO, f"SGLang's own kernel runs the MX experts: {reason}")
+        log_once(logging.INFO, f"SGLang's own runner has the MX experts: {reason}")
     else:
         view.declare(moe_runner_backend="triton")
         log_once(logging.INFO, f"the plugin's kernels run the MX experts, in place of {runner}")
@@ -209,6 +210,11 @@ def _why_runner_stays(view: ServerArgsView, spec: MoeSpec, runner: str) -> str |
 
     card, index = view.capability, view.resolved.base_gpu_id
     baseline = None if launch_shape_refusal(view) else mx_baseline(runner, card)
+    is_readable = runner == "flashinfer_mxfp4" and is_sm12x(card) and baseline
+    if is_readable and not ("moe" in view.options.prefer or SHARED_MXFP4.why_off()):
+        return (
+            f"{runner} stays, and gives the plugin's kernels the batches on which they are faster"
+        )
     if view.resolved.nnodes > 1:
         # Each node has a launcher and a tuning file, and the launchers cannot ask each other.
         decision = decide(spec, Card(card, version_of("triton")), view.options, baseline)

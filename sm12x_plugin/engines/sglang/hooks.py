@@ -50,6 +50,23 @@ _WEIGHT_ONLY_EXPERTS = f"{_COMPRESSED}_w4a16_nvfp4_moe:CompressedTensorsW4A16Nvf
 _WEIGHT_ONLY_LINEAR = f"{_COMPRESSED}_w4a16_nvfp4:CompressedTensorsW4A16Fp4"
 _SHAPE_CHECK = f"{_MODELOPT}:_check_implicit_cutlass_gated_rows"
 # Each with the name of its product.
+SHARED_MXFP4 = Feature(
+    ENGINE,
+    "MXFP4 experts beside FlashInfer's",
+    tuple(
+        Hook(
+            f"{compat.FLASHINFER_MXFP4}:Mxfp4FlashinferCutlassMoEMethod.{method}",
+            parameters,
+            f"{_LOADING}:{ours}",
+            f"MXFP4 experts in FlashInfer's layout {reason}",
+        )
+        for method, parameters, ours, reason in (
+            (_PROCESS, _LAYER, "process_mxfp4", _OFFERED),
+            ("apply", (*_LAYER, "dispatch_output"), "apply_served", _FASTER),
+        )
+    ),
+    needs=tuple(compat.SHARED_MXFP4),
+)
 NVFP4_METHODS = {
     f"{_MODELOPT}:ModelOptNvFp4FusedMoEMethod": "apply",
     f"{_COMPRESSED}_w4a4_nvfp4_moe:CompressedTensorsW4A4Nvfp4MoE": "apply_weights",
@@ -70,7 +87,7 @@ NVFP4_EXPERTS = Feature(
             for method, apply in NVFP4_METHODS.items()
             for name, parameters, ours, reason in (
                 (_PROCESS, _LAYER, "process_nvfp4", _OFFERED),
-                (apply, (*_LAYER, "dispatch_output"), "apply_nvfp4", _FASTER),
+                (apply, (*_LAYER, "dispatch_output"), "apply_served", _FASTER),
             )
         ),
         # The launcher's gate has refused the sizes that our kernels would not take.
@@ -155,6 +172,6 @@ MHC = Feature(
 
 # MERGED_NVFP4 comes after NVFP4_LINEAR, so that it is the outer of their hooks on one method.
 FEATURES = (
-    *(EXPERTS, MX_EXPERTS, NVFP4_EXPERTS),
+    *(EXPERTS, MX_EXPERTS, SHARED_MXFP4, NVFP4_EXPERTS),
     *(LINEAR, MXFP8_LINEAR, NVFP4_LINEAR, MERGED_NVFP4, WO_A, MHC),
 )

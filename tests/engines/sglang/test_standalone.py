@@ -3,6 +3,7 @@
 import json
 import logging
 import os
+from types import SimpleNamespace
 from unittest import mock
 
 import pytest
@@ -111,7 +112,11 @@ def test_a_dense_layer_is_left_to_a_kernel_that_was_faster(cache, monkeypatch):
 
 @pytest.mark.newest
 @pytest.mark.parametrize(("nodes", "runner"), [(1, "triton"), (2, "flashinfer_mxfp4")])
-def test_launchers_on_several_nodes_do_not_go_by_their_own_timings(nodes, runner, cache, tmp_path):
+def test_launchers_on_several_nodes_do_not_go_by_their_own_timings(
+    nodes, runner, cache, tmp_path, monkeypatch
+):
+    # Only experts that cannot be shared by batch size are decided in the launcher.
+    monkeypatch.setattr(gates, "SHARED_MXFP4", SimpleNamespace(why_off=lambda: "it has moved"))
     folder, flags = write_format(tmp_path / "v4", "v4-flash"), ["--tp-size", "2"]
     flags += ["--nnodes", "2", "--dist-init-addr", "127.0.0.1:1"] * (nodes - 1)
     model = describe(json.loads((folder / "config.json").read_text()))

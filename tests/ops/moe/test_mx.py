@@ -14,7 +14,7 @@ from sm12x_plugin.ops.moe.plan import planned
 from sm12x_plugin.ops.moe.reference import reference_moe
 from sm12x_plugin.ops.moe.spec import Activation, MoeSpec
 from sm12x_plugin.runtime.device import device_of
-from sm12x_plugin.runtime.dtypes import FP8
+from sm12x_plugin.runtime.dtypes import FP8, from_swizzled
 from tests.conftest import ON_GPU
 from tests.layers import (
     DEVICE,
@@ -33,6 +33,7 @@ from tests.layers import (
     sorted_plans_of,
     worst_row_error,
 )
+from tests.support.linears import swizzled
 from tests.support.tiers import tiered
 
 # From the OCP Microscaling Formats specification.
@@ -244,3 +245,15 @@ def test_weight_only_mxfp4_keeps_its_activations_on_every_plan(dtype):
         out = run_poisoned(layer, batch, plan)
         assert worst_row_error(out, reference_moe(layer, batch)) < 0.01, plan
         assert worst_row_error(out, rounded) > 0.02, plan
+
+
+def test_flashinfers_layout_gives_the_same_bits_as_the_checkpoints():
+    layer, batch = exact_case(MoeSpec(2, 2, 256, 384), "mxfp4", 2, activation=CLAMP)
+    w13, w13_scale = (t.roll(384, 1) for t in (layer.w13, layer.w13_scale))
+    scales = {
+        name: from_swizzled(torch.stack([*map(swizzled, scale.cpu())]).to(DEVICE), len(scale[0]), 2)
+        for name, scale in (("w13_scale", w13_scale), ("w2_scale", layer.w2_scale))
+    }
+    theirs = dataclasses.replace(layer, w13=w13, **scales, up_first=True)
+    for plan in plans_of(layer, batch):
+        assert torch.equal(*(run_poisoned(each, batch, plan) for each in (layer, theirs))), plan

@@ -1,7 +1,7 @@
 """Offers SGLang's microscaled experts to our kernels as they load.
 
-MX experts reach them through the Triton runner. An NVFP4 layer keeps its runner, which the rest of
-SGLang goes by, and our kernels give that runner's result.
+MX experts that are ours alone reach them through the Triton runner. Any other layer keeps its
+runner, which the rest of SGLang goes by, and our kernels give that runner's result.
 """
 
 import dataclasses
@@ -14,7 +14,7 @@ import torch
 from sm12x_plugin.autotune.bind import CannotRunError
 from sm12x_plugin.autotune.experts import try_experts
 from sm12x_plugin.core import toolkit
-from sm12x_plugin.core.formats import MXFP4, MXFP8, NVFP4
+from sm12x_plugin.core.formats import MXFP4, MXFP8, NVFP4, Layout, WeightFormat
 from sm12x_plugin.engines import nvfp4
 from sm12x_plugin.engines.sglang import compat
 from sm12x_plugin.engines.sglang.compat import ENGINE, log_once
@@ -23,16 +23,19 @@ from sm12x_plugin.engines.sglang.ops.moe import spec_of
 from sm12x_plugin.engines.sglang.server import SERVER
 from sm12x_plugin.engines.trial import why_check_fails
 from sm12x_plugin.ops.moe.args import Batch, MoeWeights
+from sm12x_plugin.ops.moe.spec import MoeSpec
 from sm12x_plugin.policy.decide import Baseline
 from sm12x_plugin.runtime.arguments import UnsupportedError
+from sm12x_plugin.runtime.dtypes import view_scales
 
 _FLASHINFER = ENGINE.baseline("moe", "nvfp4", "flashinfer_cutlass")
 _MARLIN = ENGINE.baseline("moe", "nvfp4", "marlin")
+_FLASHINFER_MXFP4 = ENGINE.baseline("moe", "mxfp4", "flashinfer_mxfp4")
 _NVFP4_LAYER = "this NVFP4 MoE layer"
 
 
 class Served(NamedTuple):
-    """How an NVFP4 layer runs on our kernels."""
+    """How a layer that keeps its runner runs on our kernels."""
 
     # The fields of MoeWeights that hold no weights.
     settings: dict[str, Any]
@@ -43,9 +46,10 @@ class Served(NamedTuple):
 
 def offer_mx(original: Callable[..., Any], self: Any, layer: Any, *args: Any, **kwargs: Any) -> Any:
     """Decide MX experts before their weights are created. Raises if their self-check fails."""
-    if not _holds_mx(self) or kwargs.get("with_bias"):
+    runner = compat.get_moe_runner_backend().value
+    if not _holds_mx(self) or kwargs.get("with_bias") or runner == _FLASHINFER_MXFP4.backend:
         return original(self, layer, *args, **kwargs)
-    config, runner = layer.moe_runner_config, compat.get_moe_runner_backend().value
+    config = layer.moe_runner_config
     try:
         spec = spec_of(config, MXFP4 if self.is_fp4_expert else MXFP8)
         reason = (
@@ -87,6 +91,23 @@ def mx_quant_info(original: Callable[..., Any], self: Any, layer: Any) -> Any:
     )
 
 
+def process_mxfp4(original: Callable[..., None], self: Any, layer: Any) -> None:
+    """Share MXFP4 experts with FlashInfer if we can, and leave the result in `self.sm12x`."""
+    self.sm12x = None
+    try:
+        spec = spec_of(layer.moe_runner_config, MXFP4)
+        decision = SERVER.decide(spec)
+        reason = _why_not_mxfp4(self, layer.moe_runner_config) if decision.takes else decision.why
+    except UnsupportedError as error:
+        reason = str(error)
+    if reason:
+        SERVER.leave("this MXFP4 MoE layer", reason)
+    else:
+        settings = dict(activation=spec.activation, expert_map=_expert_map(layer, spec))
+        self.sm12x = Served(settings | dict(format=MXFP4), _FLASHINFER_MXFP4)
+    original(self, layer)
+
+
 def process_nvfp4(original: Callable[..., None], self: Any, layer: Any) -> None:
     """Decide NVFP4 experts once they have loaded, and leave the result in `self.sm12x`."""
     served = getattr(self, "sm12x", None)
@@ -100,9 +121,11 @@ def process_nvfp4(original: Callable[..., None], self: Any, layer: Any) -> None:
         layer.w13_blockscale_swizzled = layer.w2_blockscale_swizzled = None
 
 
-def apply_nvfp4(original: Callable[..., Any], self: Any, layer: Any, dispatch_output: Any) -> Any:
-    """Run a batch of NVFP4 experts on the faster kernel."""
-    if (served := getattr(self, "sm12x", None)) is None:
+def apply_served(original: Callable[..., Any], self: Any, layer: Any, dispatch_output: Any) -> Any:
+    """Run a batch of experts that have kept their runner on the faster kernel."""
+    routing = dispatch_output.topk_output
+    # Some runners are handed logits, and choose the experts themselves.
+    if (served := getattr(self, "sm12x", None)) is None or not hasattr(routing, "topk_ids"):
         return original(self, layer, dispatch_output)
 
     def kernel(_: MoeWeights, batch: Batch) -> torch.Tensor:
@@ -112,8 +135,8 @@ def apply_nvfp4(original: Callable[..., Any], self: Any, layer: Any, dispatch_ou
 
     settings, baseline, largest_input = served
     up_first = getattr(self, "load_up_proj_weight_first", False)
-    weights = nvfp4.weights_of(layer, settings["format"], baseline and baseline.layout, up_first)
-    routing = dispatch_output.topk_output
+    read = nvfp4.weights_of if settings["format"].is_nvfp4 else _mx_weights_of
+    weights = read(layer, settings["format"], baseline and baseline.layout, up_first)
     tensors = dispatch_output.hidden_states, routing.topk_weights, routing.topk_ids
     batch = Batch(*(tensor.contiguous() for tensor in tensors))
     call = dataclasses.replace(weights, **settings), batch, (out := torch.empty_like(batch.x))
@@ -141,10 +164,8 @@ def _decide_nvfp4(method: Any, layer: Any) -> Served | None:
     if is_marlin:
         factor = config.routed_scaling_factor
         settings |= dict(output_scale=factor, global_experts=spec.global_experts)
-    elif spec.global_experts:
-        local = torch.arange(spec.global_experts, device=layer.w2_weight_scale.device)
-        local -= layer.moe_ep_rank * spec.experts
-        settings["expert_map"] = local.where((local >= 0) & (local < spec.experts), -1).int()
+    else:
+        settings["expert_map"] = _expert_map(layer, spec)
 
     nvfp4.keep_global_scales(layer)
     baseline, own = None, nvfp4.why_needed(layer, spec, on_flashinfer=not is_marlin)
@@ -167,6 +188,24 @@ def _decide_nvfp4(method: Any, layer: Any) -> Served | None:
     return None
 
 
+def _expert_map(layer: Any, spec: MoeSpec) -> torch.Tensor | None:
+    """Return each expert's place on this rank, for a runner that gets the ids of all ranks."""
+    if not spec.global_experts:
+        return None
+    local = torch.arange(spec.global_experts, device=next(layer.parameters()).device)
+    local -= layer.moe_ep_rank * spec.experts
+    return local.where((local >= 0) & (local < spec.experts), -1).int()
+
+
+def _mx_weights_of(
+    layer: Any, format: WeightFormat, layout: Layout | None, up_first: bool
+) -> MoeWeights:
+    w13, w2 = (weight.data.view(torch.uint8) for weight in (layer.w13_weight, layer.w2_weight))
+    w13_scale = view_scales(layout, format, w13, layer.w13_weight_scale_inv.data)
+    w2_scale = view_scales(layout, format, w2, layer.w2_weight_scale_inv.data)
+    return MoeWeights(w13, w2, w13_scale, w2_scale, format, up_first=up_first)
+
+
 def _holds_mx(method: Any) -> bool:
     """Return whether the experts load in an MX format, and are not to be converted."""
     if method.is_fp4_expert:
@@ -180,6 +219,22 @@ def _is_weight_only(method: Any) -> bool:
     return is_w4a16 or not getattr(method, "has_input_global_scale", True)
 
 
+def _why_not_mxfp4(method: Any, config: Any) -> str | None:
+    if compat.get_server_args().moe_runner_backend != "auto":
+        return "its runner was asked for"
+    if not method._use_mxfp8_act_scaling:
+        return "kernel reads FlashInfer's layout only as it is on sm_12x"
+    if config.gemm1_alpha is not None or config.gemm1_clamp_limit is not None:
+        return "kernel does not support FlashInfer's reading of alpha and of a limit after SiLU"
+    return _why_not_summed(config) or _why_not_in_place(config)
+
+
+def _why_not_summed(config: Any) -> str | None:
+    if config.apply_router_weight_on_input or config.no_combine:
+        return "kernel takes router weights only on the experts' summed outputs"
+    return None
+
+
 def _why_not_nvfp4(method: Any, layer: Any, backend: str) -> str | None:
     config, kind = layer.moe_runner_config, type(method).__name__
     if not any(target.endswith(f":{kind}") for target in NVFP4_METHODS):
@@ -190,8 +245,6 @@ def _why_not_nvfp4(method: Any, layer: Any, backend: str) -> str | None:
         return "its Marlin runner was asked for"
     if getattr(layer, "inference_moe_w13_interleaved", False):
         return "kernel does not support interleaved gate and up rows"
-    if config.apply_router_weight_on_input or config.no_combine:
-        return "kernel takes router weights only on the experts' summed outputs"
     # The runners disagree on what a limit without alpha means.
     beta = None if config.gemm1_alpha is None else 1
     has_other_beta = getattr(config, "gemm1_beta", None) not in (None, beta)
@@ -199,7 +252,7 @@ def _why_not_nvfp4(method: Any, layer: Any, backend: str) -> str | None:
         return "kernel does not support this mix of limit, alpha and beta"
     if compat.should_use_flashinfer_cutlass_moe_fp4_allgather():
         return "the ranks send each other tokens that are already in four bits"
-    return _why_not_in_place(config)
+    return _why_not_summed(config) or _why_not_in_place(config)
 
 
 def _why_not_in_place(config: Any) -> str | None:
