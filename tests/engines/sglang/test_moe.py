@@ -60,7 +60,7 @@ def test_installed_but_not_enabled_changes_nothing(run, log):
 def test_each_format(enabled, run, log, format):
     layer, batch = exact_case(SHAPE, format, 5)
     assert_both_paths_match(run, layer, batch, lambda part: reference_moe(layer, part))
-    assert ["self-check passed for decode-early, prefill-16" in line for line in log()] == [True]
+    assert ["passed for decode-early, grouped-8, prefill" in line for line in log()] == [True]
 
 
 @pytest.mark.parametrize("inplace", [True, False])

@@ -77,7 +77,7 @@ def decode_gate_up_kernel(
     """
     WIDTH: tl.constexpr = BLOCK_N // 2
     program = tl.program_id(0)
-    if shared is not None:
+    if padding is not None:  # Triton 3.6 cannot compare `shared` with None.
         await_previous(PDL)  # The block's ids, too, come from an earlier launch.
         if program < programs_of(shared, tokens):
             release_next(PDL)
@@ -88,7 +88,7 @@ def decode_gate_up_kernel(
     routes = tokens * TOP_K
     route, first = program % routes, program // routes * WIDTH
     expert = local_expert(ids, route, True, expert_map, num_ids, num_experts).to(tl.int64)
-    await_previous(PDL and shared is None)
+    await_previous(PDL and padding is None)
     # Waiting programs crowd this kernel's out, which pays only if they read weights meanwhile.
     release_next(PDL and DOWN_IS_EARLY)
     if expert < 0:

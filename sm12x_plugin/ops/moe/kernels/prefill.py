@@ -111,7 +111,7 @@ def prefill_gate_up_kernel(
     # The down product reads the ids before it waits, and a kernel of ours may have written them.
     release_next(PDL and ids is not None)
     program = tl.program_id(0)
-    if shared is not None:
+    if padding is not None:  # Triton 3.6 cannot compare `shared` with None.
         if program < programs_of(shared, routes // TOP_K):
             shared_down(shared, program, routes // TOP_K, padding)
             return
