@@ -138,13 +138,21 @@ def assert_rows_match(actual, expected, label=""):
     assert worst_row_error(actual, expected) <= Op.tolerance, label
 
 
-def assert_every_plan_matches(layer, batch):
-    expected = {}
+def expected_of_every_plan(layer, batch):
+    """By the plan's name. Plans that round their activations alike share a reference."""
+    by_rounding, expected = {}, {}
     for plan in plans_of(layer, batch):
-        if (rounding := (plan.block_scaled_mma, plan.unrounded)) not in expected:
-            expected[rounding] = reference_moe(layer, batch, plan)
-        assert_rows_match(run_poisoned(layer, batch, plan), expected[rounding], plan)
-    return expected.get((False, False), next(iter(expected.values())))
+        if (rounding := (plan.block_scaled_mma, plan.unrounded)) not in by_rounding:
+            by_rounding[rounding] = reference_moe(layer, batch, plan)
+        expected[str(plan)] = by_rounding[rounding]
+    return expected
+
+
+def assert_every_plan_matches(layer, batch):
+    expected = expected_of_every_plan(layer, batch)
+    for plan in plans_of(layer, batch):
+        assert_rows_match(run_poisoned(layer, batch, plan), expected[str(plan)], plan)
+    return next(iter(expected.values()))
 
 
 def mean_relative_error(actual, expected):

@@ -41,7 +41,8 @@ def test_check_passes_and_says_where_it_ran():
     experts = *formats, "block-ue8m0", "mxfp4-weights", "fp16", "clamp", "expert-map"
     kinds = *["narrow"] * ON_GPU, "grouped", "fp16", "mxfp4", "mxfp6_e2m3", "mxfp6_e3m2", "mxfp8"
     dense = "linear", *(f"linear-{kind}" for kind in (*kinds, "nvfp4"))
-    assert passed == [*experts, *dense, "mhc", "mhc-delayed"]
+    blocks = "moe-block", "moe-block-hash", "moe-block-groups"
+    assert passed == [*experts, *dense, "mhc", "mhc-delayed", *blocks]
 
 
 def test_check_uses_a_gpu_only_if_it_has_fp8(monkeypatch):

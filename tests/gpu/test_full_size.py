@@ -10,6 +10,7 @@ from tests.layers import (
     call,
     exact_case,
     expected_of_call,
+    expected_of_every_plan,
     mean_relative_error,
     normal_case,
     run_every_plan,
@@ -33,9 +34,9 @@ def test_every_nvfp4_plan_at_a_models_shape(name):
 @pytest.mark.parametrize("inner", [288, 576])
 def test_v41_flash_shards_with_normal_values(format, inner):
     layer, batch = normal_case(MoeSpec(384, 6, 5120, inner), format, 129)
-    expected = reference_moe(layer, batch)
+    expected = expected_of_every_plan(layer, batch)
     for name, actual in run_every_plan(layer, batch).items():
-        assert mean_relative_error(actual, expected) < 0.02, name
+        assert mean_relative_error(actual, expected[name]) < 0.02, name
 
 
 @pytest.mark.parametrize("tokens", [1, 129, 4096])
@@ -64,6 +65,6 @@ def test_unsharded_weights_past_32_bit_offsets(format):
     layer, batch = normal_case(MoeSpec(150, 8, 7168, 2048), format, 4)
     batch.topk_ids.copy_(74 + batch.topk_ids // 2)
     batch.topk_ids[-1, -1] = 149
-    expected = reference_moe(layer, batch)
+    expected = expected_of_every_plan(layer, batch)
     for name, actual in run_every_plan(layer, batch).items():
-        assert max(map(mean_relative_error, actual, expected)) < 0.02, name
+        assert max(map(mean_relative_error, actual, expected[name])) < 0.02, name

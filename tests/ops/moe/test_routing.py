@@ -13,6 +13,7 @@ from tests.layers import (
     assert_rows_match,
     call,
     exact_case,
+    expected_of_every_plan,
     plans_of,
     run_every_plan,
     run_poisoned,
@@ -33,14 +34,14 @@ def test_garbage_in_padding_changes_nothing(format):
     layer, batch = exact_case(SHAPE, format, 5)
     ids = [[0, 1], [-1, -1], [2, -1], [-1, -1], [-1, -1]]
     batch = routed(batch, ids)
-    clean, expected = run_every_plan(layer, batch), reference_moe(layer, batch)
+    clean, expected = run_every_plan(layer, batch), expected_of_every_plan(layer, batch)
 
     batch.x[1], batch.x[3], batch.x[4] = torch.nan, torch.inf, 30000.0
     batch.topk_weights[batch.topk_ids < 0] = torch.nan
     for name, dirty in run_every_plan(layer, batch).items():
         assert torch.equal(dirty, clean[name]), name
         assert not dirty[[1, 3, 4]].any(), name
-        assert_rows_match(dirty, expected, name)
+        assert_rows_match(dirty, expected[name], name)
     assert batch.topk_ids.tolist() == ids
 
 
