@@ -103,8 +103,12 @@ def has_scaled_mma(format):
 
 
 def plans_of(layer, batch):
+    return plans_on_either_mma(layer.spec(batch.topk_ids.shape[1]))
+
+
+def plans_on_either_mma(shape):
     """MX weights have plans of their own for the block-scaled MMA, which other cards emulate."""
-    shape, device = layer.spec(batch.topk_ids.shape[1]), device_of(DEVICE)
+    device = device_of(DEVICE)
     choices = [device.block_scaled_mma]
     if shape.format.microscaled and has_scaled_mma(shape.format):
         choices = [False, True]

@@ -15,7 +15,7 @@ from sm12x_plugin.ops.moe_block import op as block
 from sm12x_plugin.runtime import replay
 from sm12x_plugin.runtime.device import device_of
 from sm12x_plugin.runtime.launch import Launch
-from tests.layers import DEVICE, exact_case, plans_of
+from tests.layers import DEVICE, exact_case, plans_of, plans_on_either_mma
 from tests.support import blocks, linears
 
 
@@ -67,7 +67,7 @@ def test_experts_get_their_own_tensors_though_the_first_call_was_in_place(launch
 def test_a_block_gets_its_own_tensors_inside_tuples_too(launched):
     spec = blocks.block_of(MoeSpec(4, 2, 128, 128, MXFP4), blocks.HASH_ROUTER)
     first, second = (blocks.exact_block(spec, 3, seed) for seed in (0, 1))
-    for plan in blocks.plans_of(spec):
+    for plan in plans_on_either_mma(spec):
         block.execute(*first, first[1].x, plan)
         compiled = launched.compiled
         block.execute(*second, torch.empty_like(second[1].x), plan)

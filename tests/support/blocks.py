@@ -11,10 +11,8 @@ from sm12x_plugin.ops.moe_block import pipeline, synthetic
 from sm12x_plugin.ops.moe_block.op import MoeBlockOp, execute
 from sm12x_plugin.ops.moe_block.spec import MoeBlockSpec, RouterSpec
 from sm12x_plugin.ops.samples import exact_activations
-from sm12x_plugin.runtime.device import device_of
-from tests.layers import DEVICE, HAS_DOT_SCALED, seeded
+from tests.layers import DEVICE, seeded
 from tests.support.models import with_packed_scales
-from tests.support.plans import reachable_plans
 
 V3_ROUTER = RouterSpec("sigmoid", groups=4, top_groups=2)
 V4_ROUTER = RouterSpec("sqrtsoftplus", scale=1.5)
@@ -48,14 +46,6 @@ def exact_block(spec, tokens, seed=0):
     batch = synthetic.normal_tokens(spec, op.like, tokens, generator)
     batch.x.copy_(exact_activations(spec.format, tokens, spec.experts.hidden, generator))
     return weights, batch
-
-
-def plans_of(spec):
-    """Those of a card with the block-scaled MMA too, if this one can stand in for it."""
-    device = device_of(DEVICE)
-    choices = [False, True] if spec.format.is_mx and HAS_DOT_SCALED else [device.block_scaled_mma]
-    devices = [dataclasses.replace(device, block_scaled_mma=choice) for choice in choices]
-    return [*dict.fromkeys(plan for each in devices for plan in reachable_plans(spec, each))]
 
 
 def run_poisoned(weights, batch, plan):

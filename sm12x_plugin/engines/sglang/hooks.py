@@ -49,7 +49,6 @@ MX_EXPERTS = Feature(
 _WEIGHT_ONLY_EXPERTS = f"{_COMPRESSED}_w4a16_nvfp4_moe:CompressedTensorsW4A16Nvfp4MoE"
 _WEIGHT_ONLY_LINEAR = f"{_COMPRESSED}_w4a16_nvfp4:CompressedTensorsW4A16Fp4"
 _SHAPE_CHECK = f"{_MODELOPT}:_check_implicit_cutlass_gated_rows"
-# Each with the name of its product.
 SHARED_MXFP4 = Feature(
     ENGINE,
     "MXFP4 experts beside FlashInfer's",
@@ -67,6 +66,7 @@ SHARED_MXFP4 = Feature(
     ),
     needs=tuple(compat.SHARED_MXFP4),
 )
+# Each with the name of its product.
 NVFP4_METHODS = {
     f"{_MODELOPT}:ModelOptNvFp4FusedMoEMethod": "apply",
     f"{_COMPRESSED}_w4a4_nvfp4_moe:CompressedTensorsW4A4Nvfp4MoE": "apply_weights",

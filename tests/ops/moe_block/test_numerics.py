@@ -12,7 +12,7 @@ from sm12x_plugin.ops.moe_block.op import execute
 from sm12x_plugin.ops.moe_block.reference import reference_block
 from sm12x_plugin.runtime.arguments import UnsupportedError
 from tests.conftest import ON_GPU
-from tests.layers import assert_rows_match
+from tests.layers import assert_rows_match, plans_on_either_mma
 from tests.support.blocks import (
     CLAMP,
     HASH_ROUTER,
@@ -20,7 +20,6 @@ from tests.support.blocks import (
     V3_ROUTER,
     block_of,
     exact_block,
-    plans_of,
     run_poisoned,
 )
 from tests.support.tiers import tiered
@@ -44,12 +43,12 @@ BLOCKS = {
 
 
 def one_plan_of_each_path(spec):
-    return list({plan.experts.decode: plan for plan in plans_of(spec)}.values())
+    return list({plan.experts.decode: plan for plan in plans_on_either_mma(spec)}.values())
 
 
 @pytest.mark.parametrize("name", BLOCKS)
 def test_every_plan_matches_the_reference(name):
-    for plan in plans_of(BLOCKS[name]):
+    for plan in plans_on_either_mma(BLOCKS[name]):
         weights, batch = exact_block(BLOCKS[name], 2 if plan.experts.decode else 9)
         out, _ = run_poisoned(weights, batch, plan)
         assert_rows_match(out, reference_block(weights, batch, plan.experts), plan)
@@ -96,7 +95,7 @@ def test_the_experts_scale_leaves_the_shared_expert_as_it_is():
 def test_sixteen_tokens_that_all_take_the_same_experts():
     weights, batch = exact_block(SMALL, 16)
     weights.router.bias[1:3] = 100
-    out, scratch = run_poisoned(weights, batch, plans_of(SMALL)[-1])
+    out, scratch = run_poisoned(weights, batch, plans_on_either_mma(SMALL)[-1])
     assert scratch.ids.unique().tolist() == [1, 2]
     assert_rows_match(out, reference_block(weights, batch))
 
@@ -113,7 +112,7 @@ def test_the_output_may_be_the_input_and_calls_repeat_bit_for_bit():
 
 def test_the_shared_experts_scales_may_have_any_type():
     spec = block_of(EXPERTS, shared=MXFP8)
-    (weights, batch), plan = exact_block(spec, 1), plans_of(spec)[0]
+    (weights, batch), plan = exact_block(spec, 1), plans_on_either_mma(spec)[0]
     outputs = []
     for dtype in (torch.uint8, torch.float8_e8m0fnu):
         scales = {n: getattr(weights.shared, n).view(dtype) for n in ("w13_scale", "w2_scale")}

@@ -6,14 +6,13 @@ import torch
 from sm12x_plugin.ops.moe.spec import MoeSpec
 from sm12x_plugin.ops.moe_block.reference import reference_routes
 from sm12x_plugin.ops.moe_block.spec import RouterSpec
-from tests.layers import DEVICE
+from tests.layers import DEVICE, plans_on_either_mma
 from tests.support.blocks import (
     HASH_ROUTER,
     V3_ROUTER,
     V4_ROUTER,
     block_of,
     exact_block,
-    plans_of,
     run_poisoned,
 )
 
@@ -40,7 +39,7 @@ def case(experts, top_k, router, tokens=3):
 
 
 def routes_of(weights, batch, which=0):
-    _, scratch = run_poisoned(weights, batch, plans_of(weights.spec)[which])
+    _, scratch = run_poisoned(weights, batch, plans_on_either_mma(weights.spec)[which])
     return scratch.weights, scratch.ids
 
 

@@ -103,8 +103,9 @@ def process_mxfp4(original: Callable[..., None], self: Any, layer: Any) -> None:
     if reason:
         SERVER.leave("this MXFP4 MoE layer", reason)
     else:
-        settings = dict(activation=spec.activation, expert_map=_expert_map(layer, spec))
-        self.sm12x = Served(settings | dict(format=MXFP4), _FLASHINFER_MXFP4)
+        expert_map = _expert_map(layer, spec)
+        settings = dict(format=MXFP4, activation=spec.activation, expert_map=expert_map)
+        self.sm12x = Served(settings, _FLASHINFER_MXFP4)
     original(self, layer)
 
 
