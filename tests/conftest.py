@@ -113,3 +113,29 @@ def pytest_report_header(config):
     return [f"kernels run on: {where}"] + [
         f"left out: tests/{path} ({why})" for path, why in LEFT_OUT.items()
     ]
+
+
+@pytest.fixture
+def unchecked(monkeypatch):
+    """Skips the self-check, which takes the interpreter a minute for a MoE block."""
+    from sm12x_plugin.autotune import bind
+    from tests.support.self_check import skipping_the_self_check
+
+    monkeypatch.setattr(bind._Binding, "_check", lambda _, plans: {plan: plan for plan in plans})
+    with skipping_the_self_check():
+        yield
+
+
+@pytest.fixture
+def blocks_run(monkeypatch):
+    """The sizes of an engine's batches that the MoE block has served."""
+    from sm12x_plugin.autotune.block import Block
+
+    def noted(self, x, token_ids):
+        if (out := try_run(self, x, token_ids)) is not None:
+            sizes.append(len(x))
+        return out
+
+    sizes, try_run = [], Block.try_run
+    monkeypatch.setattr(Block, "try_run", noted)
+    return sizes

@@ -13,8 +13,12 @@ UNSEEN_VERSIONS = "0.36.1rc1.dev5", "2.37.0", "0.1.dev20904+g179dd0fa9", "my-for
 def assert_the_release_keeps_the_contract(compat, features):
     engine = compat.ENGINE
     assert {feature.name: feature.why_off() for feature in features.ALL if feature.why_off()} == {}
-    assert [why for why in map(engine.why_missing, engine.names) if why] == []
-    assert [name for name in engine.names if not engine.has(name)] == []
+    # An older release may lack the names that only a feature for newer ones needs.
+    retired = [f for f in features.ALL if f.hooks and not any(h.still_needed() for h in f.hooks)]
+    live = {name for feature in features.ALL if feature not in retired for name in feature.needs}
+    names = engine.names.keys() - ({name for f in retired for name in f.needs} - live)
+    assert [why for why in map(engine.why_missing, names) if why] == []
+    assert [name for name in names if not engine.has(name)] == []
 
 
 def assert_only_listed_names_are_used(compat):

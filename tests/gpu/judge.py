@@ -32,7 +32,8 @@ class Judge:
         """The mean error of a log-probability: for each of the kernels' ranges of batch sizes."""
         errors = {"prefill": self.error(self.texts, server.prompt_scores(self.texts))}
         prompts = [text[:_PROMPT] for text in self.texts]
-        for at_once in (2, 16):
+        # Ranks on one GPU take turns at each all-reduce, so they get only the few, large steps.
+        for at_once in (16,) if server.shares_a_gpu else (2, 16):
             groups = (prompts[at : at + at_once] for at in range(0, len(prompts), at_once))
             sampled = [tail for group in groups for tail in server.sample(group, self.sampled)]
             texts = [
@@ -56,7 +57,7 @@ class Judge:
             servers[name].wait_until_ready()
             errors = self.errors(servers[name])
             print(f"{name}:", ", ".join(f"{kind} {error:.4f}" for kind, error in errors.items()))
-            return errors.values()
+            return errors
 
         stock = errors_of("stock")
-        return lambda name: [a / b for a, b in zip(errors_of(name), stock, strict=True)]
+        return lambda name: [error / stock[kind] for kind, error in errors_of(name).items()]

@@ -95,32 +95,51 @@ def _quantized(name, weight, quantize):
     return stored, torch.cat(exact).view_as(weight)
 
 
-def write(folder, format):
-    """Writes the checkpoint, and returns a judge that has its very weights in float32."""
+def published():
+    """Returns the model's folder, its config and its weights."""
     source = Path(os.environ.get("SM12X_TEST_MODEL") or snapshot_download(NAME))
-    (quantize, layers, quantization), stored = FORMATS[format], {}
+    config = json.loads((source / "config.json").read_text())
+    return source, config, load_file(source / "model.safetensors", str(DEVICE))
+
+
+def quantize_all(weights, format):
+    """Returns the tensors to store. `weights` become the values that those stand for."""
+    (quantize, layers, _), stored = FORMATS[format], {}
     with DEVICE:
-        weights = load_file(source / "model.safetensors", str(DEVICE))
         for name, weight in weights.items():
             tensors = {name: weight}
             if re.search(layers, name):
                 tensors, weights[name] = _quantized(name, weight.float(), quantize)
             stored |= {key: tensor.cpu().contiguous() for key, tensor in tensors.items()}
+    return stored
+
+
+def save(folder, source, config, stored, format):
     folder.mkdir(parents=True)
     save_file(stored, folder / "model.safetensors")
-    config = json.loads((source / "config.json").read_text())
-    (folder / "config.json").write_text(json.dumps(config | {"quantization_config": quantization}))
+    config = config | {"quantization_config": FORMATS[format][2]}
+    (folder / "config.json").write_text(json.dumps(config))
     for file in source.glob("*token*"):
         shutil.copy(file, folder)
-    model, found = transformers.GraniteMoeForCausalLM.from_pretrained(
-        None,
-        config=transformers.GraniteMoeConfig.from_pretrained(source, use_cache=False),
-        state_dict=weights,
-        dtype=torch.float32,
-        output_loading_info=True,
+
+
+def judge_of(kind, config, weights, source):
+    """Returns a judge that has these very weights in float32, in this class of transformers'."""
+    config = kind.config_class(**config | dict(use_cache=False))
+    model, found = kind.from_pretrained(
+        None, config=config, state_dict=weights, dtype=torch.float32, output_loading_info=True
     )
     assert not any(found.values()), found
-    return Judge.of_transformers(_texts(folder), model.to(DEVICE))
+    judge = Judge.of_transformers(_texts(source), model.to(DEVICE))
+    judge.sampled = 768  # A few tokens have most of a real model's error.
+    return judge
+
+
+def write(folder, format):
+    """Writes the checkpoint, and returns its judge."""
+    source, config, weights = published()
+    save(folder, source, config, quantize_all(weights, format), format)
+    return judge_of(transformers.GraniteMoeForCausalLM, config, weights, source)
 
 
 def _texts(folder, count=16, length=1024):
@@ -131,20 +150,24 @@ def _texts(folder, count=16, length=1024):
     return [ids[at : at + length] for ids in map(tokenizer.encode, sources) for at in starts]
 
 
+def assert_it_answers(server, model):
+    tokenizer = transformers.AutoTokenizer.from_pretrained(model)
+    chat = [dict(role="user", content="What is the capital of France?")]
+    prompt = tokenizer.apply_chat_template(chat, add_generation_prompt=True, tokenize=False)
+    answer = tokenizer.decode(server.likeliest(tokenizer.encode(prompt), 12))
+    print(repr(answer))
+    assert "Paris" in answer
+
+
 def assert_it_is_as_close_as_stock_and_answers(engine, format, root, *flags, **variables):
     """`engine` is a class of server. Returns the log of the one with the plugin."""
     judge = write(model := root / "model", format)
-    judge.sampled = 768  # A few tokens have most of a real model's error.
     servers = {
         name: engine(model, root / f"{name}.log", *flags, *own, **variables)
         for name, own in (("stock", ()), ("ours", ("--plugin", "sm12x")))
     }
     with contextlib.closing(servers["stock"]), contextlib.closing(servers["ours"]):
         ratios = judge.ratios_to_stock(servers)("ours")
-        tokenizer = transformers.AutoTokenizer.from_pretrained(model)
-        chat = [dict(role="user", content="What is the capital of France?")]
-        prompt = tokenizer.apply_chat_template(chat, add_generation_prompt=True, tokenize=False)
-        answer = tokenizer.decode(servers["ours"].likeliest(tokenizer.encode(prompt), 12))
-    print(f"{format}: {answer!r}")
-    assert "Paris" in answer and max(ratios) <= MOST_ERROR
+        assert_it_answers(servers["ours"], model)
+    assert max(ratios) <= MOST_ERROR
     return servers["ours"].log.read_text()

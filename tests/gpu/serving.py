@@ -14,6 +14,7 @@ from tests.support.checkpoints import VOCABULARY
 
 START_SECONDS = 900
 NEW_TOKENS = 48
+ON_OUR_BLOCK = "MoE block .* runs on the plugin's kernels at 1 to 16"
 
 
 class Server(server.Server):
@@ -22,6 +23,7 @@ class Server(server.Server):
     def __init__(self, command, environment, log):
         environment = os.environ | {"SM12X_FORCE": "1", "SM12X_PLUGIN": "0"} | environment
         super().__init__(command, environment, log)
+        self.shares_a_gpu = "NCCL_HOSTID" in environment
 
     def wait_until_ready(self):
         try:
@@ -43,6 +45,16 @@ class Server(server.Server):
     def post_at_once(self, path, bodies):
         with ThreadPoolExecutor(len(bodies)) as clients:
             return list(clients.map(lambda body: self.ask(path, body), bodies))
+
+
+@contextlib.contextmanager
+def running(groups):
+    """Gives each group's first server, which takes the requests, and then closes them all."""
+    with contextlib.ExitStack() as stack:
+        for group in groups.values():
+            for each in group:
+                stack.callback(each.close)
+        yield {name: group[0] for name, group in groups.items()}
 
 
 def as_a_host(rank):

@@ -4,7 +4,7 @@ import dataclasses
 
 import torch
 
-from sm12x_plugin.core.formats import FP8_BLOCK, MXFP4, MXFP8, fp8_blocks
+from sm12x_plugin.core.formats import FP8_BLOCK, MXFP4, MXFP8, MXFP8_BLOCKS, fp8_blocks
 from sm12x_plugin.ops.moe.scratch import views
 from sm12x_plugin.ops.moe.spec import Activation, MoeSpec
 from sm12x_plugin.ops.moe_block import pipeline, synthetic
@@ -33,10 +33,34 @@ REAL_BLOCKS = {
     "v4-hash": block_of(MoeSpec(256, 6, 4096, 1024, MXFP4, activation=CLAMP), HASH_ROUTER, UE8M0),
     "v4.1": block_of(
         MoeSpec(384, 6, 5120, 576, MXFP4, activation=CLAMP),
-        V4_ROUTER._replace(first_image_token=40),
+        V4_ROUTER._replace(image_tokens=range(40, 45)),
         MXFP8,
     ),
 }
+REAL_BLOCKS["v4.1-sglang"] = block_of(
+    REAL_BLOCKS["v4.1"].experts, V4_ROUTER._replace(image_tokens=range(40, 41)), MXFP8_BLOCKS
+)
+
+
+def sizes_of(spec):
+    """The fields of a model's config that describe a block."""
+    experts, router, _ = spec
+    return dict(
+        n_routed_experts=experts.experts,
+        num_experts_per_tok=experts.top_k,
+        hidden_size=experts.hidden,
+        moe_intermediate_size=experts.inner,
+        intermediate_size=experts.inner,
+        n_shared_experts=1,
+        swiglu_limit=experts.activation.limit,
+        vocab_size=router.table_rows or 64,
+        scoring_func=router.scoring,
+        norm_topk_prob=router.renormalize,
+        routed_scaling_factor=router.scale,
+        n_group=router.groups,
+        topk_group=router.top_groups,
+        topk_method="noaux_tc",
+    )
 
 
 def exact_block(spec, tokens, seed=0):

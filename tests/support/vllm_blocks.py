@@ -14,31 +14,15 @@ from sm12x_plugin.engines.vllm import standalone
 from tests.conftest import ON_GPU
 from tests.formats import write_format
 from tests.layers import DEVICE
+from tests.support.blocks import sizes_of
 
 PREFIX = "model.layers.1.mlp"
 
 
 def config_for(spec, **changes):
-    experts, router, _ = spec
-    sizes = dict(
-        n_routed_experts=experts.experts,
-        num_experts_per_tok=experts.top_k,
-        hidden_size=experts.hidden,
-        moe_intermediate_size=experts.inner,
-        intermediate_size=experts.inner,
-        n_shared_experts=1,
-        swiglu_limit=experts.activation.limit,
-        vocab_size=router.table_rows or 64,
-        scoring_func=router.scoring,
-        norm_topk_prob=router.renormalize,
-        routed_scaling_factor=router.scale,
-        n_group=router.groups,
-        topk_group=router.top_groups,
-        topk_method="noaux_tc",
-    )
-    name = "v4-flash" if experts.format.is_mx else "block"
+    name = "v4-flash" if spec.format.is_mx else "block"
     with tempfile.TemporaryDirectory() as root:
-        folder = write_format(Path(root), name, **sizes)
+        folder = write_format(Path(root), name, **sizes_of(spec))
         return standalone.config_of(folder, "all" if ON_GPU else "none", **changes)
 
 

@@ -16,8 +16,9 @@ from sm12x_plugin.core.settings import NAME
 from sm12x_plugin.doctor.dry_run import arguments, card, tensors
 from sm12x_plugin.doctor.dry_run.outcome import UNQUANTIZED, Machine, Request, Settings, Step
 from sm12x_plugin.doctor.dry_run.start import Driver, FinishedError, Start
-from sm12x_plugin.engines.sglang import compat
+from sm12x_plugin.engines.sglang import compat, hooks
 from sm12x_plugin.engines.sglang import memory as room
+from sm12x_plugin.engines.sglang.enable import installer
 from sm12x_plugin.engines.sglang.server_args import ServerArgsView
 from sm12x_plugin.policy.options import Options
 
@@ -231,6 +232,8 @@ def _scheduler_class(start: Start, view: ServerArgsView) -> type:
 
 def describe(module: Any) -> tuple[str, str] | None:
     """Return a processed layer's kind, and the name of the kernel that runs it."""
+    if hasattr(module, "forward_normal_dual_stream") and getattr(module, "shared_experts", None):
+        return "moe_block", NAME if _has_block(module) else type(module).__name__
     method = getattr(module, "scheme", None) or getattr(module, "quant_method", None)
     is_plain = "Unquantized" in type(method).__name__
     if method is not None and hasattr(module, "moe_runner_config"):
@@ -238,6 +241,13 @@ def describe(module: Any) -> tuple[str, str] | None:
     if method is not None and hasattr(module, "input_size"):
         return "dense", "torch" if is_plain else _dense_kernel(method)
     return None
+
+
+def _has_block(module: Any) -> bool:
+    from sm12x_plugin.engines.sglang.ops import moe_block
+
+    is_hooked = hooks.MOE_BLOCK.hooks[0].still_needed() and not installer.why_off(hooks.MOE_BLOCK)
+    return bool(settings.is_on(settings.PLUGIN) and is_hooked and moe_block.block_of(module))
 
 
 def _experts_kernel(module: Any, method: Any) -> str:

@@ -29,7 +29,9 @@ _WORKER = {
     **names_in("sglang.srt.environ", "envs", Envs="SGLANG_OPT_MOE_QUANT_ONCE"),
     **names_in(
         f"{_FIELDS}.exec_",
-        ExecFeatures="enable_memory_saver",
+        ExecFeatures="enable_memory_saver enable_return_routed_experts",
+        ExecMoe="disable_shared_experts_fusion ep_dispatch_algorithm "
+        "expert_distribution_recorder_mode moe_a2a_backend moe_runner_backend",
         ExecGraph="cuda_graph_config",
         ExecKernel="attention_backend decode_attention_backend disable_flashinfer_autotune "
         "dsa_decode_backend dsa_prefill_backend prefill_attention_backend "
@@ -80,6 +82,27 @@ SHARED_MXFP4 = {
         Mxfp4FlashinferCutlassMoEMethod="_use_mxfp8_act_scaling load_up_proj_weight_first",
     ),
 }
+DEEPSEEK = "sglang.srt.models.deepseek_v2"
+MOE_BLOCK = {
+    **NVFP4_EXPERTS,
+    **names_in(
+        DEEPSEEK,
+        "MergedMoEOutput",
+        DeepseekV2MLP="swiglu_limit",
+        DeepseekV2MoE="_finalize_normal_output _shared_expert_tp1 alt_stream gate_and_topk is_hash "
+        "routed_scaling_factor_fused_in_topk top_k",
+        MoEGate="e_score_correction_bias e_score_correction_bias_vl",
+    ),
+    **names_in(f"{LAYERS}.moe.fused_moe_triton", "FusedMoE"),
+    **names_in(f"{LAYERS}.moe.hash_topk", HashTopK="routing_inputs score_func tid2eid"),
+    **names_in(
+        f"{LAYERS}.moe.topk",
+        "is_expert_remapping_enabled",
+        "routing_simulation_enabled",
+        TopK="routing_inputs topk_config",
+    ),
+    **names_in("sglang.srt.model_executor.forward_context", "set_forward_context"),
+}
 NVFP4_LINEAR = _WORKER | names_in(f"{LAYERS}.quantization.fp4_utils", "get_fp4_gemm_runner_backend")
 LINEAR = {
     **_WORKER,
@@ -113,7 +136,6 @@ LAUNCHER = {
         f"{_FIELDS}.exec_",
         ExecComm="disable_custom_all_reduce enable_symm_mem",
         ExecDeterministic="enable_deterministic_inference",
-        ExecMoe="disable_shared_experts_fusion moe_a2a_backend moe_runner_backend",
     ),
     **names_in(f"{_FIELDS}.lora", Lora="enable_lora lora_paths"),
     **names_in(f"{_FIELDS}.model", Model="download_dir kv_cache_dtype load_format quantization"),
@@ -175,7 +197,7 @@ _DRY_RUN = {
 
 _IN_WORKERS = SHARED_MXFP4 | NVFP4_LINEAR | MXFP8_LINEAR | ALL_REDUCE | MEMORY | _STANDALONE
 _IN_LAUNCHER = LAUNCHER | SWITCHES | ATTENTION | _DRY_RUN
-_NAMES = _REGISTRY | _IN_WORKERS | _IN_LAUNCHER
+_NAMES = _REGISTRY | MOE_BLOCK | _IN_WORKERS | _IN_LAUNCHER
 ENGINE = Engine(
     "SGLang", "sglang", TESTED, _NAMES, KERNELS, BACKENDS, dense_as_loaded, fuses_shared_expert=True
 )

@@ -170,8 +170,28 @@ MHC = Feature(
     ENGINE, "DeepSeek-V4's hyper-connections", (_POST_PRE,), tuple(compat.EXPERTS), op="mhc"
 )
 
+# Older releases have no method for the router alone, which the start's check needs.
+_ROUTER = f"{compat.DEEPSEEK}:DeepseekV2MoE.gate_and_topk"
+MOE_BLOCK = Feature(
+    ENGINE,
+    "the MoE block",
+    tuple(
+        Hook(
+            f"{compat.DEEPSEEK}:DeepseekV2MoE.{method}",
+            ("self", "hidden_states", "gemm_output_zero_allocator", "input_ids"),
+            ENGINE.ours("ops.moe_block:forward"),
+            "small batches run the router, the shared expert and the routed ones as one op",
+            partial(source.has, _ROUTER),
+            keywords=("input_ids_global", "use_vision_topk", "leave_output_sum"),
+        )
+        for method in ("forward_normal", "forward_normal_dual_stream")
+    ),
+    needs=tuple(compat.MOE_BLOCK),
+    builds_on=EXPERTS,
+)
+
 # MERGED_NVFP4 comes after NVFP4_LINEAR, so that it is the outer of their hooks on one method.
 FEATURES = (
     *(EXPERTS, MX_EXPERTS, SHARED_MXFP4, NVFP4_EXPERTS),
-    *(LINEAR, MXFP8_LINEAR, NVFP4_LINEAR, MERGED_NVFP4, WO_A, MHC),
+    *(LINEAR, MXFP8_LINEAR, NVFP4_LINEAR, MERGED_NVFP4, WO_A, MHC, MOE_BLOCK),
 )

@@ -65,7 +65,7 @@ def validate(weights: BlockWeights, batch: Tokens) -> None:
         ("token_ids", batch.token_ids, spec.needs_token_ids, _INDICES, x.shape[:1]),
         ("the router's weight", router.weight, True, (x.dtype,), (*scores, x.shape[1])),
         ("the router's bias", router.bias, spec.has_bias, floats, scores),
-        ("the image bias", router.image_bias, spec.first_image_token, floats, scores),
+        ("the image bias", router.image_bias, spec.image_tokens, floats, scores),
         ("the hash table", router.table, spec.table_rows, _INDICES, table),
     ):
         if is_needed:

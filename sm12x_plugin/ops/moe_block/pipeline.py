@@ -137,7 +137,8 @@ def _router(router: RouterWeights, logits: torch.Tensor) -> Router:
         GROUPS=spec.groups,
         TOP_GROUPS=spec.top_groups,
         TABLE_ROWS=spec.table_rows,
-        FIRST_IMAGE_TOKEN=spec.first_image_token,
+        FIRST_IMAGE_TOKEN=spec.image_tokens.start,
+        IMAGE_TOKENS=len(spec.image_tokens),
         BLOCK_GROUPS=next_power_of_2(spec.groups),
         BLOCK_MEMBERS=next_power_of_2(experts // spec.groups),
     )

@@ -9,7 +9,6 @@ from sm12x_plugin.ops.moe.args import Batch
 from sm12x_plugin.ops.moe.plan import Plan
 from sm12x_plugin.ops.moe.reference import reference_moe
 from sm12x_plugin.ops.moe_block.args import BlockWeights, RouterWeights, Tokens
-from sm12x_plugin.ops.moe_block.top_k import IMAGE_TOKENS
 
 
 def reference_block(weights: BlockWeights, batch: Tokens, plan: Plan | None = None) -> torch.Tensor:
@@ -31,8 +30,8 @@ def reference_routes(router: RouterWeights, batch: Tokens) -> Batch:
 
     merit, is_image = scores if router.bias is None else scores + router.bias, None
     if router.image_bias is not None and token_ids is not None:
-        offset = token_ids[:, None] - spec.first_image_token
-        is_image = (offset >= 0) & (offset < IMAGE_TOKENS.value)
+        offset = token_ids[:, None] - spec.image_tokens.start
+        is_image = (offset >= 0) & (offset < len(spec.image_tokens))
         merit = torch.where(is_image, scores + router.image_bias, merit)
     groups = merit.nan_to_num(-3e38).unflatten(1, (spec.groups, -1))
     worth = groups.topk(min(1 + spec.has_bias, groups.shape[2])).values.sum(2)

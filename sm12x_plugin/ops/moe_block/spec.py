@@ -28,14 +28,14 @@ class RouterSpec(NamedTuple):
     top_groups: int = 1
     # In a hash layer, the rows of the table that lists each token id's experts.
     table_rows: int = 0
-    # If not 0, the first of five token ids that are chosen for by a bias of their own.
-    first_image_token: int = 0
+    # The token ids that stand for parts of an image. A bias of their own chooses their experts.
+    image_tokens: range = range(0)
     # Whether the logits are rounded to bfloat16.
     rounds_logits: bool = False
 
     @property
     def needs_token_ids(self) -> bool:
-        return bool(self.table_rows or self.first_image_token)
+        return bool(self.table_rows or self.image_tokens)
 
 
 class MoeBlockSpec(NamedTuple):
@@ -99,7 +99,7 @@ class MoeBlockSpec(NamedTuple):
         v4 = v4._replace(activation=Activation(limit=10.0))
         shared, router = v4._replace(experts=1, top_k=1), RouterSpec("sqrtsoftplus", scale=1.5)
         in_fp8, groups = shared._replace(format=FP8_BLOCK), RouterSpec(groups=4, top_groups=2)
-        hashed = router._replace(table_rows=100, first_image_token=90)
+        hashed = router._replace(table_rows=100, image_tokens=range(90, 95))
         cases = {
             "moe-block": cls(v4, router, in_fp8),
             "moe-block-hash": cls(v4._replace(format=NVFP4), hashed, shared._replace(format=MXFP8)),

@@ -27,7 +27,7 @@ def meta_block(spec: MoeBlockSpec) -> tuple[BlockWeights, Tokens]:
         experts.top_k,
         x.new_empty(spec.scores, experts.hidden),
         empty(router.has_bias, torch.float32, spec.scores),
-        empty(router.first_image_token, torch.float32, spec.scores),
+        empty(router.image_tokens, torch.float32, spec.scores),
         empty(router.table_rows, torch.int32, router.table_rows, experts.top_k),
     )
     batch = Tokens(
@@ -75,8 +75,8 @@ def exact_tokens(
     x = exact_activations(spec.format, tokens, spec.experts.hidden, generator)
     batch = _tokens(spec, like, x, generator)
     batch.x[1], batch.padding[1], batch.x[-1] = torch.nan, True, batch.x[-2]
-    if batch.token_ids is not None and spec.router.first_image_token:
-        batch.token_ids[2] = spec.router.first_image_token
+    if batch.token_ids is not None and spec.router.image_tokens:
+        batch.token_ids[2] = spec.router.image_tokens[-1]
     return batch
 
 

@@ -7,8 +7,6 @@ import triton.language as tl
 
 # Ranks below any score: first one that is not a number, and then an expert that is out.
 _LAST, _OUT = tl.constexpr(-3e38), tl.constexpr(-float("inf"))
-# The count of token ids that stand for parts of an image.
-IMAGE_TOKENS = tl.constexpr(5)
 
 
 class Router(NamedTuple):
@@ -26,6 +24,7 @@ class Router(NamedTuple):
     TOP_GROUPS: tl.constexpr
     TABLE_ROWS: tl.constexpr
     FIRST_IMAGE_TOKEN: tl.constexpr
+    IMAGE_TOKENS: tl.constexpr
     BLOCK_GROUPS: tl.constexpr
     BLOCK_MEMBERS: tl.constexpr
 
@@ -93,7 +92,7 @@ def choose_experts(
         token_id = tl.load(token_ids + token).to(tl.int64)
     if router.image_bias is not None:
         first: tl.constexpr = router.FIRST_IMAGE_TOKEN
-        is_image = (token_id >= first) & (token_id < first + IMAGE_TOKENS)
+        is_image = (token_id >= first) & (token_id < first + router.IMAGE_TOKENS)
         bias = tl.where(is_image, tl.load(router.image_bias + expert, mask=inside), bias)
     if router.table is None or router.image_bias is not None:
         merit = scores + bias

@@ -71,6 +71,13 @@ def stock(scheduler, monkeypatch):
 
 
 @pytest.fixture
+def flashinfer_experts(enabled, monkeypatch):
+    from tests.support import flashinfer_mxfp4
+
+    return flashinfer_mxfp4.stand_in(monkeypatch)
+
+
+@pytest.fixture
 def log(caplog):
     """A function that returns the plugin's lines so far."""
     from sm12x_plugin.engines.sglang.compat import log_once

@@ -18,7 +18,6 @@ from vllm.model_executor.layers.quantization.input_quant_fp8 import QuantFP8
 from vllm.model_executor.layers.quantization.utils import fp8_utils
 from vllm.utils import deep_gemm
 
-from sm12x_plugin.autotune import bind
 from sm12x_plugin.core.formats import MXFP4
 from sm12x_plugin.engines.vllm import compat
 from sm12x_plugin.engines.vllm.ops import moe_block as adapter
@@ -40,11 +39,10 @@ from tests.support.blocks import (
 )
 from tests.support.linears import as_deep_gemm_packs, multiply_as_deep_gemm
 from tests.support.models import packing
-from tests.support.self_check import skipping_the_self_check
 from tests.support.vllm_blocks import config_for, load_block
 
 pytestmark = [
-    pytest.mark.usefixtures("worker", "cache"),
+    pytest.mark.usefixtures("worker", "cache", "unchecked"),
     pytest.mark.newest,
 ]
 
@@ -86,27 +84,6 @@ def _without_a_card(monkeypatch):
             yield
 
 
-@pytest.fixture(autouse=True)
-def _without_the_self_check(monkeypatch):
-    """It takes the interpreter a minute, and the op has tests of its own."""
-    monkeypatch.setattr(bind._Binding, "_check", lambda _, plans: {plan: plan for plan in plans})
-    with skipping_the_self_check():
-        yield
-
-
-@pytest.fixture
-def ours(monkeypatch):
-    """The sizes of the batches that the op has served."""
-    sizes, execute = [], adapter.execute
-
-    def noted(weights, batch, *rest):
-        sizes.append(len(batch.x))
-        return execute(weights, batch, *rest)
-
-    monkeypatch.setattr(adapter, "execute", noted)
-    return sizes
-
-
 def started(spec, tokens=3, **options):
     """A module after its warm-up, a function that runs it, and the weights and a batch."""
     weights, batch = exact_block(spec, tokens)
@@ -122,28 +99,28 @@ def as_rounded_by(module, weights):
 
 
 @pytest.mark.parametrize("spec", [V3, V4, HASHED], ids=["v3", "v4", "hash"])
-def test_small_batches_run_as_one_op_and_padding_is_zero(spec, ours, log):
+def test_small_batches_run_as_one_op_and_padding_is_zero(spec, blocks_run, log):
     module, run, weights, batch = started(spec)
     batch.padding[1], batch.x[1] = True, torch.nan
     out = run(batch)
     assert_rows_match(out, reference_block(as_rounded_by(module, weights), batch))
-    assert ours == [3] and not out[1].any()
+    assert blocks_run == [3] and not out[1].any()
     assert "runs on the plugin's kernels at 1 to 16 tokens" in log()[-1]
 
 
 @pytest.mark.parametrize("spec", [V3, V4], ids=["v3", "v4"])
-def test_larger_batches_run_in_parts_as_they_would_without_the_op(spec, ours, monkeypatch):
+def test_larger_batches_run_in_parts_as_they_would_without_the_op(spec, blocks_run, monkeypatch):
     _, run, weights, batch = started(spec, tokens=17)
     out = run(batch)
     monkeypatch.setenv("SM12X_OPS", "moe,linear")
     module, run_in_parts = load_block(weights)
     assert not isinstance(module.experts._forward_impl, adapter.Block)
     assert_rows_match(out, run_in_parts(batch))
-    assert ours == []
+    assert blocks_run == []
 
 
 @pytest.mark.parametrize("by_expert", [False, True], ids=["tensor", "expert"])
-def test_two_ranks_sum_to_the_whole(by_expert, ours):
+def test_two_ranks_sum_to_the_whole(by_expert, blocks_run):
     spec = block_of(V3.experts._replace(inner=256), V3.router)
     weights, batch = exact_block(spec, 5)
     parallel = dict(tensor_parallel_size=2, enable_expert_parallel=by_expert)
@@ -151,20 +128,20 @@ def test_two_ranks_sum_to_the_whole(by_expert, ours):
     for rank in range(2):
         module, run = load_block(weights, config_for(spec, **parallel), rank, 2)
         total += [run(batch) for _ in range(2)][-1].float()
-    assert ours == [5, 5]
+    assert blocks_run == [5, 5]
     expected = reference_block(as_rounded_by(module, weights), batch)
     assert_rows_match(total.bfloat16(), expected)
 
 
-def test_a_model_that_calls_the_runners_body_gets_both_outputs(ours):
+def test_a_model_that_calls_the_runners_body_gets_both_outputs(blocks_run):
     module, run, weights, batch = started(V4)
     with run.context():
         shared, routed = module.experts._forward_impl(batch.x, batch.x, batch.x, None)
-    assert ours == []
+    assert blocks_run == []
     assert worst_row_error(shared + routed, reference_block(weights, batch)) < FP8_ERROR
 
 
-def test_torch_compile_sees_one_op_whatever_the_batch_size(ours, monkeypatch):
+def test_torch_compile_sees_one_op_whatever_the_batch_size(blocks_run, monkeypatch):
     module, run, _, batch = started(V3, tokens=17)
     monkeypatch.setattr(torch.cuda, "is_available", lambda: False)
     graphs = []
@@ -178,7 +155,7 @@ def test_torch_compile_sees_one_op_whatever_the_batch_size(ours, monkeypatch):
         large, small = (
             run(batch._replace(x=batch.x[:n].clone(), padding=None), compiled) for n in (17, 3)
         )
-    assert len(graphs) == 1 and "vllm.moe_forward(" in graphs[0].code and ours == [3]
+    assert len(graphs) == 1 and "vllm.moe_forward(" in graphs[0].code and blocks_run == [3]
     assert worst_row_error(small, large[:3]) < FP8_ERROR
 
 
@@ -192,12 +169,12 @@ def test_lora_is_declined(log):
     assert "router and shared expert: kernel does not support LoRA" in log()[-1]
 
 
-def test_routes_are_recorded_though_that_begins_after_the_warm_up(ours, log):
+def test_routes_are_recorded_though_that_begins_after_the_warm_up(blocks_run, log):
     module, run, _, batch = started(V3)
     recorded = []
     module.experts.router.set_capture_fn(recorded.append)
     run(batch)
-    assert [ids.shape for ids in recorded] == [(3, 2)] and ours == []
+    assert [ids.shape for ids in recorded] == [(3, 2)] and blocks_run == []
     assert "kernel does not record routes" in log()[-1]
 
 
@@ -220,7 +197,9 @@ def test_expert_load_balancing_is_declined(log):
     ],
     ids=["groups", "scoring", "scale", "renormalize"],
 )
-def test_a_router_that_we_misread_is_caught_at_the_start(spec, misread, ours, log, monkeypatch):
+def test_a_router_that_we_misread_is_caught_at_the_start(
+    spec, misread, blocks_run, log, monkeypatch
+):
     read = adapter._router_of
 
     def faulty(*parts):
@@ -230,21 +209,23 @@ def test_a_router_that_we_misread_is_caught_at_the_start(spec, misread, ours, lo
     monkeypatch.setattr(adapter, "_router_of", faulty)
     _, run, weights, batch = started(spec)
     assert worst_row_error(run(batch), reference_block(weights, batch)) < FP8_ERROR
-    assert ours == [] and "the two routers differ" in log()[-1]
+    assert blocks_run == [] and "the two routers differ" in log()[-1]
 
 
-def test_the_race_gives_each_size_to_the_faster_block(ours, log, monkeypatch):
+def test_the_race_gives_each_size_to_the_faster_block(blocks_run, log, monkeypatch):
     clock = fake_race(monkeypatch)
     monkeypatch.setenv("SM12X_PREFER", "moe,linear")
     clock.ours = lambda tokens: 10.0 if tokens <= 4 else 30.0
     _, run, _, batch = started(V4, tokens=16)
     for tokens in (2, 16):
         run(batch._replace(x=batch.x[:tokens], padding=None))
-    assert ours == [2] and max(clock.sizes) == 16
+    assert blocks_run == [2] and max(clock.sizes) == 16
 
 
 @pytest.mark.parametrize("misread", [None, "experts", "shared"])
-def test_beside_deep_gemm_as_on_sm120_it_reads_the_packed_scales(misread, ours, log, monkeypatch):
+def test_beside_deep_gemm_as_on_sm120_it_reads_the_packed_scales(
+    misread, blocks_run, log, monkeypatch
+):
     spec = block_of(V4.experts._replace(experts=2, hidden=256), V4_ROUTER, UE8M0)
     weights, batch = exact_block(spec, 3)
     dense = compat.DeepGemmFp8BlockLinearKernel
@@ -276,4 +257,4 @@ def test_beside_deep_gemm_as_on_sm120_it_reads_the_packed_scales(misread, ours, 
     assert read.experts.w13_scale.dtype == read.shared.w13_scale.dtype == torch.int32
     out = [run(batch) for _ in range(2)][-1]
     assert worst_row_error(out, reference_block(weights, batch)) < FP8_ERROR
-    assert ours == ([] if misread else [3]), log()
+    assert blocks_run == ([] if misread else [3]), log()

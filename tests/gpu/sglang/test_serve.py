@@ -8,7 +8,7 @@ import torch
 
 from tests.gpu import int8, raced, trained, v4
 from tests.gpu.judge import MOST_ERROR
-from tests.gpu.serving import assert_servers_agree
+from tests.gpu.serving import ON_OUR_BLOCK, assert_servers_agree, running
 from tests.gpu.sglang.server import Sglang, two_ranks
 from tests.support.checkpoints import write_checkpoint
 from tests.support.v4_checkpoint import write_v4_checkpoint
@@ -54,6 +54,22 @@ def test_a_trained_model_is_as_close_to_float32_as_on_stock(trained_model, tmp_p
     assert_as_close_to_float32_as_stock(trained_model, tmp_path, "FP8")
 
 
+def test_the_moe_block_is_as_close_on_one_rank_and_on_two(trained_model, tmp_path):
+    """By default, SGLang serves V3's shared expert as a routed one, and there is no block."""
+    flags = "--disable-shared-experts-fusion", "--plugin", "sm12x"
+    groups = {
+        "stock": [Sglang(trained_model, tmp_path / "stock.log")],
+        "one rank": [Sglang(trained_model, tmp_path / "one.log", *flags)],
+        "tensor parallel": two_ranks(trained_model, tmp_path / "tp.log", *flags),
+        "expert parallel": two_ranks(trained_model, tmp_path / "ep.log", *flags, "--ep-size", "2"),
+    }
+    with running(groups) as servers:
+        ratios = trained.judge(trained_model).ratios_to_stock(servers)
+        for name in list(servers)[1:]:
+            assert max(ratios(name)) <= MOST_ERROR
+            assert re.search(ON_OUR_BLOCK, servers[name].log.read_text())
+
+
 def test_in_nvfp4_it_is_as_close_to_float32_as_on_marlin(trained_model, tmp_path):
     model = trained.in_nvfp4(trained_model, tmp_path / "nvfp4")
     marlin = "--moe-runner-backend", "marlin", "--fp4-gemm-backend", "marlin"
@@ -88,22 +104,23 @@ def test_an_int8_all_reduce_costs_little_accuracy(trained_model, tmp_path):
     int8.assert_it_is_nearly_as_close(two_ranks, trained_model, tmp_path)
 
 
-@pytest.mark.parametrize("drafter", DRAFTING)
-def test_deepseek_v4_is_as_close_to_float32_as_on_stock(drafter, tmp_path, monkeypatch):
+@pytest.mark.parametrize(("drafter", "ranks"), [*((each, 1) for each in DRAFTING), (None, 2)])
+def test_deepseek_v4_is_as_close_to_float32_as_on_stock(drafter, ranks, tmp_path, monkeypatch):
     if torch.cuda.get_device_capability() == (9, 0):
         for name, value in AS_ON_SM120.items():
             monkeypatch.setenv(f"SGLANG_{name}", value)
     # Its FlashMLA takes no fewer heads, and its DSpark no fewer layers.
     model = write_v4_checkpoint(tmp_path, 64, drafter, layers=4 if drafter == "dspark" else 3)
     flags = "--attention-backend", "dsv4", *DRAFTING[drafter].split()
-    servers = {
-        "stock": Sglang(model, tmp_path / "stock.log", *flags, "--moe-runner-backend", "marlin"),
-        "ours": Sglang(model, tmp_path / "ours.log", *flags, "--plugin", "sm12x", **v4.ALL_OURS),
+    ours = model, tmp_path / "ours.log", *flags, "--plugin", "sm12x"
+    groups = {
+        "stock": [Sglang(model, tmp_path / "stock.log", *flags, "--moe-runner-backend", "marlin")],
+        "ours": two_ranks(*ours, **v4.ALL_OURS) if ranks == 2 else [Sglang(*ours, **v4.ALL_OURS)],
     }
-    with contextlib.closing(servers["stock"]), contextlib.closing(servers["ours"]):
+    with running(groups) as servers:
         assert max(v4.in_float32(model).ratios_to_stock(servers)("ours")) <= MOST_ERROR
         reply = servers["ours"].ask("/generate", {"input_ids": [2, 3, 4]})
         assert bool(reply["meta_info"].get("spec_verify_ct")) is bool(drafter)
     log = servers["ours"].log.read_text()
-    assert all(re.search(f"{op} .* runs on the plugin's", log) for op in ("MXFP4 MoE", "linear"))
-    assert re.search("mHC .* runs on the plugin's", log)
+    for op in ("MXFP4 MoE", "linear", "mHC", "MoE block"):
+        assert re.search(f"{op} .* runs on the plugin's", log), op

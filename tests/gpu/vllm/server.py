@@ -48,10 +48,11 @@ class Vllm(Server):
         body = dict(prompt=prompt, max_tokens=count, temperature=0, return_token_ids=True)
         return self.complete([body])[0]["token_ids"]
 
-    def drafted_tokens(self):
+    def count_of(self, tokens):
+        """The count so far of "draft" or of "accepted" tokens."""
         direct = urllib.request.build_opener(urllib.request.ProxyHandler({}))
         with direct.open(f"{self.url}/metrics") as page:
-            counts = re.findall(rb"num_draft_tokens_total\{.*\} (.+)", page.read())
+            counts = re.findall(rf"num_{tokens}_tokens_total\{{.*\}} (.+)", page.read().decode())
         return sum(map(float, counts))
 
     def sample(self, prompts, count):

@@ -38,7 +38,7 @@ def test_it_routes_as_vllm_does_and_a_graph_replays_it(name, compiled):
         batch, graph = fresh(tokens), torch.cuda.CUDAGraph()
         with torch.cuda.graph(graph):
             out = run(batch)
-        plan = block._plan(batch.x, batch.token_ids)[2]
+        plan = block.planned(batch.x, batch.token_ids)[2]
         for _ in range(8):
             for captured, new in zip(batch, fresh(tokens), strict=True):
                 if captured is not None:
@@ -47,9 +47,9 @@ def test_it_routes_as_vllm_does_and_a_graph_replays_it(name, compiled):
             ours, scratch = run_poisoned(weights, batch, plan)
             assert torch.equal(out, ours) and compiled == []
             assert mean_relative_error(out, reference_block(weights, batch, plan.experts)) < 0.02
-            theirs = block._route(batch).topk_ids
+            theirs = block.route(batch).topk_ids
             alike += (scratch.ids.sort().values == theirs.sort().values).all(1).tolist()
             compiled.clear()  # vLLM's router may have kernels of its own.
     print(f"{sum(alike)} of {len(alike)} tokens have the same experts")
     assert sum(alike) >= 0.98 * len(alike)
-    assert mean_relative_error(out, block._raced(batch)) < 0.05
+    assert mean_relative_error(out, block.in_parts(batch)) < 0.05

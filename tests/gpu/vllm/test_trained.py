@@ -1,11 +1,10 @@
 """A trained model in vLLM's default compile mode, against float32 transformers."""
 
-import contextlib
-
 import pytest
 
 from tests.gpu import trained
 from tests.gpu.judge import MOST_ERROR
+from tests.gpu.serving import ON_OUR_BLOCK, running
 from tests.gpu.vllm.server import Vllm, two_ranks
 
 ON = "--plugin", "sm12x"
@@ -23,11 +22,8 @@ def servers(trained_model, tmp_path_factory):
         "tensor parallel": two_ranks(model, root / "tp.log", *ON),
         "expert parallel": two_ranks(model, root / "ep.log", *ON, "--enable-expert-parallel"),
     }
-    with contextlib.ExitStack() as stack:
-        for group in groups.values():
-            for server in group:
-                stack.callback(server.close)
-        yield {name: group[0] for name, group in groups.items()}
+    with running(groups) as first:
+        yield first
 
 
 @pytest.fixture(scope="module")
@@ -42,7 +38,7 @@ def test_the_plugin_is_as_close_to_float32_as_stock(servers, ratios, name):
     servers[name].assert_log_shows(
         "torch.compile took",
         f"{experts}.* runs on the plugin's kernels",
-        "MoE block .* runs on the plugin's kernels",
+        ON_OUR_BLOCK,
     )
     assert "Sm12x" not in servers["stock"].log.read_text()
 

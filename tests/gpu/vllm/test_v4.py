@@ -8,13 +8,12 @@ import pytest
 
 from tests.gpu import v4
 from tests.gpu.judge import MOST_ERROR, Judge
-from tests.gpu.serving import NEW_TOKENS, distance
-from tests.gpu.vllm.server import Vllm
+from tests.gpu.serving import NEW_TOKENS, ON_OUR_BLOCK, distance, running
+from tests.gpu.vllm.server import Vllm, two_ranks
 from tests.support.v4_checkpoint import write_v4_checkpoint, write_v41_checkpoint
 
 ON = "--plugin", "sm12x"
 ON_OUR_EXPERTS = "MXFP4 MoE .* runs on the plugin's kernels"
-ON_OUR_BLOCK = "MoE block .* runs on the plugin's kernels at 1 to 16"
 FLAGS = "--kv-cache-dtype", "fp8", "--tokenizer-mode", "hf"
 FLAGS += ("--kernel-config.enable_jit_warmup=false",)
 
@@ -42,10 +41,21 @@ def test_v4_is_as_close_to_float32_as_on_stock(drafter, tokens, start, tmp_path)
     }
     assert max(v4.in_float32(model).ratios_to_stock(servers)("ours")) <= MOST_ERROR
     assert_long_prompts_decode_as_they_prefill(servers["ours"])
-    assert bool(servers["ours"].drafted_tokens()) is bool(drafter)
+    assert bool(servers["ours"].count_of("draft")) is bool(drafter)
     servers["ours"].assert_log_shows(
         ON_OUR_EXPERTS, ON_OUR_BLOCK, "runs on the plugin's kernels", "mHC .* runs on"
     )
+
+
+def test_v4_is_as_close_on_two_ranks(tmp_path):
+    model, options = write_v4_checkpoint(tmp_path), dict(deep_gemm=True, **v4.ALL_OURS)
+    groups = {
+        "stock": [Vllm(model, tmp_path / "stock.log", *FLAGS, deep_gemm=True)],
+        "ours": two_ranks(model, tmp_path / "ours.log", *FLAGS, *ON, **options),
+    }
+    with running(groups) as servers:
+        assert max(v4.in_float32(model).ratios_to_stock(servers)("ours")) <= MOST_ERROR
+        servers["ours"].assert_log_shows(ON_OUR_EXPERTS, ON_OUR_BLOCK, "mHC .* runs on")
 
 
 def test_v41_is_as_close_to_16_bit_activations_as_stocks_fp8_kernels(start, tmp_path):

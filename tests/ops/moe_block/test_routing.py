@@ -16,7 +16,7 @@ from tests.support.blocks import (
     run_poisoned,
 )
 
-IMAGE_TOKEN = 40
+IMAGES = range(40, 45)
 # The experts, top-k and router.
 ROUTERS = {
     "v3": (256, 8, RouterSpec(scale=2.5, groups=8, top_groups=4)),
@@ -27,8 +27,8 @@ ROUTERS = {
     "one of 512": (512, 1, V4_ROUTER),
     "all of three": (3, 3, V4_ROUTER),
     "hash": (12, 6, HASH_ROUTER),
-    "v4.1": (384, 6, V4_ROUTER._replace(first_image_token=IMAGE_TOKEN)),
-    "hash with images": (12, 3, V4_ROUTER._replace(table_rows=64, first_image_token=IMAGE_TOKEN)),
+    "v4.1": (384, 6, V4_ROUTER._replace(image_tokens=IMAGES)),
+    "hash with images": (12, 3, V4_ROUTER._replace(table_rows=64, image_tokens=IMAGES)),
 }
 
 
@@ -46,8 +46,8 @@ def routes_of(weights, batch, which=0):
 @pytest.mark.parametrize("name", ROUTERS)
 def test_it_picks_the_references_experts(name):
     weights, batch = case(*ROUTERS[name])
-    if weights.router.spec.first_image_token:
-        batch.token_ids.copy_(torch.tensor([-1, 0, 5]) + IMAGE_TOKEN)
+    if weights.router.spec.image_tokens:
+        batch.token_ids.copy_(torch.tensor([IMAGES.start - 1, IMAGES[-1], IMAGES.stop]))
     _, factors, ids = reference_routes(weights.router, batch)
     assert (ids >= 0).all()
     for which in (0, -1):

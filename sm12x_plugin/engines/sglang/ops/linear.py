@@ -63,6 +63,7 @@ def dispatch_blocks(
             dense = _BESIDE_CUTLASS
         return dense(input, [weight, weight_scale], input_scale, bias)
 
+    vars(sm12x_block_fp8_linear)["dense"] = _BESIDE_TRITON.get(tuple(weight_block_size or ()))
     return sm12x_block_fp8_linear
 
 
@@ -118,7 +119,7 @@ def process_mx_blocks(original: Process, self: Any, layer: Any) -> None:
             return own(input, weight, block_size, weight_scale, input_scale, bias, **more)
         return _MX_BLOCKS(input, [weight, weight_scale], None, bias)
 
-    vars(sm12x_mx_block_linear)["own"] = own
+    vars(sm12x_mx_block_linear).update(own=own, dense=_MX_BLOCKS)
     self.w8a8_block_fp8_linear = sm12x_mx_block_linear
 
 

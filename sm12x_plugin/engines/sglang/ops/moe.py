@@ -9,7 +9,7 @@ import torch
 
 from sm12x_plugin.autotune.experts import decline, try_experts
 from sm12x_plugin.core import formats
-from sm12x_plugin.core.formats import WeightFormat
+from sm12x_plugin.core.formats import Block, WeightFormat
 from sm12x_plugin.engines.sglang import compat
 from sm12x_plugin.engines.sglang.hooks import FUSED_EXPERTS
 from sm12x_plugin.engines.sglang.server import SERVER
@@ -104,7 +104,6 @@ def _settings_of(call: Call, defaults: Call) -> Call:
     if block and not _is_mx(call):
         parse_block_shape(block)  # Other MX weights have been repacked.
     static, factor = call["a1_scale"] is not None, call["routed_scaling_factor"]
-    is_refined = down_block and tuple(down_block) != tuple(block)
     # Under expert parallelism the ids are local, and -1 for the routes that other ranks serve.
     spread = compat.get_parallel().moe_ep_size if call["filter_expert"] else 1
     return dict(
@@ -112,9 +111,15 @@ def _settings_of(call: Call, defaults: Call) -> Call:
         activation=activation_of(call),
         weight_gate_up=call["apply_router_weight_on_input"],
         output_scale=None if call["no_combine"] or factor in (None, 1) else float(factor),
-        down_block=parse_block_shape(down_block) if is_refined else None,
+        down_block=refined_block(block, down_block),
         global_experts=len(call["w2"]) * spread if spread > 1 else None,
     )
+
+
+def refined_block(block: Any, down_block: Any) -> Block | None:
+    """Return the block of w2's scales, if that is not the block of w13's."""
+    is_refined = down_block and tuple(down_block) != tuple(block)
+    return parse_block_shape(down_block) if is_refined else None
 
 
 def _why_unsupported(call: Call) -> str | None:

@@ -19,13 +19,14 @@ from sm12x_plugin.engines import nvfp4
 from sm12x_plugin.engines.sglang import compat
 from sm12x_plugin.engines.sglang.compat import ENGINE, log_once
 from sm12x_plugin.engines.sglang.hooks import NVFP4_METHODS
-from sm12x_plugin.engines.sglang.ops.moe import spec_of
+from sm12x_plugin.engines.sglang.ops.moe import refined_block, spec_of, takes_fp8
 from sm12x_plugin.engines.sglang.server import SERVER
 from sm12x_plugin.engines.trial import why_check_fails
 from sm12x_plugin.ops.moe.args import Batch, MoeWeights
 from sm12x_plugin.ops.moe.spec import MoeSpec
+from sm12x_plugin.ops.moe.validate import parse_format
 from sm12x_plugin.policy.decide import Baseline
-from sm12x_plugin.runtime.arguments import UnsupportedError
+from sm12x_plugin.runtime.arguments import UnsupportedError, UnsupportedValueError
 from sm12x_plugin.runtime.dtypes import view_scales
 
 _FLASHINFER = ENGINE.baseline("moe", "nvfp4", "flashinfer_cutlass")
@@ -134,16 +135,56 @@ def apply_served(original: Callable[..., Any], self: Any, layer: Any, dispatch_o
         dispatched = compat.StandardDispatchOutput(batch.x, None, routing)
         return original(self, layer, dispatched).hidden_states
 
-    settings, baseline, largest_input = served
-    up_first = getattr(self, "load_up_proj_weight_first", False)
-    read = nvfp4.weights_of if settings["format"].is_nvfp4 else _mx_weights_of
-    weights = read(layer, settings["format"], baseline and baseline.layout, up_first)
+    _, baseline, largest_input = served
     tensors = dispatch_output.hidden_states, routing.topk_weights, routing.topk_ids
     batch = Batch(*(tensor.contiguous() for tensor in tensors))
-    call = dataclasses.replace(weights, **settings), batch, (out := torch.empty_like(batch.x))
+    call = _served_weights(self, layer), batch, (out := torch.empty_like(batch.x))
     if try_experts(SERVER, *call, baseline, kernel if baseline else None, None, largest_input):
         return compat.StandardCombineInput(hidden_states=out)
     return original(self, layer, dispatch_output)
+
+
+def method_of(layer: Any) -> Any:
+    """Return the object that runs a layer. For compressed-tensors, that is its scheme."""
+    return getattr(layer, "scheme", None) or layer.quant_method
+
+
+def weights_of(layer: Any) -> MoeWeights:
+    """Return the experts of a layer that is ours, for ids of all ranks. Raises UnsupportedError."""
+    method, config = method_of(layer), layer.moe_runner_config
+    if getattr(method, "sm12x", None):
+        weights = _served_weights(method, layer)
+    elif isinstance(method, compat.Fp8MoEMethod) and _is_ours_on_triton(method, layer):
+        info = method.get_triton_quant_info(layer)
+        format = parse_format(info.w2_weight, info.block_shape, per_token=False, static=False)
+        tensors = info.w13_weight, info.w2_weight, info.w13_scale, info.w2_scale
+        weights = MoeWeights(
+            *tensors,
+            format,
+            activation=spec_of(config, format).activation,
+            down_block=refined_block(info.block_shape, info.w2_block_shape),
+        )
+    else:
+        raise UnsupportedValueError("the plugin's kernels do not run its experts")
+    if reason := _why_not_summed(config) or _why_not_in_place(config):
+        raise UnsupportedValueError(reason)
+    if not hasattr(layer, "sm12x_expert_map"):
+        layer.sm12x_expert_map = _expert_map(layer, spec_of(config, weights.format))
+    return dataclasses.replace(weights, expert_map=layer.sm12x_expert_map, global_experts=None)
+
+
+def _is_ours_on_triton(method: Any, layer: Any) -> bool:
+    if _holds_mx(method):
+        return getattr(method, "on_sm12x_kernels", False)
+    return layer.moe_runner_config.runner_backend.is_triton() and takes_fp8(layer)
+
+
+def _served_weights(method: Any, layer: Any) -> MoeWeights:
+    settings, baseline, _ = method.sm12x
+    up_first = getattr(method, "load_up_proj_weight_first", False)
+    read = nvfp4.weights_of if settings["format"].is_nvfp4 else _mx_weights_of
+    weights = read(layer, settings["format"], baseline and baseline.layout, up_first)
+    return dataclasses.replace(weights, **settings)
 
 
 def _decide_nvfp4(method: Any, layer: Any) -> Served | None:

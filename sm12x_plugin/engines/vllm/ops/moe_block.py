@@ -6,13 +6,12 @@ sum. So the choice by batch size is hidden from torch.compile, and the all-reduc
 """
 
 import dataclasses
-import functools
 from collections.abc import Callable
 from typing import Any
 
 import torch
 
-from sm12x_plugin.autotune.block import bind_block
+from sm12x_plugin.autotune.block import WHAT, Block, made_of
 from sm12x_plugin.core.formats import Layout
 from sm12x_plugin.engines.linear import as_one_expert
 from sm12x_plugin.engines.vllm import compat
@@ -21,25 +20,25 @@ from sm12x_plugin.engines.vllm.ops import moe_loading
 from sm12x_plugin.engines.vllm.ops.moe import index_of
 from sm12x_plugin.engines.vllm.server import SERVER
 from sm12x_plugin.ops.moe.args import Batch
-from sm12x_plugin.ops.moe.spec import MOST_GROUPED_TOKENS, Activation
+from sm12x_plugin.ops.moe.spec import Activation
 from sm12x_plugin.ops.moe_block.args import BlockWeights, RouterWeights, Tokens
-from sm12x_plugin.ops.moe_block.op import execute
 from sm12x_plugin.ops.moe_block.spec import RouterSpec
-from sm12x_plugin.policy.decide import Baseline
 from sm12x_plugin.runtime.arguments import UnsupportedError, UnsupportedValueError
 
 _IN_PARTS = compat.ENGINE.identify("MoERunner", "runner", layout=Layout.AS_LOADED)
-# How the log names a block.
-_WHAT = "this router and shared expert"
 _MLP = "gate_up_proj", "down_proj", "act_fn"
+# vLLM gives this many token ids to the parts of an image.
+_IMAGE_TOKENS = 5
 
 
-class Block:
-    """Stands in for one runner's `_forward_impl`. It reads the weights at each call."""
+class RunnerBlock(Block):
+    """Stands in for one runner's `_forward_impl`."""
 
     def __init__(self, runner: Any) -> None:
+        dense, _ = runner.shared_experts._layer.down_proj.sm12x_dense
+        experts = getattr(runner.routed_experts.quant_method, "shares_with_sm12x", None)
+        super().__init__(SERVER, made_of(_IN_PARTS, experts, dense.baseline))
         self.runner, self.original, self.config = runner, runner._forward_impl, last_config()
-        self.baseline, self.is_bound = _baseline_of(runner), False
 
     def __call__(
         self,
@@ -50,46 +49,31 @@ class Block:
     ) -> Any:
         if shared_experts_input is not None:  # Some models call the runner's body themselves.
             return self.original(hidden_states, router_logits, shared_experts_input, input_ids)
-        if not self.is_bound:
-            # The parts go first, so that they have their own kernels by the time that they race.
-            out, self.is_bound = self._in_parts(hidden_states, input_ids), True
-            self._plan(hidden_states, input_ids)
-            return out
-        if 0 < len(hidden_states) <= MOST_GROUPED_TOKENS:
-            weights, batch, plan = self._plan(hidden_states, input_ids)
-            if weights and batch and plan:
-                return execute(weights, batch, torch.empty_like(batch.x), plan)
-        return self._in_parts(hidden_states, input_ids)
+        if (out := self.try_run(hidden_states, input_ids)) is None:
+            out = self._summed(hidden_states, input_ids)
+            self.bind_once(hidden_states, input_ids)
+        return out
 
-    def _plan(
-        self, x: torch.Tensor, token_ids: torch.Tensor | None
-    ) -> tuple[BlockWeights | None, Tokens | None, Any]:
-        """Return a call as our op takes it, and its plan, which is None if the parts are to run."""
-        try:
-            weights = weights_of(self.runner)
-        except UnsupportedError as error:
-            SERVER.leave(_WHAT, error)
-            return None, None, None
-        x, token_ids = x.contiguous(), token_ids if weights.router.spec.needs_token_ids else None
-        padding, unmarked = compat.get_moe_padding_mask(len(x)), _no_padding(x.device)
-        batch = Tokens(x, unmarked[: len(x)] if padding is None else padding, token_ids)
-        layer = bind_block(SERVER, weights, batch, self.baseline, self._raced, self._route)
-        return weights, batch, layer.plan_for(x, len(x))
+    def weights(self) -> BlockWeights:
+        return weights_of(self.runner)
 
-    def _in_parts(self, x: torch.Tensor, token_ids: torch.Tensor | None) -> torch.Tensor:
-        shared, routed = self.original(x, x, x, token_ids)
-        return torch.add(shared, routed, alpha=self.runner.routed_scaling_factor)
+    def padding(self, x: torch.Tensor) -> torch.Tensor | None:
+        return compat.get_moe_padding_mask(len(x))
 
-    def _raced(self, batch: Tokens) -> torch.Tensor:
+    def in_parts(self, batch: Tokens) -> torch.Tensor:
         # In the warm-up's own context, these tokens may count as padding.
         with compat.set_forward_context(None, self.config):
-            return self._in_parts(batch.x, batch.token_ids)
+            return self._summed(batch.x, batch.token_ids)
 
-    def _route(self, batch: Tokens) -> Batch:
+    def route(self, batch: Tokens) -> Batch:
         with compat.set_forward_context(None, self.config):
             logits, _ = self.runner.gate(batch.x)
             routes = self.runner.router.select_experts(batch.x, logits, input_ids=batch.token_ids)
         return Batch(batch.x, *routes)
+
+    def _summed(self, x: torch.Tensor, token_ids: torch.Tensor | None) -> torch.Tensor:
+        shared, routed = self.original(x, x, x, token_ids)
+        return torch.add(shared, routed, alpha=self.runner.routed_scaling_factor)
 
 
 def take(original: Callable[..., None], self: Any) -> None:
@@ -102,13 +86,13 @@ def take(original: Callable[..., None], self: Any) -> None:
             raise UnsupportedValueError(reason)
         spec = weights_of(self).spec
     except UnsupportedError as error:
-        SERVER.leave(_WHAT, error)
+        SERVER.leave(WHAT, error)
         return
     if not (decision := SERVER.decide(spec, None, index_of(self.moe_config))).takes:
-        SERVER.leave(_WHAT, decision.why)
+        SERVER.leave(WHAT, decision.why)
         return
     note_taken(spec)
-    self._forward_impl, self._forward_entry = Block(self), _forward_summed
+    self._forward_impl, self._forward_entry = RunnerBlock(self), _forward_summed
     self._maybe_apply_routed_scale_to_output = _already_scaled
 
 
@@ -132,8 +116,8 @@ def _router_of(router: Any, gate: Any) -> RouterWeights:
     if router.capture_fn or getattr(router, "_routing_replay_out", None) is not None:
         raise UnsupportedValueError("kernel does not record routes")
     bias, table = router.e_score_correction_bias, getattr(router, "_hash_indices_table", None)
-    first_image_token = getattr(router, "image_sentinel_lo", 0)
-    image_bias = router.bias_vl if first_image_token else None
+    first = getattr(router, "image_sentinel_lo", 0)
+    image_bias = router.bias_vl if first else None
     spec = RouterSpec(
         router.scoring_func,
         bool(router.renormalize),
@@ -142,7 +126,7 @@ def _router_of(router: Any, gate: Any) -> RouterWeights:
         groups=getattr(router, "num_expert_group", 1),
         top_groups=getattr(router, "topk_group", 1),
         table_rows=0 if table is None else len(table),
-        first_image_token=0 if image_bias is None else first_image_token,
+        image_tokens=range(0) if image_bias is None else range(first, first + _IMAGE_TOKENS),
         rounds_logits=gate.out_dtype != torch.float32,
     )
     return RouterWeights(spec, router.top_k, gate.weight, bias, image_bias, table)
@@ -177,21 +161,6 @@ def _why_unsupported(runner: Any) -> str | None:
         if is_used:
             return f"kernel does not support {what}"
     return SERVER.why_unsupported()
-
-
-def _baseline_of(runner: Any) -> Baseline:
-    """Return the runner as a baseline. One that calls FlashInfer has to wait for its tuning."""
-    dense, _ = runner.shared_experts._layer.down_proj.sm12x_dense
-    parts = getattr(runner.routed_experts.quant_method, "shares_with_sm12x", None), dense.baseline
-    if any(part and part.backend.startswith("flashinfer") for part in parts):
-        return _IN_PARTS._replace(backend=f"flashinfer_{_IN_PARTS.backend}")
-    return _IN_PARTS
-
-
-@functools.cache
-def _no_padding(device: torch.device) -> torch.Tensor:
-    """Return a mask without padding. A first call makes it, outside any graph or sleep pool."""
-    return torch.zeros(MOST_GROUPED_TOKENS, dtype=torch.bool, device=device)
 
 
 def _forward_summed(x: torch.Tensor, logits: torch.Tensor, _: Any, *rest: Any) -> torch.Tensor:
