@@ -75,6 +75,7 @@ def run_every_variant(name, cache):
 def test_no_variant_has_a_bad_access_or_a_race(name, tool, pytestconfig):
     command = ["compute-sanitizer", "--tool", tool, "--target-processes", "application-only"]
     command += ["--report-api-errors", "no"]  # Triton tries a call that older drivers refuse.
+    command += ["--launch-timeout", "300"]  # On a busy host, importing torch outlasts its 10 s.
     command += [f"--kernel-name=kns={kernel}" for kernel in OURS.split()]
     command += [sys.executable, "-m", __name__, name, pytestconfig.cache.mkdir("sm120-on-hopper")]
     # So that each tensor has bounds of its own.

@@ -21,6 +21,7 @@ from tests.layers import (
     assert_rows_match,
     call,
     exact_case,
+    expected_of_call,
     normal_case,
     one_plan_of_each_path,
     plans_of,
@@ -34,7 +35,7 @@ SHAPE = MoeSpec(4, 2, 128, 32)
 @pytest.mark.parametrize("tokens", [1, 9])
 def test_out_may_be_x(format, tokens):
     layer, batch = exact_case(SHAPE, format, tokens)
-    expected = reference_moe(layer, batch)
+    expected = expected_of_call(layer, batch)
     assert call(layer, batch, out=batch.x) is batch.x
     assert_rows_match(batch.x, expected)
 
