@@ -84,7 +84,8 @@ class Decision(NamedTuple):
         """The sizes that our kernels run, in words to follow a verb. Empty for all or none."""
         parts, fewest = [], 1
         for most, use in self.sizes:
-            sizes = f"{fewest} or more" if most == ANY_SIZE else f"{fewest} to {most}"
+            rest = " or more" if most == ANY_SIZE else f" to {most}" * (most > fewest)
+            sizes = f"{fewest}{rest}"
             if use and (len(self.sizes) > 1 or use is Use.IN_GRAPHS):
                 parts.append(f"{'in CUDA graphs of' if use is Use.IN_GRAPHS else 'at'} {sizes}")
             fewest = most + 1

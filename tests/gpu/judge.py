@@ -16,6 +16,9 @@ class Judge:
         self.texts, self.exact = texts, exact
         # Each server samples texts of its own, whose errors agree only over enough tokens.
         self.sampled = _SAMPLED
+        # In a real model, some texts have far more error than others. With this, a sampled text's
+        # error counts as a multiple of the error that stock has with that text as a prompt.
+        self.is_paired = False
 
     @classmethod
     def of_transformers(cls, texts, model):
@@ -28,10 +31,10 @@ class Judge:
 
         return cls(texts, lambda texts: list(map(scores, texts)))
 
-    def errors(self, server):
+    def errors(self, name, server, stock):
         """The mean error of a log-probability: for each of the kernels' ranges of batch sizes."""
         errors = {"prefill": self.error(self.texts, server.prompt_scores(self.texts))}
-        prompts = [text[:_PROMPT] for text in self.texts]
+        prompts, yardsticks = [text[:_PROMPT] for text in self.texts], {}
         # Ranks on one GPU take turns at each all-reduce, so they get only the few, large steps.
         for at_once in (16,) if server.shares_a_gpu else (2, 16):
             groups = (prompts[at : at + at_once] for at in range(0, len(prompts), at_once))
@@ -40,8 +43,14 @@ class Judge:
                 prompt + [token for token, _ in tail]
                 for prompt, tail in zip(prompts, sampled, strict=True)
             ]
-            errors[f"decode {at_once}"] = self.error(texts, sampled)
-        return errors
+            errors[kind := f"decode {at_once}"] = self.error(texts, sampled)
+            if self.is_paired:
+                tails = [scores[-self.sampled :] for scores in stock.prompt_scores(texts)]
+                yardsticks[kind] = self.error(texts, tails)
+        print(f"{name}:", ", ".join(f"{kind} {error:.4f}" for kind, error in errors.items()))
+        if yardsticks:
+            print("  stock on those texts:", ", ".join(f"{e:.4f}" for e in yardsticks.values()))
+        return {kind: error / yardsticks.get(kind, 1) for kind, error in errors.items()}
 
     def error(self, texts, scored_tails):
         return statistics.fmean(
@@ -55,9 +64,7 @@ class Judge:
 
         def errors_of(name):
             servers[name].wait_until_ready()
-            errors = self.errors(servers[name])
-            print(f"{name}:", ", ".join(f"{kind} {error:.4f}" for kind, error in errors.items()))
-            return errors
+            return self.errors(name, servers[name], servers["stock"])
 
         stock = errors_of("stock")
         return lambda name: [error / stock[kind] for kind, error in errors_of(name).items()]

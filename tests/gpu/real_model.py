@@ -131,7 +131,7 @@ def judge_of(kind, config, weights, source):
     )
     assert not any(found.values()), found
     judge = Judge.of_transformers(_texts(source), model.to(DEVICE))
-    judge.sampled = 768  # A few tokens have most of a real model's error.
+    judge.sampled, judge.is_paired = 768, True  # A few tokens have most of its error.
     return judge
 
 
