@@ -98,6 +98,12 @@ def expected_of_call(layer, batch, last=None):
     return reference_moe(layer, tail, plan)
 
 
+def spread(tensor):
+    """A copy whose third slice starts past 2 ** 31. Untouched pages cost nothing."""
+    strides = (2**30 + 2**20, *tensor.contiguous().stride()[1:])
+    return tensor.new_empty_strided(tensor.shape, strides).copy_(tensor)
+
+
 def has_scaled_mma(format):
     return HAS_FP4_MMA if format.is_nvfp4 else HAS_DOT_SCALED
 

@@ -25,6 +25,7 @@ from tests.layers import (
     normal_case,
     one_plan_of_each_path,
     plans_of,
+    spread,
 )
 from tests.support.tiers import tiered
 
@@ -80,11 +81,6 @@ def test_repeated_calls_are_bit_identical(format):
 
 @pytest.mark.parametrize("format", ["tensor", "mxfp4", "nvfp4"])
 def test_offsets_past_32_bits(format):
-    def spread(tensor):
-        """The last of three slices starts past 2 ** 31. Untouched pages cost nothing."""
-        strides = (2**30 + 2**20, *tensor.contiguous().stride()[1:])
-        return tensor.new_empty_strided(tensor.shape, strides).copy_(tensor)
-
     layer, batch = exact_case(MoeSpec(3, 3, 64, 32), format, 3)
     expected = reference_moe(layer, batch)
     layer = dataclasses.replace(layer, w13=spread(layer.w13), w2=spread(layer.w2))

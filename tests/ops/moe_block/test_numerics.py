@@ -12,7 +12,7 @@ from sm12x_plugin.ops.moe_block.op import execute
 from sm12x_plugin.ops.moe_block.reference import reference_block
 from sm12x_plugin.runtime.arguments import UnsupportedError
 from tests.conftest import ON_GPU
-from tests.layers import assert_rows_match, plans_on_either_mma
+from tests.layers import assert_rows_match, plans_on_either_mma, spread
 from tests.support.blocks import (
     CLAMP,
     HASH_ROUTER,
@@ -108,6 +108,16 @@ def test_the_output_may_be_the_input_and_calls_repeat_bit_for_bit():
         for _ in range(50 if ON_GPU else 1):
             x = batch.x.clone()
             assert torch.equal(execute(weights, batch._replace(x=x), x, plan), first), plan
+
+
+def test_experts_past_32_bit_offsets():
+    spec = block_of(EXPERTS._replace(experts=3, top_k=3))
+    weights, batch = exact_block(spec, 2)
+    expected, layer = reference_block(weights, batch), weights.experts
+    layer = dataclasses.replace(layer, w13=spread(layer.w13), w2=spread(layer.w2))
+    for plan in one_plan_of_each_path(spec):
+        out, _ = run_poisoned(weights._replace(experts=layer), batch, plan)
+        assert_rows_match(out, expected, plan)
 
 
 def test_the_shared_experts_scales_may_have_any_type():
