@@ -48,9 +48,6 @@ def only_an_index(folder):
 class Verdicts:
     """A subclass has its engine's `SERVE`, `TP`, `FRACTION`, `DSPARK`, `MTP` and `RULING_OUT`."""
 
-    # The kinds of layer of a V3 that the plugin runs in this engine alone.
-    ALSO_TAKES = frozenset()
-
     def serve(self, folder, flags=""):
         return f"{self.SERVE} {folder} --plugin sm12x {flags}"
 
@@ -136,11 +133,14 @@ class Verdicts:
     @slow
     @pytest.mark.parametrize(
         ("variable", "taken"),
-        [("", {"moe", "dense"}), ("SM12X_OPS=moe", {"moe"}), ("SM12X_OPS=none", set())],
+        [
+            ("", {"moe", "dense", "moe_block"}),
+            ("SM12X_OPS=moe", {"moe"}),
+            ("SM12X_OPS=none", set()),
+        ],
     )
     def test_the_ops_that_were_asked_for(self, variable, taken, tmp_path):
         answer = ask_about(f"{variable} {self.serve(write_format(tmp_path, 'block'))}")
-        taken = taken if variable else taken | self.ALSO_TAKES
         assert answer.taken == taken and ("kernels-ruled-out" in answer.said()) is (not taken)
 
     @slow

@@ -12,7 +12,6 @@ from tests.support.real_sizes import write_model
 
 class TestVllm(Verdicts):
     SERVE, TP, FRACTION = "vllm serve", "-tp", "--gpu-memory-utilization"
-    ALSO_TAKES = frozenset({"moe_block"})
     DSPARK = '"method":"dspark"'
     MTP = """--speculative-config '{"method":"mtp","num_speculative_tokens":1}'"""
     RULING_OUT = "--moe-backend triton --linear-backend triton"
