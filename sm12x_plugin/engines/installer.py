@@ -56,6 +56,11 @@ class Installer:
             self._acting[feature.name] = () if reason else tuple(hook.target for hook in needed)
         return self._off.get(feature.name)
 
+    def acts(self, feature: Feature, hook: Hook) -> bool:
+        """Return whether a call of the hook's target now goes to the plugin."""
+        is_on = self.is_enabled() and not self.why_off(feature)
+        return is_on and hook.target in self._acting[feature.name]
+
     def report(self) -> None:
         """Log every feature that is off. A hook whose module has gone would never be called."""
         for feature in self.features:
@@ -79,8 +84,7 @@ class Installer:
     def _call(
         self, feature: Feature, hook: Hook, original: Any, /, *args: Any, **kwargs: Any
     ) -> Any:
-        is_on = self.is_enabled() and not self.why_off(feature)
-        if not (is_on and hook.target in self._acting[feature.name]):
+        if not self.acts(feature, hook):
             return original(*args, **kwargs)
         if isinstance(around := hook.around, str):
             if around not in self._handlers:  # All at once, as a later one's call may be traced.

@@ -16,9 +16,10 @@ from sm12x_plugin.core.settings import NAME
 from sm12x_plugin.doctor.dry_run import arguments, card, tensors
 from sm12x_plugin.doctor.dry_run.outcome import UNQUANTIZED, Machine, Request, Settings, Step
 from sm12x_plugin.doctor.dry_run.start import Driver, FinishedError, Start
-from sm12x_plugin.engines.sglang import compat, hooks
+from sm12x_plugin.engines.sglang import compat
 from sm12x_plugin.engines.sglang import memory as room
 from sm12x_plugin.engines.sglang.enable import installer
+from sm12x_plugin.engines.sglang.hooks import MOE_BLOCK
 from sm12x_plugin.engines.sglang.server_args import ServerArgsView
 from sm12x_plugin.policy.options import Options
 
@@ -246,8 +247,8 @@ def describe(module: Any) -> tuple[str, str] | None:
 def _has_block(module: Any) -> bool:
     from sm12x_plugin.engines.sglang.ops import moe_block
 
-    is_hooked = hooks.MOE_BLOCK.hooks[0].still_needed() and not installer.why_off(hooks.MOE_BLOCK)
-    return bool(settings.is_on(settings.PLUGIN) and is_hooked and moe_block.block_of(module))
+    is_hooked = all(installer.acts(MOE_BLOCK, hook) for hook in MOE_BLOCK.hooks)
+    return is_hooked and moe_block.block_of(module) is not None
 
 
 def _experts_kernel(module: Any, method: Any) -> str:

@@ -45,10 +45,6 @@ MX_EXPERTS = Feature(
     needs=tuple(compat.MX_EXPERTS),
     builds_on=EXPERTS,
 )
-# Older releases lack the classes for weight-only checkpoints, and the check of the shape.
-_WEIGHT_ONLY_EXPERTS = f"{_COMPRESSED}_w4a16_nvfp4_moe:CompressedTensorsW4A16Nvfp4MoE"
-_WEIGHT_ONLY_LINEAR = f"{_COMPRESSED}_w4a16_nvfp4:CompressedTensorsW4A16Fp4"
-_SHAPE_CHECK = f"{_MODELOPT}:_check_implicit_cutlass_gated_rows"
 SHARED_MXFP4 = Feature(
     ENGINE,
     "MXFP4 experts beside FlashInfer's",
@@ -66,6 +62,10 @@ SHARED_MXFP4 = Feature(
     ),
     needs=tuple(compat.SHARED_MXFP4),
 )
+# Older releases lack the classes for weight-only checkpoints, and the check of the shape.
+_WEIGHT_ONLY_EXPERTS = f"{_COMPRESSED}_w4a16_nvfp4_moe:CompressedTensorsW4A16Nvfp4MoE"
+_WEIGHT_ONLY_LINEAR = f"{_COMPRESSED}_w4a16_nvfp4:CompressedTensorsW4A16Fp4"
+_SHAPE_CHECK = f"{_MODELOPT}:_check_implicit_cutlass_gated_rows"
 # Each with the name of its product.
 NVFP4_METHODS = {
     f"{_MODELOPT}:ModelOptNvFp4FusedMoEMethod": "apply",
