@@ -21,18 +21,22 @@ from sm12x_plugin.policy.timings import we_win, winners
 APART = 1.05
 
 
-def _start(folder, flags, variables):
+def _start(folder, flags, variables, ready):
     os.environ.update(variables, SM12X_FORCE="1", VLLM_ENABLE_V1_MULTIPROCESSING="0")
-    step.Engine(folder, flags)
+    engine = step.Engine(folder, flags)
+    ready.value = time.time()
+    del engine
 
 
 def seconds_to_start(folder, flags, **variables):
-    process, began = step.SPAWN.Process(target=_start, args=(folder, flags, variables)), time.time()
+    """The time from a process's launch until its engine is ready."""
+    ready, began = step.SPAWN.Value("d"), time.time()
+    process = step.SPAWN.Process(target=_start, args=(folder, flags, variables, ready))
     process.start()
     process.join()
     if process.exitcode:
         raise SystemExit("The engine failed; its error is above.")
-    return time.time() - began
+    return ready.value - began
 
 
 def choices_in(cache):

@@ -4,11 +4,12 @@ import contextlib
 import functools
 import operator
 import os
-from collections.abc import Iterator, Sequence
+from collections.abc import Hashable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from typing import NamedTuple
 
 import torch
+from triton.runtime.cache import triton_key
 
 from sm12x_plugin.autotune import faults
 from sm12x_plugin.core.spec import Plan
@@ -79,10 +80,18 @@ def compile_plans(op: Op, device: torch.device, plans: Sequence[Plan]) -> None:
         with on_device(device), contextlib.suppress(Exception):
             launch.compile()
 
-    if not interpreting():
-        with ThreadPoolExecutor(min(_MOST_COMPILERS, len(os.sched_getaffinity(0)))) as pool:
-            for plan in plans:
-                pool.map(build, op.launches(plan, device_of(device)))
+    if interpreting():
+        return
+    triton_key()  # It hashes Triton's binary, which each thread would otherwise do for itself.
+    with ThreadPoolExecutor(min(_MOST_COMPILERS, len(os.sched_getaffinity(0)))) as pool:
+        # Plans share kernels, and threads do not wait for each other's builds.
+        launches = (launch for plan in plans for launch in op.launches(plan, device_of(device)))
+        pool.map(build, {_variant_of(launch): launch for launch in launches}.values())
+
+
+def _variant_of(launch: Launch) -> Hashable:
+    """Return a key that is equal for launches which differ only in their tensors' values."""
+    return id(launch.kernel), *(getattr(each, "dtype", each) for each in launch.arguments.values())
 
 
 class Probe:
