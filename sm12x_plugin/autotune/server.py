@@ -24,7 +24,7 @@ from sm12x_plugin.core.spec import Spec, format_of
 from sm12x_plugin.core.text import markdown_table
 from sm12x_plugin.core.tuning import FailedRace, Timing
 from sm12x_plugin.core.worker import Failure, Worker, only_gpu
-from sm12x_plugin.ops.base import op_for
+from sm12x_plugin.ops.base import Op, op_for
 from sm12x_plugin.ops.moe.spec import MoeSpec
 from sm12x_plugin.policy import decide, timings
 from sm12x_plugin.policy.decide import Baseline, Decision, Use
@@ -35,6 +35,8 @@ from sm12x_plugin.runtime.schedules import plans_in
 # The ranks first meet as they begin to build the model, unless one lacks the plugin.
 SECONDS_FOR_THE_ROLL_CALL = 120.0
 _SECONDS_FOR_A_BASELINE = 180
+# Each of these compiles one layer's kernels, on threads of its own.
+_BACKGROUND = ThreadPoolExecutor(2)
 
 
 class Serving(NamedTuple):
@@ -87,6 +89,8 @@ class Server(ABC):
         # The timings that have decided layers, and how many of them the log has had.
         self._results: list[Timing] = []
         self._shown: int | None = None
+        # The layers that `compile_ahead` has taken on.
+        self._ahead: set[Spec] = set()
 
     @abstractmethod
     def capability(self, index: int | None = None) -> Capability:
@@ -126,6 +130,16 @@ class Server(ABC):
         if agreed.group.is_apart or name in agreed.raced or card.why_not_the_gpu():
             return decision._replace(needs_timing=False)
         return decision
+
+    def compile_ahead(self, op: Op, baseline: Baseline, index: int | None = None) -> None:
+        """At a first start, compile a layer's kernels in the background while the engine goes on.
+
+        `op` need only resemble the layer's own, as the self-check compiles whatever is missing.
+        """
+        if op.spec not in self._ahead and self.decide(op.spec, baseline, index).needs_timing:
+            self._ahead.add(op.spec)
+            plans = plans_in(op.schedule(device_of(where := gpu(index))))
+            _BACKGROUND.submit(compile_plans, op, where, plans)
 
     def race(
         self,
@@ -173,14 +187,14 @@ class Server(ABC):
         def measure() -> Timing | Failure:
             if spec.global_experts:
                 return Failure("a made-up layer has no experts on other ranks", transient=True)
-            op, where = op_for(spec), gpu(index)
             job = spec, self.engine, baseline.backend, race_sizes(self.serving().largest)
-            worker = Worker(jobs.ENVIRONMENT | only_gpu(where.index))
-            with ThreadPoolExecutor(1) as pool, contextlib.closing(worker):
-                # It finds our kernels in Triton's cache once it has imported the engine.
-                pool.submit(compile_plans, op, where, plans_in(op.schedule(device_of(where))))
+            with contextlib.closing(
+                Worker(jobs.ENVIRONMENT | only_gpu(gpu(index).index))
+            ) as worker:
                 return worker.call(jobs.race_baseline, *job, seconds=_SECONDS_FOR_A_BASELINE)
 
+        # That process finds our kernels in Triton's cache once it has imported the engine.
+        self.compile_ahead(op_for(spec), baseline, index)
         if self.decide(spec, baseline, index).needs_timing:
             self.race(spec, baseline, index, measure)
         self.note(self.decide(spec, baseline, index).timing)

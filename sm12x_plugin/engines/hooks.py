@@ -105,7 +105,7 @@ class Feature:
     def why_off(self, reread: bool = True) -> str | None:
         """Return why the feature does not fit the installed engine, for servers and doctor alike.
 
-        Every feature fits a tested release as published, and it takes a second to read that again.
+        Every feature fits a tested release as published, and it takes seconds to read that again.
         """
         if not reread and self.engine.version() in self.engine.tested:
             return None

@@ -50,7 +50,8 @@ class Installer:
             missed = (hook for hook in needed if hook in self._sites and not self._took(hook))
             reasons = (f"the hook on {hook.target} did not take" for hook in missed)
             base = feature.builds_on and self.why_off(feature.builds_on)
-            if reason := feature.why_off() or base or next(reasons, None):
+            unfit = feature.why_off(reread=not feature.engine.is_as_tested())
+            if reason := unfit or base or next(reasons, None):
                 self._off[feature.name] = reason
                 self.log(logging.WARNING, f"this feature is off: {feature.name}, because {reason}")
             self._acting[feature.name] = () if reason else tuple(hook.target for hook in needed)

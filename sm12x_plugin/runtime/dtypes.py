@@ -72,6 +72,11 @@ def unswizzled(scale: torch.Tensor, rows: int) -> torch.Tensor:
     return scale.flatten(-4, -2)[..., :rows, :]
 
 
+def packed_block_scales(rows: int, columns: int) -> torch.Tensor:
+    """Return scales without data for blocks of 128, as `view_scales` gives DeepGEMM's words."""
+    return torch.empty(-(-columns // 512), rows, dtype=PACKED_SCALES, device="meta").T[::128]
+
+
 def view_scales(
     layout: Layout | None, format: WeightFormat, weight: torch.Tensor, scale: torch.Tensor
 ) -> torch.Tensor:

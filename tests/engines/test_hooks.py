@@ -59,6 +59,7 @@ def _an_engine_on_disk(tmp_path, monkeypatch):
     (tmp_path / "an_engine/__init__.py").write_text("from .platforms import *\n")
     monkeypatch.syspath_prepend(tmp_path)
     monkeypatch.setattr(metadata, "version", lambda name: "2.0.post1")
+    monkeypatch.setattr(metadata, "files", lambda name: [])
     source._parse.cache_clear()
     yield
     for name in ("an_engine", "an_engine.platforms"):

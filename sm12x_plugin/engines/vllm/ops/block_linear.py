@@ -13,9 +13,11 @@ from sm12x_plugin.core.formats import fp8_blocks
 from sm12x_plugin.engines.vllm import compat
 from sm12x_plugin.engines.vllm.compat import ENGINE, log_once
 from sm12x_plugin.engines.vllm.server import SERVER, has_ue8m0_scales, is_plain_fp8, why_not_linear
+from sm12x_plugin.ops.linear.op import LinearOp
 from sm12x_plugin.ops.linear.spec import LinearSpec
+from sm12x_plugin.ops.linear.synthetic import meta_layer
 from sm12x_plugin.policy import gates
-from sm12x_plugin.runtime.dtypes import UE8M0_DTYPES, scale_values
+from sm12x_plugin.runtime.dtypes import UE8M0_DTYPES, packed_block_scales, scale_values
 
 _CUTLASS, _TRITON, _DEEP_GEMM = (
     ENGINE.baseline("linear", "fp8", name) for name in ("cutlass", "triton", "deep_gemm")
@@ -79,6 +81,10 @@ class Sm12xDeepGemmLinearKernel(compat.DeepGemmFp8BlockLinearKernel):
         super().__init__(config)
         kernel = functools.partial(_on_deep_gemm, compat.DeepGemmFp8BlockLinearKernel(config))
         self.dense = DenseLayer(SERVER, fp8_blocks(_BLOCK, ue8m0=True), _DEEP_GEMM, kernel)
+        like = meta_layer(_spec_of(config)._replace(format=self.dense.format))
+        if SERVER.capability() >= (10, 0):
+            like = like._replace(weight_scale=packed_block_scales(*config.weight_shape)[None])
+        SERVER.compile_ahead(LinearOp(like, config.out_dtype), _DEEP_GEMM)
 
     def input_quant_key(self) -> None:
         return None
