@@ -38,13 +38,13 @@ def model(tmp_path):
 
 
 def test_the_variables_know_it(monkeypatch):
-    assert setting_without("mhc") == "SM12X_OPS=moe,linear,moe_block,store"
+    assert setting_without("mhc") == "SM12X_OPS=moe,linear,moe_block,attention,store"
     monkeypatch.setenv("SM12X_PREFER", "store")
     assert Options.from_environment().prefer == ("store",)
 
 
 def test_check_runs_it(monkeypatch, capsys):
-    for op in ("moe", "linear", "mhc", "moe_block"):  # They would take a minute.
+    for op in ("moe", "linear", "mhc", "moe_block", "attention"):  # They would take a minute.
         monkeypatch.setattr(ops.spec_type(op), "examples", lambda full_size: {})
     assert main(["check"]) == 0
     assert "store  1         0.0e+00          ok" in capsys.readouterr().out

@@ -37,6 +37,9 @@ _BUILT_IN = {
     "moe_block": Registration(
         f"{__name__}.moe_block.spec:MoeBlockSpec", f"{__name__}.moe_block.op:MoeBlockOp"
     ),
+    "attention": Registration(
+        f"{__name__}.attention.spec:AttentionSpec", f"{__name__}.attention.op:AttentionOp"
+    ),
 }
 # Not `functools.cache`, which torch.compile would look through in a traced hook.
 _found: dict[str, Registration] = {}

@@ -119,5 +119,6 @@ def test_check_takes_a_models_own_layers(in_this_process, monkeypatch, tmp_path,
     assert checked[0] == check.Case(experts, "float16") and checked[-1].spec.op == "linear"
     for name, last in (("v4-flash", MhcSpec(4096)), ("v4.1-flash", MhcSpec(5120, delayed=True))):
         (tmp_path / "config.json").write_text(json.dumps(CONFIGS[name]))
-        assert main(["check", str(tmp_path)]) == 0 and checked[-2] == check.Case(last)
-        assert checked[-1].spec.op == "moe_block"
+        assert main(["check", str(tmp_path)]) == 0 and check.Case(last) in checked
+        rest = [case.spec.op for case in checked[checked.index(check.Case(last)) + 1 :]]
+        assert rest == ["moe_block", *["attention"] * 3 * (not last.delayed)]

@@ -13,6 +13,7 @@ from triton.backends.nvidia.compiler import CUDABackend
 
 from sm12x_plugin.bench.tune.compiler import AbsentCard
 from sm12x_plugin.comm import int8
+from sm12x_plugin.ops.attention.op import AttentionOp
 from sm12x_plugin.ops.base import for_each
 from sm12x_plugin.ops.linear.pipeline import launches as linear_launches
 from sm12x_plugin.ops.linear.synthetic import meta_layer as linear_meta_layer
@@ -96,6 +97,14 @@ def build_mhc(spec):
     op, device = MhcOp.of(spec), _card((12, 0))
     plans = plans_in(op.schedule(device))
     return [_inspect(launch, plan) for plan in plans for launch in op.launches(plan, device)]
+
+
+def build_attention(spec):
+    """Every kernel of every plan, with its PTX."""
+    op, device = AttentionOp.of(spec), _card((12, 0))
+    plans = plans_in(op.schedule(device))
+    launches = [(launch, plan) for plan in plans for launch in op.launches(plan, device)]
+    return [(_inspect(*each), each[0].compile().asm["ptx"]) for each in launches]
 
 
 def build_block(spec, sizes, packed):

@@ -12,11 +12,13 @@ import triton
 
 from sm12x_plugin.core.capability import emulates_fp8
 from sm12x_plugin.core.formats import BLOCK_SIZES, FP8_BLOCKS, MXFP4
+from sm12x_plugin.ops.attention.spec import RATIOS, AttentionSpec
 from sm12x_plugin.ops.mhc.spec import MAX_MHC_WIDTH, MhcSpec
 from sm12x_plugin.ops.moe.spec import MoeSpec
 from tests.compile.build import (
     build,
     build_all_reduce,
+    build_attention,
     build_block,
     build_for_hopper,
     build_linear,
@@ -312,6 +314,21 @@ def test_the_hyper_connections_kernels_fit(compiler, name):
     kernels = compiler(build_mhc, _MHC[name])
     assert_fit_and_use(kernels, [], fewest_gemms=0)
     assert [bool(kernel.mma_instructions) for kernel in kernels] == [False, False, True, False]
+
+
+_ATTENTION = {
+    **{f"v4-flash-{ratio}": AttentionSpec(4096, 1024, 32, 4, ratio) for ratio in RATIOS},
+    "v4-flash-tp8": AttentionSpec(4096, 1024, 8, 1, 4),
+    "v4-pro": AttentionSpec(7168, 1536, 16, 2, 4, top_k=1024),
+}
+
+
+@pytest.mark.parametrize("name", tiered(_ATTENTION, always=["v4-flash-4"]))
+def test_attentions_kernels_fit_and_read_keys_in_whole_vectors(compiler, name):
+    for kernel, ptx in compiler(build_attention, _ATTENTION[name]):
+        assert kernel.shared_bytes <= SHARED_MEMORY and not kernel.stack_bytes, kernel
+        # Only scales are read by the byte.
+        assert len(re.findall(r"ld\.global\.[bus]8", ptx)) <= 2, kernel
 
 
 def test_the_all_reduces_kernels_move_whole_vectors_and_do_not_spill(compiler):

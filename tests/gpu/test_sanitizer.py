@@ -12,6 +12,7 @@ import torch
 
 from sm12x_plugin.autotune.selfcheck import Probe, compile_plans
 from sm12x_plugin.core.formats import FP8_BLOCKS, MXFP4, MXFP8, NVFP4, formats_of
+from sm12x_plugin.ops.attention.spec import RATIOS, AttentionSpec
 from sm12x_plugin.ops.base import op_for
 from sm12x_plugin.ops.linear.spec import LinearSpec
 from sm12x_plugin.ops.mhc.spec import MhcSpec
@@ -39,6 +40,10 @@ LAYERS = {
     "packed-moe-block": block_of(EXPERTS._replace(format=MXFP4), shared=UE8M0),
     "mhc": MhcSpec(4096),
     "mhc-delayed": MhcSpec(5120, delayed=True),
+    **{
+        f"attention-{ratio}": AttentionSpec(512, 512, 24, 3, ratio, top_k=64, context=2**15)
+        for ratio in RATIOS
+    },
     "linear": LinearSpec(2112, 1024),
     "linear-narrow": LinearSpec(128, 7168, groups=2),
     **{
@@ -48,7 +53,7 @@ LAYERS = {
     },
 }
 OURS = "quantize_ live_maxima sort_kernel decode_ prefill_ combine_ linear_kernel sum_parts mhc_"
-OURS += " router_kernel top_k_kernel"
+OURS += " router_kernel top_k_kernel project_ index_logits attend_kernel merge_kernel"
 
 
 def run_every_variant(name, cache):

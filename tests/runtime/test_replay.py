@@ -7,6 +7,8 @@ import pytest
 import torch
 
 from sm12x_plugin.core.formats import MXFP4
+from sm12x_plugin.ops.attention.spec import AttentionSpec
+from sm12x_plugin.ops.base import op_for
 from sm12x_plugin.ops.linear import op as linear
 from sm12x_plugin.ops.linear.spec import LinearSpec
 from sm12x_plugin.ops.moe import op as moe
@@ -62,6 +64,17 @@ def test_experts_get_their_own_tensors_though_the_first_call_was_in_place(launch
         moe.execute(second, other, torch.empty_like(other.x), plan)
         assert launched.compiled == compiled
     assert launched.replayed == launched.direct != []
+
+
+@pytest.mark.parametrize("case", AttentionSpec.examples(full_size=False).values(), ids=str)
+def test_attention_gets_its_own_caches_inside_nested_tuples(launched, case):
+    op = op_for(case.spec)
+    plan = op.schedule(device_of(DEVICE))[0][1]
+    for seed in (0, 1):
+        compiled, generator = launched.compiled, torch.Generator(DEVICE).manual_seed(seed)
+        layer = op.exact_weights(generator)
+        op.run(layer, op.exact_batch(layer, plan, generator), plan)
+    assert launched.compiled == compiled and launched.replayed == launched.direct != []
 
 
 def test_a_block_gets_its_own_tensors_inside_tuples_too(launched):

@@ -65,7 +65,8 @@ def as_deep_gemm_packs(scale):
 
 def multiply_as_deep_gemm(x, weight, packed):
     """`packed` is as DeepGEMM has it, and read here as DeepGEMM reads it."""
-    scales = packed.contiguous().view(torch.float8_e8m0fnu).float().repeat_interleave(128, dim=1)
+    scales = packed.clone(memory_format=torch.contiguous_format).view(torch.float8_e8m0fnu)
+    scales = scales.float().repeat_interleave(128, dim=1)
     return x.float() @ (weight.float() * scales[:, : weight.shape[1]]).T
 
 

@@ -218,17 +218,22 @@ class Start:
     def _decide_function(self, spec: Spec) -> tuple[str, str]:
         """Return the kernel for an op that the engine calls as a function, and the reason."""
         engine, server = self.engine, self.engine.server
-        features = [feature for feature in features_of(engine) if feature.op == spec.op]
-        if not (features and (backends := engine.defaults_for(spec))):
-            return f"{engine.title}'s own", f"the plugin has no hook for it in {engine.title}"
-        baseline = engine.baseline(spec.op, format_of(spec).family, backends[0])
+        features = [
+            feature
+            for feature in features_of(engine)
+            if feature.op == spec.op and any(hook.still_needed() for hook in feature.hooks)
+        ]
+        theirs, baseline = f"{engine.title}'s own", None
+        if not features:
+            return theirs, f"the plugin has no hook for it in this {engine.title}"
+        if backends := engine.defaults_for(spec):
+            baseline = engine.baseline(spec.op, format_of(spec).family, backends[0])
+            theirs = str(baseline.name)
         if not settings.is_on(settings.PLUGIN):
-            return str(baseline.name), "the plugin is not enabled"
+            return theirs, "the plugin is not enabled"
         decision = server.decide(spec, baseline)
         why_not = server.why_unsupported() or features[0].why_off()
-        return NAME if decision.takes and not why_not else str(
-            baseline.name
-        ), why_not or decision.why
+        return NAME if decision.takes and not why_not else theirs, why_not or decision.why
 
     def _why(self, kind: str, kernel: str) -> str:
         op, word = _IN_THE_LOG[kind]

@@ -14,6 +14,7 @@ KERNELS = {
     "deepgemm": Baseline("DeepGEMM"),
     "b12x": Baseline("b12x", requantizes=False),
     **dict.fromkeys(("flashinfer", "trtllm"), Baseline("FlashInfer", requantizes=False)),
+    "flashmla": Baseline("FlashMLA", requantizes=False),
     "cutlass": Baseline("CUTLASS", requantizes=False),
     "moerunner": Baseline("MoERunner", requantizes=False),
     "tilelang": Baseline("TileLang", requantizes=False),

@@ -229,7 +229,26 @@ MHC = Feature(
     op="mhc",
 )
 
+_V4_LAYER = f"{compat.V4_ATTENTION}:DeepseekV4Attention"
+ATTENTION = Feature(
+    ENGINE,
+    "DeepSeek-V4's attention",
+    (
+        Hook(
+            f"{_V4_LAYER}.forward",
+            ("self", "positions", "hidden_states"),
+            ENGINE.ours("ops.attention:forward"),
+            "batches that only decode run a layer's projections, indexer and attention as one op",
+            # In older releases, the layer cannot say which metadata its caches need.
+            partial(source.has, f"{_V4_LAYER}.get_kv_cache_config"),
+        ),
+    ),
+    needs=tuple(compat.ATTENTION),
+    builds_on=LINEAR,
+    op="attention",
+)
+
 FEATURES = (
     *(EXPERTS, MXFP4_EXPERTS, MXFP8_EXPERTS, NVFP4_EXPERTS, MOE_BLOCK),
-    *(LINEAR, MXFP8_LINEAR, PACKED_LINEAR, MERGED_NVFP4, WO_A, MHC),
+    *(LINEAR, MXFP8_LINEAR, PACKED_LINEAR, MERGED_NVFP4, WO_A, MHC, ATTENTION),
 )

@@ -15,6 +15,7 @@ from vllm.utils.argparse_utils import FlexibleArgumentParser
 
 from sm12x_plugin import __version__
 from sm12x_plugin.engines.hooks import Feature, Hook
+from sm12x_plugin.engines.installer import Installer
 from sm12x_plugin.engines.vllm import compat, enable, register
 from sm12x_plugin.ops.moe.spec import MoeSpec
 from tests.engines.vllm.conftest import CARDS
@@ -50,7 +51,7 @@ def test_the_flag_marks_the_config_and_keeps_the_users_own(configure, flags):
         "sm12x": {
             "version": __version__,
             "force": False,
-            "ops": ["moe", "linear", "mhc", "moe_block"],
+            "ops": ["moe", "linear", "mhc", "moe_block", "attention"],
         }
         | {"prefer": [], "disabled": [], "all_reduce": []},
     }
@@ -137,11 +138,20 @@ def test_a_feature_that_is_off_is_reported_once_the_plugin_is_enabled(configure,
     gone = Hook("vllm.platforms.gone:function", (), print, "")
     lost = Feature(compat.ENGINE, "something", (gone,))
     monkeypatch.setattr(enable.installer, "features", [lost])
+    monkeypatch.setattr(type(compat.ENGINE), "is_as_tested", lambda _: False)
     configure()
     assert log() == []
     configure("--plugin", "sm12x")
     warnings = [line for line in log() if "feature is off: something" in line]
     assert len(warnings) == 1 and "gone:function has moved" in warnings[0]
+
+
+def test_a_tested_release_as_published_is_not_searched_for_moved_names(monkeypatch):
+    monkeypatch.setattr(type(compat.ENGINE), "why_missing", lambda *_: "it was searched")
+    for is_as_tested, reason in ((True, None), (False, "it was searched")):
+        monkeypatch.setattr(type(compat.ENGINE), "is_as_tested", lambda _, so=is_as_tested: so)
+        monkeypatch.setattr(type(compat.ENGINE), "version", lambda engine: engine.tested[-1])
+        assert Installer(lambda *_: None, lambda: True).why_off(enable.SETTINGS) == reason
 
 
 def test_the_plugins_name_is_a_moe_backend_where_vllm_has_a_registry(configure):

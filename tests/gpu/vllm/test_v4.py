@@ -14,6 +14,7 @@ from tests.support.v4_checkpoint import write_v4_checkpoint, write_v41_checkpoin
 
 ON = "--plugin", "sm12x"
 ON_OUR_EXPERTS = "MXFP4 MoE .* runs on the plugin's kernels"
+ON_OUR_ATTENTION = "attention .*ratio 4. runs on the plugin's kernels"
 FLAGS = "--kv-cache-dtype", "fp8", "--tokenizer-mode", "hf"
 FLAGS += ("--kernel-config.enable_jit_warmup=false",)
 
@@ -43,7 +44,7 @@ def test_v4_is_as_close_to_float32_as_on_stock(drafter, tokens, start, tmp_path)
     assert_long_prompts_decode_as_they_prefill(servers["ours"])
     assert bool(servers["ours"].count_of("draft")) is bool(drafter)
     servers["ours"].assert_log_shows(
-        ON_OUR_EXPERTS, ON_OUR_BLOCK, "runs on the plugin's kernels", "mHC .* runs on"
+        ON_OUR_EXPERTS, ON_OUR_BLOCK, ON_OUR_ATTENTION, "mHC .* runs on"
     )
 
 
@@ -55,7 +56,9 @@ def test_v4_is_as_close_on_two_ranks(tmp_path):
     }
     with running(groups) as servers:
         assert max(v4.in_float32(model).ratios_to_stock(servers)("ours")) <= MOST_ERROR
-        servers["ours"].assert_log_shows(ON_OUR_EXPERTS, ON_OUR_BLOCK, "mHC .* runs on")
+        servers["ours"].assert_log_shows(
+            ON_OUR_EXPERTS, ON_OUR_BLOCK, ON_OUR_ATTENTION, "mHC .* runs on"
+        )
 
 
 def test_v41_is_as_close_to_16_bit_activations_as_stocks_fp8_kernels(start, tmp_path):

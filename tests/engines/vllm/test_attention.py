@@ -1,0 +1,65 @@
+"""DeepSeek-V4's attention beside sm_120's own class of layer, on vLLM's own metadata."""
+
+import pytest
+
+from sm12x_plugin.engines.vllm.hooks import ATTENTION
+from sm12x_plugin.ops.attention.op import AttentionOp
+from sm12x_plugin.ops.attention.spec import RATIOS
+from tests.engines.vllm.conftest import on_card
+from tests.support.attention import FAULTS, SLIGHT
+
+pytestmark = pytest.mark.skipif(
+    not ATTENTION.hooks[0].still_needed(), reason="this vLLM is older than the hook"
+)
+TAKEN = "runs on the plugin's kernels at 1 to 32 tokens"
+
+
+def _observe():
+    from tests.engines.vllm.attention_on_cpu import observe
+
+    return observe()
+
+
+@pytest.fixture(scope="module")
+def seen():
+    # With no device visible, vLLM leaves its Triton kernels on, and the interpreter runs them.
+    return on_card("12.0", _observe, CUDA_VISIBLE_DEVICES="")
+
+
+@pytest.mark.parametrize("ratio", RATIOS)
+def test_decode_with_drafts_gives_vllms_output_and_leaves_its_caches(seen, ratio):
+    found = seen[ratio]
+    assert found["class"] == "DeepseekV4FlashInferSM120Attention"
+    assert TAKEN in found["log"] and found["ran ours"]
+    assert 0 < found["output's error"] < AttentionOp.agreement / 2
+    assert 0 < found["caches' error"] < AttentionOp.agreement / 2
+    assert found["the check left the caches"] and found["scales lie as vLLM's"]
+
+
+@pytest.mark.parametrize("batch", ["with a prefill", "in a piecewise graph", "padded", "large"])
+def test_other_batches_stay_with_vllm(seen, batch):
+    assert seen[batch] == "vLLM's"
+
+
+@pytest.mark.parametrize("fault", sorted(FAULTS.keys() - {SLIGHT}))
+def test_the_comparison_with_vllm_catches_a_fault_that_the_self_check_missed(seen, fault):
+    assert "results differ" in seen[fault]
+
+
+@pytest.mark.parametrize(
+    ("change", "reason"),
+    [
+        ("LoRA", "does not support LoRA"),
+        ("MXFP4 keys", "keys in MXFP4"),
+        ("another cache", "the window's cache"),
+        ("a builder that fails", "built no metadata"),
+    ],
+)
+def test_a_layer_that_the_op_cannot_take_is_declined(seen, change, reason):
+    assert reason in seen[change] and TAKEN not in seen[change]
+
+
+def test_a_first_start_compiles_ahead_the_kernels_that_its_layers_need(seen):
+    # The grouped output projection is known as such only at its first call.
+    found = {key: odd for key, odd in seen["compiled ahead"].items() if "groups" not in key}
+    assert len(found) >= 3 and not any(found.values()), found
