@@ -24,7 +24,7 @@ def load(spec):
     """Return the op beside vLLM's layer, which has random weights."""
     from tests.support.vllm_attention import config_for, load_attention
 
-    os.environ.update(SM12X_PLUGIN="1", SM12X_FORCE="1", SM12X_DISABLE="race")
+    os.environ.update(SM12X_PLUGIN="1", SM12X_FORCE="1", SM12X_DISABLE="race", SM12X_OPS="linear")
     from vllm.plugins import load_general_plugins
 
     from sm12x_plugin.engines.vllm import compat

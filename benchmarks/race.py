@@ -9,6 +9,7 @@ has no tuning file and none of the plugin's kernels in Triton's cache.
 """
 
 import argparse
+import importlib
 import os
 import tempfile
 import time
@@ -21,22 +22,25 @@ from sm12x_plugin.policy.timings import we_win, winners
 APART = 1.05
 
 
-def _start(folder, flags, variables, ready):
+def _start(folder, flags, variables, seconds):
     os.environ.update(variables, SM12X_FORCE="1", VLLM_ENABLE_V1_MULTIPROCESSING="0")
+    for module in ("vllm.entrypoints.llm", "vllm.v1.worker.gpu_worker", "benchmarks.ranks"):
+        importlib.import_module(module)
+    began = time.time()
     engine = step.Engine(folder, flags)
-    ready.value = time.time()
+    seconds.value = time.time() - began
     del engine
 
 
 def seconds_to_start(folder, flags, **variables):
-    """The time from a process's launch until its engine is ready."""
-    ready, began = step.SPAWN.Value("d"), time.time()
-    process = step.SPAWN.Process(target=_start, args=(folder, flags, variables, ready))
+    """The time from vLLM's import, which the plugin has no part in, until its engine is ready."""
+    seconds = step.SPAWN.Value("d")
+    process = step.SPAWN.Process(target=_start, args=(folder, flags, variables, seconds))
     process.start()
     process.join()
     if process.exitcode:
         raise SystemExit("The engine failed; its error is above.")
-    return ready.value - began
+    return seconds.value
 
 
 def choices_in(cache):

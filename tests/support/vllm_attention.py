@@ -69,6 +69,8 @@ def load_attention(spec, config):
                 method.process_weights_after_loading(layer)
         layers = dict(config.compilation_config.static_forward_context)
     config.compilation_config.static_forward_context.update(layers)
+    # Once vLLM has its caches, this is the smallest of their block sizes.
+    config.cache_config.block_size = 4
     op = AttentionOp.of(spec)
     caches = op.requests.with_caches(op.pattern, generator).caches
     for owner, cache in zip(read.cache_owners(module), caches, strict=True):

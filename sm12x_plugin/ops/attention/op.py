@@ -84,7 +84,8 @@ class AttentionOp(Op[Layer, Tokens, Plan]):
         return plan in plans_in(planned(self.spec))
 
     def launches(self, plan: Plan, device: Device) -> list[Launch]:
-        layer, x = self.pattern, torch.empty(2, self.spec.hidden, device="meta").bfloat16()
+        x = torch.empty(2, self.spec.hidden, dtype=torch.bfloat16, device="meta")
+        layer = self.requests.with_tables(self.pattern, x.device)
         batch = self.requests.batch(layer, x, *self.requests.places(len(x), 1, at_edges=True))
         scratch = pipeline.scratch_for(layer, x, plan, device)
         return pipeline.launches(layer, batch, new_output(layer, x), scratch, plan, device)

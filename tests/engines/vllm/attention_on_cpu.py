@@ -25,11 +25,14 @@ from sm12x_plugin.autotune import bind
 from sm12x_plugin.engines.vllm import compat
 from sm12x_plugin.engines.vllm.ops import attention as adapter
 from sm12x_plugin.engines.vllm.ops.attention_baseline import OpBesideVllm
+from sm12x_plugin.engines.vllm.ops.block_linear import scale_name
 from sm12x_plugin.engines.vllm.server import SERVER
+from sm12x_plugin.ops import defaults
 from sm12x_plugin.ops.attention.args import new_output
 from sm12x_plugin.ops.attention.caches import read_keys
 from sm12x_plugin.ops.attention.reference import rotated
 from sm12x_plugin.ops.base import worst_row_error
+from sm12x_plugin.policy.options import Options
 from sm12x_plugin.runtime.device import describe
 from sm12x_plugin.runtime.dtypes import scale_values
 from tests.support.attention import FAULTS, SLIGHT, planted, small
@@ -137,6 +140,14 @@ def _a_start():
         yield lines
 
 
+def _projected(module, heads):
+    """The output projection in float32, for a layer with one group of heads."""
+    for linear in (module.wo_a, module.wo_b):
+        weight, scale = linear.weight.squeeze(0), getattr(linear, scale_name(linear)).squeeze(0)
+        heads = multiply_as_deep_gemm(heads, weight, scale)
+    return heads
+
+
 def _compare(module, config):
     with _a_start() as log, decoding(module, config, 8) as (op, layer, batch):
         before, outputs = [cache.clone() for cache in layer.caches], []
@@ -155,6 +166,7 @@ def _compare(module, config):
             ours = outcome()
         with mock.patch.object(OpBesideVllm, "is_running", True):
             theirs = outcome()
+        exact = _projected(module, op.outcome(lambda: op.reference(layer, batch), layer, batch)[0])
         given, staged = projected.call_args.args[0], op.copy(layer)
         like = op.run_vllms(staged, batch)
     # Where the indexer drops keys, the start's comparison has judged its picks.
@@ -163,7 +175,9 @@ def _compare(module, config):
         "class": type(module).__name__,
         "log": "\n".join(log),
         "ran ours": isinstance(given, compat.QuantizedActivation),
-        "output's error": worst_row_error(*(each[sees_all] for each in outputs)),
+        "errors, ours and vLLM's": [
+            worst_row_error(each[sees_all], exact[sees_all]) for each in outputs
+        ],
         "caches' error": max(map(worst_row_error, ours, theirs)),
         "the check left the caches": is_untouched,
         "scales lie as vLLM's": [(t.dtype, t.stride()) for t in (given.data, given.scale)]
@@ -228,7 +242,7 @@ def _compiled_ahead(spec, config):
 
 def observe():
     """All that the tests ask about, as the process takes a while to start."""
-    os.environ["SM12X_PLUGIN"] = "1"
+    os.environ.update(SM12X_PLUGIN="1", SM12X_OPS="linear,attention")
     load_general_plugins()
     found = {}
     for ratio in (1, 128, 4):
@@ -247,6 +261,8 @@ def observe():
     with without_binaries():
         found["with a prefill"] = _who_runs(module, config, num_prefills=1)
         found["in a piecewise graph"] = _who_runs(module, config, mode=CUDAGraphMode.PIECEWISE)
+        with mock.patch.object(SERVER, "options", lambda: Options(False, defaults())):
+            found["by default"] = _who_runs(module, config)
         found["padded"] = _who_runs(module, config, 5)
         found["large"] = _who_runs(module, config, 33, num_decode_tokens=33)
         found |= {name: _log_of(module, config, each) for name, each in changes.items()}

@@ -31,12 +31,15 @@ def test_decode_with_drafts_gives_vllms_output_and_leaves_its_caches(seen, ratio
     found = seen[ratio]
     assert found["class"] == "DeepseekV4FlashInferSM120Attention"
     assert TAKEN in found["log"] and found["ran ours"]
-    assert 0 < found["output's error"] < AttentionOp.agreement / 2
+    ours, vllms = found["errors, ours and vLLM's"]
+    assert 0 < ours <= vllms < AttentionOp.agreement / 2
     assert 0 < found["caches' error"] < AttentionOp.agreement / 2
     assert found["the check left the caches"] and found["scales lie as vLLM's"]
 
 
-@pytest.mark.parametrize("batch", ["with a prefill", "in a piecewise graph", "padded", "large"])
+@pytest.mark.parametrize(
+    "batch", ["with a prefill", "in a piecewise graph", "padded", "large", "by default"]
+)
 def test_other_batches_stay_with_vllm(seen, batch):
     assert seen[batch] == "vLLM's"
 

@@ -20,7 +20,7 @@ from sm12x_plugin.engines.vllm.ops.attention_baseline import OpBesideVllm
 from sm12x_plugin.engines.vllm.server import SERVER
 from sm12x_plugin.ops.attention.args import Layer, Tokens, signature, validate
 from sm12x_plugin.ops.attention.op import AttentionOp, execute
-from sm12x_plugin.ops.attention.spec import MAX_ATTENTION_TOKENS
+from sm12x_plugin.ops.attention.spec import MAX_ATTENTION_TOKENS, AttentionSpec
 from sm12x_plugin.policy.decide import Baseline
 from sm12x_plugin.runtime.arguments import UnsupportedError
 
@@ -36,12 +36,17 @@ def forward(
     **options: Any,
 ) -> Tensor:
     """Return the layer's output, from the faster kernels."""
-    call = None if torch.compiler.is_compiling() else _read(self, positions, hidden_states)
+    call = _read(self, positions, hidden_states) if _is_asked_for() else None
     if call and (plan := _bound(self, *call).plan_for(hidden_states, len(hidden_states))):
         values, scales, _ = execute(*call, plan)
         kind = hidden_states.dtype, values.shape, compat.kFp8Dynamic128Sym
         return self._o_proj(compat.QuantizedActivation(values, scales, *kind), positions)
     return original(self, positions, hidden_states, *rest, **options)
+
+
+def _is_asked_for() -> bool:
+    options = None if torch.compiler.is_compiling() else SERVER.options()
+    return options is not None and AttentionSpec.op in options.ops
 
 
 def _read(module: Any, positions: Tensor, x: Tensor) -> tuple[Layer, Tokens] | None:

@@ -63,13 +63,16 @@ class OpBesideVllm(AttentionOp):
         _, on_host = self.requests.places(tokens, length, at_edges)
         made_up = super().batch(tokens, at_edges, generator)
         layer = self.requests.with_tables(self.pattern, self.device)
-        tables = [self.requests.window_table(layer, self.device)]
-        tables += [t for each in layer.compressors for t in (each.state_table, each.key_table)]
+        # Each cache's block table, and the tokens in one of its pages.
+        tables = [(self.requests.window_table(layer, self.device), layer.window.shape[1])]
+        for each in layer.compressors:
+            tables.append((each.state_table, each.states.shape[1]))
+            tables.append((each.key_table, each.keys.shape[1] * self.spec.ratio))
         lengths, owners = on_host[length - 1 :: length] + 1, read.cache_owners(self.module)
         try:
             metadata = [
-                self._build(owner, table[: len(lengths)], made_up, lengths)
-                for owner, table in zip(owners, tables, strict=True)
+                self._build(owner, table[: len(lengths)], page_tokens, made_up, lengths)
+                for owner, (table, page_tokens) in zip(owners, tables, strict=True)
             ]
         except torch.OutOfMemoryError:
             raise
@@ -144,10 +147,14 @@ class OpBesideVllm(AttentionOp):
         scheduler.max_num_seqs = scheduler.max_num_batched_tokens = self.spec.max_tokens
         return config
 
-    def _build(self, owner: Any, table: Tensor, batch: Tokens, lengths: Tensor) -> Any:
+    def _build(
+        self, owner: Any, table: Tensor, page_tokens: int, batch: Tokens, lengths: Tensor
+    ) -> Any:
         """Have vLLM build one cache's metadata, for requests of these lengths."""
         config, tokens = self._alone(), len(batch.x)
-        spec = owner.get_kv_cache_config(config).spec
+        # Since it made its caches, vLLM has set the config's block size to the smallest of theirs.
+        with mock.patch.object(config.cache_config, "block_size", page_tokens):
+            spec = owner.get_kv_cache_config(config).spec.copy_with_new_block_size(page_tokens)
         builder = owner.get_attn_backend().get_builder_cls()
         width = dict(block_table_width=table.shape[1]) if builder.requires_block_table_width else {}
         starts = torch.arange(0, tokens + 1, tokens // len(table), dtype=torch.int32, device="cpu")
@@ -161,7 +168,7 @@ class OpBesideVllm(AttentionOp):
             max_query_len=tokens // len(table),
             max_seq_len=int(lengths.max()),
             block_table_tensor=table,
-            slot_mapping=slots_in(table, spec.block_size, batch.requests, batch.positions),
+            slot_mapping=slots_in(table, page_tokens, batch.requests, batch.positions),
             positions=batch.positions,
         )
         return builder(spec, [owner.prefix], config, self.device, **width).build(0, common)
