@@ -19,7 +19,7 @@ from sm12x_plugin.ops.attention.args import (
 from sm12x_plugin.ops.attention.caches import read_keys
 from sm12x_plugin.ops.attention.plan import Plan, planned
 from sm12x_plugin.ops.attention.reference import reference_attention
-from sm12x_plugin.ops.attention.spec import BLOCK, HEAD, AttentionSpec
+from sm12x_plugin.ops.attention.spec import BLOCK, HEAD, ROPE, AttentionSpec
 from sm12x_plugin.ops.attention.synthetic import Requests
 from sm12x_plugin.ops.base import Op, Work, for_each, worst_row_error
 from sm12x_plugin.runtime import replay
@@ -181,10 +181,12 @@ class AttentionOp(Op[Layer, Tokens, Plan]):
 
         Rounding swaps a few keys at the edge of the top-k, and made-up keys have nothing in common.
         """
-        (output, picked, *changes), (wanted, due, *others) = actual, expected
-        swapped = (picked - due).abs().sum(dim=1) / (2 * self.spec.top_k)
+        (output, picked, *changes), (wanted, picks, *others) = actual, expected
+        swapped = (picked - picks).abs().sum(dim=1) / (2 * self.spec.top_k)
         output = output.where((swapped[:, None] == 0) | output.isnan(), wanted)
-        pairs = zip([output, *changes], [wanted, *others], strict=True)
+        # The columns that RoPE turns are judged apart too, as they are only an eighth of a row.
+        turned, due = (t.unflatten(1, (-1, HEAD))[..., -ROPE:].flatten(1) for t in (output, wanted))
+        pairs = zip([output, turned, *changes], [wanted, due, *others], strict=True)
         return max(swapped.max().item(), *itertools.starmap(worst_row_error, pairs))
 
     def _inputs(self, tokens: int, generator: torch.Generator) -> Tensor:
