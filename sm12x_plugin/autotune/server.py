@@ -188,9 +188,8 @@ class Server(ABC):
             if spec.global_experts:
                 return Failure("a made-up layer has no experts on other ranks", transient=True)
             job = spec, self.engine, baseline.backend, race_sizes(self.serving().largest)
-            with contextlib.closing(
-                Worker(jobs.ENVIRONMENT | only_gpu(gpu(index).index))
-            ) as worker:
+            worker = Worker(jobs.ENVIRONMENT | only_gpu(gpu(index).index))
+            with contextlib.closing(worker):
                 return worker.call(jobs.race_baseline, *job, seconds=_SECONDS_FOR_A_BASELINE)
 
         # That process finds our kernels in Triton's cache once it has imported the engine.
