@@ -224,9 +224,11 @@ class Start:
             if feature.op == spec.op and any(hook.still_needed() for hook in feature.hooks)
         ]
         theirs, baseline = f"{engine.title}'s own", None
-        if not features:
+        backends = engine.defaults_for(spec)
+        # An op whose baseline is a whole layer of the engine's has no row in its table.
+        if not features or (engine.backends_for(spec) and not backends):
             return theirs, f"the plugin has no hook for it in this {engine.title}"
-        if backends := engine.defaults_for(spec):
+        if backends:
             baseline = engine.baseline(spec.op, format_of(spec).family, backends[0])
             theirs = str(baseline.name)
         if not settings.is_on(settings.PLUGIN):

@@ -73,11 +73,12 @@ class AttentionSpec:
         if not model.is_v4 or model.is_v41 or model.dense.block != (BLOCK, BLOCK):
             return
         count, ratios = model.config.count, model.config.get("compress_ratios")
+        if not isinstance(ratios, list):  # Transformers rewrites them, and engines go by that.
+            rates = model.config.section("compress_rates")
+            ratios = [rates.count(kind) or 0 for kind in model.config.texts("layer_types")]
         names = "hidden_size", "q_lora_rank", "num_attention_heads", "o_groups"
         hidden, rank, heads, groups = map(count, names)
-        if not (hidden and rank and heads and groups and isinstance(ratios, list)):
-            return
-        if groups % ranks or heads % groups:
+        if not (hidden and rank and heads and groups) or groups % ranks or heads % groups:
             return
         for ratio in (r for r in RATIOS if r in ratios or (r == 1 and 0 in ratios)):
             spec = cls(

@@ -1,9 +1,14 @@
 """DeepSeek-V4's hyper-connections as SGLang's model calls them."""
 
+from types import SimpleNamespace
+
 import pytest
 
 from sm12x_plugin.autotune.bind import _Binding
+from sm12x_plugin.doctor.dry_run.start import Start
 from sm12x_plugin.engines.sglang import compat
+from sm12x_plugin.engines.sglang.compat import ENGINE
+from sm12x_plugin.ops.attention.spec import AttentionSpec
 from sm12x_plugin.ops.mhc.op import reference_mhc
 from sm12x_plugin.ops.mhc.spec import MHC_STREAMS, MhcSpec
 from tests.support.mhc import CONSTANTS, assert_results_match, case, in_vllms_terms
@@ -56,3 +61,10 @@ def test_sglang_keeps_them_under_settings_that_we_do_not_honour(setting, reason,
     args, options = in_vllms_terms(*case(MhcSpec(64), 1))
     assert post_pre(lambda *_, **__: "its own", *args, **options) == "its own"
     assert reason in log()[-1]
+
+
+@pytest.mark.parametrize("spec", [MhcSpec(5120, delayed=True), AttentionSpec(4096, 1024, 32, 4)])
+def test_doctor_claims_no_op_that_sglang_never_hands_over(spec, monkeypatch):
+    monkeypatch.setenv("SM12X_OPS", spec.op)
+    kernel, why = Start._decide_function(SimpleNamespace(engine=ENGINE), spec)
+    assert (kernel, why) == ("SGLang's own", "the plugin has no hook for it in this SGLang")

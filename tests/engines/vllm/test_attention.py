@@ -8,9 +8,10 @@ from sm12x_plugin.ops.attention.spec import RATIOS
 from tests.engines.vllm.conftest import on_card
 from tests.support.attention import FAULTS, SLIGHT
 
-pytestmark = pytest.mark.skipif(
-    not ATTENTION.hooks[0].still_needed(), reason="this vLLM is older than the hook"
-)
+pytestmark = [
+    pytest.mark.newest,
+    pytest.mark.skipif(not ATTENTION.hooks[0].still_needed(), reason="this vLLM is too old for it"),
+]
 TAKEN = "runs on the plugin's kernels at 1 to 32 tokens"
 
 

@@ -4,6 +4,7 @@ import re
 
 import pytest
 
+from sm12x_plugin.engines.vllm.hooks import ATTENTION
 from tests.engines.doctor import SPARKS, ask, ask_about
 from tests.engines.verdicts import BLOCK, Verdicts, slow
 from tests.formats import CHANGES, write_format
@@ -134,6 +135,14 @@ class TestVllm(Verdicts):
             f"SM12X_OPS=mhc {self.serve(write_format(tmp_path, 'v4-flash', hc_mult=4))}"
         )
         assert answer.taken == {"mhc"}
+
+    @pytest.mark.exhaustive
+    @pytest.mark.parametrize("ops", ["", "linear,attention"])
+    def test_attention_only_where_it_is_named(self, tmp_path, ops):
+        model = write_format(tmp_path, "v4-flash")
+        is_hooked = ATTENTION.hooks[0].still_needed()
+        answer = ask_about(f"SM12X_OPS={ops} {self.serve(model)}")
+        assert ("attention" in answer.taken) == bool(ops and is_hooked)
 
     @slow
     def test_experts_whose_shares_split_a_block_are_dealt_whole(self, tmp_path):

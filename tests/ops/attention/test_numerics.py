@@ -4,6 +4,7 @@ import pytest
 import torch
 
 from sm12x_plugin.autotune.selfcheck import Probe
+from sm12x_plugin.checkpoint.model import describe
 from sm12x_plugin.ops.attention.args import validate
 from sm12x_plugin.ops.attention.op import AttentionOp
 from sm12x_plugin.ops.attention.spec import RATIOS, AttentionSpec
@@ -13,6 +14,7 @@ from sm12x_plugin.runtime.schedules import plan_at, plans_in
 from tests.conftest import ON_GPU
 from tests.layers import DEVICE
 from tests.support.attention import FAULTS, planted, small
+from tests.support.real_sizes import CONFIGS
 from tests.support.tiers import tiered
 
 LAYERS = {
@@ -135,3 +137,15 @@ def test_tensors_that_the_kernels_would_misread_are_declined():
     ):
         with pytest.raises(UnsupportedError, match=reason):
             validate(*call)
+
+
+def test_a_config_has_the_same_layers_as_published_and_as_transformers_saves_it():
+    published = CONFIGS["v4-flash"]
+    saved = published | dict(
+        compress_ratios=None,
+        layer_types=["sliding_attention", "compressed_sparse_attention", "heavily_compressed"],
+        compress_rates={"compressed_sparse_attention": 4, "heavily_compressed": 128},
+    )
+    for config in (published, saved):
+        found = [spec for spec, _ in AttentionSpec.from_model(describe(config), 2)]
+        assert found == [AttentionSpec(4096, 1024, 32, 4, ratio) for ratio in RATIOS]
