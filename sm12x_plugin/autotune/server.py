@@ -192,9 +192,9 @@ class Server(ABC):
             with contextlib.closing(worker):
                 return worker.call(jobs.race_baseline, *job, seconds=_SECONDS_FOR_A_BASELINE)
 
-        # That process finds our kernels in Triton's cache once it has imported the engine.
-        self.compile_ahead(op_for(spec), baseline, index)
         if self.decide(spec, baseline, index).needs_timing:
+            # That process finds our kernels in Triton's cache once it has imported the engine.
+            self.compile_ahead(op_for(spec), baseline, index)
             self.race(spec, baseline, index, measure)
         self.note(self.decide(spec, baseline, index).timing)
 

@@ -17,7 +17,10 @@ from sm12x_plugin.runtime.dtypes import (
 
 
 def to_fp8(
-    x: torch.Tensor, format: WeightFormat, static: torch.Tensor | None = None
+    x: torch.Tensor,
+    format: WeightFormat,
+    static: torch.Tensor | None = None,
+    smallest_amax: float = SMALLEST_AMAX,
 ) -> tuple[torch.Tensor, torch.Tensor]:
     """Return the e4m3 values of x and their scales, for a product with weights in this format."""
     width = x.shape[-1]
@@ -31,7 +34,7 @@ def to_fp8(
             groups = groups.where(amax.isfinite(), torch.nan)
             amax = amax.nan_to_num(0, 0).max()
         # CUDA divides by a Python number through its reciprocal, which rounds differently.
-        scale = amax.clamp(min=SMALLEST_AMAX) / amax.new_full((), FP8_MAX)
+        scale = amax.clamp(min=smallest_amax) / amax.new_full((), FP8_MAX)
     if format.activation_scale == "ue8m0":
         scale = _up_to_a_power_of_2(scale)
     values = (groups / scale).clamp(-FP8_MAX, FP8_MAX).to(FP8)

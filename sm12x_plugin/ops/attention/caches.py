@@ -3,18 +3,23 @@
 import torch
 from torch import Tensor
 
+from sm12x_plugin.core.formats import WeightFormat, fp8_blocks
 from sm12x_plugin.ops.attention.args import KEY_BYTES
 from sm12x_plugin.ops.attention.kernels.keys import SMALLEST_KEY
 from sm12x_plugin.ops.attention.spec import HEAD, INDEX_HEAD, ROPE
-from sm12x_plugin.runtime.dtypes import FP8, FP8_MAX, scale_values
+from sm12x_plugin.ops.reference import to_fp8
+from sm12x_plugin.ops.samples import scales_as
+from sm12x_plugin.runtime.dtypes import FP8, scale_values
 
 
-def quantized(x: Tensor, group: int, smallest: float) -> tuple[Tensor, Tensor]:
-    """Return x in e4m3, and for each group of columns a scale that is a power of two."""
-    groups = x.float().unflatten(-1, (-1, group))
-    amax = groups.abs().amax(-1, keepdim=True).clamp(min=smallest)
-    scales = (amax.double() / FP8_MAX).log2().ceil().exp2().float()
-    return (groups / scales).to(FP8).flatten(-2), scales[..., 0]
+def format_for(group: int) -> WeightFormat:
+    """Return the format in which this many columns of e4m3 share a power of two as their scale."""
+    return fp8_blocks((group, group), ue8m0=True)._replace(activation_scale="ue8m0")
+
+
+def slots_in(table: Tensor, rows: int, requests: Tensor | int, index: Tensor) -> Tensor:
+    """Return the slots of these requests' tokens or keys, in a cache with so many rows a page."""
+    return table[requests, index // rows].long() * rows + index % rows
 
 
 def read_keys(cache: Tensor, slots: Tensor | None = None) -> Tensor:
@@ -33,11 +38,12 @@ def write_keys(cache: Tensor, slots: Tensor, keys: Tensor) -> None:
     """Write keys to their slots, rounded to bfloat16 first as the engine does."""
     rows, keys = cache.shape[1], keys.bfloat16()
     if keys.shape[-1] == INDEX_HEAD:
-        values, scales = (t.view(torch.uint8) for t in quantized(keys, INDEX_HEAD, SMALLEST_KEY))
+        pair = to_fp8(keys, format_for(INDEX_HEAD), smallest_amax=SMALLEST_KEY)
+        values, scales = (each.view(torch.uint8) for each in pair)
     else:
-        plain, scales = quantized(keys[:, :-ROPE], ROPE, SMALLEST_KEY)
+        plain, scales = to_fp8(keys[:, :-ROPE], format_for(ROPE), smallest_amax=SMALLEST_KEY)
         values = torch.cat([plain.view(torch.uint8), keys[:, -ROPE:].view(torch.uint8)], dim=1)
-        scales = torch.nn.functional.pad((scales.log2().round() + 127).to(torch.uint8), (0, 1))
+        scales = torch.nn.functional.pad(scales_as(format_for(ROPE), torch.uint8, scales), (0, 1))
     for part, given in zip(_parts(cache), (values, scales), strict=True):
         part[slots // rows, slots % rows] = given
 

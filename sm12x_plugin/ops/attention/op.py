@@ -59,6 +59,8 @@ class AttentionOp(Op[Layer, Tokens, Plan]):
     mutates = ("window", "compressor", "indexer")
     # Results are rounded to FP8, where the least difference tips some values by a tenth.
     tolerance = 0.04
+    # The most tokens that a made-up batch has of one request.
+    longest = synthetic.LONGEST
 
     def __init__(self, pattern: Layer) -> None:
         self.spec, self.pattern = pattern.spec, pattern
@@ -116,9 +118,9 @@ class AttentionOp(Op[Layer, Tokens, Plan]):
         places = self.requests.places(tokens, self.length(tokens), at_edges)
         return self.requests.batch(self.pattern, self._inputs(tokens, generator), *places)
 
-    def length(self, tokens: int, most: int = synthetic.LONGEST) -> int:
+    def length(self, tokens: int) -> int:
         """Return the tokens of each request in a made-up batch. Drafts bring several."""
-        fitting = range(min(most, synthetic.LONGEST), 0, -1) if tokens > synthetic.LONGEST else (1,)
+        fitting = range(self.longest, 0, -1) if tokens > synthetic.LONGEST else (1,)
         return next(length for length in fitting if tokens % length == 0)
 
     def exact_weights(self, generator: torch.Generator) -> Layer:

@@ -4,10 +4,10 @@ import torch
 from torch import Tensor
 
 from sm12x_plugin.ops.attention.args import Attended, Compressor, Layer, Matrix, Tokens, new_output
-from sm12x_plugin.ops.attention.caches import quantized, read_keys, write_keys
+from sm12x_plugin.ops.attention.caches import format_for, read_keys, slots_in, write_keys
 from sm12x_plugin.ops.attention.spec import BLOCK, HEAD, INDEX_HEAD, ROPE
-from sm12x_plugin.ops.reference import dequantize
-from sm12x_plugin.runtime.dtypes import SMALLEST_AMAX
+from sm12x_plugin.ops.reference import dequantize, to_fp8
+from sm12x_plugin.ops.samples import scales_as
 
 
 def reference_attention(layer: Layer, batch: Tokens) -> Attended:
@@ -39,10 +39,9 @@ def reference_attention(layer: Layer, batch: Tokens) -> Attended:
         heads[token] = logits.softmax(dim=1)[:, :-1] @ keys
 
     heads = rotated(heads, rotation[:, None], inverse=True).reshape(out.values.shape)
-    values, scales = quantized(heads, BLOCK, SMALLEST_AMAX)
-    if layer.packs_scales:
-        scales = (scales.log2().round() + 127).to(torch.uint8).view(out.scales.dtype)
-    out.values.copy_(values), out.scales.copy_(scales)
+    values, scales = to_fp8(heads, format_for(BLOCK))
+    out.values.copy_(values)
+    out.scales.copy_(scales_as(format_for(BLOCK), out.scales.dtype, scales))
     return out
 
 
@@ -84,7 +83,7 @@ def _picks(layer: Layer, batch: Tokens, low_rank: Tensor) -> Tensor:
     counts = ((batch.positions + 1) // spec.ratio).where(batch.window_slot >= 0, 0)
     query = _product(low_rank, indexer.query).unflatten(1, (-1, INDEX_HEAD))
     query = rotated(query, layer.rotations[batch.positions.where(counts > 0, 0), None])
-    query, scales = quantized(query.bfloat16(), INDEX_HEAD, SMALLEST_AMAX)
+    query, scales = to_fp8(query.bfloat16(), format_for(INDEX_HEAD))
     gains = batch.x.float() @ indexer.head_weights.float().T * scales[..., 0]
     picks = batch.requests.new_full((len(counts), spec.top_k), -1)
     for token, (count, request) in enumerate(torch.stack([counts, batch.requests], 1).tolist()):
@@ -101,8 +100,7 @@ def _picks(layer: Layer, batch: Tokens, low_rank: Tensor) -> Tensor:
 
 
 def _slots(compressor: Compressor, request: int, keys: Tensor) -> Tensor:
-    rows = compressor.keys.shape[1]
-    return compressor.key_table[request, keys // rows] * rows + keys % rows
+    return slots_in(compressor.key_table, compressor.keys.shape[1], request, keys)
 
 
 def _first(slots: Tensor, count: Tensor) -> Tensor:

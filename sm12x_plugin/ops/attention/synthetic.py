@@ -10,9 +10,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from sm12x_plugin.core.formats import fp8_blocks
 from sm12x_plugin.ops.attention.args import KEY_BYTES, Compressor, Indexer, Layer, Matrix, Tokens
-from sm12x_plugin.ops.attention.caches import write_keys
+from sm12x_plugin.ops.attention.caches import format_for, slots_in, write_keys
 from sm12x_plugin.ops.attention.spec import (
     BLOCK,
     FAN_OUT,
@@ -184,11 +183,6 @@ class Requests:
         return Tokens(x, positions, requests.int(), own, *window, *fields)
 
 
-def slots_in(table: Tensor, rows: int, requests: Tensor, index: Tensor) -> Tensor:
-    """Return the slots of these requests' tokens or keys, in a cache with so many rows a page."""
-    return table[requests, index // rows].long() * rows + index % rows
-
-
 def normal_layer(like: Layer, requests: Requests, generator: torch.Generator) -> Layer:
     """Make up a layer whose projections keep unit variance."""
     device = generator.device
@@ -206,7 +200,7 @@ def normal_layer(like: Layer, requests: Requests, generator: torch.Generator) ->
             generator, rows // BLOCK, given.scales.shape[1] * (4 if dtype == PACKED_SCALES else 1)
         )
         sizes = sizes.div_(2).exp2_() / (_SPREAD * columns**0.5)
-        scales = scales_as(fp8_blocks((BLOCK, BLOCK), ue8m0=True), dtype, sizes)
+        scales = scales_as(format_for(BLOCK), dtype, sizes)
         return Matrix(values, poisoned_like(given.scales, device).copy_(scales))
 
     angles = _normal(generator, ROPE // 2) * torch.arange(requests.end, device=device)[:, None]

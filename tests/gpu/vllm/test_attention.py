@@ -10,8 +10,7 @@ from concurrent.futures import ProcessPoolExecutor
 
 import torch
 
-from sm12x_plugin.ops.attention.caches import read_keys, write_keys
-from sm12x_plugin.ops.attention.synthetic import slots_in
+from sm12x_plugin.ops.attention.caches import read_keys, slots_in, write_keys
 from sm12x_plugin.ops.base import worst_row_error
 from tests.gpu import v4
 from tests.support.v4_checkpoint import write_v4_checkpoint

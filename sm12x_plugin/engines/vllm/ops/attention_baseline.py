@@ -19,10 +19,10 @@ from sm12x_plugin.core.worker import one_line
 from sm12x_plugin.engines.vllm import compat
 from sm12x_plugin.engines.vllm.ops import attention_tensors as read
 from sm12x_plugin.ops.attention.args import Attended, Layer, Tokens
+from sm12x_plugin.ops.attention.caches import slots_in
 from sm12x_plugin.ops.attention.op import AttentionOp
 from sm12x_plugin.ops.attention.plan import Plan
 from sm12x_plugin.ops.attention.spec import BLOCK
-from sm12x_plugin.ops.attention.synthetic import slots_in
 from sm12x_plugin.runtime.arguments import UnsupportedError
 
 
@@ -35,6 +35,7 @@ class OpBesideVllm(AttentionOp):
     def __init__(self, module: Any, pattern: Layer, config: Any) -> None:
         super().__init__(pattern)
         self.module, self.config, self.device = module, config, pattern.window.device
+        self.longest = min(self.longest, 1 + config.num_speculative_tokens)
         self._staged: Layer | None = None
         self._peers = itertools.cycle(self._like_layers())
         # By the address of a copy's first weight, and by that of a batch's positions.
@@ -54,9 +55,6 @@ class OpBesideVllm(AttentionOp):
             for own, staged in pairs
         ]
         return layer.with_compressors(compressors)._replace(window=self._staged.window)
-
-    def length(self, tokens: int, most: int = 0) -> int:
-        return super().length(tokens, 1 + self.config.num_speculative_tokens)
 
     def batch(self, tokens: int, at_edges: bool, generator: torch.Generator) -> Tokens:
         length = self.length(tokens)
