@@ -38,7 +38,7 @@ def model(tmp_path):
 
 
 def test_the_variables_know_it(monkeypatch):
-    assert setting_without("mhc") == "SM12X_OPS=moe,linear,moe_block,store"
+    assert setting_without("mhc") == "SM12X_OPS=moe,linear,moe_block,attention,store"
     monkeypatch.setenv("SM12X_PREFER", "store")
     assert Options.from_environment().prefer == ("store",)
 

@@ -38,8 +38,11 @@ def post_pre(
     out = try_run(server, batch.spec, weights, batch, baseline, functools.partial(_call, original))
     if out is None:
         return original(*args, **options)
-    rest = () if out.pre is None else (out.pre, out.x.new_empty(0, out.x.shape[1]))
-    return out.residual, out.post, out.comb, out.x, *rest
+    if out.pre is None:
+        return out.residual, out.post, out.comb, out.x
+    # A draft model reads the mean of the streams.
+    mean = out.residual.mean(dim=1) if options.get("capture_aux") else out.x[:0]
+    return out.residual, out.post, out.comb, out.x, out.pre, mean
 
 
 def as_loaded(function: Callable[..., Any], copies: Sequence[MhcWeights]) -> list[Loaded]:
@@ -58,8 +61,6 @@ def _call(function: Callable[..., Any], weights: MhcWeights, batch: Streams) -> 
 def _why_unsupported(options: dict[str, Any]) -> str | None:
     if unknown := options.keys() - _KNOWN:
         return f"kernel does not support the parameter {min(unknown)}"
-    if options.get("capture_aux"):
-        return "a draft model needs the mean of the streams"
     for name in (*_NEEDED, "pre_mix") if "pre_mix" in options else _NEEDED:
         if options.get(name) is None:
             return f"kernel needs {name}"

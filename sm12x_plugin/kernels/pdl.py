@@ -4,6 +4,13 @@ import triton
 import triton.language as tl
 from triton.language.extra.cuda import gdc_launch_dependents, gdc_wait
 
+_LINE = tl.constexpr(128)
+# Only a program's first thread asks.
+_PREFETCH = tl.constexpr(
+    "{ .reg .pred first; mov.u32 $0, %tid.x; setp.eq.u32 first, $0, 0;"
+    " @first cp.async.bulk.prefetch.L2.global [$1], $2; }"
+)
+
 
 @triton.jit
 def release_next(PDL: tl.constexpr) -> None:
@@ -20,11 +27,18 @@ def await_previous(PDL: tl.constexpr) -> None:
 
 
 @triton.jit
-def prefetch(start: tl.tensor, BYTES: tl.constexpr, PDL: tl.constexpr) -> None:
-    """Have L2 fetch weights, which a program is to read once the previous launch has ended."""
+def prefetch(start: tl.tensor, size: tl.tensor, PDL: tl.constexpr) -> None:
+    """Have L2 fetch so many bytes of weights, without waiting for them. 16 divides both numbers."""
     if PDL:
-        line = tl.arange(0, triton.next_power_of_2(BYTES // 128)) * 128
-        lines = start.to(tl.pointer_type(tl.uint8)) + tl.minimum(line, BYTES - 128)
         tl.inline_asm_elementwise(
-            "prefetch.global.L2 [$1]; mov.u32 $0, 0;", "=r,l", [lines], tl.int32, False, 1
+            _PREFETCH, "=r,l,r", [start, tl.cast(size, tl.int32)], tl.int32, False, 1
         )
+
+
+@triton.jit
+def prefetch_share(start: tl.tensor, size: tl.tensor, PDL: tl.constexpr) -> None:
+    """Prefetch this program's share of so many bytes."""
+    share = tl.cdiv(size, _LINE * tl.num_programs(0)) * _LINE
+    first = tl.program_id(0) * share
+    if first < size:
+        prefetch(start.to(tl.pointer_type(tl.uint8)) + first, tl.minimum(share, size - first), PDL)

@@ -18,8 +18,6 @@ class Registration(NamedTuple):
 
     spec: str
     op: str
-    # Whether it may run unless SM12X_OPS leaves it out. Otherwise SM12X_OPS has to name it.
-    is_default: bool = True
 
 
 class SpecType(Protocol):
@@ -39,9 +37,8 @@ _BUILT_IN = {
     "moe_block": Registration(
         f"{__name__}.moe_block.spec:MoeBlockSpec", f"{__name__}.moe_block.op:MoeBlockOp"
     ),
-    # Its kernels have run on a GPU, but no server has yet served on them.
     "attention": Registration(
-        f"{__name__}.attention.spec:AttentionSpec", f"{__name__}.attention.op:AttentionOp", False
+        f"{__name__}.attention.spec:AttentionSpec", f"{__name__}.attention.op:AttentionOp"
     ),
 }
 # Not `functools.cache`, which torch.compile would look through in a traced hook.
@@ -54,11 +51,6 @@ def registry() -> Mapping[str, Registration]:
         others = {point.name: point.load() for point in metadata.entry_points(group=__name__)}
         _found.update(_BUILT_IN | others)
     return _found
-
-
-def defaults() -> tuple[str, ...]:
-    """Return the ops that may run while SM12X_OPS is unset."""
-    return tuple(op for op, registration in registry().items() if registration.is_default)
 
 
 def spec_type(op: str) -> SpecType:

@@ -25,7 +25,7 @@ class Options(NamedTuple):
         allowed = settings.names_in(settings.OPS, known)
         return cls(
             settings.is_on(settings.FORCE),
-            ops.defaults() if allowed is None else allowed,
+            known if allowed is None else allowed,
             settings.names_in(settings.PREFER, known) or (),
             settings.disabled(),
             settings.names_in(settings.ALL_REDUCE, ("int8",)) or (),

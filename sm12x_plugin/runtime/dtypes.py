@@ -33,7 +33,7 @@ def scale_dtypes(format: WeightFormat) -> tuple[torch.dtype, ...]:
 def scale_values(scale: torch.Tensor, kind: str = "ue8m0") -> torch.Tensor:
     """Return scales as float32. `kind` says what a byte is: UE8M0's b is 2 ** (b - 127)."""
     if scale.dtype == PACKED_SCALES:
-        scale = scale.flatten().contiguous().view(torch.uint8).view(*scale.shape[:-1], -1)
+        scale = scale.clone(memory_format=torch.contiguous_format).view(torch.uint8)
     if scale.itemsize == 1:
         return scale.view(FP8 if kind == "e4m3" else torch.float8_e8m0fnu).float()
     return scale
@@ -72,9 +72,10 @@ def unswizzled(scale: torch.Tensor, rows: int) -> torch.Tensor:
     return scale.flatten(-4, -2)[..., :rows, :]
 
 
-def packed_block_scales(rows: int, columns: int) -> torch.Tensor:
+def packed_block_scales(rows: int, columns: int, groups: int = 1) -> torch.Tensor:
     """Return scales without data for blocks of 128, as `view_scales` gives DeepGEMM's words."""
-    return torch.empty(-(-columns // 512), rows, dtype=PACKED_SCALES, device="meta").T[::128]
+    words = torch.empty(groups, -(-columns // 512), rows, dtype=PACKED_SCALES, device="meta")
+    return words.mT[:, ::128]
 
 
 def view_scales(

@@ -100,7 +100,7 @@ def test_tritons_cache_is_named_and_the_variant_is_not_blamed(monkeypatch, tmp_p
     [
         ("race", "SM12X_DISABLE=block-scaled-mma,race avoids it"),
         ("block-scaled-mma", "SM12X_DISABLE=block-scaled-mma,dependent-launch avoids it"),
-        ("block-scaled-mma,dependent-launch", "SM12X_OPS=linear,mhc,moe_block avoids it"),
+        ("block-scaled-mma,dependent-launch", "SM12X_OPS=linear,mhc,moe_block,attention avoids it"),
     ],
 )
 def test_each_switch_takes_effect_and_a_fault_names_the_next(monkeypatch, disabled, remedy):

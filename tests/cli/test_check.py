@@ -121,4 +121,4 @@ def test_check_takes_a_models_own_layers(in_this_process, monkeypatch, tmp_path,
         (tmp_path / "config.json").write_text(json.dumps(CONFIGS[name]))
         assert main(["check", str(tmp_path)]) == 0 and check.Case(last) in checked
         rest = [case.spec.op for case in checked[checked.index(check.Case(last)) + 1 :]]
-        assert rest == ["moe_block", *["attention"] * 3 * (not last.delayed)]
+        assert rest == ["moe_block", *["attention"] * 3]

@@ -1,6 +1,7 @@
 """Every reachable kernel, compiled for the target cards. Nothing here runs on one."""
 
 import contextlib
+import dataclasses
 import itertools
 import multiprocessing
 import re
@@ -12,7 +13,7 @@ import triton
 
 from sm12x_plugin.core.capability import emulates_fp8
 from sm12x_plugin.core.formats import BLOCK_SIZES, FP8_BLOCKS, MXFP4
-from sm12x_plugin.ops.attention.spec import RATIOS, AttentionSpec
+from sm12x_plugin.ops.attention.spec import AttentionSpec
 from sm12x_plugin.ops.mhc.spec import MAX_MHC_WIDTH, MhcSpec
 from sm12x_plugin.ops.moe.spec import MoeSpec
 from tests.compile.build import (
@@ -26,6 +27,7 @@ from tests.compile.build import (
     builds_by_batch_size,
     linear_builds_by_batch_size,
 )
+from tests.support.attention import KINDS, full_size
 from tests.support.blocks import REAL_BLOCKS
 from tests.support.models import LINEARS, MODELS, MX_LINEARS, NVFP4_EXPERTS, PACKED_LINEARS, Model
 from tests.support.tiers import tiered
@@ -317,13 +319,14 @@ def test_the_hyper_connections_kernels_fit(compiler, name):
 
 
 _ATTENTION = {
-    **{f"v4-flash-{ratio}": AttentionSpec(4096, 1024, 32, 4, ratio) for ratio in RATIOS},
+    **{kind: full_size(kind) for kind in KINDS},
+    "v41-tp2": dataclasses.replace(full_size("v41-2"), heads=32, groups=4),
     "v4-flash-tp8": AttentionSpec(4096, 1024, 8, 1, 4),
     "v4-pro": AttentionSpec(7168, 1536, 16, 2, 4, top_k=1024),
 }
 
 
-@pytest.mark.parametrize("name", tiered(_ATTENTION, always=["v4-flash-4"]))
+@pytest.mark.parametrize("name", tiered(_ATTENTION, always=["v4-4", "v41-1"]))
 def test_attentions_kernels_fit_and_read_keys_in_whole_vectors(compiler, name):
     for kernel, ptx in compiler(build_attention, _ATTENTION[name]):
         assert kernel.shared_bytes <= SHARED_MEMORY and not kernel.stack_bytes, kernel

@@ -19,8 +19,7 @@ def test_a_switch_that_is_neither_on_nor_off_is_refused(monkeypatch):
 @pytest.mark.parametrize(
     ("value", "ops"),
     [
-        ("", ("moe", "linear", "mhc", "moe_block")),
-        ("attention,linear", ("linear", "attention")),
+        ("", ("moe", "linear", "mhc", "moe_block", "attention")),
         ("Linear, moe", ("moe", "linear")),
         ("moe", ("moe",)),
         ("none", ()),

@@ -12,7 +12,6 @@ import torch
 
 from sm12x_plugin.autotune.selfcheck import Probe, compile_plans
 from sm12x_plugin.core.formats import FP8_BLOCKS, MXFP4, MXFP8, NVFP4, formats_of
-from sm12x_plugin.ops.attention.spec import RATIOS, AttentionSpec
 from sm12x_plugin.ops.base import op_for
 from sm12x_plugin.ops.linear.spec import LinearSpec
 from sm12x_plugin.ops.mhc.spec import MhcSpec
@@ -22,11 +21,13 @@ from sm12x_plugin.ops.moe_block.op import MoeBlockOp
 from sm12x_plugin.ops.moe_block.spec import MoeBlockSpec
 from sm12x_plugin.runtime.schedules import plans_in
 from tests.support import sm120_on_hopper
+from tests.support.attention import KINDS, small
 from tests.support.blocks import UE8M0, as_deep_gemm_lays_out, block_of
 from tests.support.models import with_packed_scales
 
 # With enough experts that the planner has a batch size for each variant.
 EXPERTS = MoeSpec(32, 4, 1024, 256)
+_ATTENTION = dict(hidden=512, rank=512, heads=24, groups=3, window=128, top_k=32, context=2**14)
 LAYERS = {
     **{format.name: EXPERTS._replace(format=format) for format in formats_of("moe")},
     "packed": EXPERTS._replace(format=MXFP4),
@@ -40,10 +41,7 @@ LAYERS = {
     "packed-moe-block": block_of(EXPERTS._replace(format=MXFP4), shared=UE8M0),
     "mhc": MhcSpec(4096),
     "mhc-delayed": MhcSpec(5120, delayed=True),
-    **{
-        f"attention-{ratio}": AttentionSpec(512, 512, 24, 3, ratio, top_k=64, context=2**15)
-        for ratio in RATIOS
-    },
+    **{f"attention-{kind}": small(kind, **_ATTENTION) for kind in KINDS},
     "linear": LinearSpec(2112, 1024),
     "linear-narrow": LinearSpec(128, 7168, groups=2),
     **{

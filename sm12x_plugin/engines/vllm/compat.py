@@ -151,33 +151,28 @@ PACKED_LINEAR = MXFP8_LINEAR | names_in(
 )
 O_PROJ = "vllm.models.deepseek_v4.nvidia.ops.o_proj"
 WO_A = {"o_proj": Name(f"{O_PROJ}:", "compute_fp8_einsum_recipe deep_gemm_fp8_o_proj")}
-V4_ATTENTION = "vllm.models.deepseek_v4.attention"
+V4_ATTENTION, V41_ATTENTION = (f"vllm.models.deepseek_{v}.attention" for v in ("v4", "v41"))
 _MLA = "vllm.v1.attention.backends.mla"
-ATTENTION = {
+_IN_A_LAYER = (
+    "attn_sink compress_ratio compressor eps fused_wqa_wkv get_attn_backend get_kv_cache_config "
+    "hidden_size indexer kv_cache kv_cache_dtype kv_norm max_model_len n_local_groups "
+    "n_local_heads o_lora_rank prefix q_lora_rank q_norm rotary_emb swa_cache_layer "
+    "topk_indices_buffer window_size wo_a wo_b wq_b"
+)
+_IN_AN_INDEXER = "indexer_op k_cache use_fp4_kv weights_proj wq_b"
+_FOR_ATTENTION = {
     **SHARED,
+    **names_in("vllm.distributed.communication_op", "tensor_model_parallel_all_reduce"),
+    **names_in(f"{LAYERS}.linear", RowParallelLinear="reduce_results"),
     **names_in(
-        V4_ATTENTION,
-        DeepseekV4Attention="_o_proj attn_sink compress_ratio compressor eps fused_wqa_wkv "
-        "get_attn_backend get_kv_cache_config hidden_size indexer kv_cache kv_cache_dtype kv_norm "
-        "max_model_len n_local_groups n_local_heads nope_head_dim prefix q_lora_rank q_norm "
-        "rope_head_dim rotary_emb swa_cache_layer topk_indices_buffer window_size wo_a wq_b",
-        DeepseekV4Indexer="compressor k_cache n_head topk_tokens use_fp4_kv weights_proj wq_b",
-    ),
-    **names_in(
-        "vllm.models.deepseek_v4.compressor",
-        CompressorMetadata="block_table slot_mapping",
-        DeepseekCompressor="ape fused_wkv_wgate norm state_cache",
-    ),
-    **names_in(
-        "vllm.models.deepseek_v4.sparse_mla",
-        DeepseekV4FlashMLAMetadata="block_table c128a_decode_topk_lens "
-        "c128a_global_decode_topk_indices slot_mapping",
+        f"{LAYERS}.sparse_attn_indexer",
+        SparseAttnIndexer="candidate_block_size candidate_blocks candidate_write",
     ),
     **names_in(f"{_MLA}.indexer", DeepseekV32IndexerMetadata="block_table slot_mapping"),
     **names_in(
         f"{_MLA}.sparse_swa",
-        DeepseekSparseSWAMetadata="decode_swa_indices decode_swa_lens num_decode_tokens "
-        "num_prefills slot_mapping token_to_req_indices",
+        DeepseekSparseSWAMetadata="decode_swa_indices decode_swa_lens max_decode_query_len "
+        "num_decode_tokens num_prefills slot_mapping token_to_req_indices",
     ),
     **names_in(
         "vllm.v1.attention.backend",
@@ -193,8 +188,37 @@ ATTENTION = {
         "set_forward_context",
         ForwardContext="attn_metadata cudagraph_runtime_mode",
     ),
-    **names_in(O_PROJ, "fused_inv_rope_fp8_quant", "kFp8Dynamic128Sym"),
-    "QuantizedActivation": MXFP8_LINEAR["QuantizedActivation"],
+}
+ATTENTION = {
+    **_FOR_ATTENTION,
+    **names_in(
+        V4_ATTENTION,
+        DeepseekV4Attention=_IN_A_LAYER,
+        DeepseekV4Indexer=f"{_IN_AN_INDEXER} compressor",
+    ),
+    **names_in(
+        "vllm.models.deepseek_v4.compressor",
+        CompressorMetadata="block_table slot_mapping",
+        DeepseekCompressor="ape fused_wkv_wgate norm state_cache",
+    ),
+    **names_in(
+        "vllm.models.deepseek_v4.sparse_mla", DeepseekV4FlashMLAMetadata="block_table slot_mapping"
+    ),
+}
+# V4.1's classes have the same names as V4's.
+ATTENTION_OF_V41 = _FOR_ATTENTION | {
+    f"V4.1's {name}": Name(f"vllm.models.deepseek_v41.{module}:{name}", attributes)
+    for module, name, attributes in (
+        (
+            "attention",
+            "DeepseekV4Attention",
+            f"{_IN_A_LAYER} _static_forward_context compressed_cache_prefix",
+        ),
+        ("attention", "DeepseekV4Indexer", f"{_IN_AN_INDEXER} k_norm wk"),
+        ("compressor", "CompressorMetadata", "slot_mapping"),
+        ("compressor", "DeepseekCompressor", "fused_wkv_wgate norm state_cache"),
+        ("sparse_mla", "DeepseekV4FlashMLAMetadata", "block_table slot_mapping"),
+    )
 }
 COMPILER = {
     "flashinfer_utils": Name("vllm.utils.flashinfer:", "has_flashinfer"),
@@ -261,7 +285,8 @@ _DRY_RUN = {
 }
 
 _FOR_EXPERTS = EXPERTS | MXFP4 | MXFP8 | NVFP4 | MOE_BLOCK
-_FOR_LAYERS = _FOR_EXPERTS | LINEAR | PACKED_LINEAR | ATTENTION | _WEIGHT_CACHE | _STANDALONE
+_FOR_LAYERS = _FOR_EXPERTS | LINEAR | PACKED_LINEAR | _WEIGHT_CACHE | _STANDALONE
+_FOR_LAYERS |= ATTENTION | ATTENTION_OF_V41
 _NAMES = BASICS | _ARGUMENTS | COMPILER | LINKS | ALL_REDUCE | MEMORY | WO_A | _FOR_LAYERS
 ENGINE = Engine("vLLM", "vllm", TESTED, _NAMES | _DRY_RUN, KERNELS, BACKENDS, dense_as_loaded)
 log_once = ENGINE.log

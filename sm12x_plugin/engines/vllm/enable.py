@@ -33,7 +33,7 @@ def current_options() -> Options | None:
     _config = config or _config
     if (carried := _carried_in(config)) is None:
         return Options.from_environment() if settings.is_on(settings.PLUGIN) else None
-    is_first, defaults = _carried is None, Options(False, ops.defaults())._asdict()
+    is_first, defaults = _carried is None, Options(False, tuple(ops.registry()))._asdict()
     _carried = msgspec.convert([carried.get(*field) for field in defaults.items()], Options)
     if is_first:  # The planners read the switches there, and the remedies the ops.
         os.environ[settings.DISABLE] = ",".join(_carried.disabled)

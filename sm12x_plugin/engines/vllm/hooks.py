@@ -1,5 +1,6 @@
 """The places at which vLLM's layers reach our kernels."""
 
+from collections.abc import Iterable
 from functools import partial
 
 from sm12x_plugin.core import source
@@ -229,26 +230,25 @@ MHC = Feature(
     op="mhc",
 )
 
-_V4_LAYER = f"{compat.V4_ATTENTION}:DeepseekV4Attention"
-ATTENTION = Feature(
-    ENGINE,
-    "DeepSeek-V4's attention",
-    (
-        Hook(
-            f"{_V4_LAYER}.forward",
-            ("self", "positions", "hidden_states"),
-            ENGINE.ours("ops.attention:forward"),
-            "batches that only decode run a layer's projections, indexer and attention as one op",
-            # In older releases, the layer cannot say which metadata its caches need.
-            partial(source.has, f"{_V4_LAYER}.get_kv_cache_config"),
-        ),
-    ),
-    needs=tuple(compat.ATTENTION),
-    builds_on=LINEAR,
-    op="attention",
-)
+
+def _attention(model: str, module: str, needs: Iterable[str], builds_on: Feature) -> Feature:
+    layer = f"{module}:DeepseekV4Attention"
+    hook = Hook(
+        f"{layer}.forward",
+        ("self", "positions", "hidden_states"),
+        ENGINE.ours("ops.attention:forward"),
+        "batches that only decode run a layer's projections, indexer and attention as one op",
+        # In older releases, the layer cannot say which metadata its caches need.
+        partial(source.has, f"{layer}.get_kv_cache_config"),
+    )
+    title = f"DeepSeek-{model}'s attention"
+    return Feature(ENGINE, title, (hook,), tuple(needs), builds_on=builds_on, op="attention")
+
+
+ATTENTION = _attention("V4", compat.V4_ATTENTION, compat.ATTENTION, LINEAR)
+V41_ATTENTION = _attention("V4.1", compat.V41_ATTENTION, compat.ATTENTION_OF_V41, MXFP8_LINEAR)
 
 FEATURES = (
     *(EXPERTS, MXFP4_EXPERTS, MXFP8_EXPERTS, NVFP4_EXPERTS, MOE_BLOCK),
-    *(LINEAR, MXFP8_LINEAR, PACKED_LINEAR, MERGED_NVFP4, WO_A, MHC, ATTENTION),
+    *(LINEAR, MXFP8_LINEAR, PACKED_LINEAR, MERGED_NVFP4, WO_A, MHC, ATTENTION, V41_ATTENTION),
 )

@@ -17,7 +17,7 @@ def format_for(group: int) -> WeightFormat:
     return fp8_blocks((group, group), ue8m0=True)._replace(activation_scale="ue8m0")
 
 
-def slots_in(table: Tensor, rows: int, requests: Tensor | int, index: Tensor) -> Tensor:
+def slots_in(table: Tensor, rows: int, requests: Tensor, index: Tensor) -> Tensor:
     """Return the slots of these requests' tokens or keys, in a cache with so many rows a page."""
     return table[requests, index // rows].long() * rows + index % rows
 

@@ -8,30 +8,22 @@ import torch
 from torch import Tensor
 
 from sm12x_plugin.ops.attention import pipeline, synthetic
-from sm12x_plugin.ops.attention.args import (
-    Attended,
-    Layer,
-    Matrix,
-    Tokens,
-    leaves,
-    new_output,
-)
+from sm12x_plugin.ops.attention.args import Layer, Matrix, Tokens, leaves
 from sm12x_plugin.ops.attention.caches import read_keys
 from sm12x_plugin.ops.attention.plan import Plan, planned
 from sm12x_plugin.ops.attention.reference import reference_attention
-from sm12x_plugin.ops.attention.spec import BLOCK, HEAD, ROPE, AttentionSpec
+from sm12x_plugin.ops.attention.spec import HEAD, AttentionSpec
 from sm12x_plugin.ops.attention.synthetic import Requests
 from sm12x_plugin.ops.base import Op, Work, for_each, worst_row_error
 from sm12x_plugin.runtime import replay
 from sm12x_plugin.runtime.device import Device, device_of
-from sm12x_plugin.runtime.dtypes import scale_values
 from sm12x_plugin.runtime.launch import Launch
 from sm12x_plugin.runtime.schedules import Schedule, plans_in, with_tuning
 
 
-def execute(layer: Layer, batch: Tokens, plan: Plan, out: Attended | None = None) -> Attended:
-    """Run a batch that is not empty, under any plan."""
-    x, out = batch.x, out or new_output(layer, batch.x)
+def execute(layer: Layer, batch: Tokens, plan: Plan, out: Tensor | None = None) -> Tensor:
+    """Run a batch that is not empty, under any plan. The result is this rank's part of the sum."""
+    x, out = batch.x, torch.empty_like(batch.x) if out is None else out
     call = layer, batch, out, pipeline.scratch_for(layer, x, plan, device_of(x.device))
     replay.run(_launches, x.device, plan, _kinds_of(call), *leaves(call))
     return out
@@ -56,8 +48,8 @@ class AttentionOp(Op[Layer, Tokens, Plan]):
     """The attention op, for layers like `pattern`. Its made-up batches bring their own caches."""
 
     spec: AttentionSpec
-    mutates = ("window", "compressor", "indexer")
-    # Results are rounded to FP8, where the least difference tips some values by a tenth.
+    mutates = ("caches", "picks", "candidates")
+    # Keys are rounded to FP8, where the least difference tips some values by a tenth.
     tolerance = 0.04
     # The most tokens that a made-up batch has of one request.
     longest = synthetic.LONGEST
@@ -83,28 +75,26 @@ class AttentionOp(Op[Layer, Tokens, Plan]):
         return with_tuning(planned(self.spec), self.spec, device, is_sound)
 
     def is_sound(self, plan: Plan, device: Device, most_tokens: int) -> bool:
-        return plan in plans_in(planned(self.spec))
+        return plan.prefetch >= 0 and plan._replace(prefetch=0) in plans_in(planned(self.spec))
 
     def launches(self, plan: Plan, device: Device) -> list[Launch]:
         x = torch.empty(2, self.spec.hidden, dtype=torch.bfloat16, device="meta")
         layer = self.requests.with_tables(self.pattern, x.device)
         batch = self.requests.batch(layer, x, *self.requests.places(len(x), 1, at_edges=True))
         scratch = pipeline.scratch_for(layer, x, plan, device)
-        return pipeline.launches(layer, batch, new_output(layer, x), scratch, plan, device)
+        return pipeline.launches(layer, batch, torch.empty_like(x), scratch, plan, device)
 
-    def run(self, weights: Layer, batch: Tokens, plan: Plan, out: Any = None) -> Attended:
+    def run(self, weights: Layer, batch: Tokens, plan: Plan, out: Any = None) -> Tensor:
         return execute(weights, batch, plan, out)
 
-    def reference(self, weights: Layer, batch: Tokens, plan: Plan | None = None) -> Attended:
+    def reference(self, weights: Layer, batch: Tokens, plan: Plan | None = None) -> Tensor:
         """Return the result in plain torch. Rows with one slot are one token, computed once."""
         slots, rows = batch.window_slot.unique(return_inverse=True)
         distinct = torch.empty_like(slots).scatter_(0, rows, torch.arange(len(rows)).to(rows))
-        found = reference_attention(weights, for_each(batch, lambda field: field[distinct]))
-        out = new_output(weights, batch.x)
-        for whole, part in zip(out, found, strict=True):
-            if whole is not None and part is not None:
-                whole.copy_(part[rows])
-        return out
+        out = reference_attention(weights, own := for_each(batch, lambda field: field[distinct]))
+        for whole, part in zip(self._lists(batch), self._lists(own), strict=True):
+            whole.copy_(part[rows])
+        return out[rows]
 
     def weights(self, generator: torch.Generator) -> Layer:
         return synthetic.normal_layer(self.pattern, self.requests, generator)
@@ -132,49 +122,45 @@ class AttentionOp(Op[Layer, Tokens, Plan]):
         x = self._inputs(2 * len(requests.positions), generator)
         batch = requests.batch(weights, x, *requests.places(len(x), 2, at_edges=True))
         x[-1] = torch.nan
-        for slots in (batch.window_slot, *itertools.chain(*batch.slots)):
+        for slots in batch.slots.present().values():
             slots[-1] = -1
+        for written in self._lists(batch):
+            written.fill_(0)
         return batch
 
     def copy(self, weights: Layer) -> Layer:
         """Copy the large weights. The copies share their caches."""
+        large = {id(tensor) for tensor in _large_weights(weights)}
 
-        def matrix(given: Matrix) -> Matrix:
-            return given._replace(values=given.values.clone())
+        def copied(field: Any) -> Any:
+            if isinstance(field, tuple):
+                return tuple.__new__(type(field), map(copied, field))
+            return field.clone() if id(field) in large else field
 
-        indexer = weights.indexer and weights.indexer._replace(query=matrix(weights.indexer.query))
-        layer = weights._replace(
-            qkv=matrix(weights.qkv), query=matrix(weights.query), indexer=indexer
-        )
-        compressors = [each._replace(weight=each.weight.clone()) for each in layer.compressors]
-        return layer.with_compressors(compressors)
+        return copied(weights)
 
     def work(self, batch: Tokens) -> Work:
         """Count the projections, and the keys that attention reads."""
         spec, tokens = self.spec, len(batch.x)
-        keys = tokens * (spec.window + min(self.requests.end // spec.ratio, spec.most_compressed))
+        compressed = min(self.requests.end // (spec.ratio or 1), spec.most_compressed)
+        keys = tokens * (spec.window + compressed)
         weights = sum(tensor.numel() for tensor in _large_weights(self.pattern))
-        moved = batch.x.nbytes + keys * self.pattern.window.shape[2] + tokens * spec.heads * HEAD
+        moved = 2 * batch.x.nbytes + keys * self.pattern.caches.window.shape[2]
         return Work(self.weight_bytes, moved, 2 * tokens * weights + 4 * keys * spec.heads * HEAD)
 
-    def outcome(self, call: Callable[[], Attended], weights: Layer, batch: Tokens) -> list[Tensor]:
-        """Make a call, and put the caches back as they were.
+    def outcome(self, call: Callable[[], Tensor], weights: Layer, batch: Tokens) -> list[Tensor]:
+        """Make a call, and put what it wrote to back as it was.
 
-        Returns its output in float32, how often each token picked each slot, and by how much the
-        call changed each row of each cache.
+        Returns its output, by how much it changed each row of each cache, and the indexer's lists.
         """
-        caches = weights.caches
-        before = [cache.clone() for cache in caches]
-        values, scales, picks = call()
-        changes = [_rows(new) - _rows(old) for new, old in zip(caches, before, strict=True)]
-        for cache, old in zip(caches, before, strict=True):
-            cache.copy_(old)
-        output = values.float().unflatten(2, (-1, BLOCK)) * scale_values(scales)[..., None]
-        picked = output.new_zeros(len(output), 1 + (0 if picks is None else len(changes[2])))
-        if picks is not None:
-            slots = (picks.long() + 1).clamp(0, picked.shape[1] - 1)
-            picked.scatter_add_(1, slots, torch.ones_like(slots, dtype=picked.dtype))
-        return [output.flatten(1), picked, *changes]
+        caches, lists = list(weights.caches.present().values()), self._lists(batch)
+        before = [tensor.clone() for tensor in (*caches, *lists)]
+        found = [call().float()]
+        found += [_rows(new) - _rows(old) for new, old in zip(caches, before, strict=False)]
+        found += [each.clone() for each in lists]
+        for tensor, old in zip((*caches, *lists), before, strict=True):
+            tensor.copy_(old)
+        return found
 
     def error(
         self, actual: Sequence[Tensor], expected: Sequence[Tensor], by_row: bool = True
@@ -183,22 +169,38 @@ class AttentionOp(Op[Layer, Tokens, Plan]):
 
         Rounding swaps a few keys at the edge of the top-k, and made-up keys have nothing in common.
         """
-        (output, picked, *changes), (wanted, picks, *others) = actual, expected
-        swapped = (picked - picks).abs().sum(dim=1) / (2 * self.spec.top_k)
-        output = output.where((swapped[:, None] == 0) | output.isnan(), wanted)
-        # The columns that RoPE turns are judged apart too, as they are only an eighth of a row.
-        turned, due = (t.unflatten(1, (-1, HEAD))[..., -ROPE:].flatten(1) for t in (output, wanted))
-        pairs = zip([output, turned, *changes], [wanted, due, *others], strict=True)
-        return max(swapped.max().item(), *itertools.starmap(worst_row_error, pairs))
+        (output, wanted), *rest = zip(actual, expected, strict=True)
+        swapped = [share_swapped(*pair) for pair in rest if not pair[0].is_floating_point()]
+        if swapped:
+            output = output.where((swapped[0][:, None] == 0) | output.isnan(), wanted)
+        pairs = [(output, wanted), *(pair for pair in rest if pair[0].is_floating_point())]
+        return max([*itertools.starmap(worst_row_error, pairs), *(s.max().item() for s in swapped)])
+
+    def _lists(self, batch: Tokens) -> list[Tensor]:
+        """Return the batch's picks and candidates, where the layer writes them."""
+        spec = self.spec
+        return [batch.picks] * spec.has_indexer + [batch.candidates] * spec.names_candidates
 
     def _inputs(self, tokens: int, generator: torch.Generator) -> Tensor:
         size, device = (tokens, self.spec.hidden), generator.device
         return torch.randn(size, generator=generator, device=device, dtype=torch.bfloat16)
 
 
+def share_swapped(actual: Tensor, expected: Tensor) -> Tensor:
+    """Return the share of each row's numbers that the other list lacks, whatever their order."""
+    beyond = int(expected.max()) + 1
+    counts = expected.new_zeros(len(expected), beyond + 2)
+    for numbers, sign in ((actual, 1), (expected, -1)):
+        counts.scatter_add_(1, numbers.clamp(-1, beyond).long() + 1, torch.full_like(numbers, sign))
+    return counts.abs().sum(dim=1) / (2 * expected.shape[1])
+
+
 def _large_weights(layer: Layer) -> list[Tensor]:
-    index = [layer.indexer.query.values, layer.indexer.head_weights] if layer.indexer else []
-    return [layer.qkv.values, layer.query.values, *index, *(c.weight for c in layer.compressors)]
+    matrices, index = [field for field in layer if isinstance(field, Matrix)], layer.indexer
+    plain = [each.weight for each in (layer.compressor, layer.index_compressor) if each]
+    if index:
+        matrices, plain = [*matrices, index.query], [*plain, index.head_weights]
+    return [matrix.values for matrix in matrices] + plain
 
 
 def _rows(cache: Tensor) -> Tensor:

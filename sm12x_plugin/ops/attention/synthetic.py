@@ -5,12 +5,20 @@ its own in every cache, for the tokens that a batch adds.
 """
 
 from collections.abc import Sequence
-from typing import Any
 
 import torch
 from torch import Tensor
 
-from sm12x_plugin.ops.attention.args import KEY_BYTES, Compressor, Indexer, Layer, Matrix, Tokens
+from sm12x_plugin.ops.attention.args import (
+    ByCache,
+    Compressor,
+    Indexer,
+    Layer,
+    Matrix,
+    Tokens,
+    cache_widths,
+    is_ring,
+)
 from sm12x_plugin.ops.attention.caches import format_for, slots_in, write_keys
 from sm12x_plugin.ops.attention.spec import (
     BLOCK,
@@ -22,57 +30,79 @@ from sm12x_plugin.ops.attention.spec import (
     AttentionSpec,
 )
 from sm12x_plugin.ops.samples import poisoned_like, scales_as
-from sm12x_plugin.runtime.dtypes import FP8, FP8_MAX, PACKED_SCALES, packed_block_scales
+from sm12x_plugin.runtime.dtypes import (
+    FP8,
+    FP8_MAX,
+    PACKED_SCALES,
+    from_swizzled,
+    packed_block_scales,
+)
 from sm12x_plugin.runtime.launch import ceil_div
 
 # The most tokens that a batch has of one request.
 LONGEST = 4
 # The pages that requests share. An indexer has more, as keys that repeat would tie.
 _SHARED_PAGES, _SHARED_INDEX_PAGES = 32, 512
-# vLLM's tokens in a page of the window and of compressed keys, and its padding of any page.
-_WINDOW_ROWS, _PAGE_TOKENS, _PAGE_BYTES = 64, 256, 576
+# vLLM's tokens in its largest page, and its padding of any page.
+_PAGE_TOKENS, _PAGE_BYTES = 256, 576
 _SPREAD = 64
 
 
 def meta_layer(spec: AttentionSpec, packs_scales: bool) -> Layer:
-    """Return a layer without data, laid out as in vLLM."""
+    """Return a layer without data. With `packs_scales` it is laid out as in vLLM on sm_120."""
 
     def empty(*shape: int, dtype: torch.dtype = torch.bfloat16) -> Tensor:
         return torch.empty(shape, dtype=dtype, device="meta")
 
-    def matrix(rows: int, columns: int) -> Matrix:
-        scales = empty(rows // BLOCK, columns // BLOCK, dtype=torch.float32)
+    def matrix(rows: int, columns: int, groups: int | None = None) -> Matrix:
+        values, blocks = empty(groups or 1, rows, columns, dtype=FP8), columns // BLOCK
+        if spec.is_v41:
+            words = empty(len(values), rows, blocks, dtype=PACKED_SCALES)
+            is_swizzled = packs_scales and not groups
+            return Matrix(values, from_swizzled(words, rows, 1) if is_swizzled else words, True)
         if packs_scales:
-            scales = packed_block_scales(rows, columns)
-        return Matrix(empty(rows, columns, dtype=FP8), scales)
+            return Matrix(values, packed_block_scales(rows, columns, len(values)))
+        return Matrix(values, empty(len(values), rows // BLOCK, blocks, dtype=torch.float32))
 
-    def keys(rows: int, width: int) -> Tensor:
-        return _cache_like(empty(1, rows, sum(KEY_BYTES[width]), dtype=torch.uint8), 1, "meta")
-
-    def compressor(width: int) -> Compressor:
-        values, table = spec.overlap * width, empty(1, 1, dtype=torch.int32)
-        states = empty(1, 8 // spec.overlap, 2 * values, dtype=torch.float32)
-        weights = empty(2 * values, spec.hidden), empty(spec.ratio, values, dtype=torch.float32)
-        cache = keys(_PAGE_TOKENS // spec.ratio, width)
-        return Compressor(*weights, empty(width), states, table, cache, table)
+    def compressor(width: int) -> Compressor | None:
+        if not spec.has_compressor:
+            return None
+        if spec.is_v41 and width == INDEX_HEAD:
+            return Compressor(empty(width, HEAD), empty(width))
+        state = spec.state_width(width)
+        bias = None if spec.is_v41 else empty(spec.ratio, state // 2, dtype=torch.float32)
+        return Compressor(empty(state, spec.hidden), empty(width), bias)
 
     indexer = None
     if spec.has_indexer:
         query = matrix(spec.index_heads * INDEX_HEAD, spec.rank)
         indexer = Indexer(query, empty(spec.index_heads, spec.hidden), compressor(INDEX_HEAD))
+    window, page_tokens = (32, 128) if spec.is_v41 else (64, _PAGE_TOKENS)
+    states, keys = 8 // spec.overlap, page_tokens // (spec.ratio or 1)
     return Layer(
         spec,
-        packs_scales,
         empty(spec.context, ROPE, dtype=torch.float32),
         matrix(spec.rank + HEAD, spec.hidden),
         empty(spec.rank),
         empty(HEAD),
         matrix(spec.heads * HEAD, spec.rank),
         empty(spec.heads, dtype=torch.float32),
-        keys(_WINDOW_ROWS, HEAD),
-        compressor(HEAD) if spec.ratio > 1 else None,
+        matrix(spec.output_rank, spec.heads // spec.groups * HEAD, spec.groups),
+        matrix(spec.hidden, spec.groups * spec.output_rank),
+        compressor(HEAD),
         indexer,
+        meta_caches(spec, ByCache(window, states, keys, states, keys)),
     )
+
+
+def meta_caches(spec: AttentionSpec, rows: ByCache) -> ByCache:
+    """Return a layer's caches without data, with so many rows in a page of each."""
+    caches = {}
+    for name, width in cache_widths(spec).present().items():
+        dtype = torch.float32 if name.endswith("states") else torch.uint8
+        page = torch.empty(1, getattr(rows, name), width, dtype=dtype, device="meta")
+        caches[name] = _cache_like(page, 1, page.device)
+    return ByCache(**caches)
 
 
 class Requests:
@@ -87,68 +117,50 @@ class Requests:
     def timed(cls, spec: AttentionSpec) -> "Requests":
         """Return enough long requests for any batch. The first few are also at edges."""
         long = (min(spec.context, TIMED_CONTEXT) - 1) // _PAGE_TOKENS * _PAGE_TOKENS - 1
-        edges = [long, 3, min(long, _unranked(spec))]
+        edges = [long, 3, min(long, _last_with(spec, spec.top_k))]
         return cls(spec, edges + [long - 4 - 8 * (n % 16) for n in range(spec.max_tokens)])
 
     @classmethod
     def at_edges(cls, spec: AttentionSpec) -> "Requests":
         """Return requests that are new, that fill pages, and that need each round of top-k."""
-        rounds = [_unranked(spec) + 4, *(36 * spec.top_k * FAN_OUT**n - 1 for n in (0, 1))]
-        return cls(spec, [3, 127, 255, *rounds[: 3 if spec.ratio > 1 else 0]])
+        counts = [spec.top_k + 4, *(9 * spec.top_k * FAN_OUT**n for n in (0, 1))]
+        rounds = [_last_with(spec, count) for count in counts if spec.ratio]
+        return cls(spec, [3, 127, 255, *rounds])
 
-    def table(self, cache: Tensor, ratio: int, salt: int, device: torch.device) -> Tensor:
-        """Return a cache's block table. `salt` tells the tables of a layer's caches apart."""
-        shared, page_tokens = self._shared_pages(cache), cache.shape[1] * ratio
-        request = torch.arange(len(self.positions), device=device)[:, None]
-        column = torch.arange(ceil_div(self.end, page_tokens), device=device)
-        since = column - self.positions.to(device)[:, None] // page_tokens
-        own = shared + (2 * request + since + salt) % (2 * len(request))
-        return own.where(since >= 0, (5 * column + request + salt) % shared).int()
-
-    def _shared_pages(self, cache: Tensor) -> int:
-        is_index = (
-            cache.shape[2] == sum(KEY_BYTES[INDEX_HEAD]) and self.end > _SHARED_PAGES * _PAGE_TOKENS
-        )
-        return _SHARED_INDEX_PAGES if is_index else _SHARED_PAGES
-
-    def window_table(self, layer: Layer, device: torch.device) -> Tensor:
-        return self.table(layer.window, 1, 0, device)
+    def tables(self, caches: ByCache, device: torch.device) -> ByCache:
+        """Return a block table for each cache, the window's and a ring's too."""
+        request, tables = torch.arange(len(self.positions), device=device)[:, None], {}
+        for salt, (name, cache) in enumerate(caches.present().items()):
+            shared, page_tokens = self._shared_pages(name), tokens_a_page(self.spec, name, cache)
+            column = torch.arange(ceil_div(self.end, page_tokens), device=device)
+            since = column - self.positions.to(device)[:, None] // page_tokens
+            if is_ring(self.spec, name):
+                column, since = column[:1], torch.zeros_like(request)
+            own = shared + (2 * request + since + salt) % (2 * len(request))
+            tables[name] = own.where(since >= 0, (5 * column + request + salt) % shared).int()
+        return ByCache(**tables)
 
     def with_tables(self, layer: Layer, device: torch.device) -> Layer:
-        """Return the layer with these requests' block tables."""
-        compressors = [
-            each._replace(
-                state_table=self.table(each.states, 1, 2 * n + 1, device),
-                key_table=self.table(each.keys, self.spec.ratio, 2 * n + 2, device),
-            )
-            for n, each in enumerate(layer.compressors)
-        ]
-        return layer.with_compressors(compressors)
+        """Return the layer with those of these requests' block tables that the kernels read."""
+        tables = self.tables(layer.caches, device)._replace(window=None)
+        return layer._replace(tables=tables._replace(states=None) if self.spec.is_v41 else tables)
 
     def with_caches(self, layer: Layer, generator: torch.Generator) -> Layer:
         """Return the layer with made-up caches, and these requests' block tables."""
-        device = generator.device
-
-        def empty(like: Tensor) -> Tensor:
-            return _cache_like(like, self._shared_pages(like) + 2 * len(self.positions), device)
-
-        def keys(like: Tensor, width: int) -> Tensor:
-            slots = len(cache := empty(like)) * like.shape[1]
+        device, caches = generator.device, {}
+        for name, like in layer.caches.present().items():
+            pages = self._shared_pages(name) + 2 * len(self.positions)
+            cache = caches[name] = _cache_like(like, pages, device)
+            if cache.is_floating_point():
+                cache.normal_(generator=generator)
+                continue
+            slots, groups = pages * like.shape[1], (INDEX_HEAD if "index" in name else HEAD) // ROPE
             # Each group of columns has a size of its own, so that a misplaced scale shows.
-            sizes = _normal(generator, slots, width // ROPE, 1).div_(2).exp2_()
-            values = _normal(generator, slots, width // ROPE, ROPE).mul_(sizes).flatten(1)
+            sizes = _normal(generator, slots, groups, 1).div_(2).exp2_()
+            sizes[:, -1] *= 2  # So does a fault in RoPE, which turns only the last.
+            values = _normal(generator, slots, groups, ROPE).mul_(sizes).flatten(1)
             write_keys(cache, torch.arange(slots, device=device), values)
-            return cache
-
-        layer = self.with_tables(layer, device)
-        compressors = [
-            each._replace(
-                states=empty(each.states).normal_(generator=generator),
-                keys=keys(each.keys, len(each.norm)),
-            )
-            for each in layer.compressors
-        ]
-        return layer.with_compressors(compressors)._replace(window=keys(layer.window, HEAD))
+        return self.with_tables(layer._replace(caches=ByCache(**caches)), device)
 
     def places(self, tokens: int, length: int, at_edges: bool) -> tuple[Tensor, Tensor]:
         """Return each token's request and position, for `length` tokens of each request."""
@@ -161,26 +173,37 @@ class Requests:
         """Return a batch with the metadata that an engine would make for it."""
         spec, device = self.spec, x.device
         requests, positions = requests.to(device), positions.to(device)
+        tables, slots = self.tables(layer.caches, device), {}
+        for name, cache in layer.caches.present().items():
+            rows, each = cache.shape[1], spec.ratio if name.endswith("keys") else 1
+            index = positions % rows if is_ring(spec, name) else positions // each
+            if name == "window" or spec.has_compressor:
+                slot = slots_in(getattr(tables, name), rows, requests, index)
+                slots[name] = slot.where((positions + 1) % each == 0, -1)
 
-        def listed(table: Tensor, rows: int, first: Any, count: Tensor, most: int) -> list[Tensor]:
-            step = torch.arange(most, device=device)
-            index = (first + step).clamp(max=table.shape[1] * rows - 1)
-            slots = slots_in(table, rows, requests[:, None], index).where(step < count[:, None], -1)
-            return [slots.int(), count.int()]
-
-        table, rows = self.window_table(layer, device), layer.window.shape[1]
+        step = torch.arange(spec.window, device=device)
         count = (positions + 1).clamp(max=spec.window)
-        window = listed(table, rows, (positions + 1 - count)[:, None], count, spec.window)
-        own = slots_in(table, rows, requests, positions)
-        fields: list[Tensor | None] = []
-        for each in self.with_tables(layer, device).compressors:
-            key = slots_in(each.key_table, each.keys.shape[1], requests, positions // spec.ratio)
-            fields.append(slots_in(each.state_table, each.states.shape[1], requests, positions))
-            fields.append(key.where((positions + 1) % spec.ratio == 0, -1))
-            if not spec.has_indexer:
-                counts = (positions + 1) // spec.ratio, ceil_div(self.end, spec.ratio)
-                fields += [None, None, *listed(each.key_table, each.keys.shape[1], 0, *counts)]
-        return Tokens(x, positions, requests.int(), own, *window, *fields)
+        recent = ((positions + 1 - count)[:, None] + step).minimum(positions[:, None])
+        window = slots_in(tables.window, layer.caches.window.shape[1], requests[:, None], recent)
+        keys = (positions + 1) // (spec.ratio or 1)
+        return Tokens(
+            x,
+            positions,
+            requests.int(),
+            window.where(step < count[:, None], -1).int(),
+            count.int(),
+            _some_of(keys, spec.top_k) if spec.has_picks else None,
+            _some_of(-(-keys // FAN_OUT), spec.candidates) if spec.candidates else None,
+            *ByCache(**slots),
+        )
+
+    def _shared_pages(self, cache: str) -> int:
+        is_long = self.end > _SHARED_PAGES * _PAGE_TOKENS // 4
+        return _SHARED_INDEX_PAGES if cache == "index_keys" and is_long else _SHARED_PAGES
+
+
+def tokens_a_page(spec: AttentionSpec, name: str, cache: Tensor) -> int:
+    return cache.shape[1] * (spec.ratio if name.endswith("keys") else 1)
 
 
 def normal_layer(like: Layer, requests: Requests, generator: torch.Generator) -> Layer:
@@ -194,43 +217,47 @@ def normal_layer(like: Layer, requests: Requests, generator: torch.Generator) ->
         return _normal(generator, len(weight)).div_(4).add_(1).bfloat16()
 
     def matrix(given: Matrix) -> Matrix:
-        (rows, columns), dtype = given.values.shape, given.scales.dtype
-        values = _normal(generator, rows, columns).mul_(_SPREAD).clamp_(-FP8_MAX, FP8_MAX).to(FP8)
-        sizes = _normal(
-            generator, rows // BLOCK, given.scales.shape[1] * (4 if dtype == PACKED_SCALES else 1)
-        )
-        sizes = sizes.div_(2).exp2_() / (_SPREAD * columns**0.5)
-        scales = scales_as(format_for(BLOCK), dtype, sizes)
-        return Matrix(values, poisoned_like(given.scales, device).copy_(scales))
+        shape, (*rows, across), dtype = given.values.shape, given.scales.shape, given.scales.dtype
+        values = _normal(generator, *shape).mul_(_SPREAD).clamp_(-FP8_MAX, FP8_MAX).to(FP8)
+        sizes = _normal(generator, *rows, across * (4 if dtype == PACKED_SCALES else 1))
+        sizes = sizes.div_(2).exp2_() / (2 * _SPREAD * shape[-1] ** 0.5)
+        scales = poisoned_like(given.scales, device)
+        scales.copy_(scales_as(format_for(BLOCK), dtype, sizes))
+        return Matrix(values, scales, given.is_mx)
+
+    def compressor(given: Compressor | None) -> Compressor | None:
+        if given is None:
+            return None
+        bias = None if given.bias is None else _normal(generator, *given.bias.shape)
+        return Compressor(dense(given.weight), norm(given.norm), bias)
 
     angles = _normal(generator, ROPE // 2) * torch.arange(requests.end, device=device)[:, None]
+    index = like.indexer
     layer = like._replace(
         rotations=torch.cat([angles.cos(), angles.sin()], dim=1),
-        qkv=matrix(like.qkv),
         query_norm=norm(like.query_norm),
         key_norm=norm(like.key_norm),
-        query=matrix(like.query),
         sink=_normal(generator, len(like.sink)).add_(1),
-        indexer=like.indexer
-        and Indexer(matrix(like.indexer.query), dense(like.indexer[1]), like.indexer.compressor),
+        compressor=compressor(like.compressor),
+        indexer=index and Indexer(matrix(index[0]), dense(index[1]), compressor(index[2])),
+        **{name: matrix(getattr(like, name)) for name in ("qkv", "query", "wo_a", "wo_b")},
     )
-    compressors = [
-        each._replace(
-            weight=dense(each.weight),
-            bias=_normal(generator, *each.bias.shape),
-            norm=norm(each.norm),
-        )
-        for each in like.compressors
-    ]
-    return requests.with_caches(layer.with_compressors(compressors), generator)
+    return requests.with_caches(layer, generator)
 
 
-def _unranked(spec: AttentionSpec) -> int:
-    """Return the last position at which an indexer would pick every key."""
-    return 4 * spec.top_k - 1
+def _last_with(spec: AttentionSpec, keys: int) -> int:
+    """Return the last position at which an indexer has so many keys, which four divides."""
+    return min(4, spec.ratio or 4) * keys - 1
 
 
-def _cache_like(like: Tensor, pages: int, device: torch.device | str) -> Tensor:
+def _some_of(counts: Tensor, most: int) -> Tensor:
+    """Return a list of all numbers below each count, or of `most` of them from the last down."""
+    step, counts = torch.arange(most, device=counts.device), counts[:, None]
+    spread = counts - 1 - step * counts // most
+    return spread.where(counts > most, step.where(step < counts, -1)).int()
+
+
+def _cache_like(like: Tensor, pages: int, device: torch.device) -> Tensor:
     _, rows, width = like.shape
     stride = ceil_div(rows * width * like.itemsize, _PAGE_BYTES) * _PAGE_BYTES // like.itemsize
     memory = torch.zeros(pages, stride, dtype=like.dtype, device=device)

@@ -11,11 +11,15 @@ from unittest import mock
 import torch
 from vllm.config import CUDAGraphMode
 from vllm.forward_context import get_forward_context, set_forward_context
+from vllm.model_executor.kernels.attention.dsa import candidate_blocks
+from vllm.model_executor.kernels.linear.mxfp8 import flashinfer as mxfp8
 from vllm.model_executor.layers import sparse_attn_indexer
 from vllm.model_executor.layers.quantization.utils import fp8_utils
 from vllm.models.deepseek_v4 import compressor
 from vllm.models.deepseek_v4.common.ops import cache_utils, fused_indexer_q
 from vllm.models.deepseek_v4.nvidia import flashinfer_sparse
+from vllm.models.deepseek_v4.nvidia.ops.o_proj import fused_inv_rope_fp8_quant
+from vllm.models.deepseek_v41.nvidia import flashinfer_sparse as v41_sparse
 from vllm.platforms import current_platform
 from vllm.plugins import load_general_plugins
 from vllm.utils import deep_gemm
@@ -25,39 +29,51 @@ from sm12x_plugin.autotune import bind
 from sm12x_plugin.engines.vllm import compat
 from sm12x_plugin.engines.vllm.ops import attention as adapter
 from sm12x_plugin.engines.vllm.ops.attention_baseline import OpBesideVllm
-from sm12x_plugin.engines.vllm.ops.block_linear import scale_name
 from sm12x_plugin.engines.vllm.server import SERVER
-from sm12x_plugin.ops import defaults
-from sm12x_plugin.ops.attention.args import new_output
 from sm12x_plugin.ops.attention.caches import read_keys
 from sm12x_plugin.ops.attention.reference import rotated
+from sm12x_plugin.ops.attention.spec import AttentionSpec
 from sm12x_plugin.ops.base import worst_row_error
 from sm12x_plugin.policy.options import Options
 from sm12x_plugin.runtime.device import describe
 from sm12x_plugin.runtime.dtypes import scale_values
-from tests.support.attention import FAULTS, SLIGHT, planted, small
+from tests.support import linears
+from tests.support.attention import FAULTS, KINDS, SLIGHT, planted, small
 from tests.support.linears import as_deep_gemm_packs, multiply_as_deep_gemm
 from tests.support.vllm_attention import config_for, decoding, load_attention
 
 
-def _norm_and_insert(q, key, cache, slots, positions, rotations, heads, eps, rows):
-    rotation = rotations[positions]
-    q = rotated(torch.rms_norm(q.float(), q.shape[-1:], eps=eps), rotation[:, None])
+def _norm_and_insert(
+    q, key, cache, slots, positions, rotations, heads, eps, rows, has_norm=True, *_
+):
+    rotation, q = rotations[positions], q.float()
+    q = rotated(torch.rms_norm(q, q.shape[-1:], eps=eps) if has_norm else q, rotation[:, None])
     key = rotated(key.float(), rotation).bfloat16()
     cache_utils.quantize_and_insert_k_cache(key, cache, slots, rows)
     return torch.nn.functional.pad(q, (0, 0, 0, heads - q.shape[1])).bfloat16()
+
+
+class _OnACard(torch.Tensor):
+    is_cuda = True
 
 
 def _pick(self, x, query, _, weights):
     decode = get_forward_context().attn_metadata[self.k_cache.prefix].decode
     cache, counts = self.k_cache.kv_cache, decode.seq_lens.flatten()
     tables = decode.block_table.repeat_interleave(len(x) // len(decode.block_table), 0)
-    self.topk_indices_buffer.fill_(-1)
+    logits = torch.full((len(x), self.max_model_len), -torch.inf)
     for token, (table, count) in enumerate(zip(tables, counts.tolist(), strict=True)):
         slots = (table[:, None] * cache.shape[1] + torch.arange(cache.shape[1])).flatten()[:count]
-        logits = (read_keys(cache, slots) @ query[token].float().T).relu() @ weights[token]
-        picks = logits.topk(min(count, self.topk_tokens)).indices
-        self.topk_indices_buffer[token, : len(picks)] = picks
+        products = read_keys(cache, slots) @ query[token].float().T
+        logits[token, :count] = products.relu() @ weights[token]
+    if (blocks := self.candidate_blocks) is not None:
+        bounds, size = (logits.as_subclass(_OnACard), None, counts), self.candidate_block_size
+        if self.candidate_write:
+            candidate_blocks.select_candidate_blocks(*bounds, blocks.shape[1], size, blocks)
+        else:
+            candidate_blocks.apply_candidate_mask(*bounds, blocks, size)
+    best, picks = logits.topk(self.topk_tokens)
+    self.topk_indices_buffer[: len(x)] = picks.where(best > -torch.inf, -1)
 
 
 def _attend(query, out, bmm1_scale, sinks, **call):
@@ -96,7 +112,7 @@ def _in_float32(self, x):
 @contextlib.contextmanager
 def without_binaries():
     deep_gemm._lazy_init()
-    inverse_rope = inspect.getmodule(compat.fused_inv_rope_fp8_quant)
+    inverse_rope = inspect.getmodule(fused_inv_rope_fp8_quant)
     inverse_rope = inverse_rope._fused_inv_rope_fp8_quant_kernel_impl
     ops, layer = torch.ops._C, flashinfer_sparse.DeepseekV4FlashInferSM120Attention
     not_cuda = mock.Mock(wraps=current_platform, device_type="cpu", is_cuda=lambda: False)
@@ -104,6 +120,11 @@ def without_binaries():
         (ops, "fused_deepseek_v4_qnorm_rope_kv_rope_quant_insert", _norm_and_insert),
         (sparse_attn_indexer.SparseAttnIndexer, "forward", _pick),
         (flashinfer_sparse, "flashinfer_trtllm_batch_decode_sparse_mla_dsv4", _attend),
+        (v41_sparse, "flashinfer_trtllm_batch_decode_sparse_mla_dsv4", _attend),
+        (v41_sparse, "get_flashinfer_dsv4_workspace", lambda _: None),
+        (mxfp8, "mxfp8_e4m3_quantize", linears.quantize_as_flashinfer),
+        (mxfp8.vllm_flashinfer, "mm_mxfp8", linears.multiply_as_flashinfer),
+        (candidate_blocks, "has_deep_select", lambda: False),
         (compressor.DeepseekV4CompressorKVScoreLinear, "forward", _in_float32),
         (fp8_utils, "transform_sf_into_required_layout", _pack),
         (compat.DeepGemmFp8BlockLinearKernel, "apply_block_scaled_mm", _multiply),
@@ -130,7 +151,7 @@ def without_binaries():
 def _a_start():
     """Yields the lines that the plugin logs. The op's own tests cover the self-check."""
     lines = []
-    dense = {k: v for k, v in SERVER.layers.items() if v.baseline.name == "DeepGEMM"}
+    dense = {k: v for k, v in SERVER.layers.items() if not isinstance(k[0][0], AttentionSpec)}
     SERVER.__init__(SERVER.engine)
     SERVER.layers.update(dense)
     with (
@@ -140,48 +161,33 @@ def _a_start():
         yield lines
 
 
-def _projected(module, heads):
-    """The output projection in float32, for a layer with one group of heads."""
-    for linear in (module.wo_a, module.wo_b):
-        weight, scale = linear.weight.squeeze(0), getattr(linear, scale_name(linear)).squeeze(0)
-        heads = multiply_as_deep_gemm(heads, weight, scale)
-    return heads
-
-
 def _compare(module, config):
     with _a_start() as log, decoding(module, config, 8) as (op, layer, batch):
-        before, outputs = [cache.clone() for cache in layer.caches], []
+        written = [t for t in (*layer.caches, batch.picks, batch.candidates) if t is not None]
+        before = [each.clone() for each in written]
         adapter._bound(module, layer, batch)
-        is_untouched = all(map(torch.equal, before, layer.caches))
-        project = module._o_proj
+        is_untouched = all(map(torch.equal, written, before))
 
         def outcome():
-            def call():
-                outputs.append(module(batch.positions, batch.x))
-                return new_output(layer, batch.x)
+            return op.outcome(lambda: module(batch.positions, batch.x), layer, batch)
 
-            return op.outcome(call, layer, batch)[2:]
-
-        with mock.patch.object(module, "_o_proj", wraps=project) as projected:
+        with mock.patch.object(adapter, "execute", wraps=adapter.execute) as executed:
             ours = outcome()
         with mock.patch.object(OpBesideVllm, "is_running", True):
             theirs = outcome()
-        exact = _projected(module, op.outcome(lambda: op.reference(layer, batch), layer, batch)[0])
-        given, staged = projected.call_args.args[0], op.copy(layer)
-        like = op.run_vllms(staged, batch)
-    # Where the indexer drops keys, the start's comparison has judged its picks.
-    sees_all = (batch.positions < 4 * op.spec.top_k) | (layer.indexer is None)
+        exact = op.outcome(lambda: op.reference(layer, batch), layer, batch)[0]
+    # Where the indexer drops keys, rounding may swap some.
+    sees_all = (batch.positions < op.spec.ratio * op.spec.top_k) | (layer.indexer is None)
     return {
         "class": type(module).__name__,
+        "kind": op.spec,
         "log": "\n".join(log),
-        "ran ours": isinstance(given, compat.QuantizedActivation),
+        "ran ours": executed.called,
         "errors, ours and vLLM's": [
-            worst_row_error(each[sees_all], exact[sees_all]) for each in outputs
+            worst_row_error(each[0][sees_all], exact[sees_all]) for each in (ours, theirs)
         ],
-        "caches' error": max(map(worst_row_error, ours, theirs)),
+        "error in all that they write": op.error(ours, theirs),
         "the check left the caches": is_untouched,
-        "scales lie as vLLM's": [(t.dtype, t.stride()) for t in (given.data, given.scale)]
-        == [(t.dtype, t.stride()) for t in like[:2]],
     }
 
 
@@ -231,8 +237,9 @@ def _compiled_ahead(spec, config):
         mock.patch.object(SERVER, "compile_ahead", lambda op, _: ahead.append(op)),
         mock.patch.object(bind._Binding, "_check", check),
     ):
-        module = load_attention(spec, config)
-        with set_forward_context(None, config):
+        size, module = config.cache_config.block_size, load_attention(spec, config)
+        early = mock.patch.object(config.cache_config, "block_size", size)
+        with early, set_forward_context(None, config):
             adapter._read(module, None, None)
         with decoding(module, config, 4) as (_, layer, batch):
             adapter._bound(module, layer, batch)
@@ -242,17 +249,21 @@ def _compiled_ahead(spec, config):
 
 def observe():
     """All that the tests ask about, as the process takes a while to start."""
-    os.environ.update(SM12X_PLUGIN="1", SM12X_OPS="linear,attention")
+    os.environ.update(SM12X_PLUGIN="1")
     load_general_plugins()
-    found = {}
-    for ratio in (1, 128, 4):
-        config = config_for(small(ratio), drafts=True)
+    found, wide = {}, small("v4-4", hidden=1024, rank=1024, heads=16, groups=2)
+    for kind in sorted(KINDS, key="v4-4".__eq__):
+        config = config_for(small(kind), drafts=True)
         with without_binaries():
             with _a_start():
-                module = load_attention(small(ratio), config)
-            found[ratio] = _compare(module, config)
-    window, wide = module.swa_cache_layer, small(1, hidden=1024, rank=1024)
-    changes = {fault: planted(fault) for fault in FAULTS if fault != SLIGHT} | {
+                module = load_attention(small(kind), config)
+            found[kind] = _compare(module, config)
+            for fault in (name for name in FAULTS if FAULTS[name][0] == kind and name != SLIGHT):
+                found[fault] = _log_of(module, config, planted(fault))
+            if kind == "v41-2":
+                found["longer than a ring"] = _who_runs(module, config, max_decode_query_len=8)
+    window = module.swa_cache_layer
+    changes = {
         "LoRA": mock.patch.object(config, "lora_config", True),
         "MXFP4 keys": mock.patch.object(module.indexer, "use_fp4_kv", True),
         "another cache": mock.patch.object(window, "kv_cache", window.kv_cache[:, :, :528]),
@@ -261,8 +272,8 @@ def observe():
     with without_binaries():
         found["with a prefill"] = _who_runs(module, config, num_prefills=1)
         found["in a piecewise graph"] = _who_runs(module, config, mode=CUDAGraphMode.PIECEWISE)
-        with mock.patch.object(SERVER, "options", lambda: Options(False, defaults())):
-            found["by default"] = _who_runs(module, config)
+        with mock.patch.object(SERVER, "options", lambda: Options(False, ("linear",))):
+            found["not in SM12X_OPS"] = _who_runs(module, config)
         found["padded"] = _who_runs(module, config, 5)
         found["large"] = _who_runs(module, config, 33, num_decode_tokens=33)
         found |= {name: _log_of(module, config, each) for name, each in changes.items()}

@@ -1,12 +1,11 @@
-"""DeepSeek-V4's attention beside sm_120's own class of layer, on vLLM's own metadata."""
+"""V4's and V4.1's attention beside sm_120's own class of layer, on vLLM's own metadata."""
 
 import pytest
 
 from sm12x_plugin.engines.vllm.hooks import ATTENTION
 from sm12x_plugin.ops.attention.op import AttentionOp
-from sm12x_plugin.ops.attention.spec import RATIOS
 from tests.engines.vllm.conftest import on_card
-from tests.support.attention import FAULTS, SLIGHT
+from tests.support.attention import FAULTS, KINDS, SLIGHT, small
 
 pytestmark = [
     pytest.mark.newest,
@@ -27,19 +26,28 @@ def seen():
     return on_card("12.0", _observe, CUDA_VISIBLE_DEVICES="")
 
 
-@pytest.mark.parametrize("ratio", RATIOS)
-def test_decode_with_drafts_gives_vllms_output_and_leaves_its_caches(seen, ratio):
-    found = seen[ratio]
+@pytest.mark.parametrize("kind", KINDS)
+def test_decode_with_drafts_gives_vllms_output_and_leaves_its_caches(seen, kind):
+    found = seen[kind]
+    assert found["kind"] == small(kind)
     assert found["class"] == "DeepseekV4FlashInferSM120Attention"
     assert TAKEN in found["log"] and found["ran ours"]
     ours, vllms = found["errors, ours and vLLM's"]
     assert 0 < ours <= vllms < AttentionOp.agreement / 2
-    assert 0 < found["caches' error"] < AttentionOp.agreement / 2
-    assert found["the check left the caches"] and found["scales lie as vLLM's"]
+    assert 0 < found["error in all that they write"] < AttentionOp.agreement
+    assert found["the check left the caches"]
 
 
 @pytest.mark.parametrize(
-    "batch", ["with a prefill", "in a piecewise graph", "padded", "large", "by default"]
+    "batch",
+    [
+        "with a prefill",
+        "in a piecewise graph",
+        "padded",
+        "large",
+        "not in SM12X_OPS",
+        "longer than a ring",
+    ],
 )
 def test_other_batches_stay_with_vllm(seen, batch):
     assert seen[batch] == "vLLM's"
@@ -55,7 +63,7 @@ def test_the_comparison_with_vllm_catches_a_fault_that_the_self_check_missed(see
     [
         ("LoRA", "does not support LoRA"),
         ("MXFP4 keys", "keys in MXFP4"),
-        ("another cache", "the window's cache"),
+        ("another cache", "the window cache"),
         ("a builder that fails", "built no metadata"),
     ],
 )

@@ -137,12 +137,9 @@ class TestVllm(Verdicts):
         assert answer.taken == {"mhc"}
 
     @pytest.mark.exhaustive
-    @pytest.mark.parametrize("ops", ["", "linear,attention"])
-    def test_attention_only_where_it_is_named(self, tmp_path, ops):
-        model = write_format(tmp_path, "v4-flash")
-        is_hooked = ATTENTION.hooks[0].still_needed()
-        answer = ask_about(f"SM12X_OPS={ops} {self.serve(model)}")
-        assert ("attention" in answer.taken) == bool(ops and is_hooked)
+    def test_attention_in_releases_that_have_the_hook(self, tmp_path):
+        answer = ask_about(self.serve(write_format(tmp_path, "v4-flash")))
+        assert ("attention" in answer.taken) == ATTENTION.hooks[0].still_needed()
 
     @slow
     def test_experts_whose_shares_split_a_block_are_dealt_whole(self, tmp_path):

@@ -51,7 +51,7 @@ def test_the_flag_marks_the_config_and_keeps_the_users_own(configure, flags):
         "sm12x": {
             "version": __version__,
             "force": False,
-            "ops": ["moe", "linear", "mhc", "moe_block"],
+            "ops": ["moe", "linear", "mhc", "moe_block", "attention"],
         }
         | {"prefer": [], "disabled": [], "all_reduce": []},
     }

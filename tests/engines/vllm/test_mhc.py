@@ -28,7 +28,8 @@ def stock():
         residual = mhc_post_torch(x, residual, post, comb)
         if "pre_mix" in options:
             *mixes, x, pre = mhc_pre_delayed_torch(residual, *rest, options["pre_mix"])
-            more = pre, x[:0]
+            mean = (residual.float().sum(1) / 4).to(x.dtype)
+            more = pre, mean if options.get("capture_aux") else x[:0]
         else:
             (*mixes, x), more = mhc_pre_torch(residual, *rest), ()
         return residual, *mixes, torch.rms_norm(x, x.shape[1:], norm_weight, norm_eps), *more
@@ -54,10 +55,12 @@ def test_v4s_model_reaches_our_kernels(stock, without_tilelang, log):
     assert names and ["mHC (H=64) runs on the plugin's" in line for line in log()] == [True]
 
 
-def test_so_does_v41s(stock, without_tilelang):
+@pytest.mark.parametrize("for_a_draft", [False, True])
+def test_so_does_v41s(stock, without_tilelang, for_a_draft):
     from vllm.models.deepseek_v41.nvidia.ops.mhc import mhc_shifted_post_pre
 
     args, options = in_vllms_terms(*case(V41, 3))
+    options["capture_aux"] = for_a_draft
     assert_results_match(mhc_shifted_post_pre(*args, **options), stock(*args, **options))
 
 
@@ -78,7 +81,6 @@ def test_each_size_goes_to_the_faster(stock, monkeypatch, spec):
         (V4, 1, dict(norm_weight=None), "needs norm_weight"),
         (V4, 1, dict(norm_weight=torch.ones(64)), "norm has dtype torch.float32"),
         (V41, 1, dict(pre_mix=None), "needs pre_mix"),
-        (V41, 1, dict(capture_aux=True), "a draft model"),
         (V4, 1, dict(newer=0), "the parameter newer"),
     ],
 )

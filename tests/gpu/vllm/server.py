@@ -34,8 +34,7 @@ class Vllm(Server):
         # From the logger, as the progress bar can be turned off.
         for pattern in ("Graph capturing finished", *patterns):
             assert re.search(pattern, log), pattern
-        for declined in ("these hyper-connections: a draft model needs", "this router and shared"):
-            log = log.replace(f"own kernel runs {declined}", "")
+        log = log.replace("own kernel runs this router and shared", "")
         assert not re.search("SELF-CHECK FAILED|sm12x: .*(Experts runs|kernel runs|is off)", log)
 
     def complete(self, bodies):

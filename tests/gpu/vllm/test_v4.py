@@ -2,12 +2,10 @@
 
 import contextlib
 import json
-import re
 import statistics
 
 import pytest
 
-from sm12x_plugin.ops import registry
 from tests.gpu import v4
 from tests.gpu.judge import MOST_ERROR, Judge
 from tests.gpu.serving import NEW_TOKENS, ON_OUR_BLOCK, distance, running
@@ -16,10 +14,9 @@ from tests.support.v4_checkpoint import write_v4_checkpoint, write_v41_checkpoin
 
 ON = "--plugin", "sm12x"
 ON_OUR_EXPERTS = "MXFP4 MoE .* runs on the plugin's kernels"
+ON_OUR_ATTENTION = "attention .*ratio 4. runs on the plugin's kernels"
 FLAGS = "--kv-cache-dtype", "fp8", "--tokenizer-mode", "hf"
 FLAGS += ("--kernel-config.enable_jit_warmup=false",)
-_ALL = ",".join(registry())
-OPS = {"default": v4.ALL_OURS, "attention": dict(SM12X_OPS=_ALL, SM12X_PREFER=_ALL)}
 
 
 @pytest.fixture
@@ -35,35 +32,33 @@ def start(tmp_path):
 
 
 @pytest.mark.parametrize(("drafter", "tokens"), [(None, 0), ("mtp", 2), ("dspark", 5)])
-@pytest.mark.parametrize("ops", OPS)
-def test_v4_is_as_close_to_float32_as_on_stock(ops, drafter, tokens, start, tmp_path):
+def test_v4_is_as_close_to_float32_as_on_stock(drafter, tokens, start, tmp_path):
     model = write_v4_checkpoint(tmp_path, drafter=drafter)
     drafting = json.dumps({"method": drafter, "num_speculative_tokens": tokens})
     flags = ("--speculative-config", drafting) if drafter else ()
     servers = {
         "stock": start("stock", model, *flags),
-        "ours": start("ours", model, *flags, *ON, **OPS[ops]),
+        "ours": start("ours", model, *flags, *ON, **v4.ALL_OURS),
     }
     assert max(v4.in_float32(model).ratios_to_stock(servers)("ours")) <= MOST_ERROR
     assert_long_prompts_decode_as_they_prefill(servers["ours"])
-    assert_attention_runs_if_asked(servers["ours"], ops)
     assert bool(servers["ours"].count_of("draft")) is bool(drafter)
     servers["ours"].assert_log_shows(
-        ON_OUR_EXPERTS, ON_OUR_BLOCK, "runs on the plugin's kernels", "mHC .* runs on"
+        ON_OUR_EXPERTS, ON_OUR_BLOCK, ON_OUR_ATTENTION, "mHC .* runs on"
     )
 
 
-@pytest.mark.parametrize("ops", OPS)
-def test_v4_is_as_close_on_two_ranks(ops, tmp_path):
-    model, options = write_v4_checkpoint(tmp_path), dict(deep_gemm=True, **OPS[ops])
+def test_v4_is_as_close_on_two_ranks(tmp_path):
+    model, options = write_v4_checkpoint(tmp_path), dict(deep_gemm=True, **v4.ALL_OURS)
     groups = {
         "stock": [Vllm(model, tmp_path / "stock.log", *FLAGS, deep_gemm=True)],
         "ours": two_ranks(model, tmp_path / "ours.log", *FLAGS, *ON, **options),
     }
     with running(groups) as servers:
         assert max(v4.in_float32(model).ratios_to_stock(servers)("ours")) <= MOST_ERROR
-        servers["ours"].assert_log_shows(ON_OUR_EXPERTS, ON_OUR_BLOCK, "mHC .* runs on")
-        assert_attention_runs_if_asked(servers["ours"], ops)
+        servers["ours"].assert_log_shows(
+            ON_OUR_EXPERTS, ON_OUR_BLOCK, ON_OUR_ATTENTION, "mHC .* runs on"
+        )
 
 
 def test_v41_is_as_close_to_16_bit_activations_as_stocks_fp8_kernels(start, tmp_path):
@@ -80,11 +75,6 @@ def test_v41_is_as_close_to_16_bit_activations_as_stocks_fp8_kernels(start, tmp_
     ratios = Judge(v4.texts(), exact.prompt_scores).ratios_to_stock(servers)
     assert max(ratios("ours")) <= MOST_ERROR
     servers["ours"].assert_log_shows(ON_OUR_EXPERTS, ON_OUR_BLOCK, "MXFP8 linear .* runs on the")
-
-
-def assert_attention_runs_if_asked(server, ops):
-    ratios = re.findall(r"attention .* ratio (\d+)\) runs on the plugin's", server.log.read_text())
-    assert set(ratios) == ({"1", "4", "128"} if ops == "attention" else set())
 
 
 def assert_long_prompts_decode_as_they_prefill(server):

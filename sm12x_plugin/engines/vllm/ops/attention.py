@@ -1,7 +1,7 @@
-"""Runs the batches of a DeepSeek-V4 attention layer that only decode as one op of ours.
+"""Runs the batches of a DeepSeek-V4 or V4.1 attention layer that only decode as one op of ours.
 
-The hook is on the base class, so it serves whichever attention backend the card has. The output
-projection and its all-reduce stay vLLM's, which takes the op's result as its quantized input.
+The hook is on the base class, so it serves whichever attention backend the card has. The
+all-reduce stays vLLM's.
 """
 
 import contextlib
@@ -16,11 +16,13 @@ from sm12x_plugin.core.formats import Layout
 from sm12x_plugin.engines.vllm import compat
 from sm12x_plugin.engines.vllm.enable import last_config
 from sm12x_plugin.engines.vllm.ops import attention_tensors as read
-from sm12x_plugin.engines.vllm.ops.attention_baseline import OpBesideVllm
+from sm12x_plugin.engines.vllm.ops.attention_baseline import OpBesideVllm, rows_a_page
 from sm12x_plugin.engines.vllm.server import SERVER
-from sm12x_plugin.ops.attention.args import Layer, Tokens, signature, validate
+from sm12x_plugin.ops.attention.args import Layer, Tokens, is_ring, signature
 from sm12x_plugin.ops.attention.op import AttentionOp, execute
 from sm12x_plugin.ops.attention.spec import MAX_ATTENTION_TOKENS, AttentionSpec
+from sm12x_plugin.ops.attention.synthetic import meta_caches
+from sm12x_plugin.ops.attention.validate import validate
 from sm12x_plugin.policy.decide import Baseline
 from sm12x_plugin.runtime.arguments import UnsupportedError
 
@@ -36,15 +38,14 @@ def forward(
     **options: Any,
 ) -> Tensor:
     """Return the layer's output, from the faster kernels."""
-    call = _read(self, positions, hidden_states) if _is_asked_for() else None
+    call = _read(self, positions, hidden_states) if _is_allowed() else None
     if call and (plan := _bound(self, *call).plan_for(hidden_states, len(hidden_states))):
-        values, scales, _ = execute(*call, plan)
-        kind = hidden_states.dtype, values.shape, compat.kFp8Dynamic128Sym
-        return self._o_proj(compat.QuantizedActivation(values, scales, *kind), positions)
+        out, is_shared = execute(*call, plan), self.wo_b.reduce_results and self.wo_b.tp_size > 1
+        return compat.tensor_model_parallel_all_reduce(out) if is_shared else out
     return original(self, positions, hidden_states, *rest, **options)
 
 
-def _is_asked_for() -> bool:
+def _is_allowed() -> bool:
     options = None if torch.compiler.is_compiling() else SERVER.options()
     return options is not None and AttentionSpec.op in options.ops
 
@@ -57,8 +58,10 @@ def _read(module: Any, positions: Tensor, x: Tensor) -> tuple[Layer, Tokens] | N
     if context.attn_metadata is None:  # The profile run, which comes before any cache.
         with contextlib.suppress(UnsupportedError):
             layer = read.layer_of(module, config)
-            like = AttentionOp.of(layer.spec, scale_dtype=layer.qkv.scales.dtype)
-            SERVER.compile_ahead(like, _baseline_of(module))
+            if not layer.spec.why_unsupported():
+                rows = read.by_cache(module, lambda owner: rows_a_page(owner, config))
+                like = AttentionOp(layer._replace(caches=meta_caches(layer.spec, rows)))
+                SERVER.compile_ahead(like, _baseline_of(module))
     # A piecewise graph is replayed for batches with prefills too.
     is_piecewise = context.cudagraph_runtime_mode == compat.CUDAGraphMode.PIECEWISE
     if is_piecewise or not isinstance(context.attn_metadata, dict):
@@ -68,12 +71,16 @@ def _read(module: Any, positions: Tensor, x: Tensor) -> tuple[Layer, Tokens] | N
     if not (is_decode and 0 < len(x) <= MAX_ATTENTION_TOKENS):
         return None
     try:
-        metadata = [context.attn_metadata[owner.prefix] for owner in read.cache_owners(module)]
+        metadata = read.by_cache(module, lambda owner: context.attn_metadata[owner.prefix])
         layer = read.with_tables(read.layer_of(module, config), metadata)
     except UnsupportedError as error:
         SERVER.leave(_WHAT, error)
         return None
-    return layer, read.tokens_of(x, positions, metadata)
+    # All of a batch's states are saved before any is read, so a ring needs a row to spare.
+    ring = layer.caches.states if is_ring(layer.spec, "states") else None
+    if ring is not None and window.max_decode_query_len >= ring.shape[1]:
+        return None
+    return layer, read.tokens_of(module, layer.spec, x, positions, metadata)
 
 
 def _baseline_of(module: Any) -> Baseline:

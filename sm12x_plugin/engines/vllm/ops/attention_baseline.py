@@ -7,7 +7,6 @@ caches are never touched.
 import contextlib
 import copy
 import itertools
-from collections.abc import Callable
 from typing import Any, ClassVar
 from unittest import mock
 
@@ -18,12 +17,17 @@ from sm12x_plugin.autotune.timing import BaselineError
 from sm12x_plugin.core.worker import one_line
 from sm12x_plugin.engines.vllm import compat
 from sm12x_plugin.engines.vllm.ops import attention_tensors as read
-from sm12x_plugin.ops.attention.args import Attended, Layer, Tokens
+from sm12x_plugin.ops.attention.args import ByCache, Layer, Tokens, is_ring
 from sm12x_plugin.ops.attention.caches import slots_in
 from sm12x_plugin.ops.attention.op import AttentionOp
 from sm12x_plugin.ops.attention.plan import Plan
-from sm12x_plugin.ops.attention.spec import BLOCK
+from sm12x_plugin.ops.attention.synthetic import tokens_a_page
 from sm12x_plugin.runtime.arguments import UnsupportedError
+
+
+def rows_a_page(owner: Any, config: Any) -> int:
+    """Return the rows in a page of a cache that vLLM is about to make."""
+    return owner.get_kv_cache_config(config).spec.num_states
 
 
 class OpBesideVllm(AttentionOp):
@@ -34,13 +38,13 @@ class OpBesideVllm(AttentionOp):
 
     def __init__(self, module: Any, pattern: Layer, config: Any) -> None:
         super().__init__(pattern)
-        self.module, self.config, self.device = module, config, pattern.window.device
+        self.module, self.config, self.device = module, config, pattern.sink.device
         self.longest = min(self.longest, 1 + config.num_speculative_tokens)
         self._staged: Layer | None = None
         self._peers = itertools.cycle(self._like_layers())
         # By the address of a copy's first weight, and by that of a batch's positions.
         self._modules: dict[int, Any] = {}
-        self._metadata: dict[int, tuple[Tensor, list[Any]]] = {}
+        self._metadata: dict[int, tuple[Tensor, ByCache]] = {}
 
     def copy(self, weights: Layer) -> Layer:
         """Return the next layer of this kind, with made-up caches. Its weights are not copied."""
@@ -49,84 +53,49 @@ class OpBesideVllm(AttentionOp):
             self._staged = self.requests.with_caches(self.pattern, generator)
         module, layer = next(self._peers)
         self._modules[layer.qkv.values.data_ptr()] = module
-        pairs = zip(layer.compressors, self._staged.compressors, strict=True)
-        compressors = [
-            staged._replace(weight=own.weight, bias=own.bias, norm=own.norm)
-            for own, staged in pairs
-        ]
-        return layer.with_compressors(compressors)._replace(window=self._staged.window)
+        return layer._replace(caches=self._staged.caches, tables=self._staged.tables)
 
     def batch(self, tokens: int, at_edges: bool, generator: torch.Generator) -> Tokens:
         length = self.length(tokens)
         _, on_host = self.requests.places(tokens, length, at_edges)
-        made_up = super().batch(tokens, at_edges, generator)
-        layer = self.requests.with_tables(self.pattern, self.device)
-        # Each cache's block table, and the tokens in one of its pages.
-        tables = [(self.requests.window_table(layer, self.device), layer.window.shape[1])]
-        for each in layer.compressors:
-            tables.append((each.state_table, each.states.shape[1]))
-            tables.append((each.key_table, each.keys.shape[1] * self.spec.ratio))
-        lengths, owners = on_host[length - 1 :: length] + 1, read.cache_owners(self.module)
+        made_up, lengths = super().batch(tokens, at_edges, generator), on_host[length - 1 :: length]
+        tables, built = self.requests.tables(self.pattern.caches, self.device), {}
         try:
-            metadata = [
-                self._build(owner, table[: len(lengths)], page_tokens, made_up, lengths)
-                for owner, (table, page_tokens) in zip(owners, tables, strict=True)
-            ]
+            for name, table in tables.present().items():
+                built[name] = self._build(name, table[: len(lengths)], made_up, lengths + 1)
         except torch.OutOfMemoryError:
             raise
         except Exception as error:  # vLLM's builders fail with errors of every type.
             raise BaselineError(f"vLLM built no metadata for a test: {one_line(error)}") from error
+        metadata = ByCache(**built)
         self._metadata[made_up.positions.data_ptr()] = made_up.positions, metadata
-        return read.tokens_of(made_up.x, made_up.positions, metadata)
+        batch = read.tokens_of(self.module, self.spec, made_up.x, made_up.positions, metadata)
+        return batch._replace(picks=made_up.picks, candidates=made_up.candidates)
 
-    def run(self, weights: Layer, batch: Tokens, plan: Plan, out: Any = None) -> Attended:
+    def run(self, weights: Layer, batch: Tokens, plan: Plan, out: Any = None) -> Tensor:
         if built := self._metadata.get(batch.positions.data_ptr()):
             weights = read.with_tables(weights, built[1])
         return super().run(weights, batch, plan, out)
 
-    def run_vllms(self, weights: Layer, batch: Tokens) -> Attended:
-        """Run vLLM's layer as far as the input of its output projection."""
+    def run_vllms(self, weights: Layer, batch: Tokens) -> Tensor:
+        """Run vLLM's layer as far as its all-reduce."""
         module = self._modules[weights.qkv.values.data_ptr()]
-        owners, (_, metadata) = (
-            read.cache_owners(module),
-            self._metadata[batch.positions.data_ptr()],
-        )
-
-        def quantize(heads: Tensor, positions: Tensor) -> Any:
-            return compat.fused_inv_rope_fp8_quant(
-                heads,
-                positions,
-                module.rotary_emb.cos_sin_cache,
-                n_groups=module.n_local_groups,
-                heads_per_group=module.n_local_heads // module.n_local_groups,
-                nope_dim=module.nope_head_dim,
-                rope_dim=module.rope_head_dim,
-                quant_group_size=BLOCK,
-                tma_aligned_scales=module._tma_aligned_scales,
-            )
-
-        by_name = {owner.prefix: each for owner, each in zip(owners, metadata, strict=True)}
+        _, metadata = self._metadata[batch.positions.data_ptr()]
+        by_prefix, changes = {}, [(OpBesideVllm, "is_running", True)]
+        changes.append((module.wo_b, "reduce_results", False))
+        for name, owner in read.by_cache(module).present().items():
+            by_prefix[owner.prefix] = getattr(metadata, name)
+            changes.append((owner, "kv_cache", getattr(weights.caches, name)))
+        # All layers share these two buffers, and the step that is under way still needs them.
+        lists = {"topk_indices_buffer": batch.picks, "candidate_blocks": batch.candidates}
+        for part, (name, own) in itertools.product(module.modules(), lists.items()):
+            if own is not None and getattr(part, name, None) is not None:
+                changes.append((part, name, own))
         with contextlib.ExitStack() as stack:
-            stack.enter_context(compat.set_forward_context(by_name, self._alone()))
-            stack.enter_context(mock.patch.object(OpBesideVllm, "is_running", True))
-            stack.enter_context(mock.patch.object(module, "_o_proj", quantize))
-            for owner, cache in zip(owners, weights.caches, strict=True):
-                stack.enter_context(mock.patch.object(owner, "kv_cache", cache))
-            values, scales = module.forward(batch.positions, batch.x)
-        return Attended(values, scales)
-
-    def outcome(self, call: Callable[[], Attended], weights: Layer, batch: Tokens) -> list[Tensor]:
-        """Find vLLM's picks too. It leaves their positions in a buffer that all layers share."""
-
-        def with_picks() -> Attended:
-            out, compressor = call(), weights.compressor
-            if out.picks is not None or not (weights.indexer and compressor):
-                return out
-            keys = self.module.topk_indices_buffer[: len(batch.x), : self.spec.top_k]
-            where = compressor.key_table, compressor.keys.shape[1], batch.requests[:, None]
-            return out._replace(picks=slots_in(*where, keys.clamp(min=0)).where(keys >= 0, -1))
-
-        return super().outcome(with_picks, weights, batch)
+            stack.enter_context(compat.set_forward_context(by_prefix, self._alone()))
+            for change in changes:
+                stack.enter_context(mock.patch.object(*change))
+            return module.forward(batch.positions, batch.x)
 
     def _like_layers(self) -> Any:
         yield self.module, self.pattern
@@ -145,11 +114,12 @@ class OpBesideVllm(AttentionOp):
         scheduler.max_num_seqs = scheduler.max_num_batched_tokens = self.spec.max_tokens
         return config
 
-    def _build(
-        self, owner: Any, table: Tensor, page_tokens: int, batch: Tokens, lengths: Tensor
-    ) -> Any:
+    def _build(self, cache: str, table: Tensor, batch: Tokens, lengths: Tensor) -> Any:
         """Have vLLM build one cache's metadata, for requests of these lengths."""
         config, tokens = self._alone(), len(batch.x)
+        owner = getattr(read.by_cache(self.module), cache)
+        page_tokens = tokens_a_page(self.spec, cache, getattr(self.pattern.caches, cache))
+        places = batch.positions % page_tokens if is_ring(self.spec, cache) else batch.positions
         # Since it made its caches, vLLM has set the config's block size to the smallest of theirs.
         with mock.patch.object(config.cache_config, "block_size", page_tokens):
             spec = owner.get_kv_cache_config(config).spec.copy_with_new_block_size(page_tokens)
@@ -166,7 +136,7 @@ class OpBesideVllm(AttentionOp):
             max_query_len=tokens // len(table),
             max_seq_len=int(lengths.max()),
             block_table_tensor=table,
-            slot_mapping=slots_in(table, page_tokens, batch.requests, batch.positions),
+            slot_mapping=slots_in(table, page_tokens, batch.requests, places),
             positions=batch.positions,
         )
         return builder(spec, [owner.prefix], config, self.device, **width).build(0, common)

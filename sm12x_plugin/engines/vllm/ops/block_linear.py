@@ -83,7 +83,7 @@ class Sm12xDeepGemmLinearKernel(compat.DeepGemmFp8BlockLinearKernel):
         self.dense = DenseLayer(SERVER, fp8_blocks(_BLOCK, ue8m0=True), _DEEP_GEMM, kernel)
         like = meta_layer(_spec_of(config)._replace(format=self.dense.format))
         if SERVER.capability() >= (10, 0):
-            like = like._replace(weight_scale=packed_block_scales(*config.weight_shape)[None])
+            like = like._replace(weight_scale=packed_block_scales(*config.weight_shape))
         SERVER.compile_ahead(LinearOp(like, config.out_dtype), _DEEP_GEMM)
 
     def input_quant_key(self) -> None:

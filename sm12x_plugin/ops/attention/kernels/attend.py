@@ -8,8 +8,7 @@ import math
 import triton
 import triton.language as tl
 
-from sm12x_plugin.kernels.loads import as_float
-from sm12x_plugin.kernels.pdl import await_previous, release_next
+from sm12x_plugin.kernels.pdl import await_previous, prefetch_share, release_next
 from sm12x_plugin.ops.attention import spec
 from sm12x_plugin.ops.attention.kernels.indexer import count_keys
 from sm12x_plugin.ops.attention.kernels.keys import (
@@ -19,48 +18,55 @@ from sm12x_plugin.ops.attention.kernels.keys import (
     load_rotation,
     page_of,
     rotate,
-    to_fp8,
 )
-from sm12x_plugin.runtime.dtypes import SMALLEST_AMAX
 
-_BLOCK = tl.constexpr(spec.BLOCK)
 _LOG2_E = tl.constexpr(math.log2(math.e))
 _SCALE = tl.constexpr(math.log2(math.e) * spec.HEAD**-0.5)
-_SMALLEST_AMAX = tl.constexpr(SMALLEST_AMAX)
 
 
 @triton.jit
 def _load_slots(
-    lists: tl.tuple, counts: tl.tuple, tile: tl.tensor, BLOCK_N: tl.constexpr
+    window: tl.tuple, compressed: tl.tuple, tile: tl.tensor, ROWS: tl.constexpr, N: tl.constexpr
 ) -> tl.tensor:
-    """Return the slots in a tile of keys. The window's tiles come first."""
-    window_tiles = tl.cdiv(counts[0], BLOCK_N)
-    in_window = tile < window_tiles
-    index = tl.where(in_window, tile, tile - window_tiles) * BLOCK_N + tl.arange(0, BLOCK_N)
-    live = index < tl.where(in_window, counts[0], counts[1])
-    return tl.load(tl.where(in_window, lists[0], lists[1]) + index, mask=live, other=-1)
+    """Return the slots in a tile of N keys. The window's tiles come first."""
+    slots, in_window = window
+    index = tile * N + tl.arange(0, N)
+    slot = tl.load(slots + index, mask=index < in_window, other=-1)
+    if len(compressed) > 0:
+        table, count, taken = compressed[:3]
+        key = index - tl.cdiv(in_window, N) * N
+        live = (key >= 0) & (key < taken)
+        if len(compressed) > 3:
+            key = tl.load(compressed[3] + key, mask=live, other=-1)
+            live = (key >= 0) & (key < count)
+        slot = tl.where(live, tl.load(table + key // ROWS, mask=live) * ROWS + key % ROWS, slot)
+    return slot
 
 
-@triton.jit(do_not_specialize=["window_stride", "compressed_stride", "splits"])
+@triton.jit(do_not_specialize=["window_stride", "key_table_stride", "splits", "knob"])
 def attend_kernel(
     positions: tl.tensor,
+    requests: tl.tensor,
     queries: tl.tensor,
-    head_eps: tl.tensor,
+    mean_squares: tl.tensor,
     window_cache: Cache,
     window_slot: tl.tensor,
     window: tl.tensor,
     window_stride: tl.tensor,
     window_count: tl.tensor,
     key_cache: Cache,
-    compressed: tl.tensor,
-    compressed_stride: tl.tensor,
-    compressed_count: tl.tensor,
+    key_table: tl.tensor,
+    key_table_stride: tl.tensor,
+    picks: tl.tensor,
     partials: tl.tensor,
     log_sums: tl.tensor,
     splits: tl.tensor,
+    knob: tl.tensor,
     HEADS: tl.constexpr,
     RATIO: tl.constexpr,
     TOP_K: tl.constexpr,
+    PICKS_ARE_NEW: tl.constexpr,
+    HEAD_EPS: tl.constexpr,
     WINDOW_ROWS: tl.constexpr,
     KEY_ROWS: tl.constexpr,
     BLOCK_H: tl.constexpr,
@@ -70,7 +76,10 @@ def attend_kernel(
     """Attend with BLOCK_H of a token's heads to every `splits`-th tile of its keys.
 
     `partials` is [T, HEADS, splits, HEAD]. A split without keys writes only its `log_sums`.
+    Heads are normalized unless HEAD_EPS is None.
     """
+    if knob & 64:
+        await_previous(PDL)
     release_next(PDL)
     HEAD_TILES: tl.constexpr = (HEADS + BLOCK_H - 1) // BLOCK_H
     head = tl.program_id(0) % HEAD_TILES * BLOCK_H + tl.arange(0, BLOCK_H)
@@ -78,25 +87,28 @@ def attend_kernel(
     token = tl.program_id(0) // HEAD_TILES // splits
     is_live, head, column = head < HEADS, token * HEADS + head, tl.arange(0, HEAD)[None, :]
     is_real = tl.load(window_slot + token) >= 0
-    if compressed_count is not None:
-        count = tl.load(compressed_count + token, mask=is_real, other=0)
-    elif RATIO > 1:
-        count = tl.minimum(count_keys(positions, window_slot, token, RATIO), TOP_K)
-    else:
-        count = 0
-    counts = tl.load(window_count + token, mask=is_real, other=0), count
-    lists = window + token * window_stride, compressed + token * compressed_stride
-    window_tiles = tl.cdiv(counts[0], BLOCK_N)
-    tiles = window_tiles + tl.cdiv(count, BLOCK_N)
-    await_previous(PDL)
+    recent = window + token * window_stride, tl.load(window_count + token, is_real, other=0)
+    window_tiles = tl.cdiv(recent[1], BLOCK_N)
+    tiles, compressed = window_tiles, ()
+    if RATIO > 0:
+        request = tl.load(requests + token, mask=is_real, other=0).to(tl.int64)
+        count = count_keys(positions, window_slot, token, RATIO)
+        compressed = key_table + request * key_table_stride, count, count
+        if picks is not None:
+            compressed = compressed[0], count, tl.minimum(count, TOP_K), picks + token * TOP_K
+        tiles += tl.cdiv(compressed[2], BLOCK_N)
+    await_previous(PDL and PICKS_ARE_NEW)
+    slot = _load_slots(recent, compressed, split, KEY_ROWS, BLOCK_N)
+    await_previous(PDL and not PICKS_ARE_NEW)
     if split >= tiles:
         tl.store(log_sums + head * splits + split, float("-inf"), mask=is_live)
         return
 
-    slot = _load_slots(lists, counts, split, BLOCK_N)
     query = tl.load(queries + head[:, None] * HEAD + column, mask=is_live[:, None], other=0.0)
-    squares = tl.sum(query.to(tl.float32) * query.to(tl.float32), axis=1)
-    scale = _SCALE * tl.rsqrt(squares / HEAD + tl.load(head_eps + token))
+    squares = tl.load(mean_squares + token) + tl.zeros((BLOCK_H,), tl.float32)
+    if HEAD_EPS is not None:
+        squares = tl.sum(query.to(tl.float32) * query, axis=1) / HEAD + HEAD_EPS * squares
+    scale = _SCALE * tl.rsqrt(squares)
     top, weight = tl.full((BLOCK_H,), float("-inf"), tl.float32), tl.zeros((BLOCK_H,), tl.float32)
     total = tl.zeros((BLOCK_H, HEAD), tl.float32)
     for tile in tl.range(split, tiles, splits, num_stages=1):
@@ -105,7 +117,7 @@ def attend_kernel(
         row = tl.where(in_window, slot % WINDOW_ROWS, slot % KEY_ROWS)
         rows = tl.where(in_window, WINDOW_ROWS, KEY_ROWS)
         keys = load_keys(tl.where(in_window, pages[0], pages[1]), row, rows, live)
-        slot = _load_slots(lists, counts, tile + splits, BLOCK_N)
+        slot = _load_slots(recent, compressed, tile + splits, KEY_ROWS, BLOCK_N)
         logits = tl.dot(query, tl.trans(keys)) * scale[:, None]
         logits = tl.where(live[None, :], logits, float("-inf"))
         new_top = tl.maximum(top, tl.max(logits, axis=1))
@@ -119,10 +131,7 @@ def attend_kernel(
     tl.store(log_sums + part, top + tl.log2(weight), mask=is_live)
 
 
-@triton.jit(
-    do_not_specialize=["splits", "scale_stride_t", "scale_stride_g", "scale_stride_k"],
-    do_not_specialize_on_alignment=["scales"],
-)
+@triton.jit(do_not_specialize=["splits", "ahead_bytes", "knob"])
 def merge_kernel(
     positions: tl.tensor,
     window_slot: tl.tensor,
@@ -131,20 +140,19 @@ def merge_kernel(
     partials: tl.tensor,
     log_sums: tl.tensor,
     splits: tl.tensor,
-    values: tl.tensor,
-    value_stride_t: tl.tensor,
-    value_stride_g: tl.tensor,
-    scales: tl.tensor,
-    scale_stride_t: tl.tensor,
-    scale_stride_g: tl.tensor,
-    scale_stride_k: tl.tensor,
+    attended: tl.tensor,
+    ahead: tl.tensor,
+    ahead_bytes: tl.tensor,
+    knob: tl.tensor,
     HEADS: tl.constexpr,
-    GROUPS: tl.constexpr,
     MOST_SPLITS: tl.constexpr,
     PDL: tl.constexpr,
 ) -> None:
-    """Merge one head's splits with its sink, undo RoPE, and quantize the result."""
-    BLOCKS: tl.constexpr = HEAD // _BLOCK
+    """Merge one head's splits with its sink, and undo RoPE. `ahead` is the next launch's matrix."""
+    if knob & 128:
+        await_previous(PDL)
+    release_next(PDL)
+    prefetch_share(ahead, ahead_bytes, PDL)
     token, head = tl.program_id(0) // HEADS, tl.program_id(0) % HEADS
     split, column = tl.arange(0, MOST_SPLITS)[:, None], tl.arange(0, HEAD)[None, :]
     part, is_real = tl.program_id(0) * splits + split, tl.load(window_slot + token) >= 0
@@ -161,13 +169,4 @@ def merge_kernel(
     weight = tl.sum(shares) + tl.exp2(sunk - top)
     total = tl.sum(tl.where(shares == 0, 0.0, shares * parts), axis=0, keep_dims=True)
     total = rotate(total / tl.where(weight == 0, 1.0, weight), cos, -sin)
-    quantized, exponent = to_fp8(tl.reshape(total, (BLOCKS, _BLOCK)), _SMALLEST_AMAX)
-
-    group, head, block = head // (HEADS // GROUPS), head % (HEADS // GROUPS), tl.arange(0, BLOCKS)
-    values += token * value_stride_t + group * value_stride_g + head * HEAD
-    tl.store(values + column, tl.reshape(quantized, (1, HEAD)))
-    scales += token * scale_stride_t + group * scale_stride_g
-    if scales.dtype.element_ty == tl.int32:
-        tl.store((scales + head * scale_stride_k).to(tl.pointer_type(tl.uint8)) + block, exponent)
-    else:
-        tl.store(scales + (head * BLOCKS + block) * scale_stride_k, as_float(exponent))
+    tl.store(attended + tl.program_id(0) * HEAD + column, total)

@@ -1,8 +1,8 @@
 """The indexer's two kernels: the logits of a token's compressed keys, and its top-k of them.
 
 A logit is stored as its rank, which is an unsigned number in the same order. Beside the ranks lie
-the largest of each 8 and of each 64. A top key is in one of the top k of those groups, so a long
-context takes up to three rounds that each choose among 8 k candidates.
+the largest of each 8 and of each 64. A top key is in one of the top k groups of any size, so a long
+context takes several rounds, each of which splits the k groups that are left and chooses again.
 """
 
 import triton
@@ -19,14 +19,14 @@ from sm12x_plugin.ops.attention.kernels.keys import (
 )
 from sm12x_plugin.runtime.dtypes import SMALLEST_AMAX
 
-_FAN_OUT, _ROUNDS = tl.constexpr(spec.FAN_OUT), tl.constexpr(spec.ROUNDS)
-# The keys in the largest group, and the ranks that are stored for those.
-LARGEST_GROUP = spec.FAN_OUT ** (spec.ROUNDS - 1)
-RANKS_A_GROUP = sum(spec.FAN_OUT**level for level in range(spec.ROUNDS))
+_FAN_OUT, _LEVELS = tl.constexpr(spec.FAN_OUT), tl.constexpr(3)
+# The keys in the largest group whose rank is stored, and all the ranks that are stored for those.
+LARGEST_GROUP = spec.FAN_OUT ** (_LEVELS.value - 1)
+RANKS_A_GROUP = sum(spec.FAN_OUT**level for level in range(_LEVELS.value))
 _LARGEST, _RANKS = tl.constexpr(LARGEST_GROUP), tl.constexpr(RANKS_A_GROUP)
 _SMALLEST_AMAX = tl.constexpr(SMALLEST_AMAX)
 # The rank of NaN, and of a key that does not exist. It is never picked.
-_ABSENT = tl.constexpr(0)
+_ABSENT, _PINNED = tl.constexpr(0), tl.constexpr(2**32 - 1)
 
 
 @triton.jit
@@ -45,47 +45,74 @@ def _ranks_of(ranks: tl.tensor, token: tl.tensor, size: tl.tensor, most: tl.tens
     return row + (most - most // size) // (_FAN_OUT - 1) * _FAN_OUT
 
 
-@triton.jit(do_not_specialize=["tokens", "index_table_stride", "most_keys"])
+@triton.jit
+def _key_at(
+    place: tl.tensor,
+    candidates: tl.tensor,
+    token: tl.tensor,
+    count: tl.tensor,
+    BLOCKS: tl.constexpr,
+) -> tl.tensor:
+    """Return the key at each place among those that a token ranks, or a negative number.
+
+    It ranks all of its `count` keys, unless they are more than BLOCKS candidates hold.
+    """
+    key = place
+    if BLOCKS > 0:
+        is_listed = (count > BLOCKS * _FAN_OUT) & (place >= 0)
+        mask = is_listed & (place < BLOCKS * _FAN_OUT)
+        block = tl.load(candidates + token * BLOCKS + place // _FAN_OUT, mask=mask, other=-1)
+        key = tl.where(is_listed, block * _FAN_OUT + place % _FAN_OUT, place)
+    return tl.where(key < count, key, -1)
+
+
+@triton.jit(do_not_specialize=["tokens", "index_key_table_stride", "most_keys", "knob"])
 def index_logits_kernel(
     positions: tl.tensor,
     requests: tl.tensor,
     window_slot: tl.tensor,
     index_queries: tl.tensor,
     gains: tl.tensor,
-    index_cache: Cache,
-    index_table: tl.tensor,
-    index_table_stride: tl.tensor,
+    index_key_cache: Cache,
+    index_key_table: tl.tensor,
+    index_key_table_stride: tl.tensor,
+    candidates: tl.tensor,
     ranks: tl.tensor,
     most_keys: tl.tensor,
     tokens: tl.tensor,
+    knob: tl.tensor,
     RATIO: tl.constexpr,
     INDEX_HEADS: tl.constexpr,
     INDEX_KEY_ROWS: tl.constexpr,
     TOP_K: tl.constexpr,
+    CANDIDATES: tl.constexpr,
     BLOCK_N: tl.constexpr,
     STAGES: tl.constexpr,
     PDL: tl.constexpr,
 ) -> None:
     """Rank a token's keys, of which its programs take BLOCK_N in turn."""
+    if knob & 32:
+        await_previous(PDL)
     release_next(PDL)
     token, start = tl.program_id(0) % tokens, tl.program_id(0) // tokens * BLOCK_N
     count = count_keys(positions, window_slot, token, RATIO)
-    if (count <= TOP_K) | (start >= count):
+    end = tl.minimum(count, CANDIDATES * _FAN_OUT) if CANDIDATES > 0 else count
+    if (count <= TOP_K) | (start >= end):
         await_previous(PDL)
         return
     head = token * INDEX_HEADS + tl.arange(0, INDEX_HEADS)
     column, offset = tl.arange(0, INDEX_HEAD)[None, :], tl.arange(0, BLOCK_N)
-    table = index_table + tl.load(requests + token).to(tl.int64) * index_table_stride
+    table = index_key_table + tl.load(requests + token).to(tl.int64) * index_key_table_stride
     await_previous(PDL)
 
     query = tl.load(index_queries + head[:, None] * INDEX_HEAD + column).to(tl.float32)
     gain = tl.load(gains + head)
     query, scale = to_fp8(query, _SMALLEST_AMAX)
     gain *= as_float(scale)
-    for first in tl.range(start, count, tl.num_programs(0) // tokens * BLOCK_N, num_stages=STAGES):
-        key = first + offset
-        live, row = key < count, key % INDEX_KEY_ROWS
-        page = page_of(index_cache, tl.load(table + key // INDEX_KEY_ROWS, live, other=0), 1)
+    for first in tl.range(start, end, tl.num_programs(0) // tokens * BLOCK_N, num_stages=STAGES):
+        key = _key_at(first + offset, candidates, token, count, CANDIDATES)
+        live, row = key >= 0, key % INDEX_KEY_ROWS
+        page = page_of(index_key_cache, tl.load(table + key // INDEX_KEY_ROWS, live, other=0), 1)
         values = (page + row * INDEX_HEAD).to(tl.pointer_type(tl.float8e4nv))
         values = tl.load(values[:, None] + column, mask=live[:, None], other=0.0)
         scales = (page + INDEX_KEY_ROWS * INDEX_HEAD).to(tl.pointer_type(tl.float32))
@@ -97,11 +124,11 @@ def index_logits_kernel(
         bits = logit.to(tl.uint32, bitcast=True)
         rank = tl.where(logit < 0, bits ^ 0xFFFFFFFF, bits | 0x80000000)
         rank = tl.where(live & (logit == logit), rank, _ABSENT)
-        for level in tl.static_range(_ROUNDS):
+        for level in tl.static_range(_LEVELS):
             size = _FAN_OUT**level
             group = first // size + tl.arange(0, rank.shape[0])
             tl.store(_ranks_of(ranks, token, size, most_keys) + group, rank)
-            if level + 1 < _ROUNDS:
+            if level + 1 < _LEVELS:
                 rank = tl.max(tl.reshape(rank, (rank.shape[0] // _FAN_OUT, _FAN_OUT)), axis=1)
 
 
@@ -126,47 +153,53 @@ def _select(rank: tl.tensor, TOP_K: tl.constexpr) -> tl.tuple:
     return is_top, place, (totals >> 16) + tl.minimum(totals & 0xFFFF, room)
 
 
-@triton.jit(do_not_specialize=["key_table_stride", "most_keys"])
+@triton.jit(do_not_specialize=["most_keys"])
 def index_top_k_kernel(
     positions: tl.tensor,
-    requests: tl.tensor,
     window_slot: tl.tensor,
+    candidates: tl.tensor,
     ranks: tl.tensor,
     most_keys: tl.tensor,
-    key_table: tl.tensor,
-    key_table_stride: tl.tensor,
     picks: tl.tensor,
     RATIO: tl.constexpr,
-    KEY_ROWS: tl.constexpr,
     TOP_K: tl.constexpr,
+    CANDIDATES: tl.constexpr,
+    GROUP: tl.constexpr,
+    SPLIT: tl.constexpr,
     PDL: tl.constexpr,
 ) -> None:
-    """Write the slots of a token's top keys in the order of their positions, and then -1."""
+    """Write the numbers of a token's top keys in the order in which it ranked them, and then -1.
+
+    With a GROUP of several keys it picks candidate blocks, of which the latest is always one.
+    """
     release_next(PDL)
     token, pick = tl.program_id(0), tl.arange(0, TOP_K)
     count = count_keys(positions, window_slot, token, RATIO)
-    table = (
-        key_table + tl.load(requests + token, count > 0, other=0).to(tl.int64) * key_table_stride
-    )
+    end = tl.minimum(count, CANDIDATES * _FAN_OUT) if CANDIDATES > 0 else count
     picks += token * TOP_K
     await_previous(PDL)
 
-    key = tl.where(pick < count, pick, -1)
-    if count > TOP_K:
-        size = 1
-        while count > size * (_FAN_OUT * TOP_K):
-            size *= _FAN_OUT
-        # `key` has the groups that are left, each of which splits into groups of `size` keys.
-        key = pick
-        while size > 0:
-            part = key[:, None] * _FAN_OUT + tl.arange(0, _FAN_OUT)[None, :]
-            mask = (part >= 0) & (part * size < count)
-            rank = tl.load(_ranks_of(ranks, token, size, most_keys) + part, mask, other=_ABSENT)
+    kept = tl.where(pick * GROUP < end, pick, -1)
+    if end > TOP_K * GROUP:
+        size = GROUP
+        while end > size * (SPLIT * TOP_K):
+            size *= SPLIT
+        # Each of the groups that are kept splits into parts of `size` keys.
+        while size >= GROUP:
+            part = kept[:, None] * SPLIT + tl.arange(0, SPLIT)[None, :]
+            stored = tl.where(size < _FAN_OUT, 1, tl.where(size < _LARGEST, _FAN_OUT, _LARGEST))
+            level = _ranks_of(ranks, token, stored, most_keys)
+            rank = tl.zeros(part.shape, tl.uint32)
+            for step in range(size // stored):
+                group = part * (size // stored) + step
+                mask = (part >= 0) & (group * stored < end)
+                rank = tl.maximum(rank, tl.load(level + group, mask=mask, other=_ABSENT))
+            if GROUP > 1:
+                rank = tl.where(part == (end - 1) // size, _PINNED, rank)
             is_top, place, found = _select(tl.ravel(rank), TOP_K)
             tl.store(picks + place, tl.ravel(part), mask=is_top)
             tl.debug_barrier()
-            key = tl.load(picks + pick, mask=pick < found, other=-1)
+            kept = tl.load(picks + pick, mask=pick < found, other=-1)
             tl.debug_barrier()
-            size //= _FAN_OUT
-    page = tl.load(table + key // KEY_ROWS, mask=key >= 0)
-    tl.store(picks + pick, tl.where(key >= 0, page * KEY_ROWS + key % KEY_ROWS, -1))
+            size //= SPLIT
+    tl.store(picks + pick, _key_at(kept, candidates, token, count, CANDIDATES))

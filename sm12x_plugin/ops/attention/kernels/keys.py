@@ -46,6 +46,11 @@ def rotate(x: tl.tensor, cos: tl.tensor, sin: tl.tensor) -> tl.tensor:
 
 
 @triton.jit
+def normalized(x: tl.tensor, norm: tl.tensor, EPS: tl.constexpr) -> tl.tensor:
+    return x * tl.rsqrt(tl.sum(x * x) / x.shape[1] + EPS) * norm
+
+
+@triton.jit
 def to_fp8(x: tl.tensor, SMALLEST: tl.constexpr) -> tl.tuple:
     """Quantize each row of x. Returns e4m3 values, and each row's scale as a UE8M0 exponent."""
     amax = tl.maximum(tl.max(tl.abs(x), axis=1), SMALLEST)
