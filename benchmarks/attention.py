@@ -1,9 +1,10 @@
-"""One attention layer of V4-Flash at TP 2 beside vLLM's own, by context length and batch size.
+"""Each kind of attention layer beside vLLM's own, by context length and batch size.
 
     python -m benchmarks.attention
 
-Both run from the layer's input to that of `wo_a`, in CUDA graphs, as in the start's race. vLLM's
-layer has the plugin's dense kernels. The made-up requests share pages, which mostly stay in L2.
+The layers are V4-Flash's at TP 2 and V4.1-Flash's at TP 4. Both sides run from the layer's input to
+its all-reduce, in CUDA graphs, as in the start's race. vLLM's layer has the plugin's dense kernels.
+The made-up requests share pages, which mostly stay in L2.
 """
 
 import os
@@ -12,7 +13,7 @@ import torch
 
 from sm12x_plugin.autotune.layer_bench import LayerBench
 from sm12x_plugin.autotune.timing import compare, time_kernels
-from sm12x_plugin.ops.attention.spec import RATIOS, AttentionSpec
+from sm12x_plugin.ops.attention.spec import AttentionSpec
 from sm12x_plugin.ops.attention.synthetic import Requests
 from sm12x_plugin.runtime.device import device_of
 from sm12x_plugin.runtime.schedules import plan_at
@@ -25,6 +26,7 @@ def load(spec):
     from tests.support.vllm_attention import config_for, load_attention
 
     os.environ.update(SM12X_PLUGIN="1", SM12X_FORCE="1", SM12X_DISABLE="race", SM12X_OPS="linear")
+    os.environ.update(SM12X_PREFER="linear")
     from vllm.plugins import load_general_plugins
 
     from sm12x_plugin.engines.vllm import compat
@@ -45,15 +47,15 @@ def row(op, context):
         kernels = [bench.kernel_of(op.run_vllms), ours]
         compare(bench, ours, kernels[0], tokens)
         cells.append("{:.0f} / {:.0f}".format(*time_kernels(bench, kernels, tokens).microseconds))
-    return f"| {op.spec.ratio} | {context} | {' | '.join(cells)} |"
+    return f"| {op.spec} | {context} | {' | '.join(cells)} |"
 
 
 @torch.inference_mode()
 def main():
-    print(f"| Ratio | Context | µs, vLLM / plugin, at {' | '.join(map(str, SIZES))} tokens |")
-    for ratio in RATIOS:
-        make = load(AttentionSpec(4096, 1024, 32, 4, ratio))
-        for context in CONTEXTS if ratio > 1 else CONTEXTS[:1]:
+    print(f"| Layer | Context | µs, vLLM / plugin, at {' | '.join(map(str, SIZES))} tokens |")
+    for case in AttentionSpec.examples(full_size=True).values():
+        make, spec = load(case.spec), case.spec
+        for context in CONTEXTS if spec.has_compressor or spec.has_indexer else CONTEXTS[:1]:
             print(row(make(), context), flush=True)
 
 

@@ -22,6 +22,8 @@ class Profile(NamedTuple):
     clock: float
     # What a step takes if it never has to wait for the GPU.
     host: float
+    # The host's time in launching CUDA graphs, as the profiler saw it.
+    launching: float
     steps: int
     kernels: list[Kernel]
 
@@ -70,7 +72,9 @@ def measure(step, timed: int, profiled: int) -> Profile:
         for e in profile.events()
         if e.device_type.name == "CUDA"
     ]
-    return Profile(clock, host, profiled, sorted(kernels, key=lambda kernel: kernel.start))
+    graphs = sum(e.time_range.elapsed_us() for e in profile.events() if "GraphLaunch" in e.name)
+    kernels.sort(key=lambda kernel: kernel.start)
+    return Profile(clock, host, graphs / profiled, profiled, kernels)
 
 
 def _short(name: str) -> str:

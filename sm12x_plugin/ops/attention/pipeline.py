@@ -85,14 +85,16 @@ def launches(
 
     def projection(kernel: Any, rows: int, tile: Tile, others: int = 0, **own: Any) -> Launch:
         programs = others + ceil_div(tokens, plan.tokens) * ceil_div(rows, tile.rows)
-        sizes = dict(BLOCK_T=plan.tokens, BLOCK_N=tile.rows, LANES=tile.lanes, STAGES=tile.stages)
-        own |= dict(maxnreg=device.gemm_registers)
-        return launch(kernel, programs, max(4, tile.lanes), **sizes, **own)
+        sizes = dict(BLOCK_T=plan.tokens, BLOCK_N=tile.rows, BLOCKS=tile.blocks, WARPS=tile.warps)
+        own |= dict(STAGES=tile.stages, maxnreg=device.gemm_registers)
+        return launch(kernel, programs, tile.warps, **sizes, **own)
 
     def top_k(picks: Tensor, group: int) -> Launch:
         split = min(FAN_OUT, _MOST_RANKS // (count := picks.shape[1]))
         own = dict(picks=picks, TOP_K=count, GROUP=group, SPLIT=split)
-        return launch(indexer.index_top_k_kernel, tokens, 8, maxnreg=device.gemm_registers, **own)
+        return launch(
+            indexer.index_top_k_kernel, tokens, plan.top_warps, maxnreg=device.gemm_registers, **own
+        )
 
     def output(matrix: Matrix, tile: Tile, **own: Any) -> Launch:
         groups, n, k = matrix.values.shape

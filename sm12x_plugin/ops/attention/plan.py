@@ -8,15 +8,16 @@ from sm12x_plugin.runtime.launch import ceil_div
 from sm12x_plugin.runtime.schedules import Schedule
 
 HEADS_A_TILE = 16
-_LANES, _ROWS_FOR_WIDE_TILES = 4, 2560
+_ROWS_FOR_WIDE_TILES = 4096
 
 
 class Tile(NamedTuple):
     """A tile of one of the four launches of projections."""
 
     rows: int
-    # Shares of K inside a program.
-    lanes: int
+    # The blocks of K in a step.
+    blocks: int
+    warps: int
     stages: int
 
 
@@ -35,6 +36,7 @@ class Plan(NamedTuple):
     # The MiB of the output's projections that L2 fetches ahead, while attention runs.
     prefetch: int = 0
     knob: int = 0
+    top_warps: int = 8
 
     def __str__(self) -> str:
         return f"attention-{self.tokens}x{self.keys}"
@@ -49,21 +51,24 @@ class Plan(NamedTuple):
 def planned(spec: AttentionSpec) -> Schedule[Plan]:
     """Plan each range of batch sizes. A few tokens share K between warps, to fill every SM."""
 
-    def in_lanes(columns: int, rows: int, stages: int = 3) -> Tile:
-        return Tile(2 * rows, 1, 6) if columns % (_LANES * BLOCK) else Tile(rows, _LANES, stages)
+    def tile(columns: int, rows: int, blocks: int, stages: int) -> Tile:
+        while columns % (blocks * BLOCK):
+            blocks, stages = blocks // 2, stages + 1
+        return Tile(rows, blocks, 8 if blocks > 1 else 4, stages)
 
     def by_rows(columns: int, rows: int) -> Tile:
-        return in_lanes(columns, 32) if rows >= _ROWS_FOR_WIDE_TILES else in_lanes(columns, 16, 4)
+        return tile(columns, 32, 4, 3) if rows >= _ROWS_FOR_WIDE_TILES else tile(columns, 16, 4, 4)
 
-    inputs = spec.rank + HEAD + spec.has_compressor * spec.state_width(HEAD)
-    middle = spec.groups * spec.output_rank
-    outputs = by_rows(spec.heads // spec.groups * HEAD, middle), by_rows(middle, spec.hidden)
-    few = Plan(8, by_rows(spec.hidden, inputs), in_lanes(spec.rank, 32), *outputs, 128, 32, 32)
-    many = Plan(32, Tile(16, 1, 6), Tile(64, 1, 4), Tile(32, 1, 6), Tile(32, 1, 6), 256, 64, 8)
+    width, middle = spec.heads // spec.groups * HEAD, spec.groups * spec.output_rank
+    outputs = by_rows(width, middle), by_rows(middle, spec.hidden)
+    query = tile(spec.rank, 32, 4, 3)._replace(warps=4)
+    few = Plan(8, tile(spec.hidden, 16, 4, 4), query, *outputs, 64, 32, 32)
+    outputs = tile(width, 32, 2, 4), tile(middle, 32, 2, 4)
+    many = Plan(32, Tile(16, 1, 4, 8), Tile(64, 1, 4, 4), *outputs, 64, 64, 8)
     if not spec.has_compressor:  # Then the first projection has few rows to share out.
-        many = many._replace(tokens=16, input=in_lanes(spec.hidden, 16))
+        many = many._replace(tokens=16, input=tile(spec.hidden, 32, 2, 4))
     return (
         (2, few),
-        (8, few._replace(index_keys=256, keys=64, most_splits=16)),
+        (8, few._replace(index_keys=128, keys=64, most_splits=16)),
         (MAX_ATTENTION_TOKENS, many),
     )

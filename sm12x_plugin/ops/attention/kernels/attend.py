@@ -131,7 +131,7 @@ def attend_kernel(
     tl.store(log_sums + part, top + tl.log2(weight), mask=is_live)
 
 
-@triton.jit(do_not_specialize=["splits", "ahead_bytes", "knob"])
+@triton.jit(do_not_specialize=["splits", "ahead_bytes"])
 def merge_kernel(
     positions: tl.tensor,
     window_slot: tl.tensor,
@@ -143,15 +143,11 @@ def merge_kernel(
     attended: tl.tensor,
     ahead: tl.tensor,
     ahead_bytes: tl.tensor,
-    knob: tl.tensor,
     HEADS: tl.constexpr,
     MOST_SPLITS: tl.constexpr,
     PDL: tl.constexpr,
 ) -> None:
     """Merge one head's splits with its sink, and undo RoPE. `ahead` is the next launch's matrix."""
-    if knob & 128:
-        await_previous(PDL)
-    release_next(PDL)
     prefetch_share(ahead, ahead_bytes, PDL)
     token, head = tl.program_id(0) // HEADS, tl.program_id(0) % HEADS
     split, column = tl.arange(0, MOST_SPLITS)[:, None], tl.arange(0, HEAD)[None, :]
@@ -159,6 +155,8 @@ def merge_kernel(
     cos, sin = load_rotation(rotations, tl.load(positions + token, is_real, other=0), HEAD)
     sunk = tl.load(sink + head) * _LOG2_E
     await_previous(PDL)
+    # Any earlier, the next launch's programs would crowd onto the SMs that attention leaves free.
+    release_next(PDL)
 
     log_sum = tl.load(log_sums + part, mask=split < splits, other=float("-inf"))
     # An empty split's values are read too, so that this load need not wait for the last.

@@ -39,18 +39,20 @@ def product(
     w: Weights,
     row: tl.tensor,
     K: tl.constexpr,
-    LANES: tl.constexpr,
+    BLOCKS: tl.constexpr,
+    WARPS: tl.constexpr,
     STAGES: tl.constexpr,
     first: tl.tensor = 0,
 ) -> tl.tensor:
     """Return the [tokens, rows] products with the tokens that `inputs` point to.
 
-    A step takes LANES blocks of K, and multiplies apart the columns that have scales of their own.
-    FP8 rows lie in the same block as row `first`.
+    A step takes BLOCKS blocks of K. If those are several, each warp multiplies its own columns, and
+    MXFP8's groups are always multiplied apart. FP8 rows lie in the same block as row `first`.
     """
     IS_MX: tl.constexpr = w.row_stride is not None
-    PARTS: tl.constexpr = LANES * (_BLOCK // _MX_GROUP if IS_MX else 1)
-    column, part = tl.arange(0, LANES * _BLOCK)[None, :], 0
+    GROUP: tl.constexpr = _MX_GROUP if IS_MX else _BLOCK
+    PARTS: tl.constexpr = max(BLOCKS * _BLOCK // GROUP, WARPS if BLOCKS > 1 else 1)
+    column, part = tl.arange(0, BLOCKS * _BLOCK)[None, :], 0
     weights, inputs = w.start + row[:, None] * K + column, inputs[:, None] + column
     total = tl.zeros((row.shape[0], live.shape[0]), tl.float32)
     if PARTS > 1:
@@ -60,14 +62,14 @@ def product(
         scales = w.scales + first // _BLOCK * w.block_stride
     if IS_MX:
         scales += (row % _BLOCK // 32 * w.run_stride + row % 32 * w.row_stride)[None, :, None]
-    for block in tl.range(0, K // _BLOCK, LANES, num_stages=STAGES):
+    for block in tl.range(0, K // _BLOCK, BLOCKS, num_stages=STAGES):
         left = _in_parts(tl.load(weights + block * _BLOCK), PARTS)
         right = tl.load(inputs + block * _BLOCK, mask=live[:, None], other=0.0)
         right = tl.trans(_in_parts(right, PARTS))
         if w.scales is None:
             total = tl.dot(left, right, total)
         else:
-            group = block * (PARTS // LANES) + part
+            group = block * (_BLOCK // GROUP) + part * (BLOCKS * _BLOCK // PARTS) // GROUP
             # The conversion to bfloat16 is slow but by way of float32.
             sums = tl.dot(left.to(tl.float32).to(tl.bfloat16), right)
             total += sums * load_block_scale(scales, w.column_stride, group, True)

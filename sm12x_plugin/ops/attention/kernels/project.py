@@ -31,7 +31,7 @@ def _tile(
     return program % tiles * BLOCK_T + tl.arange(0, BLOCK_T), program // tiles * BLOCK_N
 
 
-@triton.jit(do_not_specialize=["tokens", "knob"])
+@triton.jit(do_not_specialize=["tokens"])
 def project_input_kernel(
     x: tl.tensor,
     positions: tl.tensor,
@@ -44,7 +44,6 @@ def project_input_kernel(
     low_rank: tl.tensor,
     gains: tl.tensor,
     tokens: tl.tensor,
-    knob: tl.tensor,
     H: tl.constexpr,
     RANK: tl.constexpr,
     RATIO: tl.constexpr,
@@ -55,7 +54,8 @@ def project_input_kernel(
     INDEX_STATE_ROWS: tl.constexpr,
     BLOCK_T: tl.constexpr,
     BLOCK_N: tl.constexpr,
-    LANES: tl.constexpr,
+    BLOCKS: tl.constexpr,
+    WARPS: tl.constexpr,
     STAGES: tl.constexpr,
     PDL: tl.constexpr,
 ) -> None:
@@ -69,19 +69,12 @@ def project_input_kernel(
     FIRST_GAIN: tl.constexpr = FIRST_INDEX + INDEX_STATE
     token, first = _tile(tl.program_id(0), tokens, BLOCK_T, BLOCK_N)
     row, live = first + tl.arange(0, BLOCK_N), token < tokens
-    if knob & 1:
-        if first < FIRST_STATE:
-            prefetch(qkv.start + first * H, BLOCK_N * H, PDL)
-        elif STATE > 0 and first < FIRST_INDEX:
-            prefetch(compressor.weight + (first - FIRST_STATE) * H, 2 * BLOCK_N * H, PDL)
-        elif INDEX_STATE > 0 and first < FIRST_GAIN:
-            prefetch(index_compressor.weight + (first - FIRST_INDEX) * H, 2 * BLOCK_N * H, PDL)
     # In this order, so that the later launches may read the caller's tensors before they wait.
     await_previous(PDL)
     release_next(PDL)
     if first < FIRST_STATE:
         norm = tl.load(query_norm + row, mask=row < RANK)[None, :]
-        total = product(x + token * H, live, qkv, row, H, LANES, STAGES, first)
+        total = product(x + token * H, live, qkv, row, H, BLOCKS, WARPS, STAGES, first)
         tl.store(projected + token[:, None] * FIRST_STATE + row, total, mask=live[:, None])
         tl.store(low_rank + token[:, None] * RANK + row, total * norm, live[:, None] & (row < RANK))
     elif STATE + INDEX_HEADS > 0:
@@ -101,7 +94,7 @@ def project_input_kernel(
             places, kept = gains + token * INDEX_HEADS, live
             bias = tl.zeros((BLOCK_T, BLOCK_N), tl.float32)
         read = tl.minimum(row, last - 1)
-        total = product(x + token * H, live, Weights(weight), read, H, LANES, STAGES)
+        total = product(x + token * H, live, Weights(weight), read, H, BLOCKS, WARPS, STAGES)
         tl.store(places[:, None] + row, total + bias, mask=kept[:, None] & (row < last))
 
 
@@ -140,7 +133,8 @@ def project_query_kernel(
     EPS: tl.constexpr,
     BLOCK_T: tl.constexpr,
     BLOCK_N: tl.constexpr,
-    LANES: tl.constexpr,
+    BLOCKS: tl.constexpr,
+    WARPS: tl.constexpr,
     STAGES: tl.constexpr,
     PDL: tl.constexpr,
 ) -> None:
@@ -170,7 +164,7 @@ def project_query_kernel(
         if index_query is not None and first >= HEADS * HEAD:
             first, weights, out = first - HEADS * HEAD, index_query, index_queries
             width, head = INDEX_HEADS * INDEX_HEAD, INDEX_HEAD
-        if knob & 4 == 0:
+        if knob & 4:
             prefetch(weights.start + first * RANK, BLOCK_N * RANK, PDL)
         # The tile lies wholly inside the last ROPE columns of a head, or wholly outside them.
         turned = first % head - (head - ROPE)
@@ -181,7 +175,8 @@ def project_query_kernel(
         sines = tl.load(angles + ROPE // 2, mask=turns[:, None], other=0.0)
         await_previous(PDL)
         row = first + tl.arange(0, BLOCK_N)
-        total = product(low_rank + token * RANK, live, weights, row, RANK, LANES, STAGES, first)
+        inputs = low_rank + token * RANK
+        total = product(inputs, live, weights, row, RANK, BLOCKS, WARPS, STAGES, first)
         if turned >= 0:
             total = rotate(total, cosines, sines)
         tl.store(out + token[:, None] * width + row, total, mask=live[:, None])
@@ -205,7 +200,7 @@ def project_query_kernel(
             )  # fmt: skip
 
 
-@triton.jit(do_not_specialize=["tokens", "scale_stride", "ahead_bytes", "knob"])
+@triton.jit(do_not_specialize=["tokens", "scale_stride", "ahead_bytes"])
 def project_output_kernel(
     x: tl.tensor,
     weights: Weights,
@@ -214,29 +209,25 @@ def project_output_kernel(
     ahead: tl.tensor,
     ahead_bytes: tl.tensor,
     tokens: tl.tensor,
-    knob: tl.tensor,
     GROUPS: tl.constexpr,
     N: tl.constexpr,
     K: tl.constexpr,
     BLOCK_T: tl.constexpr,
     BLOCK_N: tl.constexpr,
-    LANES: tl.constexpr,
+    BLOCKS: tl.constexpr,
+    WARPS: tl.constexpr,
     STAGES: tl.constexpr,
     PDL: tl.constexpr,
 ) -> None:
     """Multiply [T, GROUPS, K] by a matrix for each group. `ahead` is the next launch's matrix."""
     token, first = _tile(tl.program_id(0), tokens, BLOCK_T, BLOCK_N)
-    if knob & 8:
-        prefetch(weights.start + first * K, BLOCK_N * K, PDL)
-    if ahead is not None:
-        if knob & 16:
-            await_previous(PDL)
-        release_next(PDL)
-        prefetch_share(ahead, ahead_bytes, PDL)
     group, first, live = first // N, first % N, token < tokens
     start, scales = weights.start + group * (N * K), weights.scales + group * scale_stride
     own = Weights(start, scales, *weights[2:])
     row, inputs = first + tl.arange(0, BLOCK_N), x + (token * GROUPS + group) * K
     await_previous(PDL)
-    total = product(inputs, live, own, row, K, LANES, STAGES, first)
+    if ahead is not None:
+        release_next(PDL)
+        prefetch_share(ahead, ahead_bytes, PDL)
+    total = product(inputs, live, own, row, K, BLOCKS, WARPS, STAGES, first)
     tl.store(out + (token[:, None] * GROUPS + group) * N + row, total, mask=live[:, None])
