@@ -93,7 +93,9 @@ class AttentionSpec:
     @classmethod
     def from_model(cls, model: Model, ranks: int) -> Iterator[tuple["AttentionSpec", str]]:
         """Yield each kind of layer that a model has, if its projections are in FP8."""
-        is_mx = model.is_v41 and model.dense in (MXFP8, MXFP8_BLOCKS)
+        stored = model.dense.element, model.dense.block, model.dense.scale
+        as_mx = [(each.element, each.block, each.scale) for each in (MXFP8, MXFP8_BLOCKS)]
+        is_mx = model.is_v41 and stored in as_mx
         if not (model.is_v4 and (is_mx or model.dense.block == (BLOCK, BLOCK))):
             return
         count = model.config.count

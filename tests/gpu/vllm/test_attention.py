@@ -134,11 +134,12 @@ def serve(folder, name, faults, variables):
     os.environ.update(VLLM_DEEP_GEMM_WARMUP="skip", **v4.ALL_OURS, **variables)
     from vllm import LLM, SamplingParams
 
-    from benchmarks.ranks import LOAD_FORMAT
+    from benchmarks.ranks import LOAD_FORMAT, leave_out_hoppers_mhc
 
+    leave_out_hoppers_mhc()
     compare_calls(tallies := [])
     ranks = int(variables.get("WORLD_SIZE", 1))
-    # sm_120 has none of Hopper's own kernels for V4.1's indexer.
+    # sm_120 has none of Hopper's own kernels for V4.1.
     backend = dict(backend="FLASHMLA_SPARSE_DSV41", indexer_sparse_logits=False)
     llm = LLM(
         str(folder),
@@ -157,6 +158,7 @@ def serve(folder, name, faults, variables):
         tensor_parallel_size=ranks,
         distributed_executor_backend="external_launcher" if ranks > 1 else None,
         disable_custom_all_reduce=True,
+        additional_config={"dspark_fused_markov": False},
         **(dict(language_model_only=True, attention_config=backend) if "4.1" in name else {}),
     )
     llm.apply_model(unsettle)
