@@ -1,16 +1,19 @@
 """A whole step of vLLM, with the plugin and without: the GPU's time, the host's, and the profile.
 
     python -m benchmarks.step {v4-flash,v4.1-flash,v3} [--layers 4] [--drafts {mtp,dspark}]
-        [--apart] [vLLM's engine flags]
+        [--long] [--apart] [vLLM's engine flags]
 
 The model is one rank's share of some layers and of the whole head, with random weights and no
 communication. The two engines load side by side, about 1.7 GB a layer each, and then take turns.
 With few layers, the clock waits for the host's CPU; `--apart` has room for twice as many.
+`--long` compares one request at contexts of 4k and 128k, on a server that takes the longer.
 """
 
 import argparse
+import math
 import multiprocessing.connection
 import os
+import re
 import statistics
 import tempfile
 from pathlib import Path
@@ -22,7 +25,10 @@ SPAWN = multiprocessing.get_context("spawn")
 SIDES = {"stock": "0", "plugin": "1"}
 # Requests, and the tokens in each one's prompt.
 DECODES = {"1 request": (1, 4096), "4 requests": (4, 2048), "16 requests": (16, 512)}
+LONG_DECODES = {"1 request": (1, 4096), "1 request at 128k": (1, 2**17)}
 PREFILL, PROMPT = "prefill", 8192
+# Sparse attention itself, in which Hopper's stock kernels pad the heads and sm_120's do not.
+ATTENTION = re.compile(r"attend_kernel|merge_kernel|flash_fwd|mla", re.IGNORECASE)
 STEPS, PROFILED_STEPS, ROUNDS, KERNELS_SHOWN = 32, 8, 3, 20
 FLAGS = (
     f"--skip-tokenizer-init --max-model-len {PROMPT + 256} --max-num-seqs 16 --disable-log-stats "
@@ -70,7 +76,7 @@ class Engine:
         for index, prompt in enumerate(prompts):
             core.add_request(f"{index}", prompt, sampling)
 
-        for _ in range(8):  # Past the prompts.
+        for _ in range(8 + length // PROMPT):  # Past the prompts.
             core.step()
         found = then(core.step)
         assert core.get_num_unfinished_requests() == requests, "too many drafts were accepted"
@@ -95,11 +101,11 @@ class Engine:
         request = self.request(1, PROMPT, 1)
         return measure(lambda: self.llm.generate(*request, use_tqdm=False), 1, 1)
 
-    def round(self):
+    def round(self, loads):
         def timed(step):
             return measure(step, STEPS, PROFILED_STEPS)
 
-        decodes = {name: self.decode(*load, timed) for name, load in DECODES.items()}
+        decodes = {name: self.decode(*load, timed) for name, load in loads.items()}
         return decodes | {PREFILL: self.prefill()}
 
     def memory(self):
@@ -122,24 +128,27 @@ class Engine:
         return found
 
 
-def serve(side, folder, flags, all_idle, turn, results):
+def serve(side, folder, flags, loads, all_idle, turn, results):
     os.environ.update(SM12X_PLUGIN=SIDES[side], SM12X_FORCE="1", VLLM_ENABLE_V1_MULTIPROCESSING="0")
     engine = Engine(folder, flags)
-    engine.round()
+    engine.round(loads)
     scores, rounds, memory = engine.scores(), [], engine.memory()
-    experts = {
-        name: engine.decode(*load, engine.distinct_experts) for name, load in DECODES.items()
-    }
+    experts = {name: engine.decode(*load, engine.distinct_experts) for name, load in loads.items()}
     for _ in range(ROUNDS):
         all_idle.wait()
         with turn:
-            rounds.append(engine.round())
+            rounds.append(engine.round(loads))
     results[side] = Result(scores, rounds, memory, experts)
     all_idle.wait()  # An engine that shuts down would disturb the one being timed.
 
 
+def without_attention(profile):
+    return sum(time for name, time in profile.times().items() if not ATTENTION.search(name))
+
+
 def report(results, layers):
-    loads, last = [*DECODES, PREFILL], {side: results[side].rounds[-1] for side in SIDES}
+    last = {side: results[side].rounds[-1] for side in SIDES}
+    loads = list(last["stock"])
 
     def row(title, cells):
         print(f"| {title} | {' | '.join(cells)} |")
@@ -147,7 +156,9 @@ def report(results, layers):
     row("µs a step: median (range)", loads)
     for title, read in (
         ("GPU", lambda profile: profile.times().total()),
+        ("GPU without attention", without_attention),
         ("Host", lambda profile: profile.host),
+        ("Host in graph launches", lambda profile: profile.launching or math.nan),
         ("Clock", lambda profile: profile.clock),
     ):
         medians = []
@@ -183,9 +194,9 @@ def report(results, layers):
             print(f"{start - kernels[0].start:9.1f} {end - start:6.1f} µs {stream:4}  {name}")
 
 
-def run(sides, folder, flags, results):
+def run(sides, job, results):
     shared = SPAWN.Barrier(len(sides)), SPAWN.Lock(), results
-    processes = [SPAWN.Process(target=serve, args=(s, folder, flags, *shared)) for s in sides]
+    processes = [SPAWN.Process(target=serve, args=(side, *job, *shared)) for side in sides]
     for process in processes:
         process.start()
     multiprocessing.connection.wait([process.sentinel for process in processes])
@@ -203,14 +214,16 @@ def main():
     parser.add_argument("model", choices=RANKS)
     parser.add_argument("--layers", type=int, default=4)
     parser.add_argument("--drafts", choices=DRAFTS)
+    parser.add_argument("--long", action="store_true", help="a context of 128k tokens too")
     parser.add_argument("--apart", action="store_true", help="one engine after the other")
     options, flags = parser.parse_known_args()
     flags = [*RANKS[options.model][1], *DRAFTS.get(options.drafts, ()), *flags]
+    flags += ["--max-model-len", str(2**17 + 256)] * options.long
     with tempfile.TemporaryDirectory() as folder, SPAWN.Manager() as manager:
         write_rank(Path(folder), options.model, options.layers, options.drafts)
         results = manager.dict()
         for sides in [[side] for side in SIDES] if options.apart else [SIDES]:
-            run(sides, folder, flags, results)
+            run(sides, (folder, flags, LONG_DECODES if options.long else DECODES), results)
         report(dict(results), options.layers)
 
 

@@ -210,8 +210,10 @@ class _Binding:
         self.server.note(decision.timing)
         if not decision.takes:
             raise DeclinedError(decision.why, logging.INFO)
+        knobs = (decision.timing and decision.timing.knobs) or {}
+        chosen = {k: timing.with_knobs(self.op, plan, knobs) for k, plan in self.passed.items()}
         table = [
-            (most, (self.passed.get(plan) if use and _all_run(usable, most) else None, use))
+            (most, (chosen.get(plan) if use and _all_run(usable, most) else None, use))
             for most, plan, use in self._rows(decision, *usable)
         ]
         if variants := ", ".join(dict.fromkeys(str(plan) for _, (plan, _) in table if plan)):

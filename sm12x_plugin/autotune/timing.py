@@ -2,8 +2,9 @@
 
 import statistics
 from collections.abc import Callable, Sequence
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
+import msgspec
 import torch
 
 from sm12x_plugin.autotune import card
@@ -11,6 +12,7 @@ from sm12x_plugin.autotune.layer_bench import Kernel, LayerBench
 from sm12x_plugin.core import tuning
 from sm12x_plugin.core.spec import MODEL_ROUTING, Plan, Spec, format_of
 from sm12x_plugin.core.worker import one_line
+from sm12x_plugin.ops.base import Op
 from sm12x_plugin.policy.decide import Baseline
 from sm12x_plugin.policy.timings import mean_speedup
 from sm12x_plugin.runtime.schedules import powers_of_2
@@ -20,6 +22,8 @@ _MOST_SPREAD, _MOST_CLEAR_SPREAD = 0.05, 0.15
 # A median over the least time. A card that clocks down under load stays within it.
 _MOST_DELAY = 1.25
 _TRIES = 5
+# An op's raced knobs are chosen at about this batch size, and stay as planned for a smaller gain.
+_TOKENS_FOR_KNOBS, _LEAST_GAIN_OF_A_KNOB = 4, 1.02
 # A race needs steady times at this share of its sizes.
 _LEAST_STEADY = 0.8
 
@@ -73,9 +77,11 @@ def race(
     steady = {}
     try:
         expect_idle(bench.clock)
+        nearest = min(sizes, key=lambda size: abs(size - _TOKENS_FOR_KNOBS))
+        knobs = _choose_knobs(bench, plan_for(nearest), nearest)
         # The largest first, as the others then find their memory in the allocator's cache.
         for tokens in sorted(sizes, reverse=True):
-            ours = bench.ours(plan_for(tokens))
+            ours = bench.ours(with_knobs(bench.op, plan_for(tokens), knobs))
             compare(bench, ours, kernel, tokens)
             if (times := time_kernels(bench, [ours, kernel], tokens)).is_steady:
                 steady[tokens] = times.microseconds
@@ -98,7 +104,24 @@ def race(
         plugin_microseconds=plugin_times,
         engine_microseconds=engine_times,
         shared=baseline.layout is not None,
+        knobs=knobs or msgspec.UNSET,
     )
+
+
+def with_knobs(op: Op, plan: Any, knobs: tuning.Knobs) -> Plan:
+    """Return a plan with the values that a race chose, where the op still has such a choice."""
+    known = {name: value for name, value in knobs.items() if value in op.raced_knobs.get(name, ())}
+    return plan._replace(**known)
+
+
+def _choose_knobs(bench: LayerBench, plan: Plan, tokens: int) -> tuning.Knobs:
+    knobs: tuning.Knobs = {}
+    for name, values in bench.op.raced_knobs.items():
+        plans = [with_knobs(bench.op, plan, knobs | {name: value}) for value in values]
+        times, is_steady = time_kernels(bench, [*map(bench.ours, plans)], tokens)
+        pays = is_steady and times[0] >= _LEAST_GAIN_OF_A_KNOB * min(times)
+        knobs[name] = values[times.index(min(times)) if pays else 0]
+    return knobs
 
 
 def name_race(spec: Spec, baseline: Baseline) -> dict[str, str]:

@@ -87,6 +87,8 @@ class Timing(Race, frozen=True, kw_only=True):
     engine_microseconds: list[_Positive]
     # The two kernels read one copy of the weights, so each batch size has its own winner.
     shared: bool = False
+    # The fields of the op's plans that the race chose, and with which it timed them.
+    knobs: Knobs | msgspec.UnsetType = msgspec.UNSET
 
     def __post_init__(self) -> None:
         lengths = {len(self.tokens), len(self.plugin_microseconds), len(self.engine_microseconds)}

@@ -2,9 +2,9 @@
 
 import functools
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Hashable, Iterator, Sequence
+from collections.abc import Callable, Hashable, Iterator, Mapping, Sequence
 from pkgutil import resolve_name
-from typing import Any, Generic, NamedTuple, Self, TypeVar
+from typing import Any, ClassVar, Generic, NamedTuple, Self, TypeVar
 
 import torch
 
@@ -44,6 +44,9 @@ class Op(ABC, Generic[W, B, P]):
     is_routed = False
     # The fields of the weights or the batch that a call writes to, such as a KV cache.
     mutates: tuple[str, ...] = ()
+    # Fields of a plan that change no result and no compiled code, with the values among which the
+    # race chooses. The first is the planner's.
+    raced_knobs: ClassVar[Mapping[str, Sequence[int]]] = {}
     # The most `error` in the self-check. With exact sums, only the output's rounding is left.
     tolerance = 0.02
     # The most `error` against a baseline. Other ways to quantize give up to 0.15, and a misread

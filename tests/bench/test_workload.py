@@ -43,7 +43,7 @@ def test_deepseek_v4_flash(engines):
         10,
     )
     assert LINEARS["v4-wo-a-tp2"].key in [layer.key for layer in dense]
-    assert [layer.ratio for layer in dense[-3:]] == [1, 4, 128] and dense[-1].heads == 32
+    assert [layer.ratio for layer in dense[-3:]] == [0, 4, 128] and dense[-1].heads == 32
     *dense, hyper_connections, block = dense[:-3]
     assert (block.router.scoring, block.shared.format.scale) == ("sqrtsoftplus", "ue8m0")
     assert all(layer.format.scale == "ue8m0" for layer in dense)

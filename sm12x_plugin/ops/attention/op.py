@@ -2,7 +2,7 @@
 
 import itertools
 from collections.abc import Callable, Iterator, Sequence
-from typing import Any
+from typing import Any, ClassVar
 
 import torch
 from torch import Tensor
@@ -49,6 +49,7 @@ class AttentionOp(Op[Layer, Tokens, Plan]):
 
     spec: AttentionSpec
     mutates = ("caches", "picks", "candidates")
+    raced_knobs: ClassVar = {"prefetch": (0, 8, 16, 32, 64)}
     # Keys are rounded to FP8, where the least difference tips some values by a tenth.
     tolerance = 0.04
     # The most tokens that a made-up batch has of one request.
@@ -75,7 +76,7 @@ class AttentionOp(Op[Layer, Tokens, Plan]):
         return with_tuning(planned(self.spec), self.spec, device, is_sound)
 
     def is_sound(self, plan: Plan, device: Device, most_tokens: int) -> bool:
-        return plan.prefetch >= 0 and plan._replace(prefetch=0) in plans_in(planned(self.spec))
+        return plan in plans_in(planned(self.spec))
 
     def launches(self, plan: Plan, device: Device) -> list[Launch]:
         x = torch.empty(2, self.spec.hidden, dtype=torch.bfloat16, device="meta")

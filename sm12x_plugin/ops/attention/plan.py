@@ -39,7 +39,9 @@ class Plan(NamedTuple):
     top_warps: int = 8
 
     def __str__(self) -> str:
-        return f"attention-{self.tokens}x{self.keys}"
+        return f"attention-{self.tokens}x{self.keys}" + f"/prefetch-{self.prefetch}" * bool(
+            self.prefetch
+        )
 
     def splits(self, spec: AttentionSpec, tokens: int, device: Device) -> int:
         """Return the programs that share a head's keys, so that every SM has one."""

@@ -240,7 +240,10 @@ def normal_layer(like: Layer, requests: Requests, generator: torch.Generator) ->
         sink=_normal(generator, len(like.sink)).add_(1),
         compressor=compressor(like.compressor),
         indexer=index and Indexer(matrix(index[0]), dense(index[1]), compressor(index[2])),
-        **{name: matrix(getattr(like, name)) for name in ("qkv", "query", "wo_a", "wo_b")},
+        qkv=matrix(like.qkv),
+        query=matrix(like.query),
+        wo_a=matrix(like.wo_a),
+        wo_b=matrix(like.wo_b),
     )
     return requests.with_caches(layer, generator)
 

@@ -34,6 +34,7 @@ from sm12x_plugin.ops.attention.caches import read_keys
 from sm12x_plugin.ops.attention.reference import rotated
 from sm12x_plugin.ops.attention.spec import AttentionSpec
 from sm12x_plugin.ops.base import worst_row_error
+from sm12x_plugin.policy.decide import Decision, Use
 from sm12x_plugin.policy.options import Options
 from sm12x_plugin.runtime.device import describe
 from sm12x_plugin.runtime.dtypes import scale_values
@@ -274,6 +275,9 @@ def observe():
         found["in a piecewise graph"] = _who_runs(module, config, mode=CUDAGraphMode.PIECEWISE)
         with mock.patch.object(SERVER, "options", lambda: Options(False, ("linear",))):
             found["not in SM12X_OPS"] = _who_runs(module, config)
+        stored = Decision.of(Use.ALWAYS, "")._replace(timing=mock.Mock(knobs={"prefetch": 16}))
+        raced = mock.patch.object(bind._Binding, "_decide", lambda _: stored)
+        found["with a stored budget"] = _log_of(module, config, raced)
         found["padded"] = _who_runs(module, config, 5)
         found["large"] = _who_runs(module, config, 33, num_decode_tokens=33)
         found |= {name: _log_of(module, config, each) for name, each in changes.items()}

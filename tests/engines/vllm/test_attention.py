@@ -75,3 +75,7 @@ def test_a_first_start_compiles_ahead_the_kernels_that_its_layers_need(seen):
     # The grouped output projection is known as such only at its first call.
     found = {key: odd for key, odd in seen["compiled ahead"].items() if "groups" not in key}
     assert len(found) >= 3 and not any(found.values()), found
+
+
+def test_a_later_start_prefetches_what_the_race_chose(seen):
+    assert "/prefetch-16" in seen["with a stored budget"]

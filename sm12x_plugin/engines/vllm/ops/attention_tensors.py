@@ -130,7 +130,8 @@ def _wo_a_of(linear: Any, groups: int) -> Matrix:
     scales = getattr(linear, scale_name(linear))
     if values.dim() == 3:
         return Matrix(values, view_scales(Layout.DEEP_GEMM, _BLOCKS, values, scales))
-    return Matrix(*(t.unflatten(0, (groups, -1)) for t in (values, as_words(scales))), is_mx=True)
+    values, scales = (each.unflatten(0, (groups, -1)) for each in (values, as_words(scales)))
+    return Matrix(values, scales, is_mx=True)
 
 
 def _compressor_of(compressor: Any) -> Compressor | None:

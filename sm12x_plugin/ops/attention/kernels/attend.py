@@ -89,7 +89,8 @@ def attend_kernel(
     is_real = tl.load(window_slot + token) >= 0
     recent = window + token * window_stride, tl.load(window_count + token, is_real, other=0)
     window_tiles = tl.cdiv(recent[1], BLOCK_N)
-    tiles, compressed = window_tiles, ()
+    tiles = window_tiles
+    compressed: tl.tuple = ()
     if RATIO > 0:
         request = tl.load(requests + token, mask=is_real, other=0).to(tl.int64)
         count = count_keys(positions, window_slot, token, RATIO)
