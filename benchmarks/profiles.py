@@ -42,7 +42,7 @@ class Profile(NamedTuple):
     def two_layers(self, layers: int) -> list[Kernel]:
         """Return the second and third layers' launches, from a kernel that each launches once."""
         once = (n for n, count in self.launches().items() if 0 <= count - layers <= _DRAFT_LAYERS)
-        mark = next(once, None)
+        mark = max(once, key=self.times().get, default=None)
         places = [place for place, kernel in enumerate(self.kernels) if kernel.name == mark]
         step = places[-(len(places) // self.steps) :]
         return self.kernels[step[1] : step[3]] if len(step) > 3 else []

@@ -39,8 +39,7 @@ def chain(
     caller's tensors earlier, because the first launch starts only once they are complete. The last
     never calls `release_next`: an engine's kernel may read its output before it waits.
 
-    With `may_start_early` the first overlaps too. Unless it waits before it releases the next, all
-    then read only weights before they wait.
+    With `may_start_early` the first overlaps too, and all read only weights before they wait.
     """
     overlap = device.dependent_launch
     # From 3.10 on, Triton fuses a multiplication with an addition only on request.

@@ -55,7 +55,6 @@ FAULTS = {
     "scores get another place's bias": ("v4-4", "project_input", "positions", lambda p: p + 1),
     "the query's norm is left out": ("v4-4", "project_input", "query_norm", torch.ones_like),
     "keys and queries are not turned": ("v4-4", "project_query", "rotations", _unturned),
-    "a key is in the next slot": ("v4-4", "project_query", "window_slot", lambda s: s + (s >= 0)),
     "other heads count": ("v4-4", "index_logits", "gains", lambda gains: gains.roll(1, 1)),
     "the later keys are not picked": ("v4-4", "index_top_k", "positions", lambda p: p // 2),
     "the latest key is left out": ("v4-4", "attend", "window_count", lambda count: count - 1),
@@ -66,6 +65,8 @@ FAULTS = {
     "the index key has another norm": ("v41-2", "project_query", "index_compressor", _flip_norm),
     "other blocks are ranked": ("v41-shared-keys", "index_logits", "candidates", lambda c: c // 2),
     "shared picks are misread": ("v41-shared-picks", "attend", "picks", lambda picks: picks // 2),
+    # This is last, as it damages the pages of a running engine.
+    "a key is in the next slot": ("v4-4", "project_query", "window_slot", lambda s: s + (s >= 0)),
 }
 
 

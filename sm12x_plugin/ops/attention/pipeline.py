@@ -16,7 +16,7 @@ from sm12x_plugin.runtime.device import Device
 from sm12x_plugin.runtime.launch import Launch, ceil_div, chain
 
 # The largest tile of the indexer's keys, which a token's ranks are padded to.
-_MOST_INDEX_KEYS = 256
+_MOST_INDEX_KEYS = 128
 _INDEX_PROGRAMS_AN_SM = 4
 # A round of top-k holds all its ranks in registers.
 _MOST_RANKS = 4096
@@ -77,7 +77,6 @@ def launches(
 ) -> list[Launch]:
     """Return a call's six launches. An indexer adds two, and one more if it names candidates."""
     spec, tokens, given = layer.spec, len(batch.x), _arguments(layer, batch, scratch)
-    given["knob"] = plan.knob
 
     def launch(kernel: Any, programs: int, num_warps: int = 4, **own: Any) -> Launch:
         shared = {name: given[name] for name in kernel.arg_names if name not in (*own, "PDL")}
@@ -92,9 +91,7 @@ def launches(
     def top_k(picks: Tensor, group: int) -> Launch:
         split = min(FAN_OUT, _MOST_RANKS // (count := picks.shape[1]))
         own = dict(picks=picks, TOP_K=count, GROUP=group, SPLIT=split)
-        return launch(
-            indexer.index_top_k_kernel, tokens, plan.top_warps, maxnreg=device.gemm_registers, **own
-        )
+        return launch(indexer.index_top_k_kernel, tokens, 8, maxnreg=device.gemm_registers, **own)
 
     def output(matrix: Matrix, tile: Tile, **own: Any) -> Launch:
         groups, n, k = matrix.values.shape
@@ -130,7 +127,7 @@ def launches(
         output(layer.wo_a, plan.wo_a, x=scratch.attended, out=scratch.by_group, **second),
         output(layer.wo_b, plan.wo_b, x=scratch.by_group, out=out, ahead=None, ahead_bytes=0),
     ]
-    return chain(steps, device, may_start_early=not plan.knob & 256)
+    return chain(steps, device)
 
 
 def _arguments(layer: Layer, batch: Tokens, scratch: Scratch) -> dict[str, Any]:

@@ -8,7 +8,8 @@ from sm12x_plugin.runtime.launch import ceil_div
 from sm12x_plugin.runtime.schedules import Schedule
 
 HEADS_A_TILE = 16
-_ROWS_FOR_WIDE_TILES = 4096
+# A matrix with fewer rows gives an SM only one program, which then needs more warps.
+_MANY_ROWS = 2560
 
 
 class Tile(NamedTuple):
@@ -35,8 +36,6 @@ class Plan(NamedTuple):
     most_splits: int
     # The MiB of the output's projections that L2 fetches ahead, while attention runs.
     prefetch: int = 0
-    knob: int = 0
-    top_warps: int = 8
 
     def __str__(self) -> str:
         return f"attention-{self.tokens}x{self.keys}" + f"/prefetch-{self.prefetch}" * bool(
@@ -53,24 +52,28 @@ class Plan(NamedTuple):
 def planned(spec: AttentionSpec) -> Schedule[Plan]:
     """Plan each range of batch sizes. A few tokens share K between warps, to fill every SM."""
 
-    def tile(columns: int, rows: int, blocks: int, stages: int) -> Tile:
-        while columns % (blocks * BLOCK):
-            blocks, stages = blocks // 2, stages + 1
-        return Tile(rows, blocks, 8 if blocks > 1 else 4, stages)
+    def fitting(columns: int, *tiles: Tile) -> Tile:
+        return next((t for t in tiles if columns % (t.blocks * BLOCK) == 0), Tile(32, 1, 4, 6))
 
-    def by_rows(columns: int, rows: int) -> Tile:
-        return tile(columns, 32, 4, 3) if rows >= _ROWS_FOR_WIDE_TILES else tile(columns, 16, 4, 4)
+    def for_few(rows: int, columns: int) -> Tile:
+        tiles = Tile(16, 4, 8, 4), Tile(16, 2, 4, 6)
+        return fitting(columns, *tiles[rows >= _MANY_ROWS :])
 
-    width, middle = spec.heads // spec.groups * HEAD, spec.groups * spec.output_rank
-    outputs = by_rows(width, middle), by_rows(middle, spec.hidden)
-    query = tile(spec.rank, 32, 4, 3)._replace(warps=4)
-    few = Plan(8, tile(spec.hidden, 16, 4, 4), query, *outputs, 64, 32, 32)
-    outputs = tile(width, 32, 2, 4), tile(middle, 32, 2, 4)
-    many = Plan(32, Tile(16, 1, 4, 8), Tile(64, 1, 4, 4), *outputs, 64, 64, 8)
-    if not spec.has_compressor:  # Then the first projection has few rows to share out.
-        many = many._replace(tokens=16, input=tile(spec.hidden, 32, 2, 4))
+    def for_many(rows: int, columns: int) -> Tile:
+        is_wide = rows >= _MANY_ROWS or tokens < MAX_ATTENTION_TOKENS
+        return fitting(columns, Tile(32 if is_wide else 16, 2, 8, 4))
+
+    inputs = spec.rank + HEAD + spec.has_compressor * spec.state_width(HEAD), spec.hidden
+    middle = spec.groups * spec.output_rank
+    outputs = (middle, spec.heads // spec.groups * HEAD), (spec.hidden, middle)
+    query = fitting(spec.rank, Tile(32, 2, 4, 4))
+    few = Plan(8, for_few(*inputs), query, for_few(*outputs[0]), for_few(*outputs[1]), 64, 32, 32)
+    # Without a compressor the first projection has few rows to share out, so it splits the tokens.
+    tokens = MAX_ATTENTION_TOKENS // (1 if spec.has_compressor else 2)
+    first = Tile(16, 1, 4, 8) if spec.has_compressor else for_many(*inputs)
+    last = for_many(*outputs[0]), for_many(*outputs[1])
     return (
         (2, few),
         (8, few._replace(index_keys=128, keys=64, most_splits=16)),
-        (MAX_ATTENTION_TOKENS, many),
+        (MAX_ATTENTION_TOKENS, Plan(tokens, first, Tile(64, 1, 4, 4), *last, 128, 64, 8)),
     )

@@ -37,12 +37,11 @@ from sm12x_plugin.runtime.dtypes import (
     from_swizzled,
     packed_block_scales,
 )
-from sm12x_plugin.runtime.launch import ceil_div
+from sm12x_plugin.runtime.launch import ceil_div, next_power_of_2
 
 # The most tokens that a batch has of one request.
 LONGEST = 4
-# The pages that requests share. An indexer has more, as keys that repeat would tie.
-_SHARED_PAGES, _SHARED_INDEX_PAGES = 32, 512
+_SHARED_PAGES = 32
 # vLLM's tokens in its largest page, and its padding of any page.
 _PAGE_TOKENS, _PAGE_BYTES = 256, 576
 _SPREAD = 64
@@ -118,7 +117,8 @@ class Requests:
         """Return enough long requests for any batch. The first few are also at edges."""
         long = (min(spec.context, TIMED_CONTEXT) - 1) // _PAGE_TOKENS * _PAGE_TOKENS - 1
         edges = [long, 3, min(long, _last_with(spec, spec.top_k))]
-        return cls(spec, edges + [long - 4 - 8 * (n % 16) for n in range(spec.max_tokens)])
+        # The others complete no key at a ratio of 128, as few of a server's tokens do.
+        return cls(spec, edges + [long - 12 - 4 * (n % 16) for n in range(spec.max_tokens)])
 
     @classmethod
     def at_edges(cls, spec: AttentionSpec) -> "Requests":
@@ -198,8 +198,10 @@ class Requests:
         )
 
     def _shared_pages(self, cache: str) -> int:
-        is_long = self.end > _SHARED_PAGES * _PAGE_TOKENS // 4
-        return _SHARED_INDEX_PAGES if cache == "index_keys" and is_long else _SHARED_PAGES
+        """Return the pages that requests share. An indexer has more, as keys that repeat tie."""
+        if cache != "index_keys":
+            return _SHARED_PAGES
+        return max(_SHARED_PAGES, next_power_of_2(self.end // _PAGE_TOKENS))
 
 
 def tokens_a_page(spec: AttentionSpec, name: str, cache: Tensor) -> int:

@@ -75,6 +75,7 @@ def test_v41_is_as_close_to_16_bit_activations_as_stocks_fp8_kernels(start, tmp_
     ratios = Judge(v4.texts(), exact.prompt_scores).ratios_to_stock(servers)
     assert max(ratios("ours")) <= MOST_ERROR
     servers["ours"].assert_log_shows(ON_OUR_EXPERTS, ON_OUR_BLOCK, "MXFP8 linear .* runs on the")
+    servers["ours"].assert_log_shows("attention .*V4.1, ratio 2. runs on the plugin's kernels")
 
 
 def assert_long_prompts_decode_as_they_prefill(server):

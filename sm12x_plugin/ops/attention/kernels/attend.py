@@ -43,7 +43,7 @@ def _load_slots(
     return slot
 
 
-@triton.jit(do_not_specialize=["window_stride", "key_table_stride", "splits", "knob"])
+@triton.jit(do_not_specialize=["window_stride", "key_table_stride", "splits"])
 def attend_kernel(
     positions: tl.tensor,
     requests: tl.tensor,
@@ -61,7 +61,6 @@ def attend_kernel(
     partials: tl.tensor,
     log_sums: tl.tensor,
     splits: tl.tensor,
-    knob: tl.tensor,
     HEADS: tl.constexpr,
     RATIO: tl.constexpr,
     TOP_K: tl.constexpr,
@@ -78,8 +77,6 @@ def attend_kernel(
     `partials` is [T, HEADS, splits, HEAD]. A split without keys writes only its `log_sums`.
     Heads are normalized unless HEAD_EPS is None.
     """
-    if knob & 64:
-        await_previous(PDL)
     release_next(PDL)
     HEAD_TILES: tl.constexpr = (HEADS + BLOCK_H - 1) // BLOCK_H
     head = tl.program_id(0) % HEAD_TILES * BLOCK_H + tl.arange(0, BLOCK_H)
@@ -148,7 +145,11 @@ def merge_kernel(
     MOST_SPLITS: tl.constexpr,
     PDL: tl.constexpr,
 ) -> None:
-    """Merge one head's splits with its sink, and undo RoPE. `ahead` is the next launch's matrix."""
+    """Merge one head's splits with its sink, and undo RoPE. `ahead` is the next launch's matrix.
+
+    Neither this launch nor the next lets the one after it start early. That one's programs would
+    crowd onto the few SMs that are free by then, and take up to twice as long.
+    """
     prefetch_share(ahead, ahead_bytes, PDL)
     token, head = tl.program_id(0) // HEADS, tl.program_id(0) % HEADS
     split, column = tl.arange(0, MOST_SPLITS)[:, None], tl.arange(0, HEAD)[None, :]
@@ -156,8 +157,6 @@ def merge_kernel(
     cos, sin = load_rotation(rotations, tl.load(positions + token, is_real, other=0), HEAD)
     sunk = tl.load(sink + head) * _LOG2_E
     await_previous(PDL)
-    # Any earlier, the next launch's programs would crowd onto the SMs that attention leaves free.
-    release_next(PDL)
 
     log_sum = tl.load(log_sums + part, mask=split < splits, other=float("-inf"))
     # An empty split's values are read too, so that this load need not wait for the last.

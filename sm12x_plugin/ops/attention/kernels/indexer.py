@@ -66,7 +66,7 @@ def _key_at(
     return tl.where(key < count, key, -1)
 
 
-@triton.jit(do_not_specialize=["tokens", "index_key_table_stride", "most_keys", "knob"])
+@triton.jit(do_not_specialize=["tokens", "index_key_table_stride", "most_keys"])
 def index_logits_kernel(
     positions: tl.tensor,
     requests: tl.tensor,
@@ -80,7 +80,6 @@ def index_logits_kernel(
     ranks: tl.tensor,
     most_keys: tl.tensor,
     tokens: tl.tensor,
-    knob: tl.tensor,
     RATIO: tl.constexpr,
     INDEX_HEADS: tl.constexpr,
     INDEX_KEY_ROWS: tl.constexpr,
@@ -91,8 +90,6 @@ def index_logits_kernel(
     PDL: tl.constexpr,
 ) -> None:
     """Rank a token's keys, of which its programs take BLOCK_N in turn."""
-    if knob & 32:
-        await_previous(PDL)
     release_next(PDL)
     token, start = tl.program_id(0) % tokens, tl.program_id(0) // tokens * BLOCK_N
     count = count_keys(positions, window_slot, token, RATIO)

@@ -7,7 +7,7 @@ divided by its RMS either: attention scales its logits instead, and the indexer 
 import triton
 import triton.language as tl
 
-from sm12x_plugin.kernels.pdl import await_previous, prefetch, prefetch_share, release_next
+from sm12x_plugin.kernels.pdl import await_previous, prefetch_share, release_next
 from sm12x_plugin.ops.attention.kernels.compress import Compressing, compress, state_places
 from sm12x_plugin.ops.attention.kernels.keys import (
     HEAD,
@@ -64,14 +64,12 @@ def project_input_kernel(
     `projected` gets the query and key, `low_rank` the query times its norm's weight, and `gains`
     the weight of each of the indexer's heads. STATE and INDEX_STATE are the states' widths.
     """
+    release_next(PDL)
     FIRST_STATE: tl.constexpr = RANK + HEAD
     FIRST_INDEX: tl.constexpr = FIRST_STATE + STATE
     FIRST_GAIN: tl.constexpr = FIRST_INDEX + INDEX_STATE
     token, first = _tile(tl.program_id(0), tokens, BLOCK_T, BLOCK_N)
     row, live = first + tl.arange(0, BLOCK_N), token < tokens
-    # In this order, so that the later launches may read the caller's tensors before they wait.
-    await_previous(PDL)
-    release_next(PDL)
     if first < FIRST_STATE:
         norm = tl.load(query_norm + row, mask=row < RANK)[None, :]
         total = product(x + token * H, live, qkv, row, H, BLOCKS, WARPS, STAGES, first)
@@ -98,7 +96,7 @@ def project_input_kernel(
         tl.store(places[:, None] + row, total + bias, mask=kept[:, None] & (row < last))
 
 
-@triton.jit(do_not_specialize=["tokens", "state_table_stride", "index_state_table_stride", "knob"])
+@triton.jit(do_not_specialize=["tokens", "state_table_stride", "index_state_table_stride"])
 def project_query_kernel(
     positions: tl.tensor,
     requests: tl.tensor,
@@ -118,7 +116,6 @@ def project_query_kernel(
     index_queries: tl.tensor,
     mean_squares: tl.tensor,
     tokens: tl.tensor,
-    knob: tl.tensor,
     RANK: tl.constexpr,
     HEADS: tl.constexpr,
     RATIO: tl.constexpr,
@@ -142,8 +139,6 @@ def project_query_kernel(
 
     `mean_squares` gets that of the low-rank query, plus EPS.
     """
-    if knob & 2:
-        await_previous(PDL)
     release_next(PDL)
     CACHES: tl.constexpr = 1 + (compressor is not None) + (index_compressor is not None)
     job, own = tl.program_id(0) // tokens, tl.program_id(0) % tokens
@@ -164,8 +159,6 @@ def project_query_kernel(
         if index_query is not None and first >= HEADS * HEAD:
             first, weights, out = first - HEADS * HEAD, index_query, index_queries
             width, head = INDEX_HEADS * INDEX_HEAD, INDEX_HEAD
-        if knob & 4:
-            prefetch(weights.start + first * RANK, BLOCK_N * RANK, PDL)
         # The tile lies wholly inside the last ROPE columns of a head, or wholly outside them.
         turned = first % head - (head - ROPE)
         turns = live & (tl.load(window_slot + token, mask=live & (turned >= 0), other=-1) >= 0)
@@ -227,7 +220,6 @@ def project_output_kernel(
     row, inputs = first + tl.arange(0, BLOCK_N), x + (token * GROUPS + group) * K
     await_previous(PDL)
     if ahead is not None:
-        release_next(PDL)
         prefetch_share(ahead, ahead_bytes, PDL)
     total = product(inputs, live, own, row, K, BLOCKS, WARPS, STAGES, first)
     tl.store(out + (token[:, None] * GROUPS + group) * N + row, total, mask=live[:, None])
