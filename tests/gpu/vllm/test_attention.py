@@ -52,18 +52,18 @@ def erase(cache, slots):
         write_keys(cache, slots, torch.zeros_like(read_keys(cache, slots)))
 
 
-def compare(errors, layer, batch, *calls):
-    """Call vLLM's layer, the reference and the op, and note how far they differ."""
+def compare(errors, layer, batch, vllms, reference, ours):
+    """Call vLLM's layer, the op and any reference, and note how far they differ."""
     spec, is_real, found = layer.spec, batch.window_slot >= 0, []
     lists = {"picks": (batch.picks, 1)} if spec.has_indexer else {}
     lists |= {"candidates": (batch.candidates, FAN_OUT)} if spec.names_candidates else {}
-    for call in calls:
+    for call in filter(None, (vllms, reference, ours)):
         for where in written(layer, batch).values():  # So that a row which is not written shows.
             erase(*where)
         out = call()
         rows = {name: peek(*where) for name, where in written(layer, batch).items()}
         found.append((out, rows, {name: each.clone() for name, (each, _) in lists.items()}))
-    (theirs, their_rows, their_lists), (exact, *_), (actual, our_rows, our_lists) = found
+    (theirs, their_rows, their_lists), *exact, (actual, our_rows, our_lists) = found
 
     for name, wanted in their_rows.items():
         if len(wanted):
@@ -78,9 +78,9 @@ def compare(errors, layer, batch, *calls):
                 is_alike = is_real & ~(drops & (swapped > 0))
     if is_alike.any():
         errors[spec, "output"].append(worst_row_error(actual[is_alike], theirs[is_alike]))
-    if is_real.any():
+    if exact and is_real.any():
         for whose, out in (("ours", actual), ("vLLM's", theirs)):
-            errors[spec, whose].append(worst_row_error(out[is_real], exact[is_real]))
+            errors[spec, whose].append(worst_row_error(out[is_real], exact[0][0][is_real]))
     return actual
 
 
@@ -103,7 +103,8 @@ def compare_calls(tallies):
             tallies[-1],
             *call,
             lambda: original(module, positions, x, *rest),
-            lambda: all_reduce(reference_attention(*call)),
+            # It is slow, so only the first run has it.
+            (lambda: all_reduce(reference_attention(*call))) if len(tallies) == 1 else None,
             ours,
         )
 
