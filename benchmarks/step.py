@@ -6,7 +6,7 @@
 The model is one rank's share of some layers and of the whole head, with random weights and no
 communication. The two engines load side by side, about 1.7 GB a layer each, and then take turns.
 With few layers, the clock waits for the host's CPU; `--apart` has room for twice as many.
-`--long` compares one request at contexts of 4k and 128k, on a server that takes the longer.
+`--long` compares one request at contexts of 4k and 128k, and adds a prompt of 128k to the prefill.
 """
 
 import argparse
@@ -26,7 +26,13 @@ SIDES = {"stock": "0", "plugin": "1"}
 # Requests, and the tokens in each one's prompt.
 DECODES = {"1 request": (1, 4096), "4 requests": (4, 2048), "16 requests": (16, 512)}
 LONG_DECODES = {"1 request": (1, 4096), "1 request at 128k": (1, 2**17)}
-PREFILL, PROMPT = "prefill", 8192
+PROMPT = 8192
+# The engine reads a longer prompt in chunks of PROMPT tokens.
+PREFILLS, LONG_PREFILLS = {"prefill": PROMPT}, {"prefill": PROMPT, "prefill of 128k": 2**17}
+# The indexer's gather of keys, its logits and its top-k. Only these are split over the ranks.
+INDEXER = re.compile(
+    r"gather_indexer_k|mqa_logits|topKPerRow|persistent_topk|^index_(logits|top_k)"
+)
 # Sparse attention itself, in which Hopper's stock kernels pad the heads and sm_120's do not.
 ATTENTION = re.compile(r"attend_kernel|merge_kernel|flash_fwd|mla", re.IGNORECASE)
 STEPS, PROFILED_STEPS, ROUNDS, KERNELS_SHOWN = 32, 8, 3, 20
@@ -97,16 +103,16 @@ class Engine:
             counts += [len(ids[ids >= 0].unique()) for ids in self.routes if ids.max() >= 0]
         return statistics.fmean(counts or [0])
 
-    def prefill(self):
-        request = self.request(1, PROMPT, 1)
+    def prefill(self, length):
+        request = self.request(1, length, 1)
         return measure(lambda: self.llm.generate(*request, use_tqdm=False), 1, 1)
 
-    def round(self, loads):
+    def round(self, loads, prefills):
         def timed(step):
             return measure(step, STEPS, PROFILED_STEPS)
 
         decodes = {name: self.decode(*load, timed) for name, load in loads.items()}
-        return decodes | {PREFILL: self.prefill()}
+        return decodes | {name: self.prefill(length) for name, length in prefills.items()}
 
     def memory(self):
         """MiB: what stays, the KV cache included, and the most that a prefill adds to it."""
@@ -128,22 +134,27 @@ class Engine:
         return found
 
 
-def serve(side, folder, flags, loads, all_idle, turn, results):
+def serve(side, folder, flags, loads, prefills, all_idle, turn, results):
     os.environ.update(SM12X_PLUGIN=SIDES[side], SM12X_FORCE="1", VLLM_ENABLE_V1_MULTIPROCESSING="0")
     engine = Engine(folder, flags)
-    engine.round(loads)
+    engine.round(loads, prefills)
     scores, rounds, memory = engine.scores(), [], engine.memory()
     experts = {name: engine.decode(*load, engine.distinct_experts) for name, load in loads.items()}
     for _ in range(ROUNDS):
         all_idle.wait()
         with turn:
-            rounds.append(engine.round(loads))
+            rounds.append(engine.round(loads, prefills))
     results[side] = Result(scores, rounds, memory, experts)
     all_idle.wait()  # An engine that shuts down would disturb the one being timed.
 
 
 def without_attention(profile):
     return sum(time for name, time in profile.times().items() if not ATTENTION.search(name))
+
+
+def indexers_share(profile):
+    times = profile.times()
+    return sum(time for name, time in times.items() if INDEXER.search(name)) / times.total()
 
 
 def report(results, layers):
@@ -172,6 +183,9 @@ def report(results, layers):
     for side in SIDES:
         launches = (len(last[side][load].two_layers(layers)) / 2 for load in loads)
         row(f"Launches a layer, {side}", (f"{count:g}" for count in launches))
+    for side in SIDES:
+        shares = (indexers_share(last[side][load]) for load in loads)
+        row(f"The indexer's share of the GPU, {side}", (f"{share:.1%}" for share in shares))
     # Stock's router routes every batch size.
     row("Distinct experts a layer", (f"{n:.1f}" for n in results["stock"].experts.values()))
 
@@ -222,8 +236,9 @@ def main():
     with tempfile.TemporaryDirectory() as folder, SPAWN.Manager() as manager:
         write_rank(Path(folder), options.model, options.layers, options.drafts)
         results = manager.dict()
+        loads = (LONG_DECODES, LONG_PREFILLS) if options.long else (DECODES, PREFILLS)
         for sides in [[side] for side in SIDES] if options.apart else [SIDES]:
-            run(sides, (folder, flags, LONG_DECODES if options.long else DECODES), results)
+            run(sides, (folder, flags, *loads), results)
         report(dict(results), options.layers)
 
 

@@ -21,6 +21,8 @@ Answer = TypeVar("Answer")
 SECONDS_TO_WAIT = 900.0
 # Once the server runs, a layer's first batch may reach one data-parallel rank and not the others.
 SECONDS_WHILE_SERVING = 20.0
+# For a step that all ranks begin together.
+SECONDS_FOR_THE_OTHERS = 60.0
 _SECONDS_BETWEEN_LOOKS = 0.01
 
 
@@ -39,6 +41,12 @@ def gather(
         time.sleep(_SECONDS_BETWEEN_LOOKS)
     answers = [json.loads(store.get(rank)) if store.check([rank]) else missing for rank in ranks]
     return json.loads(store.compare_set("all", "", json.dumps(answers)))
+
+
+def ask_all(process_group: dist.ProcessGroup, step: str, own: object) -> list[Any]:
+    """Return every rank's answer. For a rank that gives none, it is a sentence that says so."""
+    silence = "the plugin did not answer, and may be missing or set otherwise"
+    return gather(process_group, step, own, SECONDS_FOR_THE_OTHERS, silence)
 
 
 class Group:

@@ -7,7 +7,7 @@ from typing import Any
 
 import torch
 
-from sm12x_plugin.autotune.group import gather
+from sm12x_plugin.autotune.group import ask_all
 from sm12x_plugin.comm import int8
 from sm12x_plugin.comm.probe import seconds
 from sm12x_plugin.core.text import Log
@@ -15,7 +15,6 @@ from sm12x_plugin.core.worker import one_line
 from sm12x_plugin.runtime.arguments import ACTIVATION_DTYPES
 from sm12x_plugin.runtime.launch import next_power_of_2
 
-SECONDS_FOR_THE_OTHERS = 60.0
 _CHECKED_VALUES, _TIMED_VALUES = 2**13, 2**22
 # Normal values come out under 0.01 off, and a lost share 0.3 or more.
 _MOST_ERROR = 0.02
@@ -56,12 +55,12 @@ def set_up(
     log: Log,
 ) -> Int8AllReduce | None:
     """Check and time INT8 over `group`, beside the engine's `own` all-reduce. None if it is off."""
-    problems = _agree(group, "ready", obstacle or _why_kernels_fail(wires.ranks, device))
+    problems = ask_all(group, "ready", obstacle or _why_kernels_fail(wires.ranks, device))
     if not any(problems):
-        problems = _agree(group, "checked", _why_sums_differ(group.rank(), wires, device))
+        problems = ask_all(group, "checked", _why_sums_differ(group.rank(), wires, device))
     if not any(problems):
         x = torch.zeros(_TIMED_VALUES, dtype=torch.bfloat16, device=device)
-        times = _agree(group, "timed", seconds(lambda: own(x), str(device)) / _TIMED_VALUES)
+        times = ask_all(group, "timed", seconds(lambda: own(x), str(device)) / _TIMED_VALUES)
         problems = [time if isinstance(time, str) else None for time in times]
     if any(problems):
         rank, problem = next(entry for entry in enumerate(problems) if entry[1])
@@ -74,12 +73,6 @@ def set_up(
     fewest = next_power_of_2(int(_OVERHEAD_SECONDS / saved) + 1)
     log(logging.INFO, f"all-reduces of {fewest} values or more send INT8, which is lossy; {speed}")
     return Int8AllReduce(wires, fewest, log)
-
-
-def _agree(group: Any, step: str, own: object) -> list[Any]:
-    """Return every rank's answer. A rank may lack the plugin or the setting, and give none."""
-    silence = "the plugin did not answer, and may be missing or set otherwise"
-    return gather(group, step, own, SECONDS_FOR_THE_OTHERS, silence)
 
 
 def _why_kernels_fail(ranks: int, device: torch.device) -> str | None:

@@ -16,8 +16,8 @@ ALL_REDUCE = "SM12X_ALL_REDUCE"
 VARIABLES = (PLUGIN, FORCE, OPS, PREFER, CACHE_DIR, DISABLE, ALL_REDUCE)
 
 KERNEL_SWITCHES = SCALED_MMA, PDL = "block-scaled-mma", "dependent-launch"
-RACE, LINK_CHECK = "race", "link-check"
-SWITCHES = (*KERNEL_SWITCHES, RACE, LINK_CHECK)
+RACE, LINK_CHECK, INDEXER_SPLIT = "race", "link-check", "indexer-split"
+SWITCHES = (*KERNEL_SWITCHES, RACE, LINK_CHECK, INDEXER_SPLIT)
 
 _ON = ("1", "true", "yes", "on")
 _OFF = ("", "0", "false", "no", "off")

@@ -62,7 +62,7 @@ def swapping(out, x):
 def test_one_rank_that_cannot_take_part_makes_all_decline(trouble, reason, monkeypatch):
     def run(rank):
         if trouble == "late":
-            monkeypatch.setattr(all_reduce, "SECONDS_FOR_THE_OTHERS", 0.2)
+            monkeypatch.setattr("sm12x_plugin.autotune.group.SECONDS_FOR_THE_OTHERS", 0.2)
             if rank:
                 dist.barrier()  # Until the first has given up.
         if trouble == "kernels" and rank:

@@ -1,10 +1,11 @@
-"""The links between SGLang's cards: the launcher's check, and the schedulers' INT8."""
+"""The links between SGLang's cards: the launcher's check, and what schedulers send over them."""
 
 from collections.abc import Callable
+from functools import partial
 from typing import Any
 
 from sm12x_plugin.comm import launcher
-from sm12x_plugin.core import toolkit
+from sm12x_plugin.core import source, toolkit
 from sm12x_plugin.engines.hooks import Feature, Hook
 from sm12x_plugin.engines.sglang import compat
 from sm12x_plugin.engines.sglang.compat import log_once
@@ -74,4 +75,43 @@ INT8 = Feature(
         Hook(f"{_GROUP}._all_reduce_out_place", ("self", "input_"), _out_of_place, _LARGE),
     ),
     needs=tuple(compat.ALL_REDUCE),
+)
+_INDEXER = compat.ENGINE.ours("indexer")
+_SHARE = "in a long prompt, each rank scores a share of the indexer's rows"
+_V32_SPLIT = f"{compat.LAYERS}.attention.dsa.dsa_indexer:Indexer._indexer_tp_split"
+_V41_BACKEND = f"{compat.V4_BACKEND}:DeepseekV4AttnBackend"
+INDEXER_SPLIT = Feature(
+    compat.ENGINE,
+    "the split of the indexer's rows",
+    (
+        Hook(
+            "sglang.srt.model_executor.model_runner:ModelRunner.load_model",
+            ("self",),
+            f"{_INDEXER}:set_up",
+            "ranks check and time their gather",
+        ),
+        Hook(
+            f"{compat.V4_INDEXER}:C4IndexerBackendMixin.forward_c4_indexer",
+            compat.V4_INDEXER_PARAMETERS,
+            f"{_INDEXER}:split_v4",
+            _SHARE,
+        ),
+        # Older releases lack these two splits of SGLang's own.
+        Hook(
+            _V32_SPLIT,
+            ("self", "forward_batch"),
+            f"{_INDEXER}:split_v32",
+            _SHARE,
+            partial(source.has, _V32_SPLIT),
+        ),
+        Hook(
+            f"{_V41_BACKEND}._make_low_ratio_prefill_indexer_inputs",
+            compat.V41_INDEXER_PARAMETERS,
+            f"{_INDEXER}:split_v41",
+            _SHARE,
+            partial(source.has, "sglang.srt.environ:Envs.SGLANG_OPT_DSV4_INDEXER_TP_SHARD"),
+            keywords=("allow_row_shard",),
+        ),
+    ),
+    needs=tuple(compat.INDEXER_SPLIT),
 )

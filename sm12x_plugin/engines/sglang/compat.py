@@ -123,6 +123,29 @@ ALL_REDUCE = {
         GroupCoordinator="_all_gather_into_tensor _all_to_all_single",
     ),
 }
+V4_INDEXER = f"{LAYERS}.attention.dsv4.indexer"
+V4_BACKEND = f"{LAYERS}.attention.deepseek_v4_backend"
+V4_INDEXER_PARAMETERS = "self", "x", "q_lora", "c4_indexer", "forward_batch"
+V41_INDEXER_PARAMETERS = "self", "layer", "x", "q_lora", "req", "pos", "forward_batch"
+INDEXER_SPLIT = {
+    **_WORKER,
+    **names_in(V4_INDEXER, "get_global_indexer_capturer", C4Indexer="index_topk n_heads"),
+    **names_in(V4_BACKEND, DSV4AttnMetadata="c4_sparse_page_indices c4_sparse_raw_indices"),
+    **names_in(
+        f"{LAYERS}.attention.dsv4.metadata",
+        PagedIndexerMetadata="compress_ratio compressed_seq_lens use_prefill_cuda_graph "
+        "use_topk_v2",
+    ),
+    **names_in(
+        "sglang.srt.model_executor.forward_batch_info",
+        ForwardBatch="extend_seq_lens_cpu forward_mode seq_lens_cpu",
+        ForwardMode="is_extend_without_speculative",
+    ),
+    "GatheringGroup": Name(
+        "sglang.srt.distributed.parallel_state:GroupCoordinator",
+        "all_gatherv cpu_group device pynccl_comm rank_in_group unique_name world_size",
+    ),
+}
 # The launcher's arguments are the fields of these classes.
 LAUNCHER = {
     **_WORKER,
@@ -197,7 +220,7 @@ _DRY_RUN = {
 
 _IN_WORKERS = SHARED_MXFP4 | NVFP4_LINEAR | MXFP8_LINEAR | ALL_REDUCE | MEMORY | _STANDALONE
 _IN_LAUNCHER = LAUNCHER | SWITCHES | ATTENTION | _DRY_RUN
-_NAMES = _REGISTRY | MOE_BLOCK | _IN_WORKERS | _IN_LAUNCHER
+_NAMES = _REGISTRY | MOE_BLOCK | INDEXER_SPLIT | _IN_WORKERS | _IN_LAUNCHER
 ENGINE = Engine(
     "SGLang", "sglang", TESTED, _NAMES, KERNELS, BACKENDS, dense_as_loaded, fuses_shared_expert=True
 )

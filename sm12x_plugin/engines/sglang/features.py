@@ -28,6 +28,7 @@ ALL = (
     memory.ROOM,
     comm.CHECK,
     comm.INT8,
+    comm.INDEXER_SPLIT,
 )
 
 

@@ -1,4 +1,4 @@
-"""The links between vLLM's cards: their check in the launcher, and INT8 over them in workers."""
+"""The links between vLLM's cards: their check in the launcher, and what workers send over them."""
 
 from collections.abc import Callable
 from typing import Any
@@ -93,4 +93,37 @@ INT8 = Feature(
         ),
     ),
     needs=tuple(compat.ALL_REDUCE),
+)
+_INDEXER = compat.ENGINE.ours("indexer")
+_SHARE = "in a long prompt, each rank scores a share of the indexer's rows"
+INDEXER_SPLIT = Feature(
+    compat.ENGINE,
+    "the split of the indexer's rows",
+    (
+        Hook(
+            f"{compat.INDEXER_LAYER}.__init__",
+            ("self",),
+            f"{_INDEXER}:set_up",
+            "ranks check and time their gather",
+        ),
+        Hook(
+            f"{compat.INDEXER_BUILDER}.build",
+            ("self", "common_prefix_len", "common_attn_metadata"),
+            f"{_INDEXER}:build",
+            "notes the lengths of a prefill's requests",
+        ),
+        Hook(
+            f"{compat.INDEXER_LAYER}.forward_cuda",
+            ("self", "hidden_states", "q_quant"),
+            f"{_INDEXER}:forward",
+            _SHARE,
+        ),
+        Hook(
+            "vllm.models.deepseek_v32.attention:sparse_attn_indexer",
+            compat.INDEXER_PARAMETERS,
+            f"{_INDEXER}:call",
+            _SHARE,
+        ),
+    ),
+    needs=tuple(compat.INDEXER_SPLIT),
 )

@@ -220,6 +220,44 @@ ATTENTION_OF_V41 = _FOR_ATTENTION | {
         ("sparse_mla", "DeepseekV4FlashMLAMetadata", "block_table slot_mapping"),
     )
 }
+# The leading parameters of `sparse_attn_indexer`.
+INDEXER_PARAMETERS = (
+    "hidden_states", "k_cache_prefix", "kv_cache", "q_quant", "q_scale", "k", "weights",
+    "quant_block_size", "scale_fmt", "topk_tokens", "head_dim", "max_model_len", "total_seq_lens",
+    "topk_indices_buffer",
+)  # fmt: skip
+INDEXER_LAYER = f"{LAYERS}.sparse_attn_indexer:SparseAttnIndexer"
+INDEXER_BUILDER = f"{_MLA}.indexer:DeepseekV32IndexerMetadataBuilder"
+INDEXER_SPLIT = {
+    **SHARED,
+    "get_forward_context": _FOR_ATTENTION["get_forward_context"],
+    "IndexerLayer": Name(
+        INDEXER_LAYER,
+        "candidate_blocks candidate_write k_cache topk_indices_buffer",
+    ),
+    "IndexerBuilder": Name(INDEXER_BUILDER, "compress_ratio"),
+    "IndexerMetadata": Name(
+        f"{_MLA}.indexer:DeepseekV32IndexerMetadata",
+        "num_decode_tokens num_decodes num_prefills prefill",
+    ),
+    **names_in(
+        f"{_MLA}.indexer",
+        DeepseekV32IndexerPrefillMetadata="chunks",
+        DeepseekV32IndexerPrefillChunkMetadata="cu_seqlen_ke cu_seqlen_ks skip_kv_gather token_end "
+        "token_start",
+    ),
+    "RequestLengths": Name(
+        "vllm.v1.attention.backend:CommonAttentionMetadata",
+        "query_start_loc_cpu seq_lens_cpu_upper_bound",
+    ),
+    "ContextParallelism": Name(
+        "vllm.config:ParallelConfig", "decode_context_parallel_size prefill_context_parallel_size"
+    ),
+    "GatheringGroup": Name(
+        "vllm.distributed:GroupCoordinator",
+        "all_gatherv device device_communicator rank_in_group unique_name world_size",
+    ),
+}
 COMPILER = {
     "flashinfer_utils": Name("vllm.utils.flashinfer:", "has_flashinfer"),
     "envs": SHARED["envs"],
@@ -286,7 +324,7 @@ _DRY_RUN = {
 
 _FOR_EXPERTS = EXPERTS | MXFP4 | MXFP8 | NVFP4 | MOE_BLOCK
 _FOR_LAYERS = _FOR_EXPERTS | LINEAR | PACKED_LINEAR | _WEIGHT_CACHE | _STANDALONE
-_FOR_LAYERS |= ATTENTION | ATTENTION_OF_V41
+_FOR_LAYERS |= ATTENTION | ATTENTION_OF_V41 | INDEXER_SPLIT
 _NAMES = BASICS | _ARGUMENTS | COMPILER | LINKS | ALL_REDUCE | MEMORY | WO_A | _FOR_LAYERS
 ENGINE = Engine("vLLM", "vllm", TESTED, _NAMES | _DRY_RUN, KERNELS, BACKENDS, dense_as_loaded)
 log_once = ENGINE.log

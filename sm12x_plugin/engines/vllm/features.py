@@ -20,6 +20,7 @@ _ON_CUDA = (
     config.WEIGHT_CACHE,
     comm.CHECK,
     comm.INT8,
+    comm.INDEXER_SPLIT,
 )
 ALL = (enable.FLAG, enable.SETTINGS, *_ON_CUDA)
 
