@@ -10,8 +10,9 @@ from collections.abc import Iterator
 from sm12x_plugin.checkpoint import files
 from sm12x_plugin.checkpoint.presets import PRESETS
 from sm12x_plugin.cli import options
+from sm12x_plugin.commands import serve
 from sm12x_plugin.core.secrets import Secrets
-from sm12x_plugin.doctor import command, machine, report
+from sm12x_plugin.doctor import machine, report
 from sm12x_plugin.policy.options import Options
 
 
@@ -39,7 +40,7 @@ def run(arguments: argparse.Namespace) -> int:
     if arguments.serve and (arguments.model or arguments.tp):
         arguments.refuse("the command after -- takes the place of MODEL and --tp")
     try:
-        own = command.read(arguments.serve) if arguments.serve else None
+        own = serve.read(arguments.serve) if arguments.serve else None
     except ValueError as error:
         arguments.refuse(f"the command after --: {error}")
     try:
@@ -58,7 +59,7 @@ def run(arguments: argparse.Namespace) -> int:
     return int(arguments.strict and report.has_obstacle(found))
 
 
-def _question(arguments: argparse.Namespace, own: command.Command | None) -> report.Question:
+def _question(arguments: argparse.Namespace, own: serve.Command | None) -> report.Question:
     checkpoint = None if arguments.model is None else files.find(arguments.model)
     named = arguments.gpu or [machine.find_cards()]
     each = tuple(card for cards in named for card in cards.each)

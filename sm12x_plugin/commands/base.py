@@ -4,7 +4,6 @@ import argparse
 import re
 from abc import ABC, abstractmethod
 from collections.abc import Sequence
-from typing import NamedTuple
 
 from sm12x_plugin.checkpoint.model import Model
 from sm12x_plugin.engines.base import Engine
@@ -15,27 +14,6 @@ HEAD = "FIRST_NODE_IP"
 LOOPBACK = "127.0.0.1"
 
 Words = tuple[str, ...]
-
-
-class Load(NamedTuple):
-    """A load for a benchmark client: waves of requests that come at once, and each one's tokens."""
-
-    requests: int
-    waves: int
-    prompt: int
-    output: int
-    seed: int = 0
-
-    def flags(self) -> list[str]:
-        """Return the flags for it, which both engines' clients spell alike."""
-        values = {
-            "max-concurrency": self.requests,
-            "num-prompts": self.requests * self.waves,
-            "random-input-len": self.prompt,
-            "random-output-len": self.output,
-            "seed": self.seed,
-        }
-        return [f"--{flag}={value}" for flag, value in values.items()]
 
 
 class Cli(ABC):
@@ -83,10 +61,6 @@ class Cli(ABC):
     def offloading(self, model: Model) -> Words:
         """Return the flags that keep Engram's tables on the host, if that is not the default."""
         return ()
-
-    @abstractmethod
-    def client(self, url: str, model: str, served: str, flags: Words, load: Load) -> list[str]:
-        """Return the benchmark client's words for a server. A file for results is to follow."""
 
 
 def flag_of(word: str) -> str | None:

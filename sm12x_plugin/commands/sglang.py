@@ -1,9 +1,9 @@
-"""Spells the flags that doctor and `compare` give to SGLang."""
+"""Spells the flags that doctor gives to SGLang."""
 
 import re
 
 from sm12x_plugin.checkpoint.model import Model
-from sm12x_plugin.commands.base import HEAD, Cli, Load, Words, value_of
+from sm12x_plugin.commands.base import HEAD, Cli, Words
 from sm12x_plugin.engines.sglang import compat
 
 # By family: the parsers of tool calls and of reasoning.
@@ -70,21 +70,6 @@ class SglangCli(Cli):
         return ("--engram-config", '{"placement":"cpu"}') * bool(
             model.config.get("engram_layer_ids")
         )
-
-    def client(self, url: str, model: str, served: str, flags: Words, load: Load) -> list[str]:
-        module = "server_traffic" if self.engine.is_among(">=1") else "serving"
-        return [
-            *(f"sglang.benchmark.{module}", "--backend", "sglang", "--base-url", url),
-            *("--model", model, "--tokenizer", value_of(flags, "--tokenizer-path") or model),
-            *("--dataset-name", "random-ids", "--tokenize-prompt", "--random-range-ratio=1"),
-            *(
-                *load.flags(),
-                "--warmup-requests=0",
-                "--disable-tqdm",
-                "--output-details",
-                "--output-file",
-            ),
-        ]
 
 
 CLI = SglangCli()

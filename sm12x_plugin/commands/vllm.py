@@ -1,9 +1,9 @@
-"""Spells the flags that doctor and `compare` give to vLLM."""
+"""Spells the flags that doctor gives to vLLM."""
 
 import re
 
 from sm12x_plugin.checkpoint.model import Model
-from sm12x_plugin.commands.base import HEAD, Cli, Load, Words, flag_of, value_of
+from sm12x_plugin.commands.base import HEAD, Cli, Words
 from sm12x_plugin.engines.vllm import compat
 from sm12x_plugin.policy.memory import UNIFIED_SHARE
 
@@ -61,16 +61,6 @@ class VllmCli(Cli):
         method, tokens = ("dspark", model.dspark_tokens) if model.dspark_tokens else ("mtp", 2)
         config = f'{{"method":"{method}","num_speculative_tokens":{tokens}}}'
         return (self.SPECULATION[0], config) if model.dspark_tokens or model.has_mtp else ()
-
-    def client(self, url: str, model: str, served: str, flags: Words, load: Load) -> list[str]:
-        return [
-            *(self.SERVER[0], "bench", "serve", "--base-url", url, "--model", served),
-            *("--tokenizer", value_of(flags, "--tokenizer") or model),
-            *("--tokenizer-mode", value_of(flags, "--tokenizer-mode") or "auto"),
-            *{"--trust-remote-code"}.intersection(map(flag_of, flags)),
-            *("--dataset-name", "random", *load.flags(), "--ignore-eos", "--disable-tqdm"),
-            *("--save-result", "--save-detailed", "--result-filename"),
-        ]
 
 
 CLI = VllmCli()

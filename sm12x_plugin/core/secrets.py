@@ -81,7 +81,8 @@ class Secrets:
     def note_environment(self) -> None:
         """Add the secrets that a server would inherit, and so might log."""
         for name, value in os.environ.items():
-            if _SECRET_NAME.search(name) and name != "PWD" and not _PLAIN_VALUE.fullmatch(value):
+            is_harmless = name in ("PWD", "OLDPWD") or _PLAIN_VALUE.fullmatch(value)
+            if _SECRET_NAME.search(name) and not is_harmless:
                 self._note(value, f"${name}")
 
     def scrub(self, text: str) -> str:

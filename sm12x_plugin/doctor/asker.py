@@ -8,7 +8,7 @@ from pathlib import Path
 
 from sm12x_plugin.checkpoint.presets import Preset
 from sm12x_plugin.commands.base import HEAD, LOOPBACK
-from sm12x_plugin.doctor.command import Command
+from sm12x_plugin.commands.serve import Command
 from sm12x_plugin.doctor.dry_run.outcome import Machine, Outcome, Request
 from sm12x_plugin.doctor.dry_run.process import DryRunner
 

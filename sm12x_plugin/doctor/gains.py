@@ -7,9 +7,9 @@ from typing import NamedTuple
 
 from sm12x_plugin.checkpoint.model import Model
 from sm12x_plugin.commands.base import flag_of
+from sm12x_plugin.commands.serve import Command
 from sm12x_plugin.core import settings
 from sm12x_plugin.core.settings import NAME
-from sm12x_plugin.doctor.command import Command
 from sm12x_plugin.doctor.dry_run.outcome import UNQUANTIZED
 from sm12x_plugin.doctor.plan import Plan
 from sm12x_plugin.doctor.trap import Severity, Trap

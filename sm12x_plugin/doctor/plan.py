@@ -10,10 +10,10 @@ from sm12x_plugin.checkpoint import files
 from sm12x_plugin.checkpoint.family import family_of
 from sm12x_plugin.checkpoint.files import Checkpoint
 from sm12x_plugin.commands.base import LOOPBACK, flag_of
+from sm12x_plugin.commands.serve import Command
 from sm12x_plugin.core.capability import is_spark
 from sm12x_plugin.doctor import refusals
 from sm12x_plugin.doctor.asker import Asker
-from sm12x_plugin.doctor.command import Command
 from sm12x_plugin.doctor.dry_run.outcome import Outcome, Settings, Step
 from sm12x_plugin.doctor.machine import MOST_CARDS, Cards
 from sm12x_plugin.doctor.trap import Severity, Trap

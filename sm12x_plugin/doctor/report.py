@@ -13,6 +13,7 @@ from sm12x_plugin.checkpoint import files
 from sm12x_plugin.checkpoint.files import Checkpoint
 from sm12x_plugin.checkpoint.presets import PRESETS
 from sm12x_plugin.commands.base import Cli, flag_of
+from sm12x_plugin.commands.serve import CLIS, Command
 from sm12x_plugin.core import settings
 from sm12x_plugin.core.capability import dotted, is_sm12x
 from sm12x_plugin.core.packages import DISTRIBUTIONS
@@ -20,7 +21,6 @@ from sm12x_plugin.core.secrets import Secrets
 from sm12x_plugin.core.tuning import Tuning
 from sm12x_plugin.doctor import gains, online_fp8, traps, without_engine
 from sm12x_plugin.doctor.asker import Asker
-from sm12x_plugin.doctor.command import CLIS, Command
 from sm12x_plugin.doctor.dry_run.outcome import MODULE_OPS, Memory
 from sm12x_plugin.doctor.machine import Cards, Software, find_tuning
 from sm12x_plugin.doctor.plan import Plan, Planner

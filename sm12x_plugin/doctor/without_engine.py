@@ -6,7 +6,7 @@ from sm12x_plugin.checkpoint import files, headers
 from sm12x_plugin.checkpoint.files import Checkpoint
 from sm12x_plugin.checkpoint.model import Model
 from sm12x_plugin.commands.base import flag_of
-from sm12x_plugin.doctor.command import Command
+from sm12x_plugin.commands.serve import Command
 from sm12x_plugin.doctor.machine import MOST_CARDS, Cards
 from sm12x_plugin.doctor.trap import Severity, Trap
 from sm12x_plugin.engines.base import Engine

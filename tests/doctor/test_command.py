@@ -7,7 +7,7 @@ import subprocess
 import pytest
 
 from sm12x_plugin.cli import main
-from sm12x_plugin.doctor import command
+from sm12x_plugin.commands import serve
 from tests.formats import write_format
 
 VLLM = "vllm serve deepseek-v4-flash --plugin sm12x"
@@ -17,10 +17,10 @@ SECRETS = "HF_TOKEN=hunter0 ANY_NAME=hunter1", "--api-k hunter2 hunter3 --hf-tok
 
 def test_it_is_read_as_a_shell_reads_it():
     text = "env 'NCCL_A=b c' /opt/bin/vllm serve M \\\n  --root-path 'a $(b)' \\\r\n  -tp 2"
-    read = command.read([text])
+    read = serve.read([text])
     assert read.variables == (("NCCL_A", "b c"),)
     assert read.arguments == ("M", "--root-path", "a $(b)", "-tp", "2")
-    assert command.read(read.lines()) == read
+    assert serve.read(read.lines()) == read
 
 
 @pytest.mark.parametrize(
@@ -33,9 +33,7 @@ def test_it_is_read_as_a_shell_reads_it():
     ],
 )
 def test_a_flag_is_replaced_however_it_is_spelt(flag):
-    read = command.read([f"vllm serve {flag} M --max-num-seqs 9"]).setting(
-        "--max-model-len", "auto"
-    )
+    read = serve.read([f"vllm serve {flag} M --max-num-seqs 9"]).setting("--max-model-len", "auto")
     assert read.lines() == ["vllm serve M --max-num-seqs 9 --max-model-len auto"]
 
 
@@ -71,7 +69,7 @@ def test_no_secret_is_printed(serve, form, capsys):
 
 
 def test_the_printed_command_gets_its_secrets_from_the_shell():
-    (line,) = command.read([f"{SECRETS[0]} {VLLM} -tp 2 {SECRETS[1]}"]).lines()
+    (line,) = serve.read([f"{SECRETS[0]} {VLLM} -tp 2 {SECRETS[1]}"]).lines()
     variables = dict(HF_TOKEN="a b", ANY_NAME="c", API_KEY="$d", API_KEY_2="e")
     ran = subprocess.check_output(
         ["/bin/sh", "-c", f"printf '%s\\n' {line}"], env=variables, text=True

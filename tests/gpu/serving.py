@@ -9,7 +9,8 @@ from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
-from sm12x_plugin.bench.compare import server
+from sm12x_plugin.bench import server
+from sm12x_plugin.bench.client import ServerError
 from tests.support.checkpoints import VOCABULARY
 
 START_SECONDS = 900
@@ -28,7 +29,7 @@ class Server(server.Server):
     def wait_until_ready(self):
         try:
             super().wait_until_ready(START_SECONDS)
-        except server.ServerError:
+        except ServerError:
             pytest.fail(f"the server did not start:\n{self.log.read_text()[-6000:]}")
 
     def close(self):

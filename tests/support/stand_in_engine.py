@@ -1,17 +1,88 @@
-"""For `sm12x compare`: an engine's `command` module, and as a program its server and client."""
+"""A small server of the OpenAI API, for `sm12x compare` and `sm12x prepare`.
+
+As a program it stands in for `vllm serve`. Its tokens are words.
+"""
 
 import http.server
 import json
 import os
 import subprocess
 import sys
+import time
 from pathlib import Path
 
-SERVE, SERVER = ("engine", "serve"), (__name__, "serve")
+from sm12x_plugin.commands.vllm import VllmCli
 
 
-def client(url, model, served, flags, load):
-    return [__name__, "bench", model, json.dumps(load)]
+class Cli(VllmCli):
+    SERVE, SERVER = ("engine", "serve"), (__name__, "serve")
+
+
+class StandIn(http.server.ThreadingHTTPServer):
+    """Its attributes are what a test may change."""
+
+    request_queue_size = 64
+    key, context, seconds_a_step, tokens_a_step = None, 1000, 0.002, 1
+    scores = None, -1.0, -2.0, -9.0
+    # The count of requests after which it breaks off an answer.
+    lifetime = float("inf")
+
+    def __init__(self, port=0, **changes):
+        super().__init__(("127.0.0.1", port), _Handler)
+        vars(self).update(changes)
+        self.url, self.prompts, self.steps = f"http://127.0.0.1:{self.server_port}", [], []
+
+
+class _Handler(http.server.BaseHTTPRequestHandler):
+    def do_GET(self):
+        server, drafts = self.server, len(self.server.steps) * (self.server.tokens_a_step > 1)
+        if self.path == "/metrics":
+            accepted = drafts * (server.tokens_a_step - 1)
+            return self.answer(
+                f'vllm:spec_decode_num_drafts_total{{engine="0"}} {drafts}.0\n'
+                f"vllm:spec_decode_num_accepted_tokens_total {accepted}\n"
+            )
+        if self.path == "/health" or self.is_allowed():
+            self.answer(json.dumps({"data": [{"id": "served", "max_model_len": server.context}]}))
+
+    def do_POST(self):
+        server, body = self.server, json.loads(self.rfile.read(int(self.headers["Content-Length"])))
+        if not self.is_allowed():
+            return
+        if body.get("echo"):
+            if isinstance(server.scores, str):
+                return self.answer(server.scores, 400)
+            scores = server.scores and {"token_logprobs": server.scores}
+            return self.answer(json.dumps({"choices": [{"logprobs": scores}]}))
+        server.prompts.append(body["prompt"])
+        usage = dict(
+            prompt_tokens=len(body["prompt"].split()), completion_tokens=body["max_tokens"]
+        )
+        if sum(usage.values()) > server.context:
+            return self.answer("the prompt is too long", 400)
+        self.answer('data: {"choices": [{"text": "a"}]}\n\n')
+        if len(server.prompts) > server.lifetime:
+            return
+        for _ in range(1, body["max_tokens"], server.tokens_a_step):
+            time.sleep(server.seconds_a_step)
+            server.steps.append(1)
+            self.wfile.write(b'data: {"choices": [{"text": "a"}]}\n\n')
+        last = json.dumps({"choices": [], "usage": usage})
+        self.wfile.write(f"data: {last}\n\ndata: [DONE]\n\n".encode())
+
+    def is_allowed(self):
+        sent = self.headers["Authorization"]
+        if is_refused := self.server.key and sent != f"Bearer {self.server.key}":
+            self.answer(f"\x1b[31m{sent} is not the key", 401)
+        return not is_refused
+
+    def answer(self, text, status=200):
+        self.send_response(status)
+        self.end_headers()
+        self.wfile.write(text.encode())
+
+    def log_message(self, *_):
+        pass
 
 
 def serve(model, *flags):
@@ -23,40 +94,12 @@ def serve(model, *flags):
     if "--needs-plugin" in flags and not has_plugin:
         sys.exit("no kernel image is available")
     table = "  | mhc H=4096 | 1 to 128 | 5.0 | 9.0 | sm12x |"
-    print(f"INFO sm12x: plugin is enabled\n{table}" * has_plugin, flush=True)
-    Path(model, "seconds").write_text("0.008" if has_plugin else "0.01")
-
-    class Handler(http.server.BaseHTTPRequestHandler):
-        def do_GET(self):
-            self.answer({"data": [{"id": "served", "max_model_len": 1000}]})
-
-        def do_POST(self):
-            self.rfile.read(int(self.headers["Content-Length"]))
-            scores = [None, -1.0, -2.5 if has_plugin else -2.0, -9.0]
-            self.answer({"choices": [{"logprobs": {"token_logprobs": scores}}]})
-
-        def answer(self, body):
-            self.send_response(200)
-            self.end_headers()
-            self.wfile.write(json.dumps(body).encode())
-
-    http.server.HTTPServer(("127.0.0.1", int(flags[-1])), Handler).serve_forever()
-
-
-def bench(model, load, results):
-    requests, waves, prompt, output, _ = json.loads(load)
-    step = float(Path(model, "seconds").read_text())
-    # The first wave is slow, and so is the last.
-    steps = [step * slow for slow in (9, *[1] * (waves - 2), 2) for _ in range(requests)]
-    found = {
-        "errors": [""] * len(steps),
-        "input_lens": [prompt] * len(steps),
-        "output_lens": [output] * len(steps),
-        "ttfts": [10 * step for step in steps],
-        "itls": [[step] * (output - 1) for step in steps],
-    }
-    Path(results).write_text(json.dumps(found))
+    print(f"INFO sm12x: plugin 1.0 is enabled\n{table}" * has_plugin, flush=True)
+    print(os.environ.get("STAND_IN_LOGS", ""), flush=True)
+    key = flags[flags.index("--api-key") + 1] if "--api-key" in flags else None
+    scores = None, -1.0, -2.5 if has_plugin else -2.0, -9.0
+    StandIn(int(flags[-1]), key=key, scores=scores, seconds_a_step=1e-4).serve_forever()
 
 
 if __name__ == "__main__":
-    {"serve": serve, "bench": bench}[sys.argv[1]](*sys.argv[2:])
+    serve(*sys.argv[2:])

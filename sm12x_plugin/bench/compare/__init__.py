@@ -1,1 +1,1 @@
-"""`sm12x compare`: one server without the plugin and one with it, under the same load."""
+"""`sm12x compare`: measures two servers under the same loads, one after the other."""

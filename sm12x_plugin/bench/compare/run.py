@@ -1,55 +1,35 @@
-"""Starts each server in turn, and has the engine's own benchmark client drive it."""
+"""Gets each side's results: from a running server, from one that it starts, or from a file."""
 
 import contextlib
-import json
-import math
 import os
-import re
-import statistics
-import sys
-from collections.abc import Iterator, Sequence
+import time
+from collections.abc import Callable, Mapping
 from pathlib import Path
 from typing import Any
 
+import msgspec
 from tqdm import tqdm
 
 from sm12x_plugin import __version__
-from sm12x_plugin.bench.compare.server import Server, ServerError
+from sm12x_plugin.bench import server
+from sm12x_plugin.bench.client import Client, ServerError
+from sm12x_plugin.bench.compare import texts
+from sm12x_plugin.bench.compare.measure import Plan, measure
+from sm12x_plugin.bench.compare.results import Comparison, Side, Timed
 from sm12x_plugin.comm.topology import slots
-from sm12x_plugin.commands.base import Cli, Load
+from sm12x_plugin.commands.serve import Command
 from sm12x_plugin.core import settings
 from sm12x_plugin.core.packages import installed_versions
-from sm12x_plugin.core.process import ProcessGroup
 from sm12x_plugin.core.secrets import Secrets
 
 SCHEMA_VERSION = 1
-Report = dict[str, Any]
+# A server's address, the command that starts one, or results that were saved.
+Source = str | Command | Side
 
-# The first wave of requests only warms the server up.
-_WAVES = 5
-_LOADS = {
-    "decode, 1 request": Load(1, _WAVES, 128, 256),
-    "decode, 4 requests": Load(4, _WAVES, 128, 256),
-    "decode, 16 requests": Load(16, _WAVES, 128, 256),
-    "prefill": Load(1, _WAVES, 8192, 2),
-}
-# The short ones are few enough tokens for the kernels that decode.
-_TEXTS = (
-    "Water boils at 100 degrees.",
-    "The capital of France is Paris.",
-    "import os\nimport sys\n",
-    "def mean(values):\n"
-    '    """Return the average of a list of numbers."""\n'
-    "    if not values:\n"
-    '        raise ValueError("the list is empty")\n'
-    "    return sum(values) / len(values)\n",
-    "A river begins as rain on high ground. Small streams join one another on their way down, and "
-    "each carries a little sand and gravel with it. Where the land is steep, the water is quick "
-    "and cuts a narrow valley. Where the land is flat, it slows, drops what it has carried, and "
-    "wanders from side to side. Farmers have always settled on those plains, because every flood "
-    "leaves new soil behind. Towns grew at the places where the river could be crossed, and ports "
-    "grew where it met the sea. Many of the largest cities in the world still stand there.",
-)
+
+def key_variable(role: str) -> str:
+    """Return the variable that holds the API key of the baseline or the candidate."""
+    return f"{role.upper()}_API_KEY"
 
 
 def cards() -> list[dict[str, str]]:
@@ -57,124 +37,77 @@ def cards() -> list[dict[str, str]]:
     return [{"name": slot.name, "driver": slot.driver} for slot in slots()]
 
 
-def compare(cli: Cli, model: str, flags: Sequence[str], logs: Path) -> Report:
-    """Measure both servers. One that fails has a problem in place of its results."""
-    secrets = Secrets()
-    secrets.note_environment()
-    report: Report = {
-        "schema_version": SCHEMA_VERSION,
-        "cards": cards(),
+def sides_of(sources: Mapping[str, Source], plan: Plan, logs: Path) -> dict[str, Side]:
+    """Measure the servers in turn, by their roles. One that fails has a `problem`."""
+    sides = {role: source for role, source in sources.items() if isinstance(source, Side)}
+    steps = (len(sources) - len(sides)) * (len(plan.loads) + 2)
+    with tqdm(total=steps, unit="step") as progress:
+        for role, source in sources.items():
+
+            def begin(step: str, role: str = role) -> None:
+                progress.set_description(f"{role}: {step}")
+                progress.update()
+
+            if not isinstance(source, Side):
+                others = next((side.loads for side in sides.values()), {})
+                sides[role] = _measured(role, source, plan, others, logs / f"{role}.log", begin)
+    return {role: sides[role] for role in sources}
+
+
+def _measured(
+    role: str,
+    source: str | Command,
+    plan: Plan,
+    others: Mapping[str, Timed],
+    log: Path,
+    begin: Callable[[str], None],
+) -> Side:
+    key = os.environ.get(variable := key_variable(role), "").strip()
+    side = Side(str(source), time.strftime("%Y-%m-%d %H:%M"), texts.digest(plan.text))
+    opened: contextlib.AbstractContextManager[Client]
+    if isinstance(source, Command):
+        (side.source,), side.cards = source.lines(server.secrets_in(source)), cards()
+        # Only the command itself is to enable the plugin.
+        source = source._replace(variables=((settings.PLUGIN, "0"), *source.variables))
+        opened = server.running(source, log, key)
+    else:
+        opened = contextlib.nullcontext(Client(source, key))
+    begin("starting")
+    try:
+        with opened as client:
+            measure(client, side, plan, others, begin)
+    except ServerError as error:
+        secrets = Secrets()
+        secrets.hide_variables({variable: key})
+        needs_key = f"The server wants another API key. Put it in {variable}\n"
+        side.problem = needs_key * (error.status in (401, 403)) + secrets.scrub(str(error))
+    if log.exists():
+        side.log = server.plugins_lines(log)
+    return side
+
+
+def machine() -> dict[str, Any]:
+    """Return this machine's releases and settings, which the servers that it starts have too."""
+    return {
         "versions": {"sm12x-plugin": __version__} | installed_versions(),
-        "command": secrets.hide_flags([*cli.SERVE, model, *flags]),
         "variables": {name: os.environ[name] for name in settings.VARIABLES if name in os.environ},
     }
-    scores = {}
-    with _scrubbed(logs, secrets), tqdm(total=2 * (len(_LOADS) + 2), unit="step") as progress:
-        for side, more in (("stock", ()), ("plugin", ("--plugin", "sm12x"))):
-            report[side] = {"problem": None, "loads": {}}
-            progress.set_description(f"{side}: starting")
-            command = [sys.executable, "-m", *cli.SERVER, model, *flags, *more]
-            with contextlib.closing(
-                Server(command, _environment(), logs / f"{side}.log")
-            ) as server:
-                try:
-                    server.wait_until_ready()
-                    served = server.ask("/v1/models")["data"][0]
-                    progress.update()
-                    for seed, (name, load) in enumerate(_LOADS.items()):
-                        progress.set_description(f"{side}: {name}")
-                        load = _fitted(load, served.get("max_model_len"))._replace(seed=seed)
-                        client = cli.client(server.url, model, served["id"], tuple(flags), load)
-                        report[side]["loads"][name] = _drive(client, load, logs / f"{side}-{seed}")
-                        progress.update()
-                    progress.set_description(f"{side}: log-probabilities")
-                    scores[side] = _scores(server, served["id"])
-                    progress.update()
-                except ServerError as error:
-                    report[side]["problem"] = secrets.scrub(str(error))
-    report["log_probabilities"] = _differences(**scores) if len(scores) == 2 else None
-    report["plugin"]["log"] = _plugins_lines(logs / "plugin.log")
-    return report
 
 
-@contextlib.contextmanager
-def _scrubbed(logs: Path, secrets: Secrets) -> Iterator[None]:
-    """Take the secrets out of a log, which has the engine's arguments and may stay behind."""
-    try:
-        yield
-    finally:
-        for log in logs.iterdir():
-            log.write_text(secrets.scrub(log.read_text(errors="replace")))
+def as_json(sides: Mapping[str, Side], command: list[str] | None) -> dict[str, Any]:
+    """Return the JSON report. `command` is the one that both servers share, if they do."""
+    report: dict[str, Any] = {"schema_version": SCHEMA_VERSION, "command": command} | machine()
+    report["cards"] = next((side.cards for side in sides.values() if side.cards), [])
+    for role, name in (("baseline", "stock"), ("candidate", "plugin")):
+        report[name] = _side_as_json(sides[role]) if role in sides else None
+    both = Comparison(**sides) if len(sides) == 2 else None
+    report["verdicts"] = both.verdicts() if both else {}
+    return report | {"log_probabilities": both and both.log_probabilities()}
 
 
-def _environment() -> dict[str, str]:
-    """Return the servers' variables, in which only the flag can enable the plugin."""
-    kept = {name: value for name, value in os.environ.items() if name != "VLLM_API_KEY"}
-    direct = {name: f"127.0.0.1,{kept.get(name, '')}" for name in ("no_proxy", "NO_PROXY")}
-    return kept | direct | {settings.PLUGIN: "0"}
-
-
-def _fitted(load: Load, context: int | None) -> Load:
-    """Fit a load to the context. A random prompt may grow as it is decoded and encoded again."""
-    room = int(0.9 * context) if context else sys.maxsize
-    output = min(load.output, room // 2)
-    return load._replace(prompt=min(load.prompt, room - output), output=output)
-
-
-def _drive(client: Sequence[str], load: Load, stem: Path) -> Report:
-    """Run the benchmark client, whose words end with the flag for its file of results."""
-    results, log = stem.with_suffix(".json"), stem.with_suffix(".log")
-    with log.open("w") as file:
-        command = [sys.executable, "-m", *client, str(results)]
-        group = ProcessGroup(command, env=_environment(), stdout=file, stderr=file)
-    with contextlib.closing(group):
-        if group.leader.wait() or not results.exists():
-            raise ServerError("The benchmark client failed", log)
-    found = json.loads(results.read_text())
-    if failure := next(filter(None, found["errors"]), None):
-        raise ServerError(f"A request failed: {failure.strip()[-300:]}", log)
-    if load.output > 2:
-        pairs = zip(found["output_lens"], found["itls"], strict=True)
-        counts, seconds = zip(*((count - 1, sum(gaps)) for count, gaps in pairs), strict=True)
-    else:
-        counts, seconds = found["input_lens"], found["ttfts"]
-    waves = [slice(at, at + load.requests) for at in range(0, len(counts), load.requests)][1:]
-    if not all(sum(seconds[wave]) for wave in waves):
-        raise ServerError("The server streamed no text to time", log)
-    rates = [load.requests * sum(counts[wave]) / sum(seconds[wave]) for wave in waves]
-    spread = {"median": statistics.median(rates), "least": min(rates), "most": max(rates)}
-    return {
-        "requests": load.requests,
-        "prompt_tokens": load.prompt,
-        "output_tokens": load.output,
-        "tokens_per_second": {name: round(rate, 1) for name, rate in spread.items()},
-    }
-
-
-def _scores(server: Server, name: str) -> list[float]:
-    """Return the fixed texts' log-probabilities, without each one's first and generated token."""
-    request = {"model": name, "echo": True, "logprobs": 1, "max_tokens": 1, "temperature": 0}
-    replies = (server.ask("/v1/completions", request | {"prompt": text}) for text in _TEXTS)
-    found = [
-        p for reply in replies for p in reply["choices"][0]["logprobs"]["token_logprobs"][1:-1]
-    ]
-    if not found or not all(score is not None and math.isfinite(score) for score in found):
-        raise ServerError("The server's log-probabilities are missing or not numbers", server.log)
+def _side_as_json(side: Side) -> dict[str, Any]:
+    found = msgspec.to_builtins(side)
+    for name, load in side.loads.items():
+        rates = {"median": load.rate, "least": min(load.waves), "most": max(load.waves)}
+        found["loads"][name]["tokens_per_second"] = {k: round(v, 1) for k, v in rates.items()}
     return found
-
-
-def _differences(stock: list[float], plugin: list[float]) -> Report:
-    differences = [abs(a - b) for a, b in zip(stock, plugin, strict=True)]
-    return {
-        "tokens": len(differences),
-        "mean_difference": statistics.fmean(differences),
-        "largest_difference": max(differences),
-        "stock_mean": statistics.fmean(stock),
-        "plugin_mean": statistics.fmean(plugin),
-    }
-
-
-def _plugins_lines(log: Path) -> list[str]:
-    """Return the plugin's lines and the rows of its table, each once whatever the rank."""
-    found = re.findall(r"sm12x: .*|  \|(?:[^|\n]+\|){5}", log.read_text(errors="replace"))
-    return list(dict.fromkeys(found))

@@ -1,12 +1,10 @@
 """The flags that doctor writes are SGLang's."""
 
 import argparse
-import importlib
 
 import pytest
 
 from sm12x_plugin.checkpoint import family
-from sm12x_plugin.commands.base import Load
 from sm12x_plugin.commands.sglang import CLI
 
 
@@ -35,19 +33,3 @@ def test_every_familys_parsers(parse):
 def test_a_later_nodes_flags(parse):
     found = parse(["--model-path", "a", *CLI.on_node(1, 2)])
     assert (found.nnodes, found.node_rank) == (2, 1)
-
-
-def test_compares_client(monkeypatch):
-    load = Load(4, 5, 128, 256)
-    name, *words = CLI.client("http://127.0.0.1:1", "a/model", "name", ["--tp", "2"], load)
-    client, runs = importlib.import_module(name), []
-    monkeypatch.setattr(client, "run_benchmark", runs.append)
-    monkeypatch.setattr("sys.argv", [name, *words, "out.json"])
-    client.cli_main()
-    (found,) = runs
-    assert (found.max_concurrency, found.num_prompts, found.random_output_len) == (4, 20, 256)
-    assert (found.tokenizer, found.output_file, found.output_details) == (
-        "a/model",
-        "out.json",
-        True,
-    )

@@ -6,7 +6,7 @@ import sys
 
 import torch
 
-from sm12x_plugin.bench.compare.server import free_port
+from sm12x_plugin.bench.server import free_port
 from tests.gpu.serving import NEW_TOKENS, Server, as_a_host
 
 

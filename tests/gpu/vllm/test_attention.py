@@ -16,7 +16,7 @@ from concurrent.futures import ProcessPoolExecutor
 import pytest
 import torch
 
-from sm12x_plugin.bench.compare.server import free_port
+from sm12x_plugin.bench.server import free_port
 from sm12x_plugin.core.imports import when_imported
 from sm12x_plugin.ops.attention.caches import read_keys, write_keys
 from sm12x_plugin.ops.attention.op import share_swapped

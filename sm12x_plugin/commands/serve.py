@@ -1,4 +1,4 @@
-"""A serve command: the user's own, as doctor takes it after `--`, or one that doctor writes."""
+"""Reads a user's serve command, and writes one out with its secrets hidden."""
 
 import itertools
 import os
@@ -52,11 +52,12 @@ class Command(NamedTuple):
         """Return that node's arguments."""
         return *self.arguments, *(self.cli.on_node(node, self.nodes) if self.nodes > 1 else ())
 
-    def lines(self) -> list[str]:
+    def lines(self, known: secrets.Secrets | None = None) -> list[str]:
         """Return each node's command, quoted for a shell and with references for its secrets."""
         prefix = secrets.Secrets().hide_variables(dict(self.variables))
         start = [*["env"] * bool(prefix), *prefix, *self.program]
-        nodes = (secrets.Secrets().hide_flags(self.on_node(n)) for n in range(self.nodes))
+        known = known or secrets.Secrets()
+        nodes = (known.hide_flags(self.on_node(n)) for n in range(self.nodes))
         return [secrets.join([*start, *words]) for words in nodes]
 
 
