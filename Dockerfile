@@ -1,4 +1,4 @@
-# vLLM's official image with the plugin, turned on. See docs/serving.md#docker.
+# vLLM's official image with the plugin, turned on. See docs/serving.md#containers.
 FROM vllm/vllm-openai:v0.36.0
 
 COPY pyproject.toml README.md LICENSE /opt/sm12x-plugin/

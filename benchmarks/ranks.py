@@ -2,7 +2,6 @@
 
 import json
 import sys
-import zlib
 
 import torch
 from vllm.model_executor.layers.fused_moe import FusedMoERouter
@@ -10,6 +9,7 @@ from vllm.model_executor.model_loader import register_model_loader
 from vllm.model_executor.model_loader.dummy_loader import DummyModelLoader
 
 from sm12x_plugin.core.imports import when_imported
+from sm12x_plugin.engines.random_weights import fill, fill_scale, generator_for
 from tests.support.real_sizes import CONFIGS
 
 LOAD_FORMAT = "random"
@@ -27,8 +27,6 @@ DRAFTS = {
     method: ("--speculative-config", json.dumps(dict(method=method, num_speculative_tokens=tokens)))
     for method, tokens in (("mtp", 2), ("dspark", 5))
 }
-# The spread of a weight before its scale, by its type.
-_SPREADS = {torch.float8_e4m3fn: 64, torch.uint8: 2.9}
 
 
 def write_rank(folder, name, layers, drafts=None):
@@ -84,42 +82,17 @@ class RandomLoader(DummyModelLoader):
         inner = model_config.hf_text_config.moe_intermediate_size
         parameters = {name: p for name, p in model.named_parameters() if not p.is_meta}
         for name, parameter in parameters.items():
-            generator = torch.Generator(parameter.device).manual_seed(zlib.crc32(name.encode()))
+            generator = generator_for(name, parameter)
             weight = parameters.get(name.removesuffix("_inv").removesuffix("_scale"), parameter)
             if weight is parameter:
-                _fill(name, _unpadded(name, parameter.data.zero_(), inner), generator)
+                fill(name, _unpadded(name, parameter.data.zero_(), inner), generator)
             else:
-                _fill_scale(parameter.data, _unpadded(name, weight.data, inner))
+                fill_scale(parameter.data, _unpadded(name, weight.data, inner))
 
 
 def _unpadded(name, weight, inner):
     if ".w13_weight" in name:
         return weight.unflatten(1, (2, -1))[:, :, :inner]
     if ".w2_weight" in name:
-        return weight[..., : inner // _per_byte(weight)]
+        return weight[..., : inner // (2 if weight.dtype == torch.uint8 else 1)]
     return weight
-
-
-def _per_byte(weight):
-    return 2 if weight.dtype == torch.uint8 else 1
-
-
-def _fill(name, weight, generator):
-    if weight.dtype == torch.uint8:
-        weight.copy_(weight.new_empty(weight.shape).random_(generator=generator))
-    elif "norm" in name or name.endswith("_scale"):
-        weight.fill_(1 if "norm" in name else 0.1)
-    elif weight.dim() > 1 and weight.is_floating_point():
-        spread = 1 if "embed" in name else _SPREADS.get(weight.dtype, weight.shape[-1] ** -0.5)
-        for part in weight.split(16 if weight.dim() > 2 else len(weight)):
-            normal = torch.empty_like(part, dtype=torch.bfloat16).normal_(generator=generator)
-            part.copy_(normal.mul_(spread).clamp_(-448, 448))
-
-
-def _fill_scale(scale, weight):
-    columns = torch.tensor(weight.shape[-1] * _per_byte(weight))
-    exponent = -(_SPREADS[weight.dtype] * columns.sqrt()).log2().round().item()
-    if scale.itemsize == 1:
-        scale.view(torch.uint8).fill_(127 + int(exponent))
-    else:
-        scale.fill_(2.0**exponent)

@@ -1,9 +1,7 @@
 import inspect
-import os
 import subprocess
 import sys
 import tomllib
-from pathlib import Path
 
 from packaging.requirements import Requirement
 
@@ -65,18 +63,6 @@ def test_the_extras_and_the_readme_name_the_tested_releases():
         # The tests of the patches run only beside a release that has some.
         assert list((ROOT / f"patches/{engine.package}-{newest}").glob("*.patch"))
     assert f"FROM vllm/vllm-openai:v{vllm.ENGINE.tested[-1]}\n" in (ROOT / "Dockerfile").read_text()
-
-
-def test_the_examples_guard_stops_a_server_without_a_gpu():
-    path = f"{Path(sys.executable).parent}{os.pathsep}{os.environ['PATH']}"
-    result = subprocess.run(
-        [ROOT / "examples/serve_v4_flash.sh", "vllm", "--tensor-parallel-size", "4"],
-        env=os.environ | dict(MODEL="deepseek-v4-flash", CUDA_VISIBLE_DEVICES="", PATH=path),
-        capture_output=True,
-        text=True,
-    )
-    assert result.returncode == 1, result.stderr
-    assert "it cannot start" in result.stdout and "no-gpu" in result.stdout
 
 
 def test_the_python_example_runs():

@@ -20,7 +20,9 @@ from sm12x_plugin.autotune.server import Server, Task, name_of
 from sm12x_plugin.autotune.timing import DisagreementError, NoVerdictError
 from sm12x_plugin.core import tuning
 from sm12x_plugin.core.formats import WeightFormat
+from sm12x_plugin.core.settings import NAME
 from sm12x_plugin.core.spec import Plan, Spec
+from sm12x_plugin.core.status import Served
 from sm12x_plugin.core.worker import Failure
 from sm12x_plugin.ops.base import Op, Rows, op_for, tensors_in
 from sm12x_plugin.ops.table import TableOp
@@ -108,17 +110,19 @@ def bind(server: Server, key: Hashable, offer: Offer, x: torch.Tensor, tokens: i
     """
     layer = BoundLayer(server, offer.baseline)
 
-    def decline(why: object, level: int = logging.WARNING) -> BoundLayer:
+    def decline(why: object, level: int = logging.WARNING, name: str = "") -> BoundLayer:
         layer.why, layer.level = str(why), level
         if has_fallback(offer.format, offer.baseline):
-            server.leave("this layer", layer.why, level)
+            server.leave("this layer", layer.why, level, name)
         return layer
 
     def finish() -> None:
         try:
             layer.table = binding.table()
         except DeclinedError as error:
-            decline(error, error.level)
+            decline(error, error.level, name_of(binding.spec, None))
+        for row in _served(layer, binding.spec):
+            server.record(server.status.served, row)
 
     if is_capturing(x):
         return decline("it was captured before it was checked")
@@ -135,6 +139,23 @@ def bind(server: Server, key: Hashable, offer: Offer, x: torch.Tensor, tokens: i
             finish()
     server.layers[key] = layer
     return layer
+
+
+def _served(layer: BoundLayer, spec: Spec) -> Iterator[Served]:
+    """Yield who runs each range of a layer's batch sizes."""
+    theirs = (layer.baseline and layer.baseline.name) or layer.server.engine.title
+
+    def kernel_of(step: tuple[int, tuple[Plan | None, Use]]) -> str:
+        _, (plan, use) = step
+        return theirs if plan is None else NAME + " in CUDA graphs" * (use is Use.IN_GRAPHS)
+
+    fewest = 1
+    for kernel, steps in itertools.groupby(layer.table, kernel_of):
+        most = max(most for most, _ in steps)
+        if fewest <= most:
+            tokens = f"{fewest} or more" if most == ANY_SIZE else f"{fewest} to {most}"
+            yield Served(name_of(spec, None), tokens, kernel)
+        fewest = most + 1
 
 
 def try_run(
@@ -251,12 +272,15 @@ class _Binding:
                 error.remedy = f"That is on record, so start again. Otherwise {error.remedy}"
             log(logging.ERROR, str(error).removeprefix("sm12x: "))  # A hang may outlast the error.
             raise
+        failures = [result for result in results if not result.passed]
+        for result in failures:
+            self.server.record(self.server.status.failed_checks, f"{spec.key}: {result.plan}")
         if not self.has_fallback:
             sound = (plan for plan in passed.values() if op.is_sound(plan, device, spec.max_tokens))
             if (spare := next(sound, None)) is None:
                 raise DeclinedError(f"SELF-CHECK FAILED on this GPU ({results[-1]})", logging.ERROR)
             passed = dict.fromkeys(plans, spare) | passed
-        for result in (result for result in results if not result.passed):
+        for result in failures:
             owner = next(plan for plan in plans if result.plan in (plan, op.fallback(plan)))
             heir = passed.get(owner, f"{self.server.engine.title}'s own kernel")
             log(
@@ -272,6 +296,7 @@ class _Binding:
         def report() -> tuple[tuple[str, int] | None, Usable]:
             if self.passed and (reason := self._why_baseline_disagrees()):
                 self.problem = reason, logging.ERROR
+                self.server.record(self.server.status.failed_checks, name)
             sizes = [(most, plan in self.passed) for most, plan in self.schedule]
             return self.problem, [*sizes, (ANY_SIZE, False)]
 

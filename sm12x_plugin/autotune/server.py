@@ -21,6 +21,7 @@ from sm12x_plugin.core import settings, tuning
 from sm12x_plugin.core.capability import Capability, Card, has_fp8
 from sm12x_plugin.core.packages import installed_versions
 from sm12x_plugin.core.spec import Spec, format_of
+from sm12x_plugin.core.status import Status
 from sm12x_plugin.core.text import markdown_table
 from sm12x_plugin.core.tuning import FailedRace, Timing
 from sm12x_plugin.core.worker import Failure, Worker, only_gpu
@@ -91,6 +92,9 @@ class Server(ABC):
         self._shown: int | None = None
         # The layers that `compile_ahead` has taken on.
         self._ahead: set[Spec] = set()
+        self.status = Status()
+        # Called whenever the status grows.
+        self.on_status: Callable[[Status], None] = lambda status: None
 
     @abstractmethod
     def capability(self, index: int | None = None) -> Capability:
@@ -112,9 +116,16 @@ class Server(ABC):
         """Return why a setting of the engine's rules out all of our kernels, or None."""
         return None
 
-    def leave(self, what: str, reason: object, level: int = logging.INFO) -> None:
-        """Log that the engine keeps a kind of layer."""
+    def leave(self, what: str, reason: object, level: int = logging.INFO, name: str = "") -> None:
+        """Log and record that the engine keeps a kind of layer, which may have a `name_of`."""
         self.log(level, f"{self.engine.title}'s own kernel runs {what}: {reason}")
+        self.record(self.status.declined, (name or what, str(reason)))
+
+    def record(self, entries: list[Any], entry: Any) -> None:
+        """Add an entry to one of the status's lists, unless it is there."""
+        if entry not in entries:
+            entries.append(entry)
+            self.on_status(self.status)
 
     def decide(
         self, spec: Spec, baseline: Baseline | None = None, index: int | None = None
@@ -169,6 +180,7 @@ class Server(ABC):
             agreed.raced[name] = result.reason
             declined = f"the plugin declines {spec}: {result.reason}. Please report this."
             self.log(logging.ERROR, declined)
+            self.record(self.status.failed_checks, name)
         elif group.is_first:
             again = f"The next start tries again, unless {settings.DISABLE}={settings.RACE}"
             self.log(
@@ -229,6 +241,22 @@ class Server(ABC):
         for agreed in self._agreed.values():
             agreed.group.is_serving = True
         self.show_results()
+        self.status.rank = dist.get_rank() if dist.is_initialized() else 0
+
+    def falls_short(self) -> bool:
+        """Return whether the user requires our kernels, and no layer runs on them so far."""
+        is_required = (options := self.options()) is not None and options.require
+        return is_required and not any(layer.is_taken for layer in self.layers.values())
+
+    def expect_to_serve(self) -> None:
+        """Raise RuntimeError, with the reasons, if this worker `falls_short`."""
+        if self.falls_short():
+            reasons = "; ".join(dict.fromkeys(reason for _, reason in self.status.declined))
+            raise RuntimeError(
+                f"sm12x: {settings.REQUIRE} is set, and no layer runs on the plugin's kernels: "
+                f"{reasons or 'none is in a format that they take on this card'}. "
+                "sm12x doctor shows who would run each layer."
+            )
 
     def agreed(self, index: int | None = None) -> Agreed:
         """Return what this rank's group has agreed on. The first call is their roll call."""

@@ -9,7 +9,7 @@ from collections.abc import Sequence
 from typing import NoReturn
 
 from sm12x_plugin import __version__
-from sm12x_plugin.cli import bench, check, compare, doctor
+from sm12x_plugin.cli import bench, check, compare, doctor, prepare
 from sm12x_plugin.core.secrets import Secrets
 
 _COMMAND = re.compile(r" (serve|-m) ")
@@ -33,12 +33,14 @@ def main(argv: Sequence[str] | None = None) -> int:
         (
             "compare",
             compare.configure,
-            "serve a model without the plugin and with it, and time both",
+            "time two servers, such as one with the plugin and one without",
         ),
+        ("prepare", prepare.configure, "check, race and compile ahead of time, without weights"),
         ("tune", bench.configure_tune, "find the fastest kernels for a model on this GPU"),
     ):
         configure(commands.add_parser(name, help=summary, description=summary))
-    end = words.index("--") if words[:1] == ["doctor"] and "--" in words else len(words)
+    takes_a_command = words[:1] in (["doctor"], ["prepare"]) and "--" in words
+    end = words.index("--") if takes_a_command else len(words)
     # A lone word after it is a model, unless it is a whole command in quotes.
     is_command = len(words) > end + 2 or any(map(_COMMAND.search, words[end + 1 :]))
     serve = words[end + 1 :] if is_command else []

@@ -39,7 +39,7 @@ def mentions(target: str, code: str) -> bool:
     return found is not None and code in ast.unparse(found)
 
 
-def parameters(function: ast.FunctionDef) -> tuple[str, ...]:
+def parameters(function: ast.FunctionDef | ast.AsyncFunctionDef) -> tuple[str, ...]:
     named = function.args.posonlyargs + function.args.args + function.args.kwonlyargs
     return tuple(argument.arg for argument in named)
 
@@ -108,7 +108,7 @@ def _members(found: _Found) -> dict[str, ast.AST]:
 
 
 def _names_bound(node: ast.stmt) -> list[str]:
-    if isinstance(node, ast.FunctionDef | ast.ClassDef):
+    if isinstance(node, ast.FunctionDef | ast.AsyncFunctionDef | ast.ClassDef):
         return [node.name]
     targets = [node.target] if isinstance(node, ast.AnnAssign) else getattr(node, "targets", [])
     return [target.id for target in targets if isinstance(target, ast.Name)]

@@ -12,6 +12,8 @@ from sm12x_plugin.core.settings import NAME
 from sm12x_plugin.engines.base import Engine
 from sm12x_plugin.engines.hooks import Feature, Hook
 
+RANDOM_WEIGHTS = "the weights are random, as this start only prepares the caches"
+
 
 class _Enable(argparse.Action):
     def __call__(self, parser: Any, namespace: Any, values: Any, option_string: Any = None) -> None:
@@ -38,16 +40,26 @@ def flag_feature(engine: Engine, target: str) -> Feature:
     return Feature(engine, name, (Hook(target, ("parser",), add_flag, "adds --plugin"),))
 
 
-def results_feature(engine: Engine, target: str) -> Feature:
-    """Return the feature that logs the races' results, once `target` has warmed a worker up."""
+def results_feature(engine: Engine, target: str, then: Callable[[Any], None]) -> Feature:
+    """Return the feature that reports what the plugin serves, once `target` has warmed a worker up.
 
-    def show_afterwards(original: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
-        value = original(*args, **kwargs)
+    `then` gets the engine's worker, and sees to the metrics and to SM12X_REQUIRE.
+    """
+
+    def show_afterwards(original: Callable[..., Any], self: Any, *args: Any, **kwargs: Any) -> Any:
+        value = original(self, *args, **kwargs)
         engine.server.end_the_start()
+        then(self)
         return value
 
-    hook = Hook(target, ("self",), show_afterwards, "logs each layer's kernel by batch size")
+    hook = Hook(target, ("self",), show_afterwards, "reports each layer's kernel by batch size")
     return Feature(engine, "the table of kernels", (hook,))
+
+
+def refuse_if_required(why_off: str | None) -> None:
+    """Raise RuntimeError if SM12X_REQUIRE is set, and the workers could not act on it."""
+    if why_off and settings.is_on(settings.PLUGIN) and settings.is_on(settings.REQUIRE):
+        raise RuntimeError(f"sm12x: {settings.REQUIRE} is set, and cannot be met, as {why_off}")
 
 
 def autotuning_feature(engine: Engine, target: str) -> Feature:
@@ -95,3 +107,18 @@ def mhc_hook(engine: Engine, target: str, still_needed: Callable[[], bool] = lam
     reason = "hyper-connections go to the faster kernels at each batch size"
     around = engine.ours("ops.mhc:post_pre")
     return Hook(target, parameters, around, reason, still_needed, ("norm_weight", "norm_eps"))
+
+
+def weights_feature(engine: Engine, target: str, parameters: tuple[str, ...]) -> Feature:
+    """Return the feature for `sm12x prepare`. `target` gives a `model` its dummy weights."""
+
+    def fill(original: Callable[..., None], *args: Any, **kwargs: Any) -> None:
+        original(*args, **kwargs)
+        if settings.is_on(settings.PREPARING):
+            from sm12x_plugin.engines.random_weights import randomize
+
+            randomize((dict(zip(parameters, args, strict=False)) | kwargs)["model"])
+            engine.log(logging.INFO, RANDOM_WEIGHTS)
+
+    hook = Hook(target, parameters, fill, "sm12x prepare races on weights of a real model's spread")
+    return Feature(engine, "the weights of sm12x prepare", (hook,))

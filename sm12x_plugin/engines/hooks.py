@@ -41,7 +41,7 @@ class Hook:
     def why_moved(self) -> str | None:
         """Return why the target is not as expected, by the engine's source. Imports nothing."""
         found = source.definition(self.target)
-        if not isinstance(found, ast.FunctionDef):
+        if not isinstance(found, ast.FunctionDef | ast.AsyncFunctionDef):
             return f"{self.target} has moved"
         names = source.parameters(found)
         if names[: len(self.parameters)] != self.parameters:

@@ -17,6 +17,8 @@ class Options(NamedTuple):
     disabled: tuple[str, ...] = ()
     # The lossy format that large all-reduces send, if any.
     all_reduce: tuple[str, ...] = ()
+    # A start is to fail if no layer runs on our kernels.
+    require: bool = False
 
     @classmethod
     def from_environment(cls) -> "Options":
@@ -29,6 +31,7 @@ class Options(NamedTuple):
             settings.names_in(settings.PREFER, known) or (),
             settings.disabled(),
             settings.names_in(settings.ALL_REDUCE, ("int8",)) or (),
+            settings.is_on(settings.REQUIRE),
         )
 
 

@@ -1,5 +1,6 @@
 """The race at a layer's first call, on a card whose clock is made up."""
 
+import errno
 import itertools
 
 import pytest
@@ -46,6 +47,7 @@ def server(cache, monkeypatch):
             if try_experts(server, layer, batch, torch.empty_like(batch.x), THEIRS, rival):
                 ours.insert(0, tokens)
         server.end_the_start()
+        clock.status, clock.expect_to_serve = server.status, server.expect_to_serve
         return ours
 
     clock.start = start
@@ -70,6 +72,42 @@ def test_each_size_goes_to_the_faster_kernel_and_later_starts_time_nothing(serve
     server.theirs = lambda _: 1.0
     assert server.start() == [1, 2, 3, 4, 5, 10, 11, 12]
     assert server.sizes == [] and server.log[-1][1] == table
+
+
+def test_a_start_from_a_read_only_cache_times_nothing_and_chooses_alike(server, monkeypatch):
+    def refuse(*_):
+        raise OSError(errno.EROFS, "Read-only file system")
+
+    server.theirs = lambda tokens: 20.0 if tokens < 4 else 5.0
+    ours, served = server.start(), server.status.served
+    for writer in ("write", "lock", "make_folder"):
+        monkeypatch.setattr(f"sm12x_plugin.core.cache.{writer}", refuse)
+    assert (server.start(), server.status.served) == (ours, served) and ours == [1, 2]
+    assert server.sizes == [] and not server.warnings()
+    assert not any("timing" in line for _, line in server.log)
+
+
+def test_the_status_has_each_sizes_kernel_and_counts_what_failed(server):
+    server.theirs = lambda tokens: 20.0 if tokens < 4 else 5.0
+    server.start()
+    assert [row[1:] for row in server.status.served] == [
+        ("1 to 2", "sm12x"),
+        ("3 or more", "Theirs"),
+    ]
+    assert server.status.declined == server.status.failed_checks == []
+    server.start(lambda _, batch: batch.x)
+    assert [row[1:] for row in server.status.served] == [("1 or more", "Theirs")]
+    assert len(server.status.declined) == len(server.status.failed_checks) == 1
+
+
+def test_a_start_fails_only_if_our_kernels_are_required_and_run_nothing(server, monkeypatch):
+    server.start(lambda _, batch: batch.x)
+    server.expect_to_serve()
+    monkeypatch.setenv("SM12X_REQUIRE", "1")
+    with pytest.raises(RuntimeError, match=r"SM12X_REQUIRE is set.*results differ"):
+        server.expect_to_serve()
+    server.start()
+    server.expect_to_serve()
 
 
 def test_one_size_that_is_too_close_to_call_goes_by_its_neighbours(server):

@@ -37,7 +37,7 @@ _RECIPES = {
 def _recipes(root):
     yield "Model", "Cards", "Context", "On the plugin's kernels", "Command"
     words = {"moe": "experts", "moe_block": "MoE block", "dense": "dense layers"}
-    words["mhc"] = "hyper-connections"
+    words |= {"mhc": "hyper-connections", "attention": "attention"}
     for (name, stand_in), machines in _RECIPES.items():
         # Doctor goes by the name for the parsers.
         folder = real_sizes.write_model(root, stand_in).rename(root / name.partition("/")[2])

@@ -15,7 +15,12 @@ _REGISTRY = names_in("sglang.srt.plugins.hook_registry", HookRegistry="register"
 _WORKER = {
     **names_in("sglang.srt.batch_invariant_ops", "is_batch_invariant_mode_enabled"),
     **names_in(
-        "sglang.srt.runtime_context", "get_exec", "get_parallel", "get_schedule", "get_spec"
+        "sglang.srt.runtime_context",
+        "get_exec",
+        "get_observability",
+        "get_parallel",
+        "get_schedule",
+        "get_spec",
     ),
     **names_in(
         f"{_FIELDS}.schedule",

@@ -19,6 +19,7 @@ ALL = (
     enable.REPORT,
     enable.AUTOTUNING,
     enable.RESULTS,
+    enable.WEIGHTS,
     *hooks.FEATURES,
     gates.FEATURE,
     shared_memory.feature(compat.ENGINE),

@@ -8,16 +8,24 @@ from typing import Any
 import msgspec
 
 from sm12x_plugin import __version__, ops
-from sm12x_plugin.core import settings
+from sm12x_plugin.core import settings, status
 from sm12x_plugin.core.packages import version_of
 from sm12x_plugin.core.settings import NAME
 from sm12x_plugin.core.spec import Spec, format_of
-from sm12x_plugin.engines.enable import autotuning_feature, flag_feature, results_feature
+from sm12x_plugin.engines.enable import (
+    autotuning_feature,
+    flag_feature,
+    refuse_if_required,
+    results_feature,
+    weights_feature,
+)
 from sm12x_plugin.engines.hooks import Feature, Hook
 from sm12x_plugin.engines.installer import Installer
 from sm12x_plugin.engines.vllm import compat
 from sm12x_plugin.engines.vllm.compat import log_once
 from sm12x_plugin.policy.options import Options
+
+_STATUS_CALL = "sm12x_status"
 
 _carried: Options | None = None
 _config: Any = None
@@ -90,11 +98,50 @@ def _carry_to_workers(original: Callable[..., Any], self: Any, *args: Any, **kwa
     if settings.is_on(settings.PLUGIN):
         log_once(logging.INFO, f"plugin {__version__} is enabled")
         installer.report()
+        refuse_if_required(installer.why_off(RESULTS))
     return original(self, *args, **kwargs)
 
 
+def _after_warm_up(worker: Any) -> None:
+    """Answer the front end's call for the status. vLLM's warm-up has run every layer."""
+    server = compat.ENGINE.server
+    setattr(worker, _STATUS_CALL, lambda: msgspec.to_builtins(server.status))
+    server.expect_to_serve()
+
+
+async def _publish(original: Callable[..., Any], client: Any, *args: Any, **kwargs: Any) -> Any:
+    """Ask the workers once what they serve, and keep that in the front end's metrics."""
+    value = await original(client, *args, **kwargs)
+    try:
+        statuses = msgspec.convert(await client.collective_rpc(_STATUS_CALL), list[status.Status])
+    except Exception as error:  # vLLM raises a plain Exception for a worker that lacks the plugin.
+        log_once(logging.WARNING, f"the metrics do not show the plugin: {error}")
+    else:
+        for each in statuses:
+            status.publish(each)
+    return value
+
+
 RESULTS = results_feature(
-    compat.ENGINE, "vllm.v1.worker.gpu_worker:Worker.compile_or_warm_up_model"
+    compat.ENGINE, "vllm.v1.worker.gpu_worker:Worker.compile_or_warm_up_model", _after_warm_up
+)
+METRICS = Feature(
+    compat.ENGINE,
+    "the metrics",
+    (
+        Hook(
+            "vllm.entrypoints.launchers.api_server.entry:init_app_state",
+            ("engine_client",),
+            _publish,
+            "/metrics shows what the plugin serves",
+        ),
+    ),
+    builds_on=RESULTS,
+)
+WEIGHTS = weights_feature(
+    compat.ENGINE,
+    "vllm.model_executor.model_loader.dummy_loader:DummyModelLoader.load_weights",
+    ("self", "model"),
 )
 AUTOTUNING = autotuning_feature(compat.ENGINE, "vllm.v1.worker.gpu_worker:kernel_warmup")
 FLAG = flag_feature(compat.ENGINE, "vllm.engine.arg_utils:EngineArgs.add_cli_args")

@@ -4,6 +4,7 @@ import logging
 
 from sm12x_plugin.core import settings, toolkit
 from sm12x_plugin.engines import shared_memory
+from sm12x_plugin.engines.enable import refuse_if_required
 from sm12x_plugin.engines.vllm import comm, compat, config, enable, gates, hooks
 from sm12x_plugin.engines.vllm.compat import log_once
 
@@ -11,6 +12,8 @@ _ON_CUDA = (
     *hooks.FEATURES,
     enable.AUTOTUNING,
     enable.RESULTS,
+    enable.METRICS,
+    enable.WEIGHTS,
     *gates.FEATURES,
     shared_memory.feature(compat.ENGINE),
     config.E5M2,
@@ -29,6 +32,7 @@ def install() -> None:
     """Install every feature. This runs before flags are parsed, or a worker has its config."""
     if missing := next((name for name in compat.BASICS if not compat.ENGINE.has(name)), None):
         log_once(logging.WARNING, f"the plugin is off, because this vLLM has no {missing}")
+        refuse_if_required(f"this vLLM has no {missing}")
         return
     if settings.is_on(settings.PLUGIN):
         toolkit.use_wheels()

@@ -16,6 +16,7 @@ from sm12x_plugin.engines.sglang import compat, gates, standalone
 from sm12x_plugin.ops.base import op_for
 from sm12x_plugin.ops.linear.spec import LinearSpec
 from sm12x_plugin.ops.moe.spec import Activation, MoeSpec, experts_spec
+from tests.engines import prepared
 from tests.engines.sglang.conftest import ReachedStockError
 from tests.engines.sglang.test_linear import cutlass_calls, fp8_utils  # noqa: F401
 from tests.formats import write_format
@@ -124,3 +125,11 @@ def test_launchers_on_several_nodes_do_not_go_by_their_own_timings(
     record(experts_spec(model, model.experts, 2), theirs, (0.5, 0.5))
     cache()
     assert standalone.resolve(folder, *flags).resolved_dict()["moe_runner_backend"] == runner
+
+
+@pytest.mark.newest
+@prepared.each_layer
+def test_prepares_weights_keep_the_inputs_spread(layer, monkeypatch):
+    load_dummy = compat.loader.initialize_dummy_weights
+    backend = "triton" if layer.format.is_mx else "auto"
+    prepared.assert_it_keeps_its_inputs_spread(standalone, load_dummy, layer, backend, monkeypatch)

@@ -3,6 +3,8 @@
 import pytest
 import torch
 from vllm import _custom_ops
+from vllm.config import LoadConfig
+from vllm.model_executor.model_loader.dummy_loader import DummyModelLoader
 
 from sm12x_plugin.autotune import jobs, timing
 from sm12x_plugin.core import tuning
@@ -12,6 +14,7 @@ from sm12x_plugin.ops.base import op_for
 from sm12x_plugin.ops.linear.args import Batch
 from sm12x_plugin.ops.linear.spec import LinearSpec
 from sm12x_plugin.ops.moe.spec import Activation, MoeSpec
+from tests.engines import prepared
 from tests.measuring import fake_card
 from tests.support.tunings import path_here, record
 from tests.support.vllm_layers import KEYS, chosen
@@ -135,3 +138,12 @@ def test_a_dense_layer_is_left_inside_the_op(cache, log, monkeypatch):
     left, tuned, checked = log()
     assert "vLLM's own kernel runs this layer: on this card, Theirs" in left
     assert str(path_here()) in tuned and "K=128" in checked
+
+
+@pytest.mark.newest
+@prepared.each_layer
+def test_prepares_weights_keep_the_inputs_spread(layer, monkeypatch):
+    def load_dummy(module):
+        DummyModelLoader(LoadConfig(load_format="dummy")).load_weights(module, None)
+
+    prepared.assert_it_keeps_its_inputs_spread(standalone, load_dummy, layer, "auto", monkeypatch)

@@ -21,7 +21,7 @@ def test_it_starts_as_doctor_says(case, tmp_path):
 def test_a_documented_command_starts_on_the_plugins_kernels(recipe, tmp_path):
     answer = ask_about(recipes.command_of(recipe, "vllm", tmp_path))
     assert answer.verdict == "starts", answer.said()
-    assert answer.taken & {"moe", "dense"} == recipes.RECIPES["vllm"][recipe]
+    assert answer.taken & {"moe", "dense"} == recipes.RECIPES["vllm"][recipe][1]
 
 
 @pytest.mark.newest
