@@ -46,7 +46,7 @@ def _up_to_a_power_of_2(scale: torch.Tensor) -> torch.Tensor:
     return torch.where(mantissa == 0.5, scale, scale / mantissa)
 
 
-def _through_nvfp4(x: torch.Tensor) -> torch.Tensor:
+def through_nvfp4(x: torch.Tensor) -> torch.Tensor:
     groups = x.float().unflatten(-1, (-1, NVFP4.group))
     amax = groups.abs().amax((-2, -1), keepdim=True).clamp(min=SMALLEST_AMAX)
     row_scale = _up_to_a_power_of_2(amax / amax.new_full((), FP4_MAX * FP8_MAX))
@@ -64,7 +64,7 @@ def as_multiplied(
     if format.keeps_activations:
         return x.float()
     if format.is_nvfp4:
-        return _through_nvfp4(x)
+        return through_nvfp4(x)
     return dequantize(*to_fp8(x, format, static), (1, format.group or x.shape[-1]))
 
 

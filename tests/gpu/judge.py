@@ -9,7 +9,7 @@ MOST_ERROR = 1.15
 _PROMPT, _SAMPLED = 64, 128
 
 
-def _mean_error(exact_scores, scored_tails):
+def mean_error(exact_scores, scored_tails):
     return statistics.fmean(
         abs(served - true)
         for exact, tail in zip(exact_scores, scored_tails, strict=True)
@@ -52,17 +52,17 @@ class Judge:
                 for prompt, tail in zip(prompts, sampled, strict=True)
             ]
             kind, exact = f"decode {at_once}", self.exact(texts)
-            errors[kind] = _mean_error(exact, sampled)
+            errors[kind] = mean_error(exact, sampled)
             if self.is_paired:
                 tails = [scores[-self.sampled :] for scores in stock.prompt_scores(texts)]
-                yardsticks[kind] = _mean_error(exact, tails)
+                yardsticks[kind] = mean_error(exact, tails)
         print(f"{name}:", ", ".join(f"{kind} {error:.4f}" for kind, error in errors.items()))
         if yardsticks:
             print("  stock on those texts:", ", ".join(f"{e:.4f}" for e in yardsticks.values()))
         return {kind: error / yardsticks.get(kind, 1) for kind, error in errors.items()}
 
     def error(self, texts, scored_tails):
-        return _mean_error(self.exact(texts), scored_tails)
+        return mean_error(self.exact(texts), scored_tails)
 
     def ratios_to_stock(self, servers):
         """A function that gives a server's errors as multiples of those of the one named stock."""

@@ -123,14 +123,18 @@ def save(folder, source, config, stored, format):
         shutil.copy(file, folder)
 
 
-def judge_of(kind, config, weights, source):
-    """Returns a judge that has these very weights in float32, in this class of transformers'."""
+def in_float32(kind, config, weights):
+    """Returns a model of this class of transformers', with these very weights."""
     config = kind.config_class(**config | dict(use_cache=False))
     model, found = kind.from_pretrained(
         None, config=config, state_dict=weights, dtype=torch.float32, output_loading_info=True
     )
     assert not any(found.values()), found
-    judge = Judge.of_transformers(_texts(source), model.to(DEVICE))
+    return model.to(DEVICE)
+
+
+def judge_of(kind, config, weights, source):
+    judge = Judge.of_transformers(texts_for(source), in_float32(kind, config, weights))
     judge.sampled, judge.is_paired = 768, True  # A few tokens have most of its error.
     return judge
 
@@ -142,7 +146,7 @@ def write(folder, format):
     return judge_of(transformers.GraniteMoeForCausalLM, config, weights, source)
 
 
-def _texts(folder, count=16, length=1024):
+def texts_for(folder, count=16, length=1024):
     """Prose and code that every Python has: its own help, and its argparse."""
     tokenizer = transformers.AutoTokenizer.from_pretrained(folder)
     sources = "\n".join(topics.values()), Path(argparse.__file__).read_text()

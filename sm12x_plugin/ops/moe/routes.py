@@ -7,7 +7,8 @@ from sm12x_plugin.core.spec import MODEL_ROUTING
 # A request's last token and five drafts.
 REQUEST_TOKENS = 6
 # How often a token has its request's luck with an expert, and not its own. With 6 of 256 experts,
-# two tokens of a request then share 26%, as neighbours do in a trace of GLM-4.7-Flash.
+# two tokens of a request then share 26%, as neighbours do in a trace of GLM-4.7-Flash
+# (https://github.com/ml-explore/mlx-lm/pull/1485).
 _COMMON_LUCK = 0.53
 # The standard deviation of an expert's log-popularity. Tokens of unrelated texts then share 1.6
 # times what uniform routing gives, as in granite-3.1-1b-a400m.
