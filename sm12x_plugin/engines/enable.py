@@ -40,7 +40,9 @@ def flag_feature(engine: Engine, target: str) -> Feature:
     return Feature(engine, name, (Hook(target, ("parser",), add_flag, "adds --plugin"),))
 
 
-def results_feature(engine: Engine, target: str, then: Callable[[Any], None]) -> Feature:
+def results_feature(
+    engine: Engine, target: str, then: Callable[[Any], None], needs: tuple[str, ...] = ()
+) -> Feature:
     """Return the feature that reports what the plugin serves, once `target` has warmed a worker up.
 
     `then` gets the engine's worker, and sees to the metrics and to SM12X_REQUIRE.
@@ -53,7 +55,7 @@ def results_feature(engine: Engine, target: str, then: Callable[[Any], None]) ->
         return value
 
     hook = Hook(target, ("self",), show_afterwards, "reports each layer's kernel by batch size")
-    return Feature(engine, "the table of kernels", (hook,))
+    return Feature(engine, "the report of what it serves", (hook,), needs)
 
 
 def refuse_if_required(why_off: str | None) -> None:

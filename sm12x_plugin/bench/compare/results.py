@@ -7,7 +7,7 @@ from typing import Annotated, Any, NamedTuple
 
 import msgspec
 
-from sm12x_plugin.core import cache, json_file
+from sm12x_plugin.core import json_file
 
 FILE_VERSION = 1
 # With fewer timed waves, winning them all could still be chance.
@@ -64,7 +64,7 @@ class Side(msgspec.Struct):
 
 def save(side: Side, path: Path) -> None:
     content = {"version": FILE_VERSION, "server": side}
-    cache.write(path, msgspec.json.format(msgspec.json.encode(content)).decode() + "\n")
+    path.write_bytes(msgspec.json.format(msgspec.json.encode(content)) + b"\n")
 
 
 def read(path: Path) -> Side:

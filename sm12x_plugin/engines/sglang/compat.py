@@ -17,7 +17,6 @@ _WORKER = {
     **names_in(
         "sglang.srt.runtime_context",
         "get_exec",
-        "get_observability",
         "get_parallel",
         "get_schedule",
         "get_spec",
@@ -128,6 +127,11 @@ ALL_REDUCE = {
         GroupCoordinator="_all_gather_into_tensor _all_to_all_single",
     ),
 }
+RESULTS = {
+    **_WORKER,
+    **names_in("sglang.srt.runtime_context", "get_observability"),
+    "ServingScheduler": Name("sglang.srt.managers.scheduler:Scheduler", "run_batch"),
+}
 V4_INDEXER = f"{LAYERS}.attention.dsv4.indexer"
 V4_BACKEND = f"{LAYERS}.attention.deepseek_v4_backend"
 V4_INDEXER_PARAMETERS = "self", "x", "q_lora", "c4_indexer", "forward_batch"
@@ -146,6 +150,7 @@ INDEXER_SPLIT = {
         ForwardBatch="extend_seq_lens_cpu forward_mode seq_lens_cpu",
         ForwardMode="is_extend_without_speculative",
     ),
+    "IndexerSwitches": Name("sglang.srt.environ:Envs", "SGLANG_OPT_USE_TILELANG_INDEXER"),
     "GatheringGroup": Name(
         "sglang.srt.distributed.parallel_state:GroupCoordinator",
         "all_gatherv cpu_group device pynccl_comm rank_in_group unique_name world_size",
@@ -225,7 +230,7 @@ _DRY_RUN = {
 
 _IN_WORKERS = SHARED_MXFP4 | NVFP4_LINEAR | MXFP8_LINEAR | ALL_REDUCE | MEMORY | _STANDALONE
 _IN_LAUNCHER = LAUNCHER | SWITCHES | ATTENTION | _DRY_RUN
-_NAMES = _REGISTRY | MOE_BLOCK | INDEXER_SPLIT | _IN_WORKERS | _IN_LAUNCHER
+_NAMES = _REGISTRY | MOE_BLOCK | INDEXER_SPLIT | RESULTS | _IN_WORKERS | _IN_LAUNCHER
 ENGINE = Engine(
     "SGLang", "sglang", TESTED, _NAMES, KERNELS, BACKENDS, dense_as_loaded, fuses_shared_expert=True
 )

@@ -49,7 +49,10 @@ def _after_warm_up(scheduler: Any) -> None:
 
 FLAG = flag_feature(compat.ENGINE, "sglang.srt.server_args:ServerArgs.add_cli_args")
 RESULTS = results_feature(
-    compat.ENGINE, "sglang.srt.managers.scheduler:Scheduler.get_init_info", _after_warm_up
+    compat.ENGINE,
+    "sglang.srt.managers.scheduler:Scheduler.get_init_info",
+    _after_warm_up,
+    tuple(compat.RESULTS),
 )
 WEIGHTS = weights_feature(
     compat.ENGINE, "sglang.srt.model_loader.loader:initialize_dummy_weights", ("model",)
