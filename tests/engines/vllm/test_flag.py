@@ -53,7 +53,7 @@ def test_the_flag_marks_the_config_and_keeps_the_users_own(configure, flags):
             "force": False,
             "ops": ["moe", "linear", "mhc", "moe_block", "attention"],
         }
-        | {"prefer": [], "disabled": [], "all_reduce": []},
+        | {"prefer": [], "disabled": [], "all_reduce": [], "require": False},
     }
 
 
