@@ -39,7 +39,7 @@ from sm12x_plugin.policy.options import Options
 from sm12x_plugin.runtime.device import describe
 from sm12x_plugin.runtime.dtypes import scale_values
 from tests.support import linears
-from tests.support.attention import FAULTS, KINDS, SLIGHT, planted, small
+from tests.support.attention import FAULTS, planted, small
 from tests.support.linears import as_deep_gemm_packs, multiply_as_deep_gemm
 from tests.support.vllm_attention import config_for, decoding, load_attention
 
@@ -248,21 +248,28 @@ def _compiled_ahead(spec, config):
     return {op.spec.key: by_spec.get(op.spec, set()) ^ variants(op) for op in checked}
 
 
-def observe():
-    """All that the tests ask about, as the process takes a while to start."""
+def observe(kinds, faults):
+    """Compare these kinds of layer with vLLM's, and plant these faults in them."""
     os.environ.update(SM12X_PLUGIN="1")
     load_general_plugins()
-    found, wide = {}, small("v4-4", hidden=1024, rank=1024, heads=16, groups=2)
-    for kind in sorted(KINDS, key="v4-4".__eq__):
+    found = {}
+    for kind in kinds:
         config = config_for(small(kind), drafts=True)
         with without_binaries():
             with _a_start():
                 module = load_attention(small(kind), config)
             found[kind] = _compare(module, config)
-            for fault in (name for name in FAULTS if FAULTS[name][0] == kind and name != SLIGHT):
+            for fault in (name for name in faults if FAULTS[name][0] == kind):
                 found[fault] = _log_of(module, config, planted(fault))
             if kind == "v41-2":
                 found["longer than a ring"] = _who_runs(module, config, max_decode_query_len=8)
+        if kind == "v4-4":
+            found |= _other_cases(module, config)
+    return found
+
+
+def _other_cases(module, config):
+    found = {}
     window = module.swa_cache_layer
     changes = {
         "LoRA": mock.patch.object(config, "lora_config", True),
@@ -280,5 +287,13 @@ def observe():
         found["with a stored budget"] = _log_of(module, config, raced)
         found["padded"] = _who_runs(module, config, 5)
         found["large"] = _who_runs(module, config, 33, num_decode_tokens=33)
-        found |= {name: _log_of(module, config, each) for name, each in changes.items()}
-        return found | {"compiled ahead": _compiled_ahead(wide, config_for(wide))}
+        return found | {name: _log_of(module, config, each) for name, each in changes.items()}
+
+
+def compiled_ahead():
+    os.environ.update(SM12X_PLUGIN="1")
+    load_general_plugins()
+    wide = small("v4-4", hidden=1024, rank=1024, heads=16, groups=2)
+    config = config_for(wide)
+    with without_binaries():
+        return _compiled_ahead(wide, config)

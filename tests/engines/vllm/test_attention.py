@@ -6,6 +6,7 @@ from sm12x_plugin.engines.vllm.hooks import ATTENTION
 from sm12x_plugin.ops.attention.op import AttentionOp
 from tests.engines.vllm.conftest import on_card
 from tests.support.attention import FAULTS, KINDS, SLIGHT, small
+from tests.support.tiers import tiered
 
 pytestmark = [
     pytest.mark.newest,
@@ -14,19 +15,29 @@ pytestmark = [
 TAKEN = "runs on the plugin's kernels at 1 to 32 tokens"
 
 
-def _observe():
+# The interpreter takes about 20 s for each comparison, so only these are made by default.
+USUAL = "v4-4", "v41-2", "the latest key is left out"
+PLANTED = sorted(FAULTS.keys() - {SLIGHT})
+
+
+def _observe(cases):
     from tests.engines.vllm.attention_on_cpu import observe
 
-    return observe()
+    faults = [case for case in cases if case in FAULTS]
+    return observe({FAULTS[case][0] if case in FAULTS else case for case in cases}, faults)
 
 
 @pytest.fixture(scope="module")
-def seen():
+def seen(request):
+    """What the tests that are to run ask about, from one process, which takes a while to start."""
+    items = (item for item in request.session.items if item.module is request.module)
+    given = [getattr(item, "callspec", None) for item in items]
+    cases = {each.params.get(name) for each in given if each for name in ("kind", "fault")}
     # With no device visible, vLLM leaves its Triton kernels on, and the interpreter runs them.
-    return on_card("12.0", _observe, CUDA_VISIBLE_DEVICES="")
+    return on_card("12.0", _observe, {*USUAL, *cases} - {None}, CUDA_VISIBLE_DEVICES="")
 
 
-@pytest.mark.parametrize("kind", KINDS)
+@pytest.mark.parametrize("kind", tiered(KINDS, always=USUAL))
 def test_decode_with_drafts_gives_vllms_output_and_leaves_its_caches(seen, kind):
     found = seen[kind]
     assert found["kind"] == small(kind)
@@ -53,7 +64,7 @@ def test_other_batches_stay_with_vllm(seen, batch):
     assert seen[batch] == "vLLM's"
 
 
-@pytest.mark.parametrize("fault", sorted(FAULTS.keys() - {SLIGHT}))
+@pytest.mark.parametrize("fault", tiered(PLANTED, always=USUAL))
 def test_the_comparison_with_vllm_catches_a_fault_that_the_self_check_missed(seen, fault):
     assert "results differ" in seen[fault]
 
@@ -71,9 +82,17 @@ def test_a_layer_that_the_op_cannot_take_is_declined(seen, change, reason):
     assert reason in seen[change] and TAKEN not in seen[change]
 
 
-def test_a_first_start_compiles_ahead_the_kernels_that_its_layers_need(seen):
+def _compiled_ahead():
+    from tests.engines.vllm.attention_on_cpu import compiled_ahead
+
+    return compiled_ahead()
+
+
+@pytest.mark.exhaustive
+def test_a_first_start_compiles_ahead_the_kernels_that_its_layers_need():
+    differences = on_card("12.0", _compiled_ahead, CUDA_VISIBLE_DEVICES="")
     # The grouped output projection is known as such only at its first call.
-    found = {key: odd for key, odd in seen["compiled ahead"].items() if "groups" not in key}
+    found = {key: odd for key, odd in differences.items() if "groups" not in key}
     assert len(found) >= 3 and not any(found.values()), found
 
 

@@ -20,7 +20,6 @@ from sm12x_plugin.engines.vllm import compat, enable, register
 from sm12x_plugin.ops.moe.spec import MoeSpec
 from tests.engines.vllm.conftest import CARDS
 from tests.support.checkpoints import write_config
-from tests.support.tiers import tiered
 from tests.support.tunings import record
 from tests.support.vllm_layers import chosen
 
@@ -180,7 +179,8 @@ def test_the_weight_caches_key_tells_the_plugins_layouts_apart(configure, monkey
 
 
 @pytest.mark.newest
-@pytest.mark.parametrize("executor", tiered(["mp", "ray"], always=["mp"]))
+@pytest.mark.exhaustive
+@pytest.mark.parametrize("executor", ["mp", "ray"])
 def test_vllm_serve_reaches_its_workers(executor, model, child_environment, tmp_path):
     (tmp_path / "serve.yaml").write_text("plugin: sm12x\n")
     command = [sys.executable, "-m", "vllm.entrypoints.cli.main", "serve", model]

@@ -1,5 +1,7 @@
 """The indexer's rows split over 2, 4 and 8 processes, beside one process that scores them all."""
 
+import pytest
+
 from tests.engines.vllm.conftest import on_card
 
 _SHAPES = "one prompt", "a later chunk", "ragged, with prefix hits", "beside decodes"
@@ -17,6 +19,7 @@ def _observe():
     return observe([*SPLIT, SHORT])
 
 
+@pytest.mark.newest
 def test_every_rank_ends_with_stocks_picks_and_scores_only_its_share():
     # With no device visible, vLLM leaves its Triton kernels on, and the interpreter runs them.
     seen = on_card("12.0", _observe, CUDA_VISIBLE_DEVICES="")

@@ -66,6 +66,7 @@ def test_its_metrics_show_the_plugin_and_compare_times_it(command, capsys, monke
     assert len(found["scores"]) > 500 and set(found["scores"]) == {-2.0}
 
 
+@pytest.mark.exhaustive
 def test_prepare_takes_it_through_a_start(command, capsys):
     assert main(["prepare", "--", command]) == 0
     assert "mHC (H=64) runs on the plugin's kernels" in capsys.readouterr().out

@@ -47,7 +47,7 @@ def outcomes(op, layer, batch, plan):
     return [op.outcome(call, layer, batch) for call in calls]
 
 
-@pytest.mark.parametrize("name", tiered(LAYERS, always=[*KINDS, "lanes", "lanes-v41"]))
+@pytest.mark.parametrize("name", tiered(LAYERS, always=[*MOST_KINDS, "lanes"]))
 def test_every_plan_matches_the_reference(name):
     op = AttentionOp.of(LAYERS[name])
     probe = Probe(op, DEVICE, op.spec.max_tokens if ON_GPU else 3)
