@@ -46,6 +46,12 @@ class Client:
         with self._open(path, body) as response:
             return json.load(response)
 
+    def model(self) -> tuple[str, int]:
+        """Return the served model's name and its longest context, which is 0 if it has none."""
+        with understood("/v1/models"):
+            served = self.ask("/v1/models")["data"][0]
+            return str(served["id"]), int(served.get("max_model_len") or 0)
+
     def stream(self, body: dict[str, Any]) -> Reply:
         """Run a completion, and time its tokens as they arrive."""
         body = body | {"stream": True, "stream_options": {"include_usage": True}}

@@ -16,7 +16,7 @@ from sm12x_plugin.bench.compare.results import Load, Side
 from sm12x_plugin.bench.server import UNREACHABLE, secrets_in
 from sm12x_plugin.cli import options
 from sm12x_plugin.commands import serve
-from sm12x_plugin.commands.base import flag_of
+from sm12x_plugin.commands.base import flag_of, why_refused
 from sm12x_plugin.core.packages import version_of
 from sm12x_plugin.core.secrets import Secrets
 
@@ -121,7 +121,8 @@ def _sources(arguments: argparse.Namespace) -> dict[str, run.Source]:
             raise _UsageError(f"{variable} holds a character that an API key cannot have")
     if given:
         return {role: _source(role, value) for role, value in given.items()}
-    _refuse(flags, _REFUSED | UNREACHABLE)
+    if problem := why_refused(flags, _REFUSED | UNREACHABLE):
+        raise _UsageError(problem)
     wanted = [arguments.engine] if arguments.engine else list(_ENGINES)
     if not (engine := next(filter(version_of, wanted), None)):
         raise OSError(f"it needs {' or '.join(wanted)} in this environment")
@@ -146,13 +147,9 @@ def _source(role: str, value: str) -> run.Source:
     except ValueError as error:
         kinds = "an address that begins with http://, a file, or a serve command"
         raise _UsageError(f"--{role} is not {kinds} ({error})") from error
-    _refuse(list(command.arguments), UNREACHABLE)
+    if problem := why_refused(command.arguments, UNREACHABLE):
+        raise _UsageError(problem)
     return command
-
-
-def _refuse(flags: list[str], reasons: dict[str, str]) -> None:
-    if refused := min(reasons.keys() & map(flag_of, flags), default=None):
-        raise _UsageError(f"leave out {refused}: {reasons[refused]}")
 
 
 def _text(path: Path | None) -> str:

@@ -8,9 +8,9 @@ import tempfile
 from pathlib import Path
 
 from sm12x_plugin.bench import server
-from sm12x_plugin.bench.client import ServerError, understood
+from sm12x_plugin.bench.client import ServerError
 from sm12x_plugin.commands import serve
-from sm12x_plugin.commands.base import flag_of
+from sm12x_plugin.commands.base import why_refused
 from sm12x_plugin.core import settings
 from sm12x_plugin.engines.enable import RANDOM_WEIGHTS
 
@@ -32,8 +32,8 @@ def _run(arguments: argparse.Namespace) -> int:
         command = serve.read(arguments.serve)
     except ValueError as error:
         arguments.refuse(f"the command after --: {error}")
-    if refused := min(_REFUSED.keys() & map(flag_of, command.arguments), default=None):
-        arguments.refuse(f"leave out {refused}: {_REFUSED[refused]}")
+    if problem := why_refused(command.arguments, _REFUSED):
+        arguments.refuse(problem)
     log = Path(tempfile.mkdtemp(prefix="sm12x-prepare-"), "server.log")
     print(f"Starting the server on random weights. Its log is {log}", file=sys.stderr)
     try:
@@ -56,8 +56,7 @@ def _start_once(command: serve.Command, log: Path) -> list[str]:
     # The settings of the user's own loader would stop the dummy one.
     command = command.without("--model-loader-extra-config").setting("--load-format", "dummy")
     with server.running(command._replace(variables=variables), log) as client:
-        with understood("/v1/models"):
-            model = client.ask("/v1/models")["data"][0]["id"]
+        model, _ = client.model()
         client.stream({"model": model, "prompt": _PROMPT, "max_tokens": _NEW_TOKENS})
     return server.plugins_lines(log)
 

@@ -3,7 +3,7 @@
 import argparse
 import re
 from abc import ABC, abstractmethod
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 
 from sm12x_plugin.checkpoint.model import Model
 from sm12x_plugin.engines.base import Engine
@@ -66,6 +66,12 @@ class Cli(ABC):
 def flag_of(word: str) -> str | None:
     """Return the flag that a word is, with dashes and without its value or a dotted key."""
     return re.split("[=.]", word)[0].replace("_", "-") if re.match("--?[a-zA-Z]", word) else None
+
+
+def why_refused(words: Sequence[str], reasons: Mapping[str, str]) -> str | None:
+    """Return what to tell a user whose words hold one of the flags in `reasons`, or None."""
+    flag = min(reasons.keys() & map(flag_of, words), default=None)
+    return flag and f"leave out {flag}: {reasons[flag]}"
 
 
 def value_of(words: Sequence[str], *spellings: str) -> str | None:

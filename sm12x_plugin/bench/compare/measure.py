@@ -53,9 +53,7 @@ def measure(
 
     A load that the other server's context has shortened, in `others`, is as short here.
     """
-    with understood("/v1/models"):
-        served = client.ask("/v1/models")["data"][0]
-        side.model, context = str(served["id"]), int(served.get("max_model_len") or 0)
+    side.model, context = client.model()
     side.log = re.findall(r"(?m)^sm12x_.*", _metrics(client))
     run, done = _Run(client, side.model, plan), set()
     for asked in plan.loads:
