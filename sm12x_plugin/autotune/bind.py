@@ -159,9 +159,18 @@ def _served(layer: BoundLayer, spec: Spec) -> Iterator[Served]:
 
 
 def try_run(
-    server: Server, spec: Spec, weights: Any, batch: Rows, baseline: Baseline, kernel: EngineKernel
+    server: Server,
+    spec: Spec,
+    weights: Any,
+    batch: Rows,
+    baseline: Baseline,
+    kernel: EngineKernel,
+    may_reuse: bool = False,
 ) -> Rows | None:
-    """Run a call of a `TableOp` on our kernels, or return None if the baseline is to run it."""
+    """Run a call of a `TableOp` on our kernels, or return None if the baseline is to run it.
+
+    With `may_reuse`, the result may be written over the batch.
+    """
     op, x = op_for(spec), tensors_in(batch)[0]
     assert isinstance(op, TableOp)
 
@@ -175,8 +184,9 @@ def try_run(
         return None
     if (layer := server.layers.get(key := (spec, op.signature(weights, batch), baseline))) is None:
         layer = bind(server, key, Offer(describe, spec.format, baseline, kernel), x, tokens)
-    plan = layer.plan_for(x, tokens)
-    return None if plan is None else op.run(weights, batch, plan)
+    if (plan := layer.plan_for(x, tokens)) is None:
+        return None
+    return (op.run_reusing if may_reuse else op.run)(weights, batch, plan)
 
 
 def is_capturing(x: torch.Tensor) -> bool:
@@ -196,7 +206,8 @@ class _Binding:
         self.server, self.offer, self.where, self.log = server, offer, where, server.log
         self.op, self.device, self.serving = offer.describe(), device_of(where), server.serving()
         self.spec, self.schedule = self.op.spec, self.op.schedule(self.device)
-        self.largest = min(max(self.serving.largest, tokens), self.spec.max_tokens)
+        most = min(self.spec.max_tokens, self.op.most_tokens_to_try)
+        self.largest = min(max(self.serving.largest, tokens), most)
         self.has_fallback = has_fallback(offer.format, offer.baseline)
         # For each plan, the variant that passed on this rank; or why none may run.
         self.passed: dict[Plan, Plan] = {}

@@ -1,6 +1,7 @@
 """The card, as a command sees it: through a worker, so that no kernel can end the command."""
 
 import contextlib
+import dataclasses
 from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
 
@@ -34,7 +35,7 @@ class GpuRunner:
             raise NoCardError(f"it needs a GPU with FP8 to time kernels on: {found.reason}")
         self.worker, self.card = worker, found
         kind = found.capability, found.sm_count, found.triton or ""
-        self.untuned = describe(*kind)
+        self.untuned = dataclasses.replace(describe(*kind), l2_bytes=found.l2_bytes)
         self.tuning_path: Path = tuning.path_for(*kind)
         self._too_slow: dict[tuple[str, str, str], Failure] = {}
 

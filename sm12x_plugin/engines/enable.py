@@ -100,14 +100,19 @@ def merged_nvfp4_feature(engine: Engine, products: Mapping[str, str], newer: str
     return Feature(engine, "each part's global scale in merged NVFP4 layers", hooks)
 
 
-def mhc_hook(engine: Engine, target: str, still_needed: Callable[[], bool] = lambda: True) -> Hook:
+def mhc_hook(
+    engine: Engine,
+    target: str,
+    still_needed: Callable[[], bool] = lambda: True,
+    adapter: str = "post_pre",
+) -> Hook:
     """Return the hook on one of an engine's `mhc_fused_post_pre` functions."""
     parameters = (
         "x", "residual", "post_layer_mix", "comb_res_mix", "fn", "hc_scale", "hc_base", "rms_eps",
         "hc_pre_eps", "hc_sinkhorn_eps", "hc_post_mult_value", "sinkhorn_repeat",
     )  # fmt: skip
     reason = "hyper-connections go to the faster kernels at each batch size"
-    around = engine.ours("ops.mhc:post_pre")
+    around = engine.ours(f"ops.mhc:{adapter}")
     return Hook(target, parameters, around, reason, still_needed, ("norm_weight", "norm_eps"))
 
 

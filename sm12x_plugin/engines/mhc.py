@@ -25,8 +25,12 @@ def post_pre(
     original: Callable[..., Any],
     args: Sequence[Any],
     options: dict[str, Any],
+    may_reuse: bool = False,
 ) -> Any:
-    """Return what `original` would, from the faster kernel. `why_not` rules ours out."""
+    """Return what `original` would, from the faster kernel.
+
+    `why_not` rules ours out. `may_reuse` says that the caller has given up the old streams.
+    """
     if len(args) != _POSITIONAL or torch.compiler.is_compiling():
         return original(*args, **options)
     if reason := why_not or _why_unsupported(options):
@@ -35,7 +39,8 @@ def post_pre(
     constants = Constants._make((*args[7:], options["norm_eps"]))
     weights = MhcWeights._make((*args[4:7], options["norm_weight"], constants))
     batch = Streams._make((*args[:4], options.get("pre_mix")))
-    out = try_run(server, batch.spec, weights, batch, baseline, functools.partial(_call, original))
+    kernel = functools.partial(_call, original)
+    out = try_run(server, batch.spec, weights, batch, baseline, kernel, may_reuse)
     if out is None:
         return original(*args, **options)
     if out.pre is None:

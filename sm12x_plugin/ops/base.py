@@ -1,6 +1,7 @@
 """What an op provides for the self-check, the race, `bench` and `tune`."""
 
 import functools
+import sys
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Hashable, Iterator, Mapping, Sequence
 from pkgutil import resolve_name
@@ -47,6 +48,8 @@ class Op(ABC, Generic[W, B, P]):
     # Fields of a plan that change no result and no compiled code, with the values among which the
     # race chooses. The first is the planner's.
     raced_knobs: ClassVar[Mapping[str, Sequence[int]]] = {}
+    # A start checks and races no larger batch than this, where that would only take more memory.
+    most_tokens_to_try = sys.maxsize
     # The most `error` in the self-check. With exact sums, only the output's rounding is left.
     tolerance = 0.02
     # The most `error` against a baseline. Other ways to quantize give up to 0.15, and a misread

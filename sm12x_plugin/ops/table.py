@@ -109,6 +109,10 @@ class TableOp(Op[W, B, P]):
         replay.run(_build, where, type(self), self.spec, plan, *weights, *batch, *out, *scratch)
         return out
 
+    def run_reusing(self, weights: W, batch: B, plan: P) -> Rows:
+        """Run a batch that its caller has given up, so that the result may take its memory."""
+        return self.run(weights, batch, plan)
+
     def weights(self, generator: torch.Generator) -> W:
         pattern: Any = self.pattern
         return pattern._replace(**self._samples(self._tensors(1).weights, generator))

@@ -27,6 +27,8 @@ class Device:
     gemm_registers: int | None = None
     # What the programs on one SM have between them.
     shared_bytes: int = 100 * 1024
+    # The default is the smallest among the sm_12x cards, which is the DGX Spark's.
+    l2_bytes: int = 24 * 2**20
     tuning: Tuning = UNTUNED
 
 
@@ -80,7 +82,8 @@ def device_of(device: torch.device) -> Device:
             "right but slower; Triton 3.8 uses the FP8 tensor cores.",
             stacklevel=2,
         )
-    return _with_tuning(describe(capability, properties.multi_processor_count, triton.__version__))
+    described = describe(capability, properties.multi_processor_count, triton.__version__)
+    return _with_tuning(replace(described, l2_bytes=properties.L2_cache_size))
 
 
 def tuning_path(device: Device) -> Path:

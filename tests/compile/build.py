@@ -93,15 +93,9 @@ def _linear_call(shape, tokens, fused_epilogue, packed=False):
     return call, call.new_output(call.x.dtype)
 
 
-def build_mhc(spec):
-    op, device = MhcOp.of(spec), _card((12, 0))
-    plans = plans_in(op.schedule(device))
-    return [_inspect(launch, plan) for plan in plans for launch in op.launches(plan, device)]
-
-
-def build_attention(spec):
+def build_with_ptx(spec):
     """Every kernel of every plan, with its PTX."""
-    op, device = AttentionOp.of(spec), _card((12, 0))
+    op, device = {"mhc": MhcOp, "attention": AttentionOp}[spec.op].of(spec), _card((12, 0))
     plans = plans_in(op.schedule(device))
     launches = [(launch, plan) for plan in plans for launch in op.launches(plan, device)]
     return [(_inspect(*each), each[0].compile().asm["ptx"]) for each in launches]

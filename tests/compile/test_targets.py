@@ -19,11 +19,10 @@ from sm12x_plugin.ops.moe.spec import MoeSpec
 from tests.compile.build import (
     build,
     build_all_reduce,
-    build_attention,
     build_block,
     build_for_hopper,
     build_linear,
-    build_mhc,
+    build_with_ptx,
     builds_by_batch_size,
     linear_builds_by_batch_size,
 )
@@ -313,9 +312,20 @@ _MHC = {"v4": MhcSpec(4096), "v4.1": MhcSpec(5120, delayed=True), "widest": MhcS
 
 @pytest.mark.parametrize("name", tiered(_MHC, always=["v4.1"]))
 def test_the_hyper_connections_kernels_fit(compiler, name):
-    kernels = compiler(build_mhc, _MHC[name])
+    kernels, _ = zip(*compiler(build_with_ptx, _MHC[name]), strict=True)
     assert_fit_and_use(kernels, [], fewest_gemms=0)
-    assert [bool(kernel.mma_instructions) for kernel in kernels] == [False, False, True, False]
+    assert [bool(k.mma_instructions) for k in kernels] == [False, False, *[True, False] * 2]
+
+
+@pytest.mark.oldest_triton
+def test_barriers_part_the_old_streams_from_the_new(compiler):
+    """The interpreter has no warps, so it would miss a load that the compiler had moved."""
+    *_, (kernel, ptx), _ = compiler(build_with_ptx, _MHC["v4.1"])
+    assert not kernel.stack_bytes
+    letters = {"ld.global.v4": "r", "bar.sync": "|", "st.global.v4": "w", "cp.async.cg": "p"}
+    order = "".join(letters[name] for name in re.findall("|".join(letters), ptx))
+    # It reads the old streams, writes the new ones, and reads those for the projection.
+    assert re.fullmatch(r"[r|]+\|w[w|]+\|p[p|]+", order)
 
 
 _ATTENTION = {
@@ -328,7 +338,7 @@ _ATTENTION = {
 
 @pytest.mark.parametrize("name", tiered(_ATTENTION, always=["v4-4", "v41-1"]))
 def test_attentions_kernels_fit_and_read_keys_in_whole_vectors(compiler, name):
-    for kernel, ptx in compiler(build_attention, _ATTENTION[name]):
+    for kernel, ptx in compiler(build_with_ptx, _ATTENTION[name]):
         assert kernel.shared_bytes <= SHARED_MEMORY and not kernel.stack_bytes, kernel
         # Only scales are read by the byte.
         assert len(re.findall(r"ld\.global\.[bus]8", ptx)) <= 2, kernel

@@ -13,7 +13,7 @@ from tests.layers import DEVICE
 from tests.support.checkpoints import VOCABULARY
 
 # Without a race, most of their layers would stay on the engine's kernels.
-ALL_OURS = dict(SM12X_PREFER="moe,linear,moe_block,attention")
+ALL_OURS = dict(SM12X_PREFER="moe,linear,mhc,moe_block,attention")
 
 
 def texts(lengths=(512,) * 32):

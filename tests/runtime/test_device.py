@@ -15,7 +15,9 @@ def cards(monkeypatch):
 
     def properties(which):
         name, (major, minor) = installed[which.index]
-        return SimpleNamespace(name=name, major=major, minor=minor, multi_processor_count=188)
+        return SimpleNamespace(
+            name=name, major=major, minor=minor, multi_processor_count=188, L2_cache_size=2**27
+        )
 
     monkeypatch.setattr(device, "interpreting", lambda: False)
     monkeypatch.setattr(torch.cuda, "get_device_properties", properties)

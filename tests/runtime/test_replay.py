@@ -11,6 +11,7 @@ from sm12x_plugin.ops.attention.spec import AttentionSpec
 from sm12x_plugin.ops.base import op_for
 from sm12x_plugin.ops.linear import op as linear
 from sm12x_plugin.ops.linear.spec import LinearSpec
+from sm12x_plugin.ops.mhc.spec import MhcSpec
 from sm12x_plugin.ops.moe import op as moe
 from sm12x_plugin.ops.moe.spec import MoeSpec
 from sm12x_plugin.ops.moe_block import op as block
@@ -18,7 +19,7 @@ from sm12x_plugin.runtime import replay
 from sm12x_plugin.runtime.device import device_of
 from sm12x_plugin.runtime.launch import Launch
 from tests.layers import DEVICE, exact_case, plans_of, plans_on_either_mma
-from tests.support import blocks, linears
+from tests.support import blocks, linears, mhc
 
 
 @pytest.fixture
@@ -75,6 +76,14 @@ def test_attention_gets_its_own_caches_inside_nested_tuples(launched, case):
         layer = op.exact_weights(generator)
         op.run(layer, op.exact_batch(layer, plan, generator), plan)
     assert launched.compiled == compiled and launched.replayed == launched.direct != []
+
+
+def test_each_slab_of_hyper_connections_gets_its_own_rows(launched):
+    op = op_for(MhcSpec(64, delayed=True))
+    plan = op.schedule(device_of(DEVICE))[-1][1]._replace(slab=64)
+    for run in (op.run_reusing, op.run):
+        run(*mhc.case(op.spec, 129), plan)
+    assert launched.compiled == 6 and launched.replayed == launched.direct
 
 
 def test_a_block_gets_its_own_tensors_inside_tuples_too(launched):

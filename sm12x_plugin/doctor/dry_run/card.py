@@ -90,6 +90,7 @@ def fake_cuda(machine: Machine) -> None:
         minor=minor,
         total_memory=card.memory_bytes,
         multi_processor_count=card.sm_count,
+        L2_cache_size=card.l2_bytes,
         shared_memory_per_block_optin=101_376
         if major == 12 or (major, minor) == (8, 9)
         else 232_448,

@@ -223,7 +223,7 @@ MHC = Feature(
     "DeepSeek-V4's hyper-connections",
     (
         mhc_hook(ENGINE, _POST_PRE),
-        mhc_hook(ENGINE, _REUSING, partial(source.has, _REUSING)),
+        mhc_hook(ENGINE, _REUSING, partial(source.has, _REUSING), "post_pre_reusing"),
         mhc_hook(ENGINE, _DELAYED),
     ),
     needs=tuple(compat.SHARED),

@@ -1,4 +1,4 @@
-"""Two kernels that move almost no data, so each is laid out for the shortest chain of waits.
+"""Computes the hyper-connections in two kernels, laid out for decode's chain of waits.
 
 The four streams are a tuple of tensors. As a side of one tensor they would land on different
 warps, and every sum over them would go through shared memory.
@@ -30,6 +30,36 @@ def _sum_of_products(a: tl.tuple, b: tl.tuple, start: tl.tensor = 0.0) -> tl.ten
     return start + a[0] * b[0] + a[1] * b[1] + a[2] * b[2] + a[3] * b[3]
 
 
+@triton.jit
+def _partial(
+    sums: tl.tensor, index: tl.tensor, part: tl.tensor, PARTS: tl.constexpr, LARGE: tl.constexpr
+) -> tl.tensor:
+    """Return the address of one part of one of a token's sums.
+
+    Decode waits for the reads, so it keeps each sum's parts together. A large batch would scatter
+    too many writes that way, so it keeps each part's sums together.
+    """
+    return sums + part * SUMS + index if LARGE else sums + index * PARTS + part
+
+
+@triton.jit
+def _in_two_terms(weights: tl.tensor) -> tl.tuple:
+    """Split float32 weights into two bfloat16 terms, which keep 16 bits of a product."""
+    high = weights.to(tl.bfloat16)
+    return high, (weights - high).to(tl.bfloat16)
+
+
+@triton.jit
+def _project_in_turn(streams: tl.tensor, weights: tl.tensor, H: tl.constexpr) -> tl.tensor:
+    """Multiply tiles of the streams by their weights one at a time, as all four would spill."""
+    products = tl.zeros((streams.shape[0], weights.shape[0]), tl.float32)
+    for stream in tl.range(4, num_stages=3):
+        values = tl.load(streams + stream * H)
+        high, low = _in_two_terms(tl.load(weights + stream * H))
+        products = tl.dot(values, tl.trans(high), tl.dot(values, tl.trans(low), products))
+    return products
+
+
 @triton.jit(do_not_specialize=["tokens"])
 def mhc_project_kernel(
     x: tl.tensor,
@@ -43,9 +73,13 @@ def mhc_project_kernel(
     H: tl.constexpr,
     BLOCK_T: tl.constexpr,
     BLOCK_H: tl.constexpr,
+    LARGE: tl.constexpr,
     PDL: tl.constexpr,
 ) -> None:
-    """Compute BLOCK_H columns of the new streams, and their part of [T, SUMS, parts] `partials`."""
+    """Compute BLOCK_H columns of the new streams, and their part of each of a token's sums.
+
+    In the kernel for LARGE batches, `new_residual` may be `residual` itself.
+    """
     PARTS: tl.constexpr = H // BLOCK_H
     release_next(PDL)
     part, logit = tl.program_id(0) % PARTS, tl.arange(0, 32)
@@ -55,13 +89,10 @@ def mhc_project_kernel(
     rows = projection + tl.minimum(logit[:, None], _LOGITS - 1) * (4 * H)
     if BLOCK_T == 1:
         weights = _load_four(rows + column, H)
-    else:
+    elif not LARGE:
         index = tl.arange(0, 4 * BLOCK_H)[None, :]
         in_all_streams = index // BLOCK_H * H + part * BLOCK_H + index % BLOCK_H
-        whole = tl.load(rows + in_all_streams)
-        # The streams are bfloat16, so two such terms of a weight give 16 bits of the product.
-        high = whole.to(tl.bfloat16)
-        low = (whole - high).to(tl.bfloat16)
+        high, low = _in_two_terms(tl.load(rows + in_all_streams))
     await_previous(PDL)
 
     output = tl.load(x + token * H + column)
@@ -70,31 +101,45 @@ def mhc_project_kernel(
     for to in tl.static_range(4):
         mixed = _sum_of_products(_load_four(comb + token * 16 + to, 4), old, gains[to] * output)
         new += (mixed.to(output.dtype).to(tl.float32),)
+    if LARGE:
+        tl.debug_barrier()  # No warp is to overwrite a value that another has yet to read.
     for to in tl.static_range(4):
         tl.store(new_residual + (token * 4 + to) * H + column, new[to], mask=live)
 
-    sums = partials + token * (SUMS * PARTS) + part
+    sums = _partial(partials + token * (SUMS * PARTS), 0, part, PARTS, LARGE)
     squares = tl.sum(_sum_of_products(new, new), axis=1)[:, None]
-    tl.store(sums + _LOGITS * PARTS, squares, mask=live)
+    tl.store(_partial(sums, _LOGITS, 0, PARTS, LARGE), squares, mask=live)
     if BLOCK_T == 1:
         products = tl.sum(_sum_of_products(weights, new), axis=1)[None, :]
     else:
         # Read back, as Triton would otherwise convert each load above to the MMA's layout in turn.
         tl.debug_barrier()
-        values = tl.load(new_residual + token * (4 * H) + in_all_streams)
-        products = tl.dot(values, tl.trans(high), tl.dot(values, tl.trans(low)))
-    tl.store(sums + logit[None, :] * PARTS, products, mask=live & (logit[None, :] < _LOGITS))
+        streams = new_residual + token * (4 * H)
+        if LARGE:
+            products = _project_in_turn(streams + column, rows + column, H)
+        else:
+            values = tl.load(streams + in_all_streams)
+            products = tl.dot(values, tl.trans(high), tl.dot(values, tl.trans(low)))
+    places = _partial(sums, logit[None, :], 0, PARTS, LARGE)
+    tl.store(places, products, mask=live & (logit[None, :] < _LOGITS))
 
 
 @triton.jit
 def _projected(
-    sums: tl.tensor, logit: tl.tensor, eps: tl.constexpr, H: tl.constexpr, PARTS: tl.constexpr
+    sums: tl.tensor,
+    logit: tl.tensor,
+    eps: tl.constexpr,
+    H: tl.constexpr,
+    PARTS: tl.constexpr,
+    LARGE: tl.constexpr,
 ) -> tl.tensor:
     """Return these rows of the projection, times the normalized streams."""
     part = tl.arange(0, triton.next_power_of_2(PARTS))[None, :]
-    products = tl.load(sums + logit[:, None] * PARTS + part, mask=part < PARTS, other=0.0)
+    products = tl.load(
+        _partial(sums, logit[:, None], part, PARTS, LARGE), mask=part < PARTS, other=0.0
+    )
     last = tl.zeros_like(logit)[:, None] + _LOGITS
-    squares = tl.load(sums + last * PARTS + part, mask=part < PARTS, other=0.0)
+    squares = tl.load(_partial(sums, last, part, PARTS, LARGE), mask=part < PARTS, other=0.0)
     return tl.sum(products, axis=1) * tl.rsqrt(tl.sum(squares, axis=1) / (4 * H) + eps)
 
 
@@ -168,6 +213,7 @@ def mhc_mix_kernel(
     NORM_EPS: tl.constexpr,
     H: tl.constexpr,
     PARTS: tl.constexpr,
+    LARGE: tl.constexpr,
     PDL: tl.constexpr,
 ) -> None:
     """Finish a token in three programs side by side: for `comb`, `post` and `pre`, and `x`."""
@@ -177,7 +223,7 @@ def mhc_mix_kernel(
         pair = 8 + tl.arange(0, 16)
         comb_scale, comb_bias = tl.load(scale + 2), tl.load(bias + pair)
         await_previous(PDL)
-        logits = _projected(sums, pair, RMS_EPS, H, PARTS) * comb_scale + comb_bias
+        logits = _projected(sums, pair, RMS_EPS, H, PARTS, LARGE) * comb_scale + comb_bias
         matrix = tl.reshape(logits, (4, 4))
         matrix = tl.exp(matrix - tl.max(matrix, axis=1)[:, None])
         matrix = matrix / tl.sum(matrix, axis=1)[:, None] + SINKHORN_EPS
@@ -187,7 +233,7 @@ def mhc_mix_kernel(
         both = tl.arange(0, 8)
         scales, biases = tl.load(scale + both // 4), tl.load(bias + both)
         await_previous(PDL)
-        gates = tl.sigmoid(_projected(sums, both, RMS_EPS, H, PARTS) * scales + biases)
+        gates = tl.sigmoid(_projected(sums, both, RMS_EPS, H, PARTS, LARGE) * scales + biases)
         tl.store(new_post + token * 4 + both % 4, gates * POST_GAIN, mask=both >= 4)
         if pre is not None:
             tl.store(new_pre + token * 4 + both % 4, gates + PRE_EPS, mask=both < 4)
@@ -198,7 +244,7 @@ def mhc_mix_kernel(
         await_previous(PDL)
         streams = _load_four(new_residual + token * (4 * H) + column, H, column < H)
         if pre is None:
-            own = _projected(sums, stream, RMS_EPS, H, PARTS) * pre_scale + pre_bias
+            own = _projected(sums, stream, RMS_EPS, H, PARTS, LARGE) * pre_scale + pre_bias
             shares = _apart(tl.sigmoid(own) + PRE_EPS)
         else:
             shares = _load_four(pre + token * 4, 1)

@@ -1,12 +1,13 @@
 """The hyper-connections op. The residual is four streams, which sublayers read and write mixed."""
 
+import operator
 from typing import Any, NamedTuple
 
 import torch
 
-from sm12x_plugin.ops.base import Work
+from sm12x_plugin.ops.base import Work, for_each
 from sm12x_plugin.ops.mhc import kernels
-from sm12x_plugin.ops.mhc.spec import LOGITS, MAX_MHC_TOKENS, MHC_COLUMNS, MHC_STREAMS, MhcSpec
+from sm12x_plugin.ops.mhc.spec import LOGITS, MHC_COLUMNS, MHC_STREAMS, MhcSpec
 from sm12x_plugin.ops.table import TableOp, Tensors, TensorSpec
 from sm12x_plugin.runtime.device import Device
 from sm12x_plugin.runtime.launch import Launch, ceil_div, chain
@@ -14,6 +15,12 @@ from sm12x_plugin.runtime.schedules import Schedule
 
 # One for each of an SM's schedulers, as every warp repeats Sinkhorn's scalar steps.
 _WARPS = 4
+# The most tokens for the plans that are laid out for decode.
+_SMALL_BATCH = 128
+# Each warp multiplies 16 tokens. In a smaller tile, the warps would repeat each other's products.
+_LARGE_TILE = 16 * _WARPS
+# This bounds the scratch memory, and keeps the kernels' offsets within 32 bits.
+_LARGEST_SLAB = 1024
 
 
 class Constants(NamedTuple):
@@ -53,12 +60,19 @@ class Streams(NamedTuple):
 
 
 class Plan(NamedTuple):
-    """The tokens in a tile of the projection. With more than one, it runs on the 16-bit MMA."""
+    """How a batch is cut into launches and programs."""
 
+    # In a tile of the projection. With more than one, it runs on the 16-bit MMA.
     tokens: int
+    # Both kernels finish this many tokens at a time, so that the second finds their streams in L2.
+    slab: int = _SMALL_BATCH
+
+    @property
+    def is_large(self) -> bool:
+        return self.tokens == _LARGE_TILE
 
     def __str__(self) -> str:
-        return f"mhc-{self.tokens}"
+        return f"mhc-{self.tokens}" + f"-in-slabs-of-{self.slab}" * self.is_large
 
 
 class MhcOp(TableOp[MhcWeights, Streams, Plan]):
@@ -66,6 +80,8 @@ class MhcOp(TableOp[MhcWeights, Streams, Plan]):
 
     spec: MhcSpec
     Weights, Batch, Outputs = MhcWeights, Streams, Streams
+    # A larger batch repeats the same launches.
+    most_tokens_to_try = 4 * _LARGEST_SLAB
 
     def tensors(self, tokens: int) -> Tensors:
         hidden, streams = self.spec.hidden, (tokens, MHC_STREAMS)
@@ -83,11 +99,22 @@ class MhcOp(TableOp[MhcWeights, Streams, Plan]):
         )
         if self.spec.delayed:
             batch["pre"] = TensorSpec(torch.float32, streams)
-        partials = TensorSpec(torch.float32, (tokens, kernels.SUMS.value, hidden // MHC_COLUMNS))
+        sums = kernels.SUMS.value * (hidden // MHC_COLUMNS)
+        partials = TensorSpec(torch.float32, (min(tokens, _LARGEST_SLAB), sums))
         return Tensors(weights, batch, batch, {"partials": partials})
 
     def plans(self, device: Device) -> Schedule[Plan]:
-        return (8, Plan(1)), (MAX_MHC_TOKENS, Plan(16))
+        # A slab is to fill half of L2. A token reads and writes x and its streams, in bfloat16.
+        token_bytes = 4 * (MHC_STREAMS + 1) * self.spec.hidden
+        tiles = round(device.l2_bytes / 2 / token_bytes / _LARGE_TILE)
+        large = Plan(_LARGE_TILE, min(max(tiles, 1) * _LARGE_TILE, _LARGEST_SLAB))
+        return (8, Plan(1)), (_SMALL_BATCH, Plan(16)), (self.spec.max_tokens, large)
+
+    def is_sound(self, plan: Plan, device: Device, most_tokens: int) -> bool:
+        if plan.is_large:
+            return _LARGE_TILE <= plan.slab <= _LARGEST_SLAB
+        # The others cannot write over their input, and would take more memory than vLLM does.
+        return most_tokens <= _SMALL_BATCH and super().is_sound(plan, device, most_tokens)
 
     def build(
         self,
@@ -98,20 +125,34 @@ class MhcOp(TableOp[MhcWeights, Streams, Plan]):
         out: Streams,
         *scratch: torch.Tensor,
     ) -> list[Launch]:
-        (partials,), (tokens, hidden) = scratch, batch.x.shape
-        given: dict[str, Any] = weights._asdict() | batch._asdict()
-        given |= {f"new_{name}": tensor for name, tensor in out._asdict().items()}
+        parts = self.spec.hidden // MHC_COLUMNS
+        given: dict[str, Any] = weights._asdict()
         given |= {name.upper(): value for name, value in weights.constants._asdict().items()}
-        given |= dict(partials=partials, tokens=tokens, H=hidden, PARTS=partials.shape[-1])
-        given |= dict(BLOCK_T=plan.tokens, BLOCK_H=MHC_COLUMNS)
+        given |= dict(partials=scratch[0], H=self.spec.hidden, PARTS=parts)
+        given |= dict(BLOCK_T=plan.tokens, BLOCK_H=MHC_COLUMNS, LARGE=plan.is_large)
 
         def launch(kernel: Any, programs: int) -> Launch:
             arguments = {name: given[name] for name in kernel.arg_names if name != "PDL"}
             return Launch(kernel, programs, arguments | {"num_warps": _WARPS})
 
-        project = launch(kernels.mhc_project_kernel, given["PARTS"] * ceil_div(tokens, plan.tokens))
-        mix = launch(kernels.mhc_mix_kernel, 3 * tokens)
-        return chain([project, mix], device, may_start_early=True)
+        launches = []
+        for first in range(0, len(batch.x), plan.slab):
+            slab = operator.itemgetter(slice(first, first + plan.slab))
+            given |= for_each(batch, slab)._asdict()
+            given |= {f"new_{name}": rows for name, rows in for_each(out, slab)._asdict().items()}
+            given["tokens"] = tokens = len(given["x"])
+            launches += [
+                launch(kernels.mhc_project_kernel, parts * ceil_div(tokens, plan.tokens)),
+                launch(kernels.mhc_mix_kernel, 3 * tokens),
+            ]
+        return chain(launches, device, may_start_early=True)
+
+    def run_reusing(self, weights: MhcWeights, batch: Streams, plan: Plan) -> Streams:
+        """Write a large batch's new streams over its old ones."""
+        if not plan.is_large:
+            return self.run(weights, batch, plan)
+        out = for_each(batch, lambda old: old if old is batch.residual else torch.empty_like(old))
+        return self.run(weights, batch, plan, out)
 
     def reference(self, weights: MhcWeights, batch: Streams, plan: Plan | None = None) -> Streams:
         return reference_mhc(weights, batch)

@@ -1,14 +1,15 @@
 """Describes DeepSeek-V4's hyper-connections, and finds them in a model's config."""
 
+import sys
 from collections.abc import Iterator
 from dataclasses import dataclass
 
 from sm12x_plugin.checkpoint.model import Model
 from sm12x_plugin.core.spec import Case
 
-# One program holds a token's streams, and large batches gain nothing.
 MHC_STREAMS, MHC_COLUMNS = 4, 64
-MAX_MHC_WIDTH, MAX_MHC_TOKENS = 8192, 128
+# One program holds a token's streams.
+MAX_MHC_WIDTH = 8192
 # A token's weights for the next sublayer's input and output, and between streams.
 LOGITS = MHC_STREAMS * (2 + MHC_STREAMS)
 
@@ -17,7 +18,7 @@ LOGITS = MHC_STREAMS * (2 + MHC_STREAMS)
 class MhcSpec:
     """DeepSeek-V4's hyper-connections between two sublayers."""
 
-    op, format, max_tokens = "mhc", None, MAX_MHC_TOKENS
+    op, format, max_tokens = "mhc", None, sys.maxsize
 
     hidden: int
     # As in V4.1, where a sublayer's input is mixed by the weights of the one before.

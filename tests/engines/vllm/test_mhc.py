@@ -8,10 +8,13 @@ from vllm.model_executor.kernels.mhc.torch import (
     mhc_pre_torch,
 )
 
+from sm12x_plugin.autotune import timing
 from sm12x_plugin.autotune.bind import _Binding
+from sm12x_plugin.autotune.server import Serving
 from sm12x_plugin.engines.vllm.ops import mhc
 from sm12x_plugin.engines.vllm.ops.mhc import post_pre
-from sm12x_plugin.ops.mhc.spec import MAX_MHC_TOKENS, MhcSpec
+from sm12x_plugin.ops.mhc.op import MhcOp
+from sm12x_plugin.ops.mhc.spec import MhcSpec
 from tests.measuring import fake_race
 from tests.support.mhc import assert_results_match, case, in_vllms_terms
 
@@ -73,10 +76,37 @@ def test_each_size_goes_to_the_faster(stock, monkeypatch, spec):
     assert stock.sizes[-2:] == [4, 1] and mhc.SERVER.agreed().timings[0].tokens == [1, 2, 4]
 
 
+@pytest.mark.parametrize(("their_time", "is_ours"), [(20.0, True), (5.0, False)])
+def test_the_largest_raced_batch_speaks_for_all_prefills(stock, monkeypatch, their_time, is_ours):
+    monkeypatch.setattr(MhcOp, "most_tokens_to_try", 130)
+    monkeypatch.setattr(mhc.SERVER, "serving", lambda: Serving(largest=65536))
+    monkeypatch.setattr(timing, "race_sizes", lambda largest: [1, largest])
+    fake_race(monkeypatch).theirs = lambda tokens: their_time if tokens > 128 else 20.0
+    args, options = in_vllms_terms(*case(V4, 131))
+    post_pre(stock, *args, **options)
+    assert mhc.SERVER.agreed().timings[0].tokens == [1, 130]
+    assert (131 not in stock.sizes) is is_ours
+
+
+def test_a_prefill_overwrites_the_streams_only_where_vllm_would(
+    stock, without_tilelang, monkeypatch
+):
+    from vllm.models.deepseek_v4.nvidia import model
+
+    monkeypatch.setenv("SM12X_PREFER", "mhc")
+    for name in (name for name in vars(model) if name.startswith("mhc_fused_post_pre")):
+        weights, batch = case(V4, 129)
+        args, options = in_vllms_terms(weights, batch)
+        expected, before = stock(*args, **options), batch.residual.clone()
+        actual = getattr(model, name)(*args, **options)
+        assert_results_match(actual, expected)
+        assert torch.equal(batch.residual, actual[0] if "reuse" in name else before)
+
+
 @pytest.mark.parametrize(
     ("spec", "tokens", "change", "reason"),
     [
-        (V4, MAX_MHC_TOKENS + 1, {}, "at 1 to 128 tokens"),
+        (V4, 129, {}, "at 1 to 128 tokens"),
         (MhcSpec(96), 1, {}, "the hidden size is 96"),
         (V4, 1, dict(norm_weight=None), "needs norm_weight"),
         (V4, 1, dict(norm_weight=torch.ones(64)), "norm has dtype torch.float32"),

@@ -16,9 +16,9 @@ def test_they_race_and_agree(spec, enabled, raced, monkeypatch):
     limits = config_of_at_most(8192)
     monkeypatch.setattr(server, "last_config", lambda: limits)
     stock = getattr(tilelang, f"mhc_fused_post_pre{'_delayed' * spec.delayed}_tilelang")
-    for tokens in (1, 3, 16):
+    for tokens in (1, 3, 16, 2049):
         args, options = in_vllms_terms(*case(spec, tokens, Constants()))
         ours, theirs = mhc.post_pre(stock, *args, **options), stock(*args, **options)
         # vLLM projects the streams before it rounds them.
         assert_results_match(ours, theirs, mixes=2**-7)
-    assert {1, spec.max_tokens} < set(raced().tokens)
+    assert {1, 128, 4096} < set(raced().tokens)

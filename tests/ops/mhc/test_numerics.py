@@ -9,7 +9,7 @@ from sm12x_plugin.ops.mhc.op import Constants, MhcOp, reference_mhc
 from sm12x_plugin.ops.mhc.spec import MhcSpec
 from sm12x_plugin.ops.table import TableOp
 from sm12x_plugin.runtime.device import device_of
-from sm12x_plugin.runtime.schedules import plans_in
+from sm12x_plugin.runtime.schedules import plan_at, plans_in
 from tests.conftest import ON_GPU
 from tests.layers import DEVICE
 from tests.support.mhc import assert_results_match, case
@@ -18,6 +18,7 @@ SMALL = MhcSpec(64)
 SPECS = [MhcSpec(128), MhcSpec(192, delayed=True)]
 SPECS += [MhcSpec(4096), MhcSpec(5120, delayed=True), MhcSpec(7168), MhcSpec(8192)] * ON_GPU
 PLANS = plans_in(MhcOp.of(SMALL).schedule(device_of(DEVICE)))
+LARGE = PLANS[-1]
 each_plan = pytest.mark.parametrize("plan", PLANS, ids=str)
 
 
@@ -31,6 +32,38 @@ def test_every_result_matches_and_nothing_else_is_written(spec, plan):
     assert_results_match(actual, reference_mhc(weights, batch))
     for untouched in (batch, rows_of(padded, slice(tokens, None))):
         assert all(map(torch.equal, tensors_in(untouched), tensors_in(before)))
+
+
+@pytest.mark.parametrize("in_place", [False, True])
+@pytest.mark.parametrize("spec", SPECS, ids=str)
+def test_a_batch_of_several_slabs_matches(spec, in_place):
+    # The last slab is short, and the others end inside a tile, as tune's may.
+    plan, op = LARGE._replace(slab=LARGE.tokens + 2 if ON_GPU else 3), op_for(spec)
+    weights, batch = case(spec, 2 * plan.slab + 1)
+    expected = reference_mhc(weights, batch)
+    actual = (op.run_reusing if in_place else op.run)(weights, batch, plan)
+    assert_results_match(actual, expected)
+    assert (actual.residual is batch.residual) == in_place
+
+
+@pytest.mark.skipif(not ON_GPU, reason="the interpreter runs one program at a time")
+@pytest.mark.parametrize("spec", SPECS[2:], ids=str)
+def test_a_whole_prefill_has_the_same_bits_in_place(spec):
+    op, (weights, batch) = op_for(spec), case(spec, 8191)
+    plan = plan_at(op.schedule(device_of(DEVICE)), 8191)
+    apart = op.run(weights, batch, plan)
+    some = slice(None, None, 61)
+    assert_results_match(rows_of(apart, some), reference_mhc(weights, rows_of(batch, some)))
+    in_place = op.run_reusing(weights, batch, plan)
+    assert all(map(torch.equal, tensors_in(in_place), tensors_in(apart)))
+
+
+@pytest.mark.parametrize("plan", PLANS[:-1], ids=str)
+def test_decodes_kernels_never_work_in_place(plan):
+    weights, batch = case(SMALL, 1)
+    before = batch.residual.clone()
+    op_for(SMALL).run_reusing(weights, batch, plan)
+    assert torch.equal(batch.residual, before)
 
 
 @each_plan

@@ -17,6 +17,12 @@ def post_pre(original: Callable[..., Any], *args: Any, **options: Any) -> Any:
     return mhc.post_pre(SERVER, _TILELANG, SERVER.why_unsupported(), original, args, options)
 
 
+def post_pre_reusing(original: Callable[..., Any], *args: Any, **options: Any) -> Any:
+    """Stand in for vLLM's variant that may write the new streams over the old."""
+    why_not = SERVER.why_unsupported()
+    return mhc.post_pre(SERVER, _TILELANG, why_not, original, args, options, may_reuse=True)
+
+
 def standalone(spec: MhcSpec, copies: Sequence[MhcWeights]) -> list[Loaded]:
     name = f"mhc_fused_post_pre{'_delayed' * spec.delayed}_tilelang"
     return mhc.as_loaded(compat.ENGINE.load(name), copies)
