@@ -6,25 +6,18 @@ has to agree with vLLM's layer, and be no further than that from the reference i
 
 import collections
 import contextlib
-import json
-import multiprocessing
-import os
 import statistics
-import sys
-from concurrent.futures import ProcessPoolExecutor
 
 import pytest
 import torch
 
-from sm12x_plugin.bench.server import free_port
-from sm12x_plugin.core.imports import when_imported
 from sm12x_plugin.ops.attention.caches import read_keys, write_keys
 from sm12x_plugin.ops.attention.op import share_swapped
 from sm12x_plugin.ops.attention.reference import reference_attention
 from sm12x_plugin.ops.attention.spec import FAN_OUT
 from sm12x_plugin.ops.base import worst_row_error
 from tests.gpu import v4
-from tests.gpu.serving import as_a_host
+from tests.gpu.vllm import few_layers
 from tests.support.attention import FAULTS, SLIGHT, planted
 
 # vLLM rounds the inputs of four projections in a row to FP8, and the op rounds none.
@@ -111,21 +104,6 @@ def compare_calls(tallies):
     attention.forward = compared
 
 
-def write_model(folder, name, drafter, ranks):
-    from benchmarks.ranks import write_rank
-    from tests.support.vllm_attention import V41_LAYERS
-
-    write_rank(folder, name, 6 if name == "v4.1-flash" else 2, drafter)
-    config = json.loads((folder / "config.json").read_text())
-    text = config.get("text_config", config)
-    text |= {key: ranks * text[key] for key in ("num_attention_heads", "o_groups")}
-    text |= dict(n_routed_experts=32, moe_intermediate_size=256 * ranks, vocab_size=1024)
-    if name == "v4.1-flash":
-        text |= V41_LAYERS | dict(candidate_topk_blocks=128)
-        text["compress_ratios"] = [*text["compress_ratios"], 0, 0, 0]
-    (folder / "config.json").write_text(json.dumps(config))
-
-
 def unsettle(model):
     """Vary the norms, sinks and biases, which the random loader leaves nearly alike."""
     for name, parameter in model.named_parameters():
@@ -135,40 +113,10 @@ def unsettle(model):
 
 
 def serve(folder, name, drafter, faults, variables):
-    os.environ.update(SM12X_PLUGIN="1", SM12X_FORCE="1", VLLM_ENABLE_V1_MULTIPROCESSING="0")
-    os.environ.update(VLLM_DEEP_GEMM_WARMUP="skip", **v4.ALL_OURS, **variables)
-    from vllm import LLM, SamplingParams
+    tallies = []
+    llm = few_layers.start(folder, name, drafter, variables, lambda: compare_calls(tallies))
+    from vllm import SamplingParams
 
-    from benchmarks.ranks import DRAFTS, LOAD_FORMAT, leave_out_hoppers_mhc
-
-    # sm_120 has none of Hopper's own kernels for V4.1, and does not widen its weights.
-    leave_out_hoppers_mhc()
-    dense = "vllm.models.deepseek_v41.nvidia.quantization"
-    when_imported(dense, lambda: setattr(sys.modules[dense], "mxfp8_linear_as_bf16", lambda: False))
-    backend = dict(backend="FLASHMLA_SPARSE_DSV41", indexer_sparse_logits=False)
-    own = dict(language_model_only=True, attention_config=backend, max_num_batched_tokens=1024)
-    compare_calls(tallies := [])
-    ranks = int(variables.get("WORLD_SIZE", 1))
-    llm = LLM(
-        str(folder),
-        load_format=LOAD_FORMAT,
-        skip_tokenizer_init=True,
-        enforce_eager=True,
-        seed=0,
-        max_model_len=8192,
-        max_num_seqs=8,
-        kv_cache_dtype="fp8",
-        gpu_memory_utilization=0.03,
-        kv_cache_memory_bytes=2**29,
-        kernel_config={"enable_jit_warmup": False},
-        speculative_config=json.loads(DRAFTS[drafter][1]),
-        tensor_parallel_size=ranks,
-        distributed_executor_backend="external_launcher" if ranks > 1 else None,
-        disable_custom_all_reduce=True,
-        additional_config={"dspark_fused_markov": False},
-        # For V4, vLLM would compile its hyper-connections anew for each larger size of batch.
-        **(own if name == "v4.1-flash" else dict(max_num_batched_tokens=128)),
-    )
     llm.apply_model(unsettle)
     # Requests first decode beside others' prefills, and then into a new page. Most drafts fail.
     prompts = [{"prompt_token_ids": text} for text in v4.texts([6125, 1010, 240, 115, 3])]
@@ -181,14 +129,6 @@ def serve(folder, name, drafter, faults, variables):
     return {run: dict(tally) for run, tally in zip(runs, tallies, strict=True)}
 
 
-def variables_of(ranks):
-    if ranks == 1:
-        return [{}]
-    shared = dict(MASTER_ADDR="127.0.0.1", MASTER_PORT=str(free_port()), WORLD_SIZE=str(ranks))
-    shared |= dict(LOCAL_RANK="0", VLLM_ALLREDUCE_USE_SYMM_MEM="0")
-    return [shared | as_a_host(rank) | dict(RANK=str(rank)) for rank in range(ranks)]
-
-
 def worst(tally):
     return max(max(each) for (_, what), each in tally.items() if what not in ("ours", "vLLM's"))
 
@@ -198,13 +138,11 @@ def worst(tally):
     [*((name, "dspark", ranks) for name in KINDS for ranks in (1, 2)), ("v4-flash", "mtp", 1)],
 )
 def test_every_call_agrees_with_vllm_and_is_as_close_to_float32(name, drafter, ranks, tmp_path):
-    write_model(tmp_path, name, drafter, ranks)
+    few_layers.write_model(tmp_path, name, drafter, ranks)
     is_v41 = name == "v4.1-flash"
     own = [f for f in FAULTS if FAULTS[f][0].startswith("v41") == is_v41 and f != SLIGHT]
     faults = own if (drafter, ranks) == ("dspark", 1) else []
-    with ProcessPoolExecutor(ranks, multiprocessing.get_context("spawn")) as pool:
-        job = serve, tmp_path, name, drafter, faults
-        runs, *_ = [each.result() for each in [pool.submit(*job, v) for v in variables_of(ranks)]]
+    runs, *_ = few_layers.on_ranks(ranks, serve, tmp_path, name, drafter, faults)
     cold, warm = runs["cold"], runs["with prefix hits"]
     for (spec, what), each in cold.items():
         print(f"{spec}, {what}: mean {statistics.fmean(each):.3f}, worst {max(each):.3f}")
