@@ -56,13 +56,17 @@ def compare_splits(patch, calls):
     split, fill_in, gathered = adapter._split, indexer.IndexerSplit.fill_in, []
 
     def compared(run, prefix, query, outputs):
-        run()
         rows = [output[: len(query)] for output in outputs]
+
+        def from_blank(call, *given):
+            for each in rows:  # So that a row which only one of the two writes shows.
+                each.fill_(-1)
+            return call(*given)
+
+        from_blank(run)
         whole = [each.clone() for each in rows]
-        for each in rows:  # So that a row which no rank writes shows.
-            each.fill_(-1)
         gathered.clear()
-        result = split(run, prefix, query, outputs)
+        result = from_blank(split, run, prefix, query, outputs)
         for actual, expected in zip(rows, whole, strict=True) if gathered else ():
             swapped = share_swapped(actual, expected).max().item() * expected.shape[1]
             calls.append(SplitCall(bool(expected.max() >= expected.shape[1]), round(swapped, 1)))
