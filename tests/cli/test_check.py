@@ -15,6 +15,7 @@ from sm12x_plugin.autotune.selfcheck import self_check
 from sm12x_plugin.bench import check
 from sm12x_plugin.cli import main
 from sm12x_plugin.core.formats import FP8_BLOCKS
+from sm12x_plugin.ops.attention.spec import AttentionSpec
 from sm12x_plugin.ops.mhc.spec import MhcSpec
 from sm12x_plugin.ops.moe import op as moe_op
 from sm12x_plugin.ops.moe.op import MoeOp
@@ -26,7 +27,7 @@ from tests.support.real_sizes import CONFIGS
 from tests.support.tunings import path_here
 
 
-@pytest.mark.exhaustive  # CI runs the installed command as it is.
+@pytest.mark.exhaustive
 def test_check_passes_and_says_where_it_ran():
     environment = dict(os.environ)
     if not ON_GPU:
@@ -42,7 +43,8 @@ def test_check_passes_and_says_where_it_ran():
     kinds = *["narrow"] * ON_GPU, "grouped", "fp16", "mxfp4", "mxfp6_e2m3", "mxfp6_e3m2", "mxfp8"
     dense = "linear", *(f"linear-{kind}" for kind in (*kinds, "nvfp4"))
     blocks = "moe-block", "moe-block-hash", "moe-block-groups"
-    assert passed == [*experts, *dense, "mhc", "mhc-delayed", *blocks]
+    attention = AttentionSpec.examples(full_size=ON_GPU)
+    assert passed == [*experts, *dense, "mhc", "mhc-delayed", *blocks, *attention]
 
 
 def test_check_uses_a_gpu_only_if_it_has_fp8(monkeypatch):
