@@ -8,6 +8,7 @@ from vllm.model_executor.layers.fused_moe import FusedMoERouter
 from vllm.model_executor.model_loader import register_model_loader
 from vllm.model_executor.model_loader.dummy_loader import DummyModelLoader
 
+from sm12x_plugin.comm.indexer import IndexerSplit
 from sm12x_plugin.core.imports import when_imported
 from sm12x_plugin.engines.random_weights import fill, fill_scale, generator_for
 from tests.support.real_sizes import CONFIGS
@@ -54,6 +55,18 @@ def leave_out_hoppers_mhc():
     """For V4.1, vLLM has hyper-connection kernels that sm_12x never gets. It runs TileLang's."""
     name = "vllm.models.deepseek_v41.nvidia.ops.mhc"
     when_imported(name, lambda: setattr(sys.modules[name], "ampere_mhc_max_tokens", lambda: 0))
+
+
+def split_the_indexer(ranks):
+    """Have a running engine score the first rank's rows. Copies of those stand in for the rest."""
+    from vllm.distributed import get_tp_group
+
+    from sm12x_plugin.engines.vllm import indexer
+
+    def gather(own, rows):
+        return own[torch.arange(sum(rows), device=own.device) % len(own)]
+
+    indexer._splits[get_tp_group().unique_name] = IndexerSplit(0, ranks, gather, 20e-6, 1 / 25e9)
 
 
 def keep_captured_routes():

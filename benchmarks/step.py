@@ -7,6 +7,7 @@ The model is one rank's share of some layers and of the whole head, with random 
 communication. The two engines load side by side, about 1.7 GB a layer each, and then take turns.
 With few layers, the clock waits for the host's CPU; `--apart` has room for twice as many.
 `--long` compares one request at contexts of 4k and 128k, and adds a prompt of 128k to the prefill.
+The plugin's rank splits the indexer as it would on a link of 25 GB/s, but gathers nothing.
 """
 
 import argparse
@@ -114,12 +115,12 @@ class Engine:
         decodes = {name: self.decode(*load, timed) for name, load in loads.items()}
         return decodes | {name: self.prefill(length) for name, length in prefills.items()}
 
-    def memory(self):
+    def memory(self, length):
         """MiB: what stays, the KV cache included, and the most that a prefill adds to it."""
         import torch
 
         torch.cuda.reset_peak_memory_stats()
-        self.llm.generate(*self.request(1, PROMPT, 1), use_tqdm=False)
+        self.llm.generate(*self.request(1, length, 1), use_tqdm=False)
         held = torch.cuda.memory_allocated()
         return held // 2**20, (torch.cuda.max_memory_allocated() - held) // 2**20
 
@@ -134,11 +135,15 @@ class Engine:
         return found
 
 
-def serve(side, folder, flags, loads, prefills, all_idle, turn, results):
+def serve(side, folder, flags, ranks, loads, prefills, all_idle, turn, results):
     os.environ.update(SM12X_PLUGIN=SIDES[side], SM12X_FORCE="1", VLLM_ENABLE_V1_MULTIPROCESSING="0")
     engine = Engine(folder, flags)
+    if side == "plugin":
+        from benchmarks.ranks import split_the_indexer
+
+        split_the_indexer(ranks)
     engine.round(loads, prefills)
-    scores, rounds, memory = engine.scores(), [], engine.memory()
+    scores, rounds, memory = engine.scores(), [], engine.memory(max(prefills.values()))
     experts = {name: engine.decode(*load, engine.distinct_experts) for name, load in loads.items()}
     for _ in range(ROUNDS):
         all_idle.wait()
@@ -152,9 +157,8 @@ def without_attention(profile):
     return sum(time for name, time in profile.times().items() if not ATTENTION.search(name))
 
 
-def indexers_share(profile):
-    times = profile.times()
-    return sum(time for name, time in times.items() if INDEXER.search(name)) / times.total()
+def in_the_indexer(profile):
+    return sum(time for name, time in profile.times().items() if INDEXER.search(name))
 
 
 def report(results, layers):
@@ -168,6 +172,7 @@ def report(results, layers):
     for title, read in (
         ("GPU", lambda profile: profile.times().total()),
         ("GPU without attention", without_attention),
+        ("GPU in the indexer", lambda profile: in_the_indexer(profile) or math.nan),
         ("Host", lambda profile: profile.host),
         ("Host in graph launches", lambda profile: profile.launching or math.nan),
         ("Clock", lambda profile: profile.clock),
@@ -184,7 +189,7 @@ def report(results, layers):
         launches = (len(last[side][load].two_layers(layers)) / 2 for load in loads)
         row(f"Launches a layer, {side}", (f"{count:g}" for count in launches))
     for side in SIDES:
-        shares = (indexers_share(last[side][load]) for load in loads)
+        shares = (in_the_indexer(each) / each.times().total() for each in last[side].values())
         row(f"The indexer's share of the GPU, {side}", (f"{share:.1%}" for share in shares))
     # Stock's router routes every batch size.
     row("Distinct experts a layer", (f"{n:.1f}" for n in results["stock"].experts.values()))
@@ -231,14 +236,15 @@ def main():
     parser.add_argument("--long", action="store_true", help="a context of 128k tokens too")
     parser.add_argument("--apart", action="store_true", help="one engine after the other")
     options, flags = parser.parse_known_args()
-    flags = [*RANKS[options.model][1], *DRAFTS.get(options.drafts, ()), *flags]
+    ranks, needed = RANKS[options.model]
+    flags = [*needed, *DRAFTS.get(options.drafts, ()), *flags]
     flags += ["--max-model-len", str(2**17 + 256)] * options.long
     with tempfile.TemporaryDirectory() as folder, SPAWN.Manager() as manager:
         write_rank(Path(folder), options.model, options.layers, options.drafts)
         results = manager.dict()
         loads = (LONG_DECODES, LONG_PREFILLS) if options.long else (DECODES, PREFILLS)
         for sides in [[side] for side in SIDES] if options.apart else [SIDES]:
-            run(sides, (folder, flags, *loads), results)
+            run(sides, (folder, flags, ranks, *loads), results)
         report(dict(results), options.layers)
 
 
