@@ -1,17 +1,9 @@
 """`sm12x bench` and `sm12x tune` with the card's own clock, beside any engine that is installed."""
 
 import json
-import subprocess
-import sys
 
+from tests.gpu.operating import sm12x
 from tests.measuring import small_model
-
-
-def sm12x(*arguments):
-    command = [sys.executable, "-m", "sm12x_plugin", *arguments]
-    result = subprocess.run(command, capture_output=True, text=True)
-    assert result.returncode == 0, result.stdout + result.stderr
-    return result.stdout
 
 
 def test_a_tuned_model_is_no_slower_and_no_kernel_beats_the_floor(cache, tmp_path):

@@ -11,13 +11,13 @@ from tests.gpu.serving import NEW_TOKENS, Server, as_a_host
 
 
 class Sglang(Server):
-    def __init__(self, model, log, *flags, **environment):
+    def __init__(self, model, log, *flags, takes_text=False, **environment):
         command = [sys.executable, "-m", "sglang.launch_server", "--model-path", model]
         command += shlex.split(
             "--context-length 2048 --max-running-requests 16 --max-total-tokens 32768 "
-            "--disable-radix-cache --skip-tokenizer-init "
-            + os.environ.get("SM12X_TEST_SGLANG_ARGS", "")
+            "--disable-radix-cache " + os.environ.get("SM12X_TEST_SGLANG_ARGS", "")
         )
+        command += [] if takes_text else ["--skip-tokenizer-init"]
         environment = {"SGLANG_ENABLE_JIT_DEEPGEMM": "0"} | environment
         super().__init__([*command, *flags], environment, log)
 

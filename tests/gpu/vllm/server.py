@@ -11,15 +11,17 @@ import torch
 from sm12x_plugin.bench.server import free_port
 from tests.gpu.serving import NEW_TOKENS, Server, as_a_host
 
+# Several servers are to fit on one card.
+LIMITS = shlex.split(
+    "--max-model-len 4096 --max-num-seqs 16 --gpu-memory-utilization 0.03 "
+    "--kv-cache-memory-bytes 512M --no-enable-prefix-caching"
+)
+
 
 class Vllm(Server):
     def __init__(self, model, log, *flags, deep_gemm=False, **environment):
         command = [sys.executable, "-m", "vllm.entrypoints.cli.main", "serve", model]
-        command += shlex.split(
-            "--max-model-len 4096 --max-num-seqs 16 --gpu-memory-utilization 0.03 "
-            "--kv-cache-memory-bytes 512M --no-enable-prefix-caching "
-            + os.environ.get("SM12X_TEST_SERVE_ARGS", "")
-        )
+        command += [*LIMITS, *shlex.split(os.environ.get("SM12X_TEST_SERVE_ARGS", ""))]
         # DeepGEMM would requantize stock's weights, and warm up for minutes.
         environment |= dict(
             VLLM_USE_DEEP_GEMM=str(int(deep_gemm)),
