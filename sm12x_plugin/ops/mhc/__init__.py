@@ -1,1 +1,1 @@
-"""DeepSeek-V4's hyper-connections (mHC) between two sublayers, for decoding's small batches."""
+"""DeepSeek-V4's hyper-connections (mHC) between two sublayers."""
