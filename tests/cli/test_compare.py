@@ -148,6 +148,21 @@ def test_prompts_of_different_lengths_are_never_compared(contexts, start, compar
     assert is_refused is (contexts[1] == 200)
 
 
+def test_passages_that_overflow_the_context_are_cut_to_fit(start, compare):
+    Path("uneven.txt").write_text(("unhesitatingly " * 800 + "a b " * 3000) * 2)
+    servers = start(), start()
+    flags = "--loads", "1:8192:1", "3:850:20", "--waves", "6", "--text", "uneven.txt"
+    report, _ = compare(*servers, flags)
+    assert max(len(prompt.split()) for prompt in servers[0].prompts) > servers[0].context
+    assert len(report["verdicts"]) == 2 and report["log_probabilities"]
+
+
+def test_a_load_that_never_fits_is_not_reported_as_timed(start, compare):
+    report, _ = compare(start(context=200, claimed=1000), start(), status=1)
+    assert list(report["stock"]["loads"]) == [DECODE]
+    assert "the prompt is too long" in report["stock"]["problem"]
+
+
 def test_the_users_text_is_sent_however_it_was_saved(start, compare):
     Path("mine.txt").write_text("Ein schöner Satz.\n" * 1000, "utf-8-sig", newline="\r\n")
     compare(server := start(), server, [*QUICK, "--text", "mine.txt"])

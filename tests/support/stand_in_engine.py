@@ -24,6 +24,8 @@ class StandIn(http.server.ThreadingHTTPServer):
     request_queue_size = 64
     key, context, seconds_a_step, tokens_a_step = None, 1000, 0.002, 1
     scores = None, -1.0, -2.0, -9.0
+    # The context that it says it has, if that is not its real one.
+    claimed = None
     # The count of requests after which it breaks off an answer.
     lifetime = float("inf")
 
@@ -43,7 +45,8 @@ class _Handler(http.server.BaseHTTPRequestHandler):
                 f"vllm:spec_decode_num_accepted_tokens_total {accepted}\n"
             )
         if self.path == "/health" or self.is_allowed():
-            self.answer(json.dumps({"data": [{"id": "served", "max_model_len": server.context}]}))
+            served = {"id": "served", "max_model_len": server.claimed or server.context}
+            self.answer(json.dumps({"data": [served]}))
 
     def do_POST(self):
         server, body = self.server, json.loads(self.rfile.read(int(self.headers["Content-Length"])))

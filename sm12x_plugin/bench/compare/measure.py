@@ -20,6 +20,8 @@ DEFAULT_LOADS = (
 )
 # The rest of a context is room for a passage that has more tokens than the last one had.
 _USED_CONTEXT = 0.9
+# A passage that overflows the context all the same is cut to these shares of its length, in turn.
+_CUTS = 0.85, 0.7, 0.5, 0.25, 0.1
 _COMPLETIONS = "/v1/completions"
 
 
@@ -79,6 +81,15 @@ def _no_longer(load: Load, other: Timed | None) -> Load:
     return Load(load.requests, prompt, min(load.output_tokens, other.output_tokens))
 
 
+class _Sent(NamedTuple):
+    """The length of a passage that the server took, and its reply."""
+
+    characters: int
+    reply: Reply
+    # The server's error for the whole passage, if it had to be cut.
+    refusal: ServerError | None
+
+
 class _Run:
     """Sends waves of requests to one server."""
 
@@ -88,7 +99,7 @@ class _Run:
     def time(self, asked: Load, load: Load) -> Timed:
         """Time a load's waves, after one that warms the server up."""
         # Only the server can count tokens, so each wave's passages are cut by the last one's count.
-        characters = self._scaled(load, 200, [self._send(i, 200, 1) for i in range(8)]) * 0.8
+        characters = _characters_for(load, [self._send(i, 200, 1) for i in range(8)]) * 0.8
         waves, before = [], _counters(self.client)
         for wave in range(1 + self.plan.waves):
             first = wave * load.requests
@@ -96,8 +107,10 @@ class _Run:
             # Its threads do not hold up an interrupt, as an executor's would.
             with ThreadPool(load.requests) as pool:
                 waves.append(pool.starmap(self._send, work, chunksize=1))
-            characters = self._scaled(load, characters, waves[-1])
-        replies = [reply for wave in waves[1:] for reply in wave]
+            characters = _characters_for(load, waves[-1])
+        timed = [sent for wave in waves[1:] for sent in wave]
+        if timed[0].refusal and all(sent.refusal for sent in timed):
+            raise timed[0].refusal  # The server takes less than it says, so this is another load.
         tokens, steps = (
             end - start for start, end in zip(before, _counters(self.client), strict=True)
         )
@@ -106,21 +119,29 @@ class _Run:
             load.prompt_tokens,
             load.output_tokens,
             asked,
-            [_rate(load, wave) for wave in waves[1:]],
-            statistics.median(reply.first for reply in replies),
+            [_rate(load, [sent.reply for sent in wave]) for wave in waves[1:]],
+            statistics.median(sent.reply.first for sent in timed),
             tokens / steps if steps > 0 and load.output_tokens > 1 else None,
         )
 
-    @staticmethod
-    def _scaled(load: Load, characters: float, replies: list[Reply]) -> float:
-        """Return the characters that make a prompt of the load's length, by these replies."""
-        tokens = statistics.fmean(max(1, reply.prompt_tokens) for reply in replies)
-        return max(1, characters * load.prompt_tokens / tokens)
+    def _send(self, index: int, characters: int, tokens: int) -> _Sent:
+        """Send a passage, and then less of it for as long as the server refuses it as too long."""
+        request = {"model": self.model, "max_tokens": tokens, "temperature": 0, "ignore_eos": True}
+        length, cuts, refusal = characters, list(_CUTS), None
+        while True:
+            prompt = texts.passage(self.plan.text, index, length)
+            try:
+                return _Sent(length, self.client.stream(request | {"prompt": prompt}), refusal)
+            except ServerError as error:
+                if not (cuts and error.status == 400):
+                    raise
+                length, refusal = int(characters * cuts.pop(0)), error
 
-    def _send(self, index: int, characters: int, tokens: int) -> Reply:
-        prompt = texts.passage(self.plan.text, index, characters)
-        sampling = {"max_tokens": tokens, "temperature": 0, "ignore_eos": True}
-        return self.client.stream({"model": self.model, "prompt": prompt} | sampling)
+
+def _characters_for(load: Load, sent: list[_Sent]) -> float:
+    """Return the characters that make a prompt of the load's length, going by these passages."""
+    tokens = sum(max(1, each.reply.prompt_tokens) for each in sent)
+    return max(1, load.prompt_tokens * sum(each.characters for each in sent) / tokens)
 
 
 def _rate(load: Load, wave: list[Reply]) -> float:
