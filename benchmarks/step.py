@@ -154,7 +154,10 @@ def serve(side, folder, flags, ranks, loads, prefills, all_idle, turn, results):
 
 
 def without_attention(profile):
-    return sum(time for name, time in profile.times().items() if not ATTENTION.search(name))
+    """Return NaN if no name shows which kernel is attention, as with vLLM's CuTe kernels."""
+    times = profile.times()
+    attention = sum(time for name, time in times.items() if ATTENTION.search(name))
+    return times.total() - (attention or math.nan)
 
 
 def in_the_indexer(profile):
