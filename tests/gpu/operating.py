@@ -2,23 +2,15 @@
 
 import collections
 import json
-import subprocess
-import sys
 
 from prometheus_client.parser import text_string_to_metric_families
 
 from sm12x_plugin import __version__
-
-
-def sm12x(*arguments):
-    command = [sys.executable, "-m", "sm12x_plugin", *arguments]
-    result = subprocess.run(command, capture_output=True, text=True)
-    assert result.returncode == 0, result.stdout + result.stderr
-    return result.stdout
+from tests.gpu.command import sm12x
 
 
 def assert_its_metrics_show_our_kernels(server, ranks):
-    """Returns the first rank's (layer, tokens, kernel) rows, which every rank has to share."""
+    """Every rank has to show the same (layer, tokens, kernel) rows, and no failed check."""
     samples, kernels = collections.defaultdict(list), collections.defaultdict(set)
     for family in text_string_to_metric_families(server.text("/metrics")):
         samples[family.name] += family.samples
@@ -29,7 +21,6 @@ def assert_its_metrics_show_our_kernels(server, ranks):
     assert [each.value for each in samples["sm12x_failed_checks"]] == [0] * ranks
     assert kernels == dict.fromkeys(range(ranks), kernels[0])
     assert any(kernel.startswith("sm12x") for *_, kernel in kernels[0])
-    return kernels[0]
 
 
 def assert_compare_measures_both(stock, ours, folder, drafts):

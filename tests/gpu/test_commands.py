@@ -2,7 +2,7 @@
 
 import json
 
-from tests.gpu.operating import sm12x
+from tests.gpu.command import sm12x
 from tests.measuring import small_model
 
 

@@ -5,6 +5,7 @@ import json
 import re
 
 from tests.gpu import operating, raced, real_deepseek, v4
+from tests.gpu.command import sm12x
 from tests.gpu.serving import running
 from tests.gpu.vllm.server import LIMITS, Vllm, two_ranks
 from tests.gpu.vllm.test_v4 import FLAGS, ON
@@ -39,7 +40,7 @@ def test_a_start_from_a_prepared_cache_times_nothing_and_chooses_alike(tmp_path)
     variables = raced.racing_in(tmp_path) | dict(SM12X_FORCE="1", VLLM_DEEP_GEMM_WARMUP="skip")
     given = [f"{name}={value}" for name, value in variables.items()]
     weights = (model / "model.safetensors").rename(tmp_path / "aside")
-    prepared = operating.sm12x("prepare", "--", *given, "vllm", "serve", model, *LIMITS, *flags)
+    prepared = sm12x("prepare", "--", *given, "vllm", "serve", model, *LIMITS, *flags)
     print(prepared)
     weights.rename(model / "model.safetensors")
 
