@@ -2,6 +2,8 @@
 
 import json
 import sys
+import weakref
+from unittest import mock
 
 import torch
 from vllm.model_executor.layers.fused_moe import FusedMoERouter
@@ -18,10 +20,12 @@ LOAD_FORMAT = "random"
 VOCABULARY = 1024
 _SHARDED = "num_attention_heads", "o_groups", "moe_intermediate_size", "vocab_size"
 _V4_FLAGS = "--kv-cache-dtype", "fp8", "--kernel-config.enable_jit_warmup=false"
+# sm_12x never gets vLLM's fused sampler for V4.1's drafts.
+_V41_FLAGS = "--language-model-only", "--additional-config", '{"dspark_fused_markov": false}'
 # Each model's ranks, and the flags that it needs.
 RANKS = {
     "v4-flash": (2, _V4_FLAGS),
-    "v4.1-flash": (4, (*_V4_FLAGS, "--language-model-only")),
+    "v4.1-flash": (4, (*_V4_FLAGS, *_V41_FLAGS)),
     "v3": (8, ()),
 }
 DRAFTS = {
@@ -69,18 +73,38 @@ def split_the_indexer(ranks):
     indexer._splits[get_tp_group().unique_name] = IndexerSplit(0, ranks, gather, 20e-6, 1 / 25e9)
 
 
-def keep_captured_routes():
-    """Return a list that gains the expert ids in each CUDA graph, which its replays then fill."""
-    routes, select = [], FusedMoERouter.select_experts
+def watch_routes():
+    """Return a function that runs a step, and gives the expert ids of each layer in its graphs.
 
-    def keeping(*args, **kwargs):
+    Graphs share their memory, so the ids in a graph that did not run are overwritten.
+    """
+    graph_type, select = torch.cuda.CUDAGraph, FusedMoERouter.select_experts
+    end, captured, by_graph = graph_type.capture_end, [], weakref.WeakKeyDictionary()
+
+    def selecting(*args, **kwargs):
         weights, ids = select(*args, **kwargs)
         if torch.cuda.is_current_stream_capturing():
-            routes.append(ids)
+            captured.append(ids)
         return weights, ids
 
-    FusedMoERouter.select_experts = keeping
-    return routes
+    def ending(graph):
+        end(graph)
+        by_graph[graph] = captured.copy()
+        captured.clear()
+
+    def routes_of(step):
+        routes, replay = [], graph_type.replay
+
+        def replaying(graph):
+            replay(graph)
+            routes.extend(ids.clone() for ids in by_graph.get(graph, ()))
+
+        with mock.patch.object(graph_type, "replay", replaying):
+            step()
+        return routes
+
+    FusedMoERouter.select_experts, graph_type.capture_end = selecting, ending
+    return routes_of
 
 
 @register_model_loader(LOAD_FORMAT)

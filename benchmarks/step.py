@@ -57,12 +57,12 @@ class Engine:
         from vllm import LLM, EngineArgs
         from vllm.utils.argparse_utils import FlexibleArgumentParser
 
-        from benchmarks.ranks import LOAD_FORMAT, keep_captured_routes, leave_out_hoppers_mhc
+        from benchmarks.ranks import LOAD_FORMAT, leave_out_hoppers_mhc, watch_routes
 
         words = ["--model", folder, "--load-format", LOAD_FORMAT, *FLAGS.split(), *flags]
         arguments = EngineArgs.add_cli_args(FlexibleArgumentParser()).parse_args(words)
         leave_out_hoppers_mhc()
-        self.routes = keep_captured_routes()
+        self.routes_of = watch_routes()
         self.llm = LLM.from_engine_args(EngineArgs.from_cli_args(arguments))
 
     def request(self, requests, length, tokens, **options):
@@ -93,16 +93,8 @@ class Engine:
 
     def distinct_experts(self, step):
         """Return the mean count of experts that a layer's batch goes to, over a few steps."""
-        import torch
-
-        counts = []
-        for _ in range(PROFILED_STEPS):
-            with torch.inference_mode():
-                for ids in self.routes:
-                    ids.fill_(-1)
-            step()
-            counts += [len(ids[ids >= 0].unique()) for ids in self.routes if ids.max() >= 0]
-        return statistics.fmean(counts or [0])
+        routes = [ids for _ in range(PROFILED_STEPS) for ids in self.routes_of(step)]
+        return statistics.fmean([len(ids[ids >= 0].unique()) for ids in routes] or [math.nan])
 
     def prefill(self, length):
         request = self.request(1, length, 1)
