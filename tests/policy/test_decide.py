@@ -11,6 +11,7 @@ from sm12x_plugin.core.formats import FP8_BLOCK, MXFP4, MXFP6_E2M3, Layout
 from sm12x_plugin.engines.vllm.compat import ENGINE
 from sm12x_plugin.ops.linear.spec import LinearSpec
 from sm12x_plugin.ops.moe.spec import MoeSpec
+from sm12x_plugin.ops.moe_block.spec import MoeBlockSpec
 from sm12x_plugin.policy.decide import ANY_SIZE, Baseline, Use, decide
 from sm12x_plugin.policy.options import Options
 from sm12x_plugin.runtime.schedules import plan_at
@@ -93,6 +94,15 @@ def test_a_shared_layer_is_handed_over_in_either_direction(baseline, ratios, exp
     assert (
         sizes(DENSE, baseline, timing_of(DENSE, baseline, ratios, (1, 16, 256, 4096))) == expected
     )
+
+
+def test_a_moe_block_that_is_level_gets_the_short_batches_as_it_spares_the_host():
+    block = next(iter(MoeBlockSpec.examples(full_size=True).values())).spec
+    times = dict(plugin_microseconds=[30, 44, 60, 91, 148])
+    times |= dict(engine_microseconds=[30, 41, 59, 90, 142])
+    for layer, expected in ((block, [(11, Use.ALWAYS), (16, Use.NEVER), *NONE]), (MX, NONE)):
+        timing = replace(timing_of(layer, SHARING), tokens=[1, 2, 4, 8, 16], **times)
+        assert sizes(layer, SHARING, timing) == expected
 
 
 def test_a_gain_that_outweighs_the_launch_counts_outside_graphs_too():

@@ -13,7 +13,7 @@ from vllm.utils import deep_gemm
 from sm12x_plugin.core import tuning
 from sm12x_plugin.core.formats import MXFP8, fp8_blocks
 from sm12x_plugin.engines.vllm import compat, server
-from sm12x_plugin.engines.vllm.ops import wo_a
+from sm12x_plugin.engines.vllm.ops import attention_tensors, wo_a
 from sm12x_plugin.engines.vllm.standalone import linear_kernel_of
 from sm12x_plugin.ops.linear import op as linear_op
 from sm12x_plugin.ops.linear.reference import reference_linear
@@ -96,6 +96,18 @@ def test_flashinfer_keeps_a_layer_that_we_would_read_otherwise(flashinfer_calls,
     call, expected = case()
     assert_rows_match(load(call, "mxfp8")(call.x[:, 0]), 2 * expected)
     assert "the two kernels' results differ" in log()[-1] and flashinfer_calls[-1] == 3
+
+
+def test_attention_still_reads_a_layer_whose_race_flashinfer_won(flashinfer_calls, monkeypatch):
+    fake_race(monkeypatch).theirs = lambda _: 5.0
+    limits = config_of_at_most(4)
+    monkeypatch.setattr(server, "last_config", lambda: limits)
+    call, _ = case()
+    layer = load(call, "mxfp8")
+    flashinfer_calls.clear()
+    layer(call.x[:, 0])
+    assert flashinfer_calls == [3] and not any(b.is_taken for b in server.SERVER.layers.values())
+    assert torch.equal(attention_tensors._matrix_of(layer).values.float(), call.weight.float())
 
 
 @pytest.mark.parametrize(("theirs", "dtype"), [(5.0, BF16), (20.0, FP8)])
