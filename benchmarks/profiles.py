@@ -1,6 +1,7 @@
 """Times an engine's step, and says from its profile where the GPU's time goes."""
 
 import collections
+import re
 import statistics
 import time
 from typing import NamedTuple
@@ -78,4 +79,5 @@ def measure(step, timed: int, profiled: int) -> Profile:
 
 
 def _short(name: str) -> str:
-    return name.removeprefix("void ").partition("<")[0][-48:]
+    """Return the end of a kernel's name, without the arguments that C++ and CuTe put in it."""
+    return re.split("<|_object_at_", name.removeprefix("void "))[0][-48:]

@@ -5,7 +5,8 @@
 
 The model is one rank's share of some layers and of the whole head, with random weights and no
 communication. The two engines load side by side, about 1.7 GB a layer each, and then take turns.
-With few layers, the clock waits for the host's CPU; `--apart` has room for twice as many.
+With few layers, the clock waits for the host's CPU. `--apart` has room for twice as many, and
+leaves the card idle for the plugin's race.
 `--long` compares one request at contexts of 4k and 128k, and adds a prompt of 128k to the prefill.
 The plugin's rank splits the indexer as it would on a link of 25 GB/s, but gathers nothing.
 """
@@ -48,7 +49,7 @@ class Result(NamedTuple):
     scores: list[float]
     rounds: list[dict[str, Profile]]
     memory: tuple[int, int]
-    # By load, the distinct experts that a layer's batch goes to.
+    # By load, the distinct experts that a layer's batch goes to. NaN where our router runs.
     experts: dict[str, float]
 
 
@@ -146,7 +147,7 @@ def serve(side, folder, flags, ranks, loads, prefills, all_idle, turn, results):
 
 
 def without_attention(profile):
-    """Return NaN if no name shows which kernel is attention, as with vLLM's CuTe kernels."""
+    """Return the GPU's time outside decode attention, or NaN if no kernel's name shows that."""
     times = profile.times()
     attention = sum(time for name, time in times.items() if ATTENTION.search(name))
     return times.total() - (attention or math.nan)
