@@ -57,6 +57,6 @@ def _with_the_handover_after_5_tokens(path, log):
     content = json.loads(path.read_text())
     for timing in content["timings"]:
         assert {1, 16} < set(timing["tokens"]) and f"| {timing['layer']} " in log
-        timing.update(tokens=[4, 8], plugin_microseconds=[1, 2], engine_microseconds=[2, 1])
+        timing.update(tokens=[4, 8], plugin_microseconds=[10, 20], engine_microseconds=[20, 10])
     path.write_text(text := json.dumps(content))
     return text
