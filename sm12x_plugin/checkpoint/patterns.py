@@ -12,7 +12,7 @@ import regex
 from sm12x_plugin.checkpoint.fields import CheckpointError
 
 _WILDCARD = re.compile(r"[*?[]")
-_SECONDS_A_MATCH = 1
+SECONDS_A_MATCH = 1
 _compiled = functools.lru_cache(maxsize=2**14)(regex.compile)
 
 
@@ -27,7 +27,7 @@ class SlowPatternError(CheckpointError):
 def match(pattern: str, name: str) -> Any:
     """Match as `regex.match` does, but raise SlowPatternError rather than go on for hours."""
     try:
-        return _compiled(pattern).match(name, timeout=_SECONDS_A_MATCH)
+        return _compiled(pattern).match(name, timeout=SECONDS_A_MATCH)
     except TimeoutError:
         raise SlowPatternError(pattern) from None
 

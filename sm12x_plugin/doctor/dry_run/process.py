@@ -29,8 +29,8 @@ from sm12x_plugin.engines.hooks import features_of
 if TYPE_CHECKING:
     from sm12x_plugin.doctor.dry_run.start import Driver
 
-# For one batch of commands, and for one match of a config's regular expression.
-SECONDS, SECONDS_A_MATCH = 300, 3
+# For one batch of commands.
+SECONDS = 300
 
 # Live tensors are found among the objects that are not frozen, so only this module may freeze any.
 _freeze = gc.freeze
@@ -164,4 +164,4 @@ def _limit_patterns() -> None:
         last = frame
 
     signal.signal(signal.SIGALRM, look)
-    signal.setitimer(signal.ITIMER_REAL, SECONDS_A_MATCH, SECONDS_A_MATCH)
+    signal.setitimer(signal.ITIMER_REAL, patterns.SECONDS_A_MATCH, patterns.SECONDS_A_MATCH)
