@@ -4,7 +4,6 @@ import os
 import re
 import shlex
 import sys
-import urllib.request
 
 import torch
 
@@ -51,9 +50,7 @@ class Vllm(Server):
 
     def count_of(self, tokens):
         """The count so far of "draft" or of "accepted" tokens."""
-        direct = urllib.request.build_opener(urllib.request.ProxyHandler({}))
-        with direct.open(f"{self.url}/metrics") as page:
-            counts = re.findall(rf"num_{tokens}_tokens_total\{{.*\}} (.+)", page.read().decode())
+        counts = re.findall(rf"num_{tokens}_tokens_total\{{.*\}} (.+)", self.text("/metrics"))
         return sum(map(float, counts))
 
     def sample(self, prompts, count):

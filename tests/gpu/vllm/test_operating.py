@@ -1,13 +1,13 @@
 """The metrics, `sm12x compare` and `sm12x prepare`, on real servers."""
 
 import contextlib
-import json
 import re
 
 from tests.gpu import operating, raced, real_deepseek, v4
 from tests.gpu.command import sm12x
 from tests.gpu.serving import running
 from tests.gpu.vllm.server import LIMITS, Vllm, two_ranks
+from tests.gpu.vllm.test_real_block import DRAFTS, drafting_for_itself
 from tests.gpu.vllm.test_v4 import FLAGS, ON
 from tests.support.checkpoints import write_checkpoint
 from tests.support.v4_checkpoint import write_v4_checkpoint
@@ -22,15 +22,8 @@ def test_the_metrics_show_both_ranks(tmp_path):
 
 def test_compare_measures_a_real_model_with_drafts(tmp_path):
     real_deepseek.write(model := tmp_path / "model")
-    drafting = dict(method="draft_model", model=str(model), num_speculative_tokens=5)
-    flags = "--attention-backend", "TRITON_ATTN", "--speculative-config", json.dumps(drafting)
-    flags += "--max-num-seqs", "2"
-    groups = {
-        "stock": [Vllm(model, tmp_path / "stock.log", *flags)],
-        "ours": [Vllm(model, tmp_path / "ours.log", *flags, *ON)],
-    }
-    with running(groups) as servers:
-        operating.assert_compare_measures_both(*servers.values(), tmp_path, drafts=5)
+    with drafting_for_itself(model, tmp_path) as servers:
+        operating.assert_compare_measures_both(*servers.values(), tmp_path, drafts=DRAFTS)
 
 
 def test_a_start_from_a_prepared_cache_times_nothing_and_chooses_alike(tmp_path):

@@ -20,6 +20,17 @@ def model(tmp_path_factory):
     return folder, real_deepseek.write(folder)
 
 
+def drafting_for_itself(folder, logs):
+    """Runs the model as its own drafter, on a stock server and on one with the plugin."""
+    drafting = dict(method="draft_model", model=str(folder), num_speculative_tokens=DRAFTS)
+    flags = *FLAGS, "--speculative-config", json.dumps(drafting), "--max-num-seqs", "2"
+    groups = {
+        "stock": [Vllm(folder, logs / "stock.log", *flags)],
+        "ours": [Vllm(folder, logs / "ours.log", *flags, *ON)],
+    }
+    return running(groups)
+
+
 def test_it_is_as_close_to_float32_as_on_stock(model, tmp_path):
     """Prompts that go in by 16 tokens run on the block, and are the same on every server."""
     folder, judge = model
@@ -44,16 +55,10 @@ def test_it_is_as_close_to_float32_as_on_stock(model, tmp_path):
 def test_it_accepts_its_own_drafts_as_often_as_on_stock(model, tmp_path):
     """Two requests at once keep the drafts, and the check of them, within the block's sizes."""
     folder, judge = model
-    drafting = dict(method="draft_model", model=str(folder), num_speculative_tokens=DRAFTS)
-    flags = *FLAGS, "--speculative-config", json.dumps(drafting), "--max-num-seqs", "2"
-    groups = {
-        "stock": [Vllm(folder, tmp_path / "stock.log", *flags)],
-        "ours": [Vllm(folder, tmp_path / "ours.log", *flags, *ON)],
-    }
     prompts = [text[at : at + 64] for text in judge.texts for at in range(0, 1024, 256)]
     bodies = [dict(prompt=p, max_tokens=256, temperature=0, ignore_eos=True) for p in prompts]
     accepted = {}
-    with running(groups) as servers:
+    with drafting_for_itself(folder, tmp_path) as servers:
         for name, server in servers.items():
             server.wait_until_ready()
             server.complete(bodies)
