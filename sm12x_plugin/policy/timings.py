@@ -11,9 +11,9 @@ HEADINGS = "layer", "tokens", "sm12x, µs", "engine, µs", "runs on"
 # Times that are further apart than this keep their order from one race to the next.
 _CLEAR_GAIN = 1.04
 # By op, the microseconds that are added to the baseline's time. The engines' MoE blocks fork a
-# stream for the shared expert, and a graph with forks takes the host 20 µs a layer more to launch.
-# A race times only the GPU. A quarter of that counts, as a step does not always wait for the host.
-_HANDICAPS = {"moe_block": 5.0}
+# stream for the shared expert, which cost an H200's host 20 µs a layer in launching a graph. A race
+# times only the GPU. A quarter of that cost counts, as a step does not always wait for the host.
+_HEAD_STARTS = {"moe_block": 5.0}
 
 
 def we_win(engine_speedup: float) -> bool:
@@ -37,8 +37,8 @@ def winners(timing: Timing) -> list[bool]:
     the baseline is clearly faster, we get one stretch of sizes at most, and only for a clear gain.
     """
     times = zip(timing.plugin_microseconds, timing.engine_microseconds, strict=True)
-    handicap = _HANDICAPS.get(timing.layer.partition(" ")[0], 0)
-    ratios = (ours / (engine + handicap) for ours, engine in times)
+    head_start = _HEAD_STARTS.get(timing.layer.partition(" ")[0], 0)
+    ratios = (ours / (engine + head_start) for ours, engine in times)
     found: list[bool] = []
     for _, group in itertools.groupby(ratios, lambda ratio: ratio >= _CLEAR_GAIN):
         speedups = list(group)
